@@ -1,0 +1,1 @@
+//! The Chat Completions provider for agentkit, for OpenAI and compatible servers.

@@ -1,0 +1,1 @@
+//! The OpenAI Responses provider for agentkit.

@@ -1,0 +1,1 @@
+//! Coding tools for agentkit: Read, Grep, Glob, Write, Edit and Bash.
