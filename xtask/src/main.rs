@@ -1,3 +1,57 @@
-//! Development commands for agentkit.
+//! Development commands: `cargo xtask --help` lists them.
+//!
+//! This binary depends on no agentkit crate, so it starts quickly even when they do not compile.
+//! Each command is a module of `command` and a variant of `Task`.
 
-fn main() {}
+mod cache;
+mod conda;
+mod hosted;
+mod local_model;
+mod postgres;
+mod process;
+
+mod command {
+    pub(crate) mod bench;
+    pub(crate) mod demo;
+    pub(crate) mod live;
+    pub(crate) mod model;
+    pub(crate) mod test;
+}
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Development commands for agentkit
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run every check: format, clippy, tests, docs and features. Needs no key and no model
+    Test,
+    /// Have an agent answer a question about a file, on the configured backend or a local model
+    Demo(command::demo::Options),
+    /// Run a tool loop and a resumed and a forked session on a real model
+    Live(command::live::Options),
+    /// Serve a local model in all three protocols until Ctrl-C
+    Model(command::model::Options),
+    /// Measure agentkit beside its peers and two floors
+    Bench(command::bench::Options),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Test => command::test::run(),
+        Task::Demo(options) => command::demo::run(&options),
+        Task::Live(options) => command::live::run(&options),
+        Task::Model(options) => command::model::run(&options),
+        Task::Bench(options) => command::bench::run(&options),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<process::Interrupted>() => ExitCode::from(130),
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
