@@ -1,0 +1,14 @@
+//! What the benchmark's server, clients and runner share.
+//!
+//! A client is a program that parses [`Args`], gives its agent the [`tool`], and calls [`drive`].
+//! A stand-alone benchmark is a program that prints [`Figure`]s.
+
+mod client;
+mod figure;
+mod scenario;
+pub mod tool;
+pub mod usage;
+
+pub use client::{API_KEY, Args, Mode, OPEN_STREAMS, PROMPT, Report, Text, drive};
+pub use figure::Figure;
+pub use scenario::{Backend, Route, Scenario, Traffic, words};

@@ -1,0 +1,130 @@
+//! What a client can ask the server for. The base URL says it all, so any client can take part.
+
+use std::fmt;
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug, clap::ValueEnum)]
+pub enum Backend {
+    Claude,
+    Openai,
+    OpenaiChat,
+}
+
+impl Backend {
+    pub const ALL: [Self; 3] = [Self::Claude, Self::Openai, Self::OpenaiChat];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Claude => "claude",
+            Self::Openai => "openai",
+            Self::OpenaiChat => "openai-chat",
+        }
+    }
+
+    pub fn model(self) -> &'static str {
+        match self {
+            Self::Claude => "claude-sonnet-4-6",
+            Self::Openai | Self::OpenaiChat => "gpt-4.1",
+        }
+    }
+
+    /// What follows the base URL.
+    pub fn endpoint(self) -> &'static str {
+        match self {
+            Self::Claude => "/v1/messages",
+            Self::Openai => "/v1/responses",
+            Self::OpenaiChat => "/v1/chat/completions",
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
+pub enum Scenario {
+    /// This many small text deltas at full speed, each in an HTTP chunk of its own.
+    Text(usize),
+    /// One text delta of this many bytes, in HTTP chunks of 16 KB.
+    Large(usize),
+    /// A tool call, until the request holds this many results of the tool; then a short reply.
+    /// Only the request decides, so many sessions can share one URL.
+    Loop(usize),
+    /// The same, with the HTTP terminator 5 ms behind each call's last event.
+    LateLoop(usize),
+    /// One delta a second, for this many seconds.
+    Slow(usize),
+}
+
+impl Scenario {
+    /// The number of deltas in the reply that ends a tool loop or a warm-up.
+    pub const SHORT_REPLY: usize = 3;
+
+    pub fn tool_rounds(self) -> usize {
+        match self {
+            Self::Loop(rounds) | Self::LateLoop(rounds) => rounds,
+            Self::Text(_) | Self::Large(_) | Self::Slow(_) => 0,
+        }
+    }
+}
+
+/// The first `count` deltas of every reply that is made of words.
+pub fn words(count: usize) -> impl Iterator<Item = &'static str> + Clone {
+    [" the", " quick", " brown", " fox", ",", " jumps", " over", ".\n"]
+        .into_iter()
+        .cycle()
+        .take(count)
+}
+
+/// The path of a base URL, such as `/loop/200/warm/7`.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub struct Route {
+    pub scenario: Scenario,
+    /// The run's first request gets a short reply and is left out of its [`Traffic`].
+    pub warm_up: bool,
+    /// Requests with the same number are counted together.
+    pub run: u64,
+}
+
+impl Route {
+    /// Reads the route at the start of `path`.
+    pub fn parse(path: &str) -> Result<Self> {
+        let segments: Vec<_> = path.split('/').collect();
+        let ["", name, size, start @ ("warm" | "cold"), run, ..] = segments[..] else {
+            bail!("{path} does not start with /SCENARIO/SIZE/warm|cold/RUN");
+        };
+        let size = size.parse().context("the scenario's size is not a number")?;
+        let scenario = match name {
+            "text" => Scenario::Text(size),
+            "large" => Scenario::Large(size),
+            "loop" => Scenario::Loop(size),
+            "late-loop" => Scenario::LateLoop(size),
+            "slow" => Scenario::Slow(size),
+            _ => bail!("there is no scenario {name}"),
+        };
+        let run = run.parse().context("the run is not a number")?;
+        Ok(Self { scenario, warm_up: start == "warm", run })
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, size) = match self.scenario {
+            Scenario::Text(size) => ("text", size),
+            Scenario::Large(size) => ("large", size),
+            Scenario::Loop(size) => ("loop", size),
+            Scenario::LateLoop(size) => ("late-loop", size),
+            Scenario::Slow(size) => ("slow", size),
+        };
+        let start = if self.warm_up { "warm" } else { "cold" };
+        write!(formatter, "/{name}/{size}/{start}/{}", self.run)
+    }
+}
+
+/// What the server saw of one run. `GET /traffic/RUN` answers with it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Traffic {
+    pub requests: usize,
+    pub connections: usize,
+    /// The size of the reply bodies, without HTTP's framing.
+    pub reply_bytes: usize,
+}

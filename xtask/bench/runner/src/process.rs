@@ -1,0 +1,81 @@
+//! The server and the clients, as processes.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+use common::Traffic;
+
+const TIME_LIMIT: Duration = Duration::from_secs(600);
+
+/// A binary that was built with this one.
+pub fn sibling(name: &str) -> Result<Command> {
+    Ok(Command::new(env::current_exe()?.with_file_name(name)))
+}
+
+/// The standard output of a command that succeeds in time.
+pub fn output(command: &mut Command) -> Result<String> {
+    let mut running = Running::start(command.stdin(Stdio::null()))?;
+    let stdout = running.0.stdout.take().context("no standard output")?;
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(io::read_to_string(stdout)));
+    let program = command.get_program().display();
+    let text = receiver
+        .recv_timeout(TIME_LIMIT)
+        .with_context(|| format!("{program} did not end in {TIME_LIMIT:?}"))??;
+    let status = running.0.wait()?;
+    ensure!(status.success(), "{program} failed ({status})");
+    Ok(text)
+}
+
+/// A child process that is killed when this value is dropped.
+struct Running(Child);
+
+impl Running {
+    fn start(command: &mut Command) -> Result<Self> {
+        let child = command.stdout(Stdio::piped()).spawn();
+        child.map(Self).with_context(|| format!("cannot start {}", command.get_program().display()))
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // Failure means that it has ended already.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub struct Server {
+    _process: Running,
+    address: SocketAddr,
+}
+
+impl Server {
+    pub fn start() -> Result<Self> {
+        // The server ends when this pipe closes, however the runner dies.
+        let mut process = Running::start(sibling("server")?.stdin(Stdio::piped()))?;
+        let stdout = process.0.stdout.take().context("no standard output")?;
+        let address =
+            BufReader::new(stdout).lines().next().context("the server did not start")??;
+        Ok(Self { _process: process, address: address.parse()? })
+    }
+
+    /// A `common::Route` after this makes a base URL.
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    pub fn traffic(&self, run: u64) -> Result<Traffic> {
+        let mut socket = TcpStream::connect(self.address)?;
+        socket.set_read_timeout(Some(TIME_LIMIT))?;
+        socket.write_all(format!("GET /traffic/{run} HTTP/1.1\r\n\r\n").as_bytes())?;
+        let reply = io::read_to_string(socket)?;
+        let (_, body) = reply.split_once("\r\n\r\n").context("the server's reply has no body")?;
+        Ok(serde_json::from_str(body)?)
+    }
+}

@@ -1,0 +1,90 @@
+//! OpenAI Responses, which repeats the whole text in four closing events.
+
+use common::{Backend, tool};
+use serde_json::{Value, json};
+
+use super::{ARGUMENT_PIECES, named};
+
+pub fn text(round: usize, deltas: &[&str]) -> Vec<String> {
+    let (id, whole) = (format!("msg_{round:048}"), deltas.concat());
+    let part = |text: &str| json!({"type": "output_text", "text": text, "annotations": []});
+    let item = |status: &str, content: Value| {
+        json!({
+            "id": id, "type": "message", "status": status, "role": "assistant", "content": content,
+        })
+    };
+    let about_part = |field: &str, value: Value| {
+        let mut data = json!({"item_id": id, "output_index": 0, "content_index": 0, field: value});
+        if field != "part" {
+            data["logprobs"] = json!([]);
+        }
+        data
+    };
+
+    let mut response = Response::start(round, item("in_progress", json!([])));
+    response.push("response.content_part.added", about_part("part", part("")));
+    for delta in deltas {
+        response.push("response.output_text.delta", about_part("delta", json!(delta)));
+    }
+    response.push("response.output_text.done", about_part("text", json!(whole)));
+    response.push("response.content_part.done", about_part("part", part(&whole)));
+    response.finish(item("completed", json!([part(&whole)])))
+}
+
+pub fn tool_call(round: usize, call_id: &str) -> Vec<String> {
+    let (id, whole) = (format!("fc_{round}"), ARGUMENT_PIECES.concat());
+    let item = |status: &str, arguments: &str| {
+        json!({
+            "id": id, "type": "function_call", "status": status, "call_id": call_id,
+            "name": tool::NAME, "arguments": arguments,
+        })
+    };
+
+    let mut response = Response::start(round, item("in_progress", ""));
+    for piece in ARGUMENT_PIECES {
+        let data = json!({"item_id": id, "output_index": 0, "delta": piece});
+        response.push("response.function_call_arguments.delta", data);
+    }
+    let data = json!({"item_id": id, "output_index": 0, "name": tool::NAME, "arguments": whole});
+    response.push("response.function_call_arguments.done", data);
+    response.finish(item("completed", &whole))
+}
+
+/// A response with one output item.
+struct Response {
+    round: usize,
+    events: Vec<String>,
+}
+
+impl Response {
+    fn start(round: usize, item: Value) -> Self {
+        let mut response = Self { round, events: Vec::new() };
+        response.push("response.created", response.snapshot("in_progress", &[], Value::Null));
+        response.push("response.output_item.added", json!({"output_index": 0, "item": item}));
+        response
+    }
+
+    fn push(&mut self, name: &str, mut data: Value) {
+        data["sequence_number"] = self.events.len().into();
+        self.events.push(named(name, data));
+    }
+
+    fn finish(mut self, item: Value) -> Vec<String> {
+        let usage = json!({
+            "input_tokens": 10, "input_tokens_details": {"cached_tokens": 0},
+            "output_tokens": 5, "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": 15,
+        });
+        self.push("response.output_item.done", json!({"output_index": 0, "item": item}));
+        self.push("response.completed", self.snapshot("completed", &[item], usage));
+        self.events
+    }
+
+    fn snapshot(&self, status: &str, output: &[Value], usage: Value) -> Value {
+        json!({"response": {
+            "id": format!("resp_{}", self.round), "object": "response", "created_at": 1_700_000_000,
+            "status": status, "model": Backend::Openai.model(), "output": output, "error": null,
+            "tools": [], "incomplete_details": null, "usage": usage,
+        }})
+    }
+}

@@ -1,0 +1,138 @@
+//! A loopback server that imitates the three protocols over plain HTTP/1.1.
+//!
+//! It prints its address, plays the [`Scenario`] that each request's path names, and ends when its
+//! standard input closes.
+
+mod events;
+mod http;
+
+use std::collections::{HashMap, HashSet};
+use std::io::{self, BufReader, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use std::{process, thread};
+
+use anyhow::{Context, Result};
+use common::{Backend, Route, Scenario, Traffic, tool, words};
+use memchr::memmem;
+
+use crate::http::{Body, Request};
+
+const LARGE_CHUNK: usize = 16 << 10;
+const LATE_TERMINATOR: Duration = Duration::from_millis(5);
+/// There is a thread for each of thousands of connections.
+const STACK_SIZE: usize = 256 << 10;
+
+#[derive(Default)]
+struct Server {
+    runs: Mutex<HashMap<u64, Run>>,
+    /// Long replies are built once, so that the server keeps ahead of every client.
+    long_replies: Mutex<HashMap<(Backend, Scenario), Arc<Body>>>,
+}
+
+#[derive(Default)]
+struct Run {
+    warmed_up: bool,
+    connections: HashSet<usize>,
+    traffic: Traffic,
+}
+
+fn main() -> Result<()> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    println!("{}", listener.local_addr()?);
+    thread::spawn(|| {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        process::exit(0)
+    });
+    let server = Arc::new(Server::default());
+    for (connection, socket) in listener.incoming().enumerate() {
+        let (server, socket) = (Arc::clone(&server), socket?);
+        thread::Builder::new().stack_size(STACK_SIZE).spawn(move || {
+            // An I/O error is a client that has hung up.
+            if let Err(error) = server.serve(&socket, connection)
+                && !error.is::<io::Error>()
+            {
+                eprintln!("server: {error:#}");
+            }
+        })?;
+    }
+    Ok(())
+}
+
+impl Server {
+    fn serve(&self, mut socket: &TcpStream, connection: usize) -> Result<()> {
+        socket.set_nodelay(true)?;
+        let mut reader = BufReader::new(socket);
+        while let Some(request) = Request::read(&mut reader)? {
+            if let Some(run) = request.path.strip_prefix("/traffic/") {
+                let traffic = self.with_run(run.parse()?, |run| run.traffic.clone());
+                return Ok(socket.write_all(&http::json(&serde_json::to_string(&traffic)?))?);
+            }
+            self.answer(socket, connection, &request)?;
+        }
+        Ok(())
+    }
+
+    fn answer(&self, socket: &TcpStream, connection: usize, request: &Request) -> Result<()> {
+        let route = Route::parse(&request.path)?;
+        let backend = Backend::ALL
+            .into_iter()
+            .find(|backend| request.path.contains(backend.endpoint()))
+            .with_context(|| format!("{} names no endpoint", request.path))?;
+        if route.warm_up
+            && !self.with_run(route.run, |run| std::mem::replace(&mut run.warmed_up, true))
+        {
+            return Ok(short_reply(backend, 0).send(socket)?);
+        }
+
+        let round =
+            memmem::find_iter(&request.body, tool::LINE_MARK).count() / tool::LINES_PER_RESULT;
+        let body = self.reply(backend, route.scenario, round);
+        self.with_run(route.run, |run| {
+            run.connections.insert(connection);
+            run.traffic.connections = run.connections.len();
+            run.traffic.requests += 1;
+            run.traffic.reply_bytes += body.size();
+        });
+        match route.scenario {
+            Scenario::LateLoop(rounds) if round < rounds => body.send_late(socket, LATE_TERMINATOR),
+            Scenario::Slow(_) => body.send_paced(socket, events::before_text(backend) + 1),
+            _ => body.send(socket),
+        }?;
+        Ok(())
+    }
+
+    fn reply(&self, backend: Backend, scenario: Scenario, round: usize) -> Arc<Body> {
+        let cached = |build: &dyn Fn() -> Body| {
+            let mut replies = lock(&self.long_replies);
+            Arc::clone(replies.entry((backend, scenario)).or_insert_with(|| Arc::new(build())))
+        };
+        match scenario {
+            Scenario::Text(deltas) | Scenario::Slow(deltas) => {
+                cached(&|| Body::new(events::text(backend, 0, words(deltas))))
+            }
+            Scenario::Large(bytes) => cached(&|| {
+                let events = events::text(backend, 0, ["x".repeat(bytes).as_str()]);
+                Body::new(events.concat().as_bytes().chunks(LARGE_CHUNK))
+            }),
+            Scenario::Loop(rounds) | Scenario::LateLoop(rounds) => Arc::new(if round < rounds {
+                Body::new(events::tool_call(backend, round))
+            } else {
+                short_reply(backend, round)
+            }),
+        }
+    }
+
+    fn with_run<T>(&self, run: u64, visit: impl FnOnce(&mut Run) -> T) -> T {
+        visit(lock(&self.runs).entry(run).or_default())
+    }
+}
+
+fn short_reply(backend: Backend, round: usize) -> Body {
+    Body::new(events::text(backend, round, words(Scenario::SHORT_REPLY)))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
