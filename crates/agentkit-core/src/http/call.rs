@@ -1,0 +1,163 @@
+//! One model call: its attempts, one after another, as a single stream.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use futures::{FutureExt, Stream, future::BoxFuture};
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    endpoint::Shared,
+    reader::{Reader, call_timed_out, idle_timed_out},
+    retry,
+};
+use crate::{
+    Error, Result, Usage,
+    provider::{ProviderEvent, Request},
+};
+
+pub(super) struct Call {
+    endpoint: Arc<Shared>,
+    request: Request,
+    state: State,
+    /// Set by the first poll, since the stream is lazy.
+    deadline: Option<Instant>,
+    retries: u32,
+    rejected: Option<Error>,
+    key: Option<Arc<str>>,
+    /// Whether this attempt's content has reached the reader.
+    delivered: bool,
+    usage: Option<Box<Usage>>,
+}
+
+type Opened = (Option<Arc<str>>, Result<Box<Reader>>);
+
+enum State {
+    Due(Option<Instant>),
+    Opening(BoxFuture<'static, Opened>),
+    Reading(Box<Reader>),
+    Ended,
+}
+
+impl Call {
+    pub(super) fn new(endpoint: Arc<Shared>, request: Request) -> Self {
+        Self {
+            endpoint,
+            request,
+            state: State::Due(None),
+            deadline: None,
+            retries: 0,
+            rejected: None,
+            key: None,
+            delivered: false,
+            usage: None,
+        }
+    }
+
+    fn open(&self, due: Option<Instant>, deadline: Instant) -> Result<BoxFuture<'static, Opened>> {
+        let attempt = self.endpoint.protocol.prepare(&self.request, self.rejected.as_ref())?;
+        let endpoint = self.endpoint.clone();
+        Ok(async move {
+            if let Some(due) = due {
+                tokio::time::sleep_until(due).await;
+            }
+            let options = &endpoint.options;
+            let idle_until = Instant::now() + options.idle_timeout;
+            let mut key = None;
+            let opening = async {
+                key = endpoint.key().await?;
+                endpoint.open(attempt, key.as_deref()).await.map(Box::new)
+            };
+            let opened = timeout_at(idle_until.min(deadline), opening).await.unwrap_or_else(|_| {
+                Err(if idle_until < deadline { idle_timed_out } else { call_timed_out }(options))
+            });
+            (key, opened)
+        }
+        .boxed())
+    }
+
+    /// Turns a failed attempt into a retry event, or into the call's error.
+    fn fail(&mut self, error: Error, deadline: Instant) -> Result<ProviderEvent> {
+        let Shared { options, protocol, .. } = &*self.endpoint;
+        let mut error = self.endpoint.scrub(error, self.key.as_deref());
+        if let Some(mut usage) = self.usage.take() {
+            usage.normalize();
+            error = error.with_usage(*usage);
+        }
+        self.state = State::Ended;
+        if std::mem::take(&mut self.delivered) && !options.retry_partial_replies {
+            return Err(error);
+        }
+        let delay = if self.rejected.is_none() && protocol.can_recover(&error) {
+            self.rejected = Some(error.clone());
+            Duration::ZERO
+        } else if let Some(delay) = retry::delay(options, &error, self.retries) {
+            self.retries += 1;
+            delay
+        } else {
+            return Err(error);
+        };
+        let due = Instant::now() + delay;
+        if due >= deadline {
+            return Err(error);
+        }
+        self.state = State::Due(Some(due));
+        Ok(ProviderEvent::retry(error, delay))
+    }
+
+    fn note(&mut self, event: &ProviderEvent) {
+        match event {
+            ProviderEvent::Usage(usage) => self.usage.get_or_insert_default().merge(**usage),
+            ProviderEvent::Done(_) => {
+                if let State::Reading(reader) = std::mem::replace(&mut self.state, State::Ended) {
+                    self.endpoint.recycle(reader);
+                }
+            }
+            _ => self.delivered = true,
+        }
+    }
+}
+
+impl Stream for Call {
+    type Item = Result<ProviderEvent>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let call = self.get_mut();
+        let limit = call.endpoint.options.call_timeout;
+        let deadline = *call.deadline.get_or_insert_with(|| Instant::now() + limit);
+        let error = loop {
+            match &mut call.state {
+                State::Reading(reader) => {
+                    match ready!(reader.poll_event(cx, &call.endpoint.options, deadline)) {
+                        Ok(event) => {
+                            call.note(&event);
+                            return Poll::Ready(Some(Ok(event)));
+                        }
+                        Err(error) => break error,
+                    }
+                }
+                &mut State::Due(due) => match call.open(due, deadline) {
+                    Ok(opening) => call.state = State::Opening(opening),
+                    Err(error) => break error,
+                },
+                State::Opening(opening) => {
+                    let (key, opened) = ready!(opening.poll_unpin(cx));
+                    call.key = key;
+                    match opened {
+                        Ok(mut reader) => {
+                            reader.limit_to(deadline);
+                            call.state = State::Reading(reader);
+                        }
+                        Err(error) => break error,
+                    }
+                }
+                State::Ended => return Poll::Ready(None),
+            }
+        };
+        Poll::Ready(Some(call.fail(error, deadline)))
+    }
+}

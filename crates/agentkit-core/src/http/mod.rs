@@ -1,0 +1,105 @@
+//! HTTP, server-sent events, retries and time limits, written once for all providers.
+//!
+//! Users need [`HttpOptions`] and [`ApiKey`]. A provider crate implements [`Protocol`] and
+//! [`Decoder`], neither of which does I/O, and hands them to an [`Endpoint`].
+
+mod body;
+mod call;
+mod endpoint;
+mod failure;
+mod key;
+mod options;
+mod reader;
+mod retry;
+mod url;
+
+use std::collections::VecDeque;
+
+pub use self::{
+    endpoint::Endpoint,
+    failure::{error_from_body, malformed_event},
+    key::ApiKey,
+    options::HttpOptions,
+    url::BaseUrl,
+};
+use crate::{
+    Error, Result,
+    provider::{Encoded, ProviderEvent, Request},
+};
+
+/// A wire protocol: how a [`Request`] is written and its answer read.
+pub trait Protocol: Send + Sync + 'static {
+    /// Prepares one attempt. `rejected` is the error that [`can_recover`](Self::can_recover)
+    /// accepted on an earlier attempt of this call.
+    ///
+    /// # Errors
+    /// If the protocol or model cannot honour the request. Nothing is sent.
+    fn prepare(&self, request: &Request, rejected: Option<&Error>) -> Result<Attempt>;
+
+    /// Classifies an answer that is not a stream.
+    fn error(&self, status: u16, body: &str) -> Error {
+        error_from_body(status, body)
+    }
+
+    /// Whether a differently prepared request can avoid `error`. A call recovers at most once.
+    fn can_recover(&self, error: &Error) -> bool {
+        let _ = error;
+        false
+    }
+}
+
+/// Turns the events of one response into [`ProviderEvent`]s.
+pub trait Decoder: Send + 'static {
+    /// Reads one server-sent event, and appends what follows from it to `out`.
+    /// After [`ProviderEvent::Done`] it is not called again.
+    ///
+    /// # Errors
+    /// If the event reports a failure or is malformed. What is already in `out` is delivered first.
+    fn decode(
+        &mut self,
+        name: Option<&str>,
+        data: &str,
+        out: &mut VecDeque<ProviderEvent>,
+    ) -> Result<()>;
+
+    /// The body ended cleanly before `Done`. Unless this appends one, the stream counts as broken.
+    ///
+    /// # Errors
+    /// As [`decode`](Self::decode).
+    fn end(&mut self, out: &mut VecDeque<ProviderEvent>) -> Result<()> {
+        let _ = out;
+        Ok(())
+    }
+}
+
+/// One HTTP request, and the decoder for its answer.
+pub struct Attempt {
+    body: Vec<Encoded>,
+    headers: Vec<(&'static str, String)>,
+    decoder: Box<dyn Decoder>,
+}
+
+impl Attempt {
+    /// An attempt whose JSON body is these pieces in order. They are sent without being copied.
+    pub fn new(body: impl IntoIterator<Item = Encoded>, decoder: impl Decoder) -> Self {
+        Self { body: body.into_iter().collect(), headers: Vec::new(), decoder: Box::new(decoder) }
+    }
+
+    /// Adds a header. One of the same name in [`HttpOptions`] wins.
+    #[must_use]
+    pub fn header(mut self, name: &'static str, value: impl Into<String>) -> Self {
+        self.headers.push((name, value.into()));
+        self
+    }
+
+    /// A copy of the body.
+    pub fn body(&self) -> Vec<u8> {
+        self.body.iter().flat_map(|piece| piece.iter().copied()).collect()
+    }
+}
+
+impl std::fmt::Debug for Attempt {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Attempt({} bytes)", self.body.iter().map(|piece| piece.len()).sum::<usize>())
+    }
+}

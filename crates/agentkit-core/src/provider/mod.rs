@@ -1,0 +1,211 @@
+//! The trait that every backend implements, and what passes through it.
+//!
+//! Behaviour is added by wrapping: a budget, a limiter and a fallback are all providers that hold
+//! a provider.
+
+mod encoded;
+
+use std::{pin::Pin, sync::Arc, time::Duration};
+
+use futures::Stream;
+use serde_json::Value;
+
+pub use self::encoded::{Encoded, MessageEncoder};
+use crate::{Error, History, Message, QueryOptions, Result, StopReason, ToolDefinition, Usage};
+
+/// A source of model replies.
+pub trait Provider: Send + Sync + 'static {
+    /// Describes the provider and `model`, or its default model for `None`. It does no I/O.
+    fn describe(&self, model: Option<&str>) -> ProviderInfo;
+
+    /// Makes one model call.
+    ///
+    /// The stream does nothing until polled, and ends with one [`ProviderEvent::Done`] or one
+    /// error. Dropping it cancels the call.
+    fn generate(&self, request: Request) -> ProviderStream;
+}
+
+impl<P: Provider + ?Sized> Provider for Arc<P> {
+    fn describe(&self, model: Option<&str>) -> ProviderInfo {
+        (**self).describe(model)
+    }
+
+    fn generate(&self, request: Request) -> ProviderStream {
+        (**self).generate(request)
+    }
+}
+
+/// What [`Provider::generate`] returns.
+pub type ProviderStream = Pin<Box<dyn Stream<Item = Result<ProviderEvent>> + Send + 'static>>;
+
+/// What a provider knows about itself and a model. Unknown values are `None`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProviderInfo {
+    /// The provider's name: the key of its vendor options, and the name in the ledger.
+    pub name: String,
+    /// The model that was asked about, else the default model.
+    pub model: Option<String>,
+    /// The model's context window, in tokens.
+    pub context_window: Option<u64>,
+    /// The most tokens that a reply can have when `max_tokens` is not set.
+    pub max_output_tokens: Option<u32>,
+}
+
+impl ProviderInfo {
+    /// A description with no known limits.
+    pub fn new(name: impl Into<String>, model: Option<&str>) -> Self {
+        Self {
+            name: name.into(),
+            model: model.map(str::to_owned),
+            context_window: None,
+            max_output_tokens: None,
+        }
+    }
+}
+
+/// One model call. Cloning it is cheap.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    /// The model to ask.
+    pub model: String,
+    /// The system prompt.
+    pub instructions: Option<Arc<str>>,
+    /// The conversation as the model should see it. Every call has its result directly after it.
+    pub messages: History,
+    /// The tools on offer, in a stable order.
+    pub tools: Arc<[ToolDefinition]>,
+    /// The turn's options. The loop has applied `history`, `model`, `allowed_tools`, `max_turns`
+    /// and `context_truncator`; `tags` are for wrappers. A provider honours or rejects the rest.
+    pub options: Arc<QueryOptions>,
+    /// The shape that the final answer must have, for typed output.
+    pub output: Option<Arc<OutputFormat>>,
+    /// The same short ASCII text for every request of a session, or of a stateless turn.
+    pub cache_key: Option<Arc<str>>,
+    prefix: encoded::PrefixCache,
+}
+
+impl Request {
+    /// A request with no instructions, tools or options.
+    pub fn new(model: impl Into<String>, messages: impl Into<History>) -> Self {
+        Self {
+            model: model.into(),
+            instructions: None,
+            messages: messages.into(),
+            tools: Arc::default(),
+            options: Arc::default(),
+            output: None,
+            cache_key: None,
+            prefix: encoded::PrefixCache::default(),
+        }
+    }
+}
+
+/// The JSON that a model must answer with.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct OutputFormat {
+    /// A name of at most 64 letters, digits, `_` and `-`.
+    pub name: String,
+    /// A JSON Schema whose root is an object, not yet adapted to any vendor's strict subset.
+    pub schema: Value,
+}
+
+impl OutputFormat {
+    /// A format from its parts.
+    pub fn new(name: impl Into<String>, schema: Value) -> Self {
+        Self { name: name.into(), schema }
+    }
+}
+
+/// One step of a model call.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum ProviderEvent {
+    /// More of the answer.
+    TextDelta(String),
+    /// More of the reasoning.
+    ThinkingDelta(String),
+    /// More of a tool call's input.
+    ToolInputDelta(Box<ToolInputDelta>),
+    /// What has been reported so far, so that a broken or cancelled call is still accounted for.
+    Usage(Box<Usage>),
+    /// The attempt failed, and its deltas and usage no longer describe the reply. The next attempt
+    /// starts only when the stream is polled again, which lets a wrapper hold it back.
+    Retry(Box<Retry>),
+    /// The whole reply; the last event.
+    Done(Box<Reply>),
+}
+
+impl ProviderEvent {
+    /// A [`ToolInputDelta`](Self::ToolInputDelta) event.
+    pub fn tool_input_delta(
+        id: impl Into<String>,
+        name: impl Into<String>,
+        text: impl Into<String>,
+    ) -> Self {
+        let delta = ToolInputDelta { id: id.into(), name: name.into(), text: text.into() };
+        Self::ToolInputDelta(Box::new(delta))
+    }
+
+    /// A [`Usage`](Self::Usage) event.
+    pub fn usage(usage: Usage) -> Self {
+        Self::Usage(Box::new(usage))
+    }
+
+    /// A [`Retry`](Self::Retry) event.
+    pub fn retry(error: Error, delay: Duration) -> Self {
+        Self::Retry(Box::new(Retry { error, delay, next: None }))
+    }
+
+    /// A [`Done`](Self::Done) event.
+    pub fn done(message: Message, usage: Usage, stop_reason: StopReason) -> Self {
+        Self::Done(Box::new(Reply { message, usage, stop_reason }))
+    }
+
+    /// The size of the content that this event shows to the reader, if it shows any.
+    pub(crate) fn delta_len(&self) -> Option<usize> {
+        match self {
+            Self::TextDelta(text) | Self::ThinkingDelta(text) => Some(text.len()),
+            Self::ToolInputDelta(delta) => Some(delta.text.len()),
+            Self::Usage(_) | Self::Retry(_) | Self::Done(_) => None,
+        }
+    }
+}
+
+/// A fragment of a tool call's input.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolInputDelta {
+    /// The call's id.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    /// The fragment.
+    pub text: String,
+}
+
+/// A failed attempt that will be followed by another.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Retry {
+    /// Why it failed, with the usage reported for it.
+    pub error: Error,
+    /// The wait before the next attempt.
+    pub delay: Duration,
+    /// The provider and model of the next attempt, if they differ.
+    pub next: Option<ProviderInfo>,
+}
+
+/// A model's whole reply.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Reply {
+    /// The assistant message, with its origin and everything needed to send it back.
+    pub message: Message,
+    /// What the provider reported for this attempt.
+    pub usage: Usage,
+    /// Why the model stopped.
+    pub stop_reason: StopReason,
+}

@@ -1,0 +1,164 @@
+//! Tools: what a model can call.
+
+mod context;
+mod function;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use serde_json::Value;
+
+pub(crate) use self::context::{CallState, Extensions, Scope};
+pub use self::{context::ToolContext, function::FunctionTool};
+use crate::{Block, error};
+
+/// Something that a model can call. For a closure, use [`FunctionTool`].
+#[async_trait]
+pub trait Tool: Send + Sync + 'static {
+    /// How the tool is shown to the model. An agent asks once, when it is built.
+    fn definition(&self) -> ToolDefinition;
+
+    /// Runs one call. `input` is a JSON object, which the tool must check itself.
+    ///
+    /// When the turn is cancelled or the call times out, the future is dropped. It runs on the
+    /// task that reads the turn's events, so blocking work belongs in `spawn_blocking`.
+    ///
+    /// # Errors
+    /// An error or a panic becomes an error result that the model reads, so say how to correct
+    /// the call. Only [`ToolError::fatal`] ends the turn.
+    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError>;
+}
+
+#[async_trait]
+impl<T: Tool + ?Sized> Tool for Arc<T> {
+    fn definition(&self) -> ToolDefinition {
+        (**self).definition()
+    }
+
+    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError> {
+        (**self).call(input, context).await
+    }
+}
+
+/// A tool's name, purpose and input.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ToolDefinition {
+    /// From 1 to 64 ASCII letters, digits, `_` and `-`.
+    pub name: String,
+    /// Tells the model what the tool does and when to use it.
+    pub description: String,
+    /// A JSON Schema of `"type": "object"`. Properties are sent in their declared order.
+    pub input_schema: Value,
+    /// Whether calls have no side effects. Such calls run beside each other, and run again
+    /// after a crash.
+    pub read_only: bool,
+    /// Whether the provider is asked to hold the model to the schema.
+    pub strict: bool,
+    /// The longest that a call may take, in place of the agent's `tool_timeout`.
+    pub timeout: Option<Duration>,
+}
+
+impl ToolDefinition {
+    /// A tool that may have side effects.
+    pub fn new(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        input_schema: Value,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            description: description.into(),
+            input_schema,
+            read_only: false,
+            strict: false,
+            timeout: None,
+        }
+    }
+
+    /// Marks the tool as free of side effects.
+    #[must_use]
+    pub fn read_only(self) -> Self {
+        Self { read_only: true, ..self }
+    }
+}
+
+/// What a tool returns. Make one with `into()` from text, JSON, a block or blocks.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ToolOutput {
+    /// Text, image and document blocks.
+    pub content: Vec<Block>,
+}
+
+impl From<Vec<Block>> for ToolOutput {
+    fn from(content: Vec<Block>) -> Self {
+        Self { content }
+    }
+}
+
+impl From<Block> for ToolOutput {
+    fn from(block: Block) -> Self {
+        vec![block].into()
+    }
+}
+
+impl From<String> for ToolOutput {
+    fn from(text: String) -> Self {
+        Block::text(text).into()
+    }
+}
+
+impl From<&str> for ToolOutput {
+    fn from(text: &str) -> Self {
+        Block::text(text).into()
+    }
+}
+
+impl From<Value> for ToolOutput {
+    fn from(json: Value) -> Self {
+        json.to_string().into()
+    }
+}
+
+/// A tool's failure. `?` makes one from any error, `anyhow`'s included.
+#[derive(Clone, Debug)]
+pub struct ToolError {
+    message: String,
+    fatal: bool,
+}
+
+impl ToolError {
+    /// A failure that the model reads and can recover from.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), fatal: false }
+    }
+
+    /// A failure that ends the turn with [`ErrorKind::Tool`](crate::ErrorKind::Tool).
+    pub fn fatal(message: impl Into<String>) -> Self {
+        Self { message: message.into(), fatal: true }
+    }
+
+    /// What went wrong.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// Whether it ends the turn.
+    pub fn is_fatal(&self) -> bool {
+        self.fatal
+    }
+}
+
+impl fmt::Display for ToolError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+// This conversion is why `ToolError` cannot itself implement `std::error::Error`.
+impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for ToolError {
+    fn from(cause: E) -> Self {
+        Self::new(error::chain(&*cause.into()))
+    }
+}
