@@ -1,0 +1,153 @@
+//! A request as it arrived.
+
+use std::time::Instant;
+
+use serde_json::Value;
+
+/// One of the three wire protocols.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    /// Anthropic Messages.
+    Claude,
+    /// OpenAI Responses.
+    Responses,
+    /// Chat Completions.
+    Chat,
+}
+
+impl Protocol {
+    /// Every protocol.
+    pub const ALL: [Self; 3] = [Self::Claude, Self::Responses, Self::Chat];
+
+    /// The name of agentkit's backend for this protocol.
+    pub fn backend(self) -> &'static str {
+        match self {
+            Self::Claude => "claude",
+            Self::Responses => "openai",
+            Self::Chat => "openai-chat",
+        }
+    }
+
+    /// The path of this protocol's endpoint.
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Claude => "/v1/messages",
+            Self::Responses => "/v1/responses",
+            Self::Chat => "/v1/chat/completions",
+        }
+    }
+
+    /// Gateways put a prefix of their own before the endpoint, so only the end counts.
+    pub(crate) fn of_target(target: &str) -> Option<Self> {
+        let path = target.split('?').next().unwrap_or_default();
+        Self::ALL.into_iter().find(|protocol| path.ends_with(&protocol.path()["/v1".len()..]))
+    }
+}
+
+/// A request that the server received.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// Its position among the server's requests, from 0.
+    pub index: usize,
+    /// The position of its connection among the server's connections, from 0.
+    pub connection: usize,
+    /// When it arrived.
+    pub time: Instant,
+    /// The protocol that its path names.
+    pub protocol: Protocol,
+    /// The target of the request line: a path, or a whole URL when sent to a proxy.
+    pub target: String,
+    /// Its headers, with names in lower case.
+    pub headers: Vec<(String, String)>,
+    /// Its body, as sent.
+    pub body: String,
+    /// Its body, parsed; null if that is not JSON.
+    pub json: Value,
+}
+
+impl Request {
+    /// A request that no server received, to give to [`check`](crate::check).
+    pub fn new(protocol: Protocol, json: Value) -> Self {
+        Self {
+            index: 0,
+            connection: 0,
+            time: Instant::now(),
+            protocol,
+            target: protocol.path().into(),
+            headers: vec![("anthropic-version".into(), "2023-06-01".into())],
+            body: json.to_string(),
+            json,
+        }
+    }
+
+    /// The first header of this lower-case name.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    /// The model asked for.
+    pub fn model(&self) -> &str {
+        string(&self.json["model"])
+    }
+
+    /// The size that the context limit and the default usage go by: a token for four bytes.
+    pub fn tokens(&self) -> u64 {
+        self.body.len() as u64 / 4
+    }
+
+    /// The messages, or the input items of Responses.
+    pub fn messages(&self) -> &[Value] {
+        list(&self.json[if self.protocol == Protocol::Responses { "input" } else { "messages" }])
+    }
+
+    /// The names of the tools on offer.
+    pub fn tools(&self) -> Vec<&str> {
+        let tools = list(&self.json["tools"]).iter();
+        tools.map(|tool| string(&tool.get("function").unwrap_or(tool)["name"])).collect()
+    }
+
+    /// Whether the model must call a tool.
+    pub fn forces_tool(&self) -> bool {
+        let choice = &self.json["tool_choice"];
+        let kind = string(choice.get("type").unwrap_or(choice));
+        matches!(kind, "any" | "required" | "tool" | "function")
+    }
+
+    /// Whether this request repeats the tools, instructions and messages of `earlier`, cache marks
+    /// aside, so that a prompt cache would hit.
+    pub fn extends(&self, earlier: &Self) -> bool {
+        let same = |a: &Value, b: &Value| unmarked(a) == unmarked(b);
+        ["tools", "system", "instructions"]
+            .iter()
+            .all(|key| same(&self.json[key], &earlier.json[key]))
+            && self.messages().len() >= earlier.messages().len()
+            && self.messages().iter().zip(earlier.messages()).all(|(a, b)| same(a, b))
+    }
+}
+
+/// The text of a string; empty for anything else.
+pub(crate) fn string(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// The elements of an array; none for anything else.
+pub(crate) fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// JSON text in the order sent, without the cache marks on `value` and on its blocks.
+pub(crate) fn unmarked(value: &Value) -> String {
+    fn strip(value: &mut Value) {
+        match value {
+            Value::Array(items) => items.iter_mut().for_each(strip),
+            Value::Object(fields) => {
+                fields.shift_remove("cache_control");
+                fields.get_mut("content").into_iter().for_each(strip);
+            }
+            _ => {}
+        }
+    }
+    let mut value = value.clone();
+    strip(&mut value);
+    value.to_string()
+}

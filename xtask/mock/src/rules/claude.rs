@@ -1,0 +1,242 @@
+//! Claude's rules for a request's settings and tools.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use super::{Verdict, among, claude_messages, has, is_name, schema, unknown_field};
+use crate::request::{Request, list, string};
+
+const FIELDS: &str = "model messages max_tokens system tools tool_choice thinking output_config \
+    stop_sequences cache_control metadata service_tier stream temperature top_p top_k container";
+const BETA_FIELDS: [(&str, &str); 3] = [
+    ("context_management", "compact-2026-01-12"),
+    ("compaction", "compact-2026-09-04"),
+    ("output_format", "structured-outputs"),
+];
+const TOOL_FIELDS: &str =
+    "type name description input_schema strict cache_control eager_input_streaming defer_loading";
+
+/// What a model of the vendor's takes.
+pub(super) struct Model {
+    /// Ten times the version: 46 for 4.6.
+    pub(super) version: u8,
+    thinking_types: &'static str,
+    efforts: &'static str,
+    forced_choice: bool,
+}
+
+impl Model {
+    pub(super) fn of(request: &Request) -> Option<Self> {
+        const ALL: &str = "low medium high xhigh max";
+        // A starred type is taken only at effort `high` or lower.
+        const MODELS: [(&str, u8, &str, &str, bool); 11] = [
+            ("opus-5-6 sonnet-5-6 fable-5-2 mythos-5-2", 56, "adaptive", ALL, false),
+            ("opus-5-5 fable-5-1", 55, "adaptive", ALL, false),
+            ("sonnet-5-5", 55, "adaptive between_tools*", ALL, false),
+            ("haiku-5-5", 55, "adaptive disabled*", ALL, true),
+            ("fable-5 mythos-5", 50, "adaptive", ALL, true),
+            ("opus-5", 50, "adaptive disabled*", ALL, true),
+            ("sonnet-5", 50, "adaptive disabled", ALL, true),
+            ("opus-4-8 opus-4-7", 47, "adaptive disabled", ALL, true),
+            ("opus-4-6 sonnet-4-6", 46, "adaptive enabled disabled", "low medium high max", true),
+            ("opus-4-5", 45, "enabled disabled", "low medium high", true),
+            ("haiku-4-5 sonnet-4-5", 45, "enabled disabled", "", true),
+        ];
+        let name = request.model().strip_prefix("claude-")?;
+        let undated = name.split("-202").next()?;
+        let (_, version, thinking_types, efforts, forced_choice) =
+            MODELS.into_iter().find(|(names, ..)| among(undated, names))?;
+        Some(Self { version, thinking_types, efforts, forced_choice })
+    }
+}
+
+pub(super) fn check(request: &Request) -> Verdict {
+    let body = &request.json;
+    require!(
+        1,
+        request.header("anthropic-version").is_some(),
+        "anthropic-version: header is required"
+    );
+    require!(1, !request.model().is_empty(), "model: Field required");
+    require!(1, body["max_tokens"].is_u64(), "max_tokens: Field required");
+    require!(1, !request.messages().is_empty(), "messages: at least one message is required");
+    let betas = request.header("anthropic-beta").unwrap_or_default();
+    let enabled = BETA_FIELDS.iter().filter(|(_, beta)| betas.contains(beta));
+    let known = enabled.fold(FIELDS.to_owned(), |known, (field, _)| known + " " + field);
+    no_extras(body, &known, "")?;
+    no_extras(&body["output_config"], "effort format", "output_config.")?;
+    no_extras(&body["output_config"]["format"], "type schema", "output_config.format.")?;
+    require!(
+        2,
+        !has(&body["thinking"], "block_binding") || betas.contains("thinking-binding-controls"),
+        "thinking.block_binding: Extra inputs are not permitted"
+    );
+    tools(body)?;
+    thinking(request)?;
+    sampling(request)?;
+    cache_marks(request)?;
+    claude_messages::check(request)
+}
+
+pub(super) fn no_extras(object: &Value, known: &str, path: &str) -> Verdict {
+    if let Some(field) = unknown_field(object, known) {
+        require!(2, false, "{path}{field}: Extra inputs are not permitted");
+    }
+    Ok(())
+}
+
+pub(super) fn is_new_version(request: &Request) -> bool {
+    request.header("anthropic-version") >= Some("2026-10-21")
+}
+
+fn tools(body: &Value) -> Verdict {
+    let mut names = HashSet::new();
+    let mut strict = Vec::new();
+    for (index, tool) in list(&body["tools"]).iter().enumerate() {
+        let name = string(&tool["name"]);
+        require!(6, is_name(name, 128), "tools.{index}.name: String should match pattern");
+        require!(6, names.insert(name), "tools: Tool names must be unique.");
+        if has(tool, "type") && tool["type"] != "custom" {
+            continue;
+        }
+        no_extras(tool, TOOL_FIELDS, &format!("tools.{index}.custom."))?;
+        let schema = &tool["input_schema"];
+        require!(
+            7,
+            schema["type"] == "object",
+            "tools.{index}.custom.input_schema.type: Field required"
+        );
+        require!(
+            7,
+            !["oneOf", "allOf", "anyOf"].iter().any(|key| has(schema, key)),
+            "tools.{index}.custom.input_schema: does not support oneOf, allOf, or anyOf \
+             at the top level"
+        );
+        strict.extend((tool["strict"] == true).then_some(schema));
+    }
+    if let Some(name) = body["tool_choice"]["name"].as_str() {
+        require!(6, names.contains(name), "Tool '{name}' not found in provided tools");
+    }
+    require!(16, strict.len() <= 20, "Too many strict tools ({})", strict.len());
+    strict.extend(body["output_config"]["format"].get("schema"));
+    schema::claude(&strict)
+}
+
+fn thinking(request: &Request) -> Verdict {
+    let body = &request.json;
+    let kind = string(&body["thinking"]["type"]);
+    let effort = string(&body["output_config"]["effort"]);
+    if kind == "enabled" {
+        let budget = body["thinking"]["budget_tokens"].as_u64();
+        require!(12, budget >= Some(1024), "thinking.enabled.budget_tokens: must be at least 1024");
+        require!(
+            12,
+            budget < body["max_tokens"].as_u64(),
+            "`max_tokens` must be greater than `thinking.budget_tokens`"
+        );
+        require!(
+            12,
+            !request.forces_tool(),
+            "Thinking may not be enabled when tool_choice forces tool use."
+        );
+    }
+    require!(
+        12,
+        effort.is_empty() || among(effort, "low medium high xhigh max"),
+        "output_config.effort: '{effort}' is no effort level"
+    );
+    let Some(model) = Model::of(request) else { return Ok(()) };
+    let cap = if model.version == 45 { 64_000 } else { 128_000 };
+    require!(
+        1,
+        body["max_tokens"].as_u64() <= Some(cap),
+        "max_tokens: exceeds the maximum of {cap}"
+    );
+    let starred = among(&format!("{kind}*"), model.thinking_types) && !among(effort, "xhigh max");
+    require!(
+        12,
+        kind.is_empty() || among(kind, model.thinking_types) || starred,
+        "\"thinking.type.{kind}\" is not supported for this model"
+    );
+    require!(
+        12,
+        effort.is_empty() || among(effort, model.efforts),
+        "This model does not support effort level '{effort}'."
+    );
+    require!(
+        12,
+        model.forced_choice || !request.forces_tool(),
+        "tool_choice: forcing tool use is not supported for this model"
+    );
+    Ok(())
+}
+
+fn sampling(request: &Request) -> Verdict {
+    let [temperature, top_p, top_k] =
+        ["temperature", "top_p", "top_k"].map(|key| request.json[key].as_f64());
+    require!(
+        13,
+        !is_new_version(request) || temperature.or(top_p).or(top_k).is_none(),
+        "`temperature`, `top_p` and `top_k` are not supported in this API version"
+    );
+    require!(13, temperature.is_none_or(|t| (0.0..=1.0).contains(&t)), "temperature: range: 0..1");
+    require!(
+        13,
+        temperature.and(top_p).is_none(),
+        "`temperature` and `top_p` cannot both be specified"
+    );
+    let plain = temperature.is_none_or(|t| t == 1.0) && top_k.is_none();
+    if Model::of(request).is_some_and(|model| model.version >= 47) {
+        require!(
+            13,
+            plain && top_p.is_none_or(|p| p >= 0.99),
+            "`temperature` is deprecated for this model."
+        );
+    }
+    if among(string(&request.json["thinking"]["type"]), "enabled adaptive") {
+        require!(
+            13,
+            plain && top_p.is_none_or(|p| p >= 0.95),
+            "`temperature` may only be set to 1 when thinking is enabled"
+        );
+    }
+    Ok(())
+}
+
+fn cache_marks(request: &Request) -> Verdict {
+    let body = &request.json;
+    let content = request.messages().iter().flat_map(|message| list(&message["content"]));
+    let blocks: Vec<_> =
+        list(&body["tools"]).iter().chain(list(&body["system"])).chain(content).collect();
+    let is_long = |holder: &Value| holder["cache_control"]["ttl"] == "1h";
+    let mut marks = Vec::new();
+    for block in &blocks {
+        let inside = list(&block["content"]).iter().any(|inner| has(inner, "cache_control"));
+        require!(15, !inside, "cache_control may not be specified within `tool_result.content`");
+        if has(block, "cache_control") {
+            let markable = !crate::seal::is_thinking(block) && block["text"] != "";
+            require!(15, markable, "cache_control cannot be set for thinking or empty text blocks");
+            marks.push(is_long(block));
+        }
+    }
+    if has(body, "cache_control") {
+        match blocks.last().filter(|last| has(last, "cache_control")) {
+            Some(last) => {
+                require!(
+                    15,
+                    is_long(last) == is_long(body),
+                    "cache_control: the last block's ttl differs"
+                );
+            }
+            None => marks.push(is_long(body)),
+        }
+    }
+    require!(15, marks.len() <= 4, "A maximum of 4 blocks with cache_control may be provided.");
+    require!(
+        15,
+        marks.is_sorted_by(|earlier, later| earlier >= later),
+        "a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block"
+    );
+    Ok(())
+}
