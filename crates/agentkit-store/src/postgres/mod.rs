@@ -1,0 +1,190 @@
+//! The PostgreSQL store: its settings, and the time limit around each call.
+
+mod pool;
+mod queries;
+mod tls;
+mod url;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use agentkit_core::{
+    Result, SessionStore, async_trait,
+    store::{Fork, ListedSession, Revision, SessionKey, Snapshot, Write},
+};
+use tokio::{task::spawn_blocking, time::timeout};
+
+use self::{
+    pool::{Lock, Pool},
+    url::Target,
+};
+use crate::{
+    config,
+    fault::{self, Outcome},
+};
+
+const DEFAULT_CONNECTIONS: usize = 10;
+const MOST_CONNECTIONS: usize = 10_000;
+
+/// Keeps sessions in PostgreSQL, which any number of replicas may share.
+///
+/// A write is durable when it returns. Connections are pooled, and made anew when the server has
+/// closed them. Dropping a call's future closes its connection, so that the write happens whole
+/// or not at all. Clones share the pool.
+#[derive(Clone)]
+pub struct PostgresStore {
+    pool: Arc<Pool>,
+    /// The server and database, with no password.
+    place: Arc<str>,
+    timeout: Duration,
+}
+
+/// The settings of a [`PostgresStore`].
+#[derive(Clone)]
+#[must_use]
+pub struct PostgresStoreBuilder {
+    url: String,
+    timeout: Duration,
+    max_connections: usize,
+}
+
+impl PostgresStore {
+    /// Connects to `postgres://user:password@host:port/database?sslmode=...`, with default
+    /// settings.
+    ///
+    /// # Errors
+    /// As [`PostgresStoreBuilder::open`].
+    pub async fn open(url: impl Into<String>) -> Result<Self> {
+        Self::builder(url).open().await
+    }
+
+    /// Settings for the database at `url`.
+    ///
+    /// `sslmode` is `disable`, `prefer` (the default), `require`, `verify-ca` or `verify-full`, as
+    /// in libpq. `sslrootcert` is a PEM file or `system`; `sslcert` and `sslkey` are PEM files.
+    pub fn builder(url: impl Into<String>) -> PostgresStoreBuilder {
+        PostgresStoreBuilder {
+            url: url.into(),
+            timeout: fault::DEFAULT_TIMEOUT,
+            max_connections: DEFAULT_CONNECTIONS,
+        }
+    }
+
+    async fn run<T>(&self, action: String, work: impl Future<Output = Outcome<T>>) -> Result<T> {
+        let outcome = timeout(self.timeout, work).await.unwrap_or_else(|_| {
+            Err(format!("the server gave no answer within {:?}", self.timeout).into())
+        });
+        outcome.map_err(|fault| fault::explain(fault, action, &self.place))
+    }
+}
+
+impl PostgresStoreBuilder {
+    /// How long one call may take in all, with waiting for a connection. The server also ends a
+    /// transaction whose client has been silent this long. The default is 30 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// How many connections the store may have open. A call holds one; a running turn does not.
+    /// The default is 10.
+    pub fn max_connections(self, max_connections: usize) -> Self {
+        Self { max_connections, ..self }
+    }
+
+    /// Connects, and creates the tables if they are absent. Dropping the future leaves the schema
+    /// whole or absent.
+    ///
+    /// # Errors
+    /// `Config` if the URL, a certificate file or a setting is not valid. `Store` if the server
+    /// cannot be reached or refuses, or if its tables are another program's or of a newer schema;
+    /// they are then left as they were. No error repeats the password.
+    pub async fn open(self) -> Result<PostgresStore> {
+        let Self { url, timeout, max_connections } = self;
+        fault::check_timeout(timeout)?;
+        if !(1..=MOST_CONNECTIONS).contains(&max_connections) {
+            return Err(config(format!(
+                "max_connections must be from 1 to {MOST_CONNECTIONS}, not {max_connections}"
+            )));
+        }
+        let Target { driver, tls, place } = url::parse(&url)?;
+        let connector = spawn_blocking(move || tls.connector())
+            .await
+            .map_err(|error| fault::explain(error.into(), "set up TLS", &place))??;
+        let pool = Arc::new(Pool::new(driver, connector, max_connections, timeout));
+        let store = PostgresStore { pool, place: place.into(), timeout };
+        let prepare = async {
+            let db = store.pool.begin(Lock::SCHEMA).await?;
+            let outcome = queries::prepare_schema(&db).await;
+            db.end(outcome).await
+        };
+        store.run("open the store".to_owned(), prepare).await?;
+        Ok(store)
+    }
+}
+
+#[async_trait]
+impl SessionStore for PostgresStore {
+    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
+        self.run(format!("write {key}"), async {
+            let db = self.pool.begin(Lock::session(key)).await?;
+            let outcome = queries::write(&db, key, &write).await;
+            db.end(outcome).await
+        })
+        .await
+    }
+
+    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
+        self.run(format!("read {key}"), async {
+            let db = self.pool.after_writers(Lock::session(key)).await?;
+            let outcome = queries::read(&db, key, since).await;
+            db.end(outcome).await
+        })
+        .await
+    }
+
+    async fn delete(&self, key: &SessionKey) -> Result<()> {
+        self.run(format!("delete {key}"), async {
+            let db = self.pool.begin(Lock::session(key)).await?;
+            let outcome = queries::delete(&db, key).await;
+            db.end(outcome).await
+        })
+        .await
+    }
+
+    async fn fork(&self, fork: Fork) -> Result<Revision> {
+        self.run(format!("fork {}", fork.from), async {
+            let db = self.pool.begin(Lock::session(&fork.to)).await?;
+            let outcome = queries::fork(&db, &fork).await;
+            db.end(outcome).await
+        })
+        .await
+    }
+
+    async fn list(
+        &self,
+        agent_id: &str,
+        after: Option<&ListedSession>,
+        limit: usize,
+    ) -> Result<Vec<ListedSession>> {
+        self.run(format!("list the sessions of agent {agent_id:?}"), async {
+            let db = self.pool.after_writers(Lock::SCHEMA).await?;
+            let outcome = queries::list(&db, agent_id, after, limit).await;
+            db.end(outcome).await
+        })
+        .await
+    }
+}
+
+impl fmt::Debug for PostgresStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PostgresStore({})", self.place)
+    }
+}
+
+impl fmt::Debug for PostgresStoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PostgresStoreBuilder")
+            .field("timeout", &self.timeout)
+            .field("max_connections", &self.max_connections)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,158 @@
+//! Connections and transactions.
+//!
+//! A connection returns to the pool only after a call that ended in a known state; general pools
+//! also take back one whose call was cut short. No setting, lock or statement outlives its
+//! transaction.
+
+use std::{
+    ops::Deref,
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use agentkit_core::store::SessionKey;
+use tokio::{
+    sync::{Semaphore, SemaphorePermit, oneshot},
+    time::timeout,
+};
+use tokio_postgres::{Client, Config};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use crate::fault::Outcome;
+
+/// Routers forget idle connections without telling either end, some after four minutes.
+const LONGEST_IDLE: Duration = Duration::from_secs(180);
+/// How long a dropped connection has to say goodbye before its socket is closed.
+const FAREWELL: Duration = Duration::from_millis(100);
+
+/// An advisory lock. Unlike a row's lock, it also covers a session that does not exist yet.
+#[derive(Clone, Copy)]
+pub(super) struct Lock(i64);
+
+impl Lock {
+    pub(super) const SCHEMA: Self = Self(i64::from_be_bytes(*b"agentkit"));
+
+    /// Sessions whose hashes collide only wait for each other's writes.
+    pub(super) fn session(key: &SessionKey) -> Self {
+        let mut hash = crc32fast::Hasher::new();
+        hash.update(key.agent_id.as_bytes());
+        hash.update(key.session_id.as_bytes());
+        Self(i64::from_be_bytes(*b"agkt\0\0\0\0") | i64::from(hash.finalize()))
+    }
+}
+
+struct Connection {
+    client: Client,
+    /// Dropping it ends the task that owns the socket.
+    _alive: oneshot::Sender<()>,
+}
+
+pub(super) struct Pool {
+    driver: Config,
+    tls: MakeRustlsConnect,
+    permits: Semaphore,
+    idle: Mutex<Vec<(Connection, Instant)>>,
+    timeout_ms: u128,
+}
+
+impl Pool {
+    pub(super) fn new(
+        driver: Config,
+        tls: MakeRustlsConnect,
+        size: usize,
+        timeout: Duration,
+    ) -> Self {
+        let permits = Semaphore::new(size);
+        Self { driver, tls, permits, idle: Mutex::default(), timeout_ms: timeout.as_millis() }
+    }
+
+    /// Begins a transaction that holds `lock`. The server's limits free the lock of a frozen client.
+    pub(super) async fn begin(&self, Lock(lock): Lock) -> Outcome<Call<'_>> {
+        let limit = self.timeout_ms;
+        let opening = format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED;
+             SET LOCAL statement_timeout = {limit};
+             SET LOCAL idle_in_transaction_session_timeout = {limit};
+             SELECT set_config('synchronous_commit', 'on', true)
+                 WHERE current_setting('synchronous_commit') = 'off';
+             SELECT pg_advisory_xact_lock({lock})"
+        );
+        self.call(&opening, true).await
+    }
+
+    /// Waits until no transaction holds `lock`, and does not keep it. A read after a write that
+    /// lost its connection thus sees that write's final outcome.
+    pub(super) async fn after_writers(&self, Lock(lock): Lock) -> Outcome<Call<'_>> {
+        let limit = self.timeout_ms;
+        let opening = format!(
+            "SET LOCAL statement_timeout = {limit}; SELECT pg_advisory_xact_lock_shared({lock})"
+        );
+        self.call(&opening, false).await
+    }
+
+    /// `opening` changes no data, so it can be sent again when a pooled connection proves dead.
+    async fn call(&self, opening: &str, in_transaction: bool) -> Outcome<Call<'_>> {
+        let permit = self.permits.acquire().await?;
+        let connection = match self.take_idle() {
+            Some(old) if old.client.batch_execute(opening).await.is_ok() => old,
+            _ => {
+                let new = self.connect().await?;
+                new.client.batch_execute(opening).await?;
+                new
+            }
+        };
+        Ok(Call { pool: self, connection, in_transaction, _permit: permit })
+    }
+
+    fn take_idle(&self) -> Option<Connection> {
+        let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        idle.retain(|(old, since)| !old.client.is_closed() && since.elapsed() < LONGEST_IDLE);
+        idle.pop().map(|(connection, _)| connection)
+    }
+
+    async fn connect(&self) -> Outcome<Connection> {
+        let (client, mut socket) = self.driver.connect(self.tls.clone()).await?;
+        let (_alive, dropped) = oneshot::channel();
+        // The socket's errors reach the client's calls. Left alone, it would wait for ever for the
+        // answer to a call that was given up.
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = &mut socket => {}
+                _ = dropped => drop(timeout(FAREWELL, socket).await),
+            }
+        });
+        Ok(Connection { client, _alive })
+    }
+}
+
+/// A connection in use. Dropping it closes the connection, which rolls its transaction back.
+pub(super) struct Call<'a> {
+    pool: &'a Pool,
+    connection: Connection,
+    in_transaction: bool,
+    _permit: SemaphorePermit<'a>,
+}
+
+impl Call<'_> {
+    /// Commits a success, rolls a failure back, and returns a sound connection to the pool.
+    pub(super) async fn end<T>(self, outcome: Outcome<T>) -> Outcome<T> {
+        match &outcome {
+            Err(fault) if fault.is::<tokio_postgres::Error>() => return outcome,
+            _ if !self.in_transaction => {}
+            Ok(_) => self.batch_execute("COMMIT").await?,
+            Err(_) if self.batch_execute("ROLLBACK").await.is_ok() => {}
+            Err(_) => return outcome,
+        }
+        let mut idle = self.pool.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        idle.push((self.connection, Instant::now()));
+        outcome
+    }
+}
+
+impl Deref for Call<'_> {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.connection.client
+    }
+}

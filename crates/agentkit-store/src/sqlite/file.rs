@@ -1,0 +1,97 @@
+//! Opening the file: nothing is written until it is known to be ours or empty.
+//!
+//! Only SQLite may open it. Closing any other descriptor of the file would drop the POSIX locks of
+//! every connection in this process.
+
+use std::{
+    fs,
+    path::{self, Path},
+    thread,
+    time::{Duration, Instant},
+};
+
+use rusqlite::{Connection, ErrorCode, TransactionBehavior, config::DbConfig};
+
+use crate::{
+    fault::Outcome,
+    rows::{self, SCHEMA_VERSION},
+};
+
+const APPLICATION_ID: i32 = i32::from_be_bytes(*b"agkt");
+const SMALLEST_DATABASE: u64 = 512;
+/// What the write-ahead log shrinks to after a large write.
+const WAL_LIMIT: i64 = 16 << 20;
+
+/// A connection to write with, and one to read with.
+pub(super) fn open(path: &Path, timeout: Duration) -> Outcome<[Connection; 2]> {
+    // SQLite would read a relative path that begins with `file:` as a URI.
+    let path = path::absolute(path)?;
+    if let Some(folder) = path.parent().filter(|folder| !folder.is_dir()) {
+        return Err(format!("there is no folder {}", folder.display()).into());
+    }
+    // SQLite takes a file of one byte for an empty one.
+    if fs::metadata(&path).is_ok_and(|file| (1..SMALLEST_DATABASE).contains(&file.len())) {
+        return Err("file is not a database; choose another path".into());
+    }
+
+    let mut wal = path.clone().into_os_string();
+    wal.push("-wal");
+    let has_wal = Path::new(&wal).exists();
+    let mut writer = connect(&path, timeout)?;
+    // Closing would otherwise move another program's write-ahead log into its file.
+    writer.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, has_wal)?;
+    if !has_schema(&writer)? {
+        create_schema(&mut writer)?;
+    }
+    writer.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+    use_wal(&writer, timeout)?;
+    writer.pragma_update(None, "journal_size_limit", WAL_LIMIT)?;
+    Ok([writer, connect(&path, timeout)?])
+}
+
+fn connect(path: &Path, timeout: Duration) -> Outcome<Connection> {
+    let connection = Connection::open(path)?;
+    connection.busy_timeout(timeout)?;
+    Ok(connection)
+}
+
+/// False for an empty database, and an error for any that we cannot use.
+fn has_schema(db: &Connection) -> Outcome<bool> {
+    let marks: (i32, i32, i64) = db.query_row(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
+         FROM pragma_application_id, pragma_user_version",
+        [],
+        |row| row.try_into(),
+    )?;
+    match marks {
+        (0, 0, 0) => Ok(false),
+        (APPLICATION_ID, version, _) => rows::check_schema_version(version).map(|()| true),
+        _ => {
+            Err("it is another program's database, not a session store; choose another path".into())
+        }
+    }
+}
+
+fn create_schema(db: &mut Connection) -> Outcome<()> {
+    let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    if !has_schema(&transaction)? {
+        transaction.execute_batch(include_str!("schema.sql"))?;
+        transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+        transaction.pragma_update(None, "user_version", SCHEMA_VERSION)?;
+    }
+    Ok(transaction.commit()?)
+}
+
+fn use_wal(db: &Connection, timeout: Duration) -> Outcome<()> {
+    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")?;
+    let started = Instant::now();
+    loop {
+        let Err(error) = db.pragma_update(None, "journal_mode", "WAL") else { return Ok(()) };
+        // SQLite does not wait for this lock by itself.
+        if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || started.elapsed() > timeout
+        {
+            return Err(error.into());
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+}

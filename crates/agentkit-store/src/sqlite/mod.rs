@@ -1,0 +1,160 @@
+//! The SQLite store: its settings, and how its work leaves the async threads.
+
+mod file;
+mod queries;
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use agentkit_core::{
+    Result, SessionStore, async_trait,
+    store::{Fork, ListedSession, Revision, SessionKey, Snapshot, Write},
+};
+use rusqlite::Connection;
+use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
+
+use crate::{
+    config,
+    fault::{self, Fault, Outcome},
+};
+
+/// Keeps sessions in one SQLite file, which any number of processes on one machine may share.
+///
+/// A write is on disk when it returns. Work runs on Tokio's blocking threads, where a write that
+/// has begun ends even if its future is dropped. Clones share their two connections.
+#[derive(Clone)]
+pub struct SqliteStore {
+    writer: Arc<Mutex<Connection>>,
+    /// Apart from the writer, so that loading a long session delays no commit or lease renewal.
+    reader: Arc<Mutex<Connection>>,
+    place: Arc<str>,
+    timeout: Duration,
+}
+
+/// The settings of a [`SqliteStore`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SqliteStoreBuilder {
+    path: PathBuf,
+    timeout: Duration,
+}
+
+impl SqliteStore {
+    /// Opens or creates the file at `path`, with default settings.
+    ///
+    /// # Errors
+    /// As [`SqliteStoreBuilder::open`].
+    pub async fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::builder(path).open().await
+    }
+
+    /// Settings for the file at `path`.
+    pub fn builder(path: impl AsRef<Path>) -> SqliteStoreBuilder {
+        SqliteStoreBuilder { path: path.as_ref().to_owned(), timeout: fault::DEFAULT_TIMEOUT }
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        connection: &Arc<Mutex<Connection>>,
+        action: String,
+        work: impl FnOnce(&mut Connection) -> Outcome<T> + Send + 'static,
+    ) -> Result<T> {
+        let outcome = async {
+            let mut connection =
+                timeout(self.timeout, Arc::clone(connection).lock_owned())
+                    .await
+                    .map_err(|_| format!("the database was still busy after {:?}", self.timeout))?;
+            spawn_blocking(move || work(&mut connection)).await?
+        };
+        outcome.await.map_err(|fault| fault::explain(fault, action, &self.place))
+    }
+}
+
+impl SqliteStoreBuilder {
+    /// How long a call waits for this store's other calls, and then for other processes. The
+    /// default is 30 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Opens the file, and creates it if it is absent or empty. Its folder must exist. Dropping the
+    /// future leaves the schema whole or absent.
+    ///
+    /// # Errors
+    /// `Config` if a setting is not valid. `Store` if the file cannot be opened, is not a session
+    /// store, or has a newer schema; it is then left as it was.
+    pub async fn open(self) -> Result<SqliteStore> {
+        let Self { path, timeout } = self;
+        fault::check_timeout(timeout)?;
+        if path.as_os_str().is_empty() || path == Path::new(":memory:") {
+            return Err(config(
+                "a SQLite store needs the path of a file, as in sqlite:sessions.db; \
+                 MemoryStore keeps sessions in memory",
+            ));
+        }
+        let place: Arc<str> = format!("SQLite file {}", path.display()).into();
+        let opened = spawn_blocking(move || file::open(&path, timeout)).await;
+        let [writer, reader] = opened
+            .map_err(Fault::from)
+            .flatten()
+            .map_err(|fault| fault::explain(fault, "open the store", &place))?
+            .map(|connection| Arc::new(Mutex::new(connection)));
+        Ok(SqliteStore { writer, reader, place, timeout })
+    }
+}
+
+/// The path in what follows `sqlite:`. Other libraries' `sqlite://PATH` is taken too.
+pub(crate) fn path_of(rest: &str) -> Result<&str> {
+    if rest.contains('?') {
+        return Err(config(
+            "a sqlite: URL takes no parameters; SqliteStore::open takes a path that holds a ?",
+        ));
+    }
+    Ok(rest.strip_prefix("//").unwrap_or(rest))
+}
+
+#[async_trait]
+impl SessionStore for SqliteStore {
+    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
+        let key = key.clone();
+        self.run(&self.writer, format!("write {key}"), move |db| queries::write(db, &key, &write))
+            .await
+    }
+
+    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
+        let key = key.clone();
+        self.run(&self.reader, format!("read {key}"), move |db| queries::read(db, &key, since))
+            .await
+    }
+
+    async fn delete(&self, key: &SessionKey) -> Result<()> {
+        let key = key.clone();
+        self.run(&self.writer, format!("delete {key}"), move |db| queries::delete(db, &key)).await
+    }
+
+    async fn fork(&self, fork: Fork) -> Result<Revision> {
+        let action = format!("fork {}", fork.from);
+        self.run(&self.writer, action, move |db| queries::fork(db, &fork)).await
+    }
+
+    async fn list(
+        &self,
+        agent_id: &str,
+        after: Option<&ListedSession>,
+        limit: usize,
+    ) -> Result<Vec<ListedSession>> {
+        let (agent_id, after) = (agent_id.to_owned(), after.cloned());
+        let action = format!("list the sessions of agent {agent_id:?}");
+        self.run(&self.reader, action, move |db| queries::list(db, &agent_id, after, limit)).await
+    }
+}
+
+impl fmt::Debug for SqliteStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SqliteStore({})", self.place)
+    }
+}

@@ -1,0 +1,109 @@
+use agentkit_core::{
+    ErrorKind, Result, SessionStore, async_trait,
+    store::{Edit, Entry, Expect, ListedSession, Revision, SessionKey, Snapshot, Write},
+    testing::check_store,
+};
+use agentkit_store::MemoryStore;
+use tokio::task::yield_now;
+
+use crate::database::{Database, fails};
+
+on_both!(conforms_and_leaves_nothing);
+
+async fn conforms_and_leaves_nothing(database: Database) {
+    check_store(&database.open().await).await.unwrap();
+    assert_eq!(database.number("SELECT count(*) FROM agentkit_entries").await, 0);
+}
+
+#[tokio::test]
+async fn memory_conforms() {
+    check_store(&MemoryStore::new()).await.unwrap();
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Flaw {
+    IgnoresExpectations,
+    NeverClearsTheJournal,
+    AlwaysReadsEverything,
+    DropsNul,
+    FoldsCase,
+    ChecksThenWrites,
+    ReadsLanesApart,
+    ListsOldestFirst,
+}
+
+struct Flawed(MemoryStore, Flaw);
+
+impl Flawed {
+    fn key(&self, key: &SessionKey) -> SessionKey {
+        match self.1 {
+            Flaw::FoldsCase => SessionKey::new(&key.agent_id, key.session_id.to_lowercase()),
+            _ => key.clone(),
+        }
+    }
+}
+
+#[async_trait]
+impl SessionStore for Flawed {
+    async fn write(&self, key: &SessionKey, mut write: Write) -> Result<Revision> {
+        match (self.1, &mut write.log, &write.journal) {
+            (Flaw::IgnoresExpectations, ..) => write.expect = Expect::Any,
+            (Flaw::NeverClearsTheJournal, _, Edit::Replace(_)) => write.journal = Edit::Keep,
+            (Flaw::DropsNul, Edit::Append(entries), _) => {
+                for entry in entries {
+                    let data = entry.data().iter().copied().filter(|byte| *byte != 0).collect();
+                    *entry = Entry::new(entry.kind(), entry.version(), entry.is_required(), data);
+                }
+            }
+            (Flaw::ChecksThenWrites, ..) => {
+                write
+                    .next_revision(key, self.0.read(key, None).await.ok().map(|at| at.revision))?;
+                yield_now().await;
+                write.expect = Expect::Any;
+            }
+            (Flaw::ReadsLanesApart, ..) => yield_now().await,
+            _ => {}
+        }
+        self.0.write(&self.key(key), write).await
+    }
+
+    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
+        let since = since.filter(|_| self.1 != Flaw::AlwaysReadsEverything);
+        let mut snapshot = self.0.read(&self.key(key), since).await?;
+        if self.1 == Flaw::ReadsLanesApart {
+            yield_now().await;
+            snapshot.journal = self.0.read(key, None).await?.journal;
+        }
+        Ok(snapshot)
+    }
+
+    async fn delete(&self, key: &SessionKey) -> Result<()> {
+        self.0.delete(&self.key(key)).await
+    }
+
+    async fn list(
+        &self,
+        agent_id: &str,
+        after: Option<&ListedSession>,
+        limit: usize,
+    ) -> Result<Vec<ListedSession>> {
+        Ok(self.0.list(agent_id, after, limit).await?.into_iter().rev().collect())
+    }
+}
+
+#[tokio::test]
+async fn the_suite_names_the_check_that_a_flawed_store_fails() {
+    for (flaw, check) in [
+        (Flaw::IgnoresExpectations, "expectations"),
+        (Flaw::NeverClearsTheJournal, "edits"),
+        (Flaw::AlwaysReadsEverything, "partial reads"),
+        (Flaw::DropsNul, "any bytes"),
+        (Flaw::FoldsCase, "any ids"),
+        (Flaw::ChecksThenWrites, "races"),
+        (Flaw::ReadsLanesApart, "atomicity"),
+        (Flaw::ListsOldestFirst, "listing"),
+    ] {
+        let outcome = check_store(&Flawed(MemoryStore::new(), flaw)).await;
+        fails(outcome, ErrorKind::Store, &format!("the check of {check}:"));
+    }
+}

@@ -1,0 +1,15 @@
+//! The stores, on real files and real servers.
+#![cfg(unix)]
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, missing_docs, unreachable_pub)]
+
+#[macro_use]
+mod database;
+#[path = "../support/postgres.rs"]
+mod postgres_server;
+
+mod conformance;
+mod damage;
+mod opening;
+mod postgres;
+mod sqlite;
+mod tls;

@@ -1,0 +1,97 @@
+use std::{net::TcpListener, time::Duration};
+
+use agentkit_core::{ErrorKind, SessionStore};
+use agentkit_store::PostgresStore;
+use futures::future::join_all;
+
+use crate::{
+    database::{Database, append, fails, key, notes, try_open},
+    postgres_server::{PASSWORD, Server},
+};
+
+const TABLES: &str =
+    "SELECT count(*) FROM information_schema.tables WHERE table_schema = current_schema()";
+
+#[tokio::test]
+async fn another_programs_tables_are_left_untouched() {
+    for (table, words) in [
+        ("agentkit_sessions", "has agentkit_sessions but not the rest"),
+        ("agentkit_schema", "agentkit_schema gives no schema version"),
+    ] {
+        let Some(database) = Database::postgres().await else { return };
+        database.execute(&format!("CREATE TABLE {table} AS SELECT 7::bigint AS n")).await;
+        fails(try_open(&database.url).await, ErrorKind::Store, words);
+        assert_eq!(database.number(TABLES).await, 1);
+        assert_eq!(database.number(&format!("SELECT n FROM {table}")).await, 7);
+    }
+}
+
+#[tokio::test]
+async fn the_store_lives_beside_an_applications_tables() {
+    let Some(database) = Database::postgres().await else { return };
+    database.execute("CREATE TABLE sessions (id int)").await;
+    let store = PostgresStore::open(&database.url).await.unwrap();
+    assert_eq!(database.number(TABLES).await, 4);
+    assert!(!format!("{store:?}").contains(PASSWORD));
+}
+
+#[tokio::test]
+async fn a_silent_server_runs_into_the_time_limit() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = silent.local_addr().unwrap();
+    let builder = PostgresStore::builder(format!("postgres://me:{PASSWORD}@{address}/db"));
+    let outcome = builder.timeout(Duration::from_millis(100)).open().await;
+    let error = fails(outcome, ErrorKind::Store, "no answer within 100ms");
+    assert!(error.message().contains(&format!("{address}/db")), "{error}");
+}
+
+#[tokio::test]
+async fn a_read_waits_for_the_commit_of_a_write_that_was_given_up() {
+    let Some(database) = Database::postgres().await else { return };
+    let store = database.open().await;
+    database
+        .execute(
+            "CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql
+                 AS 'BEGIN PERFORM pg_sleep(2); RETURN NULL; END';
+             CREATE CONSTRAINT TRIGGER stall AFTER INSERT ON agentkit_entries
+                 INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION stall()",
+        )
+        .await;
+    let stalled = "SELECT count(*) FROM pg_stat_activity JOIN pg_locks USING (pid)
+                   WHERE wait_event = 'PgSleep' AND relation = 'agentkit_entries'::regclass";
+    let key = key("s");
+    tokio::select! {
+        _ = store.write(&key, append(&["late"])) => {}
+        () = async { while database.number(stalled).await == 0 {} } => {}
+    }
+    assert_eq!(store.read(&key, None).await.unwrap().log, notes(&["late"]));
+}
+
+#[tokio::test]
+async fn the_pool_is_bounded_and_reconnects_and_commits_are_durable() {
+    let Some(server) = Server::start() else { return };
+    server.configure("synchronous_commit = off\nwal_writer_delay = 10s");
+    server.configure("default_transaction_isolation = serializable");
+    server.crash();
+    server.start_again();
+    let database = Database::at(server.url());
+    let wrong = server.url().replace(PASSWORD, &format!("{PASSWORD}x"));
+    fails(try_open(&wrong).await, ErrorKind::Store, "password authentication failed");
+
+    let store = PostgresStore::builder(server.url()).max_connections(3).open().await.unwrap();
+    let key = key("s");
+    for outcome in join_all((0..30).map(|_| store.write(&key, append(&["x"])))).await {
+        outcome.unwrap();
+    }
+    let ours = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'agentkit'";
+    assert_eq!(database.number(ours).await, 3);
+
+    // This thread is blocked meanwhile, so the pool has not noticed that its connections died.
+    server.crash();
+    server.start_again();
+    store.write(&key, append(&["x"])).await.unwrap();
+    server.crash();
+    fails(store.read(&key, None).await, ErrorKind::Store, "error connecting to server");
+    server.start_again();
+    assert_eq!(store.read(&key, None).await.unwrap().log, notes(&["x"; 31]));
+}

@@ -1,0 +1,186 @@
+//! Throwaway PostgreSQL servers on loopback, for the store's tests and benchmark and for the
+//! `server` example's tests.
+#![allow(dead_code)] // Each of those uses a part.
+
+use std::{
+    env, fs,
+    io::{Write, stderr},
+    net::TcpListener,
+    os::unix::{
+        fs::{MetadataExt, PermissionsExt, chown},
+        process::CommandExt,
+    },
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::LazyLock,
+    thread,
+    time::Duration,
+};
+
+use tokio_postgres::{Client, NoTls};
+
+pub const PASSWORD: &str = "hunter2-s3cret";
+/// The user that stands in for root, as whom PostgreSQL refuses to run.
+pub const NOBODY: u32 = 65534;
+
+static PROGRAMS: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
+    let mut debian: Vec<_> =
+        fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().collect();
+    debian.sort_by_key(|version| version.file_name().to_str()?.parse::<u32>().ok());
+    variable("AGENTKIT_TEST_PG_BIN").map(PathBuf::from).or_else(|| {
+        env::split_paths(&env::var_os("PATH").unwrap_or_default())
+            .chain(debian.iter().rev().map(|version| version.path().join("bin")))
+            .find(|folder| {
+                ["initdb", "pg_ctl", "postgres"].iter().all(|name| folder.join(name).is_file())
+            })
+    })
+});
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// Says so past the test harness's capture, and fails in CI.
+fn missing<T>(cure: &str) -> Option<T> {
+    let test = thread::current().name().unwrap_or("a test").to_owned();
+    let text = format!("NOT TESTED, FOR LACK OF POSTGRESQL: {test}. {cure}.");
+    assert!(variable("CI").as_deref() != Some("true"), "{text}");
+    writeln!(stderr(), "\nWARNING: {text}").unwrap();
+    None
+}
+
+/// An empty schema, for one test, on a server that the process shares.
+pub struct Schema {
+    pub name: String,
+    /// Has the schema as its search path.
+    pub url: String,
+}
+
+impl Schema {
+    pub async fn new() -> Option<Self> {
+        static SHARED: LazyLock<Option<Server>> = LazyLock::new(Server::start);
+        let server = match variable("AGENTKIT_TEST_PG_URL") {
+            _ if PROGRAMS.is_some() => SHARED.as_ref()?.url(),
+            Some(url) => url,
+            None => return missing("Install its server, or set AGENTKIT_TEST_PG_URL"),
+        };
+        let name = format!("agentkit_test_{:016x}", fastrand::u64(..));
+        connect(&server).await.batch_execute(&format!("CREATE SCHEMA {name}")).await.unwrap();
+        let separator = if server.contains('?') { '&' } else { '?' };
+        Some(Self { url: format!("{server}{separator}options=-csearch_path%3D{name}"), name })
+    }
+}
+
+/// A plain client, to look at or damage what a store wrote.
+pub async fn connect(url: &str) -> Client {
+    let (client, socket) = tokio_postgres::connect(url, NoTls).await.unwrap();
+    tokio::spawn(socket);
+    client
+}
+
+/// A server of one's own. It stops and its files go when it is dropped or this process ends.
+pub struct Server {
+    pub port: u16,
+    folder: PathBuf,
+    as_nobody: bool,
+    janitor: Child,
+}
+
+impl Server {
+    pub fn start() -> Option<Self> {
+        let Some(programs) = &*PROGRAMS else {
+            return missing(
+                "It needs a server of its own: install one, or set AGENTKIT_TEST_PG_BIN",
+            );
+        };
+        let folder = tempfile::Builder::new().prefix("agentkit-pg-").tempdir().unwrap().keep();
+        let as_nobody = fs::metadata(&folder).unwrap().uid() == 0;
+        // Its input closes however this process ends, which no destructor can promise.
+        let mut janitor = Command::new("sh");
+        janitor.args(["-c", r#"read -r _; "$0" stop -D data -m immediate; rm -rf "$1""#]);
+        janitor.arg(programs.join("pg_ctl")).arg(&folder).current_dir(&folder).process_group(0);
+        if as_nobody {
+            chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
+            janitor.uid(NOBODY).gid(NOBODY);
+        }
+        janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let mut server = Self { port: 0, folder, as_nobody, janitor: janitor.spawn().unwrap() };
+
+        server.put("password", PASSWORD.as_bytes());
+        let initdb =
+            "-D data -U agentkit --pwfile password -A scram-sha-256 -E UTF8 --no-locale -N";
+        server.run("initdb", initdb).unwrap();
+        server.configure("listen_addresses = '127.0.0.1'\nunix_socket_directories = ''");
+        server.configure("max_connections = 200\nshared_buffers = 64MB");
+        // Another process may take the port between our look and the server's start.
+        let started = (0..5).any(|_| {
+            server.port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+            server.try_start()
+        });
+        assert!(started, "PostgreSQL did not start:\n{}", server.log());
+        Some(server)
+    }
+
+    pub fn url(&self) -> String {
+        format!("postgres://agentkit:{PASSWORD}@127.0.0.1:{}/postgres", self.port)
+    }
+
+    /// Ends the server without a checkpoint, as a crash would.
+    pub fn crash(&self) {
+        self.run("pg_ctl", "stop -D data -m immediate").unwrap();
+    }
+
+    pub fn start_again(&self) {
+        let started = (0..20).any(|attempt| {
+            thread::sleep(Duration::from_millis(100) * attempt);
+            self.try_start()
+        });
+        assert!(started, "PostgreSQL did not start again:\n{}", self.log());
+    }
+
+    /// Adds settings for the next start.
+    pub fn configure(&self, lines: &str) {
+        let path = self.folder.join("data/postgresql.conf");
+        writeln!(fs::File::options().append(true).open(path).unwrap(), "{lines}").unwrap();
+    }
+
+    /// Writes a file that only the server can read. Its data are under `data/`.
+    pub fn put(&self, name: &str, content: &[u8]) {
+        let path = self.folder.join(name);
+        fs::write(&path, content).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+        if self.as_nobody {
+            chown(&path, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+    }
+
+    pub fn program(name: &str) -> PathBuf {
+        PROGRAMS.as_deref().unwrap_or(Path::new("")).join(name)
+    }
+
+    fn try_start(&self) -> bool {
+        self.run("pg_ctl", &format!("start -D data -l log -w -t 120 -o -p{}", self.port)).is_ok()
+    }
+
+    fn log(&self) -> String {
+        fs::read_to_string(self.folder.join("log")).unwrap_or_default()
+    }
+
+    fn run(&self, program: &str, arguments: &str) -> Result<(), String> {
+        let mut command = Command::new(Self::program(program));
+        command.args(arguments.split(' ')).current_dir(&self.folder).env("LC_ALL", "C");
+        if self.as_nobody {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        let output = command.output().map_err(|error| format!("{command:?}: {error}"))?;
+        let failure = || format!("{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+        output.status.success().then_some(()).ok_or_else(failure)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // Waiting closes the janitor's input first.
+        let _ = self.janitor.wait();
+    }
+}
