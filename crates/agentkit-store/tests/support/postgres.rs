@@ -45,7 +45,7 @@ fn missing<T>(cure: &str) -> Option<T> {
     let test = thread::current().name().unwrap_or("a test").to_owned();
     let text = format!("NOT TESTED, FOR LACK OF POSTGRESQL: {test}. {cure}.");
     assert!(variable("CI").as_deref() != Some("true"), "{text}");
-    writeln!(stderr(), "\nWARNING: {text}").unwrap();
+    let _ = writeln!(stderr(), "\nWARNING: {text}");
     None
 }
 
