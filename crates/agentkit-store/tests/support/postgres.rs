@@ -20,7 +20,6 @@ use std::{
 use tokio_postgres::{Client, NoTls};
 
 pub const PASSWORD: &str = "hunter2-s3cret";
-/// The user that stands in for root, as whom PostgreSQL refuses to run.
 pub const NOBODY: u32 = 65534;
 
 static PROGRAMS: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
@@ -78,11 +77,52 @@ pub async fn connect(url: &str) -> Client {
     client
 }
 
+/// Who runs the server, which refuses to run as root.
+#[derive(Clone, Copy, PartialEq)]
+enum User {
+    Current,
+    Nobody,
+    /// Root under another id, for an installation in root's home, which others cannot enter.
+    Namespaced,
+}
+
+impl User {
+    fn choose(own_folder: &Path, programs: &Path) -> Self {
+        if fs::metadata(own_folder).unwrap().uid() != 0 {
+            Self::Current
+        } else if Self::Nobody.command(&programs.join("initdb")).arg("-V").output().is_ok() {
+            Self::Nobody
+        } else {
+            Self::Namespaced
+        }
+    }
+
+    fn command(self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        if self == Self::Nobody {
+            command.uid(NOBODY).gid(NOBODY);
+        } else if self == Self::Namespaced {
+            command = Command::new("unshare");
+            command
+                .arg(format!("--map-user={NOBODY}"))
+                .arg(format!("--map-group={NOBODY}"))
+                .arg(program);
+        }
+        command
+    }
+
+    fn own(self, path: &Path) {
+        if self == Self::Nobody {
+            chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+    }
+}
+
 /// A server of one's own. It stops and its files go when it is dropped or this process ends.
 pub struct Server {
     pub port: u16,
     folder: PathBuf,
-    as_nobody: bool,
+    user: User,
     janitor: Child,
 }
 
@@ -94,17 +134,14 @@ impl Server {
             );
         };
         let folder = tempfile::Builder::new().prefix("agentkit-pg-").tempdir().unwrap().keep();
-        let as_nobody = fs::metadata(&folder).unwrap().uid() == 0;
+        let user = User::choose(&folder, programs);
+        user.own(&folder);
         // Its input closes however this process ends, which no destructor can promise.
-        let mut janitor = Command::new("sh");
+        let mut janitor = user.command(Path::new("sh"));
         janitor.args(["-c", r#"read -r _; "$0" stop -D data -m immediate; rm -rf "$1""#]);
         janitor.arg(programs.join("pg_ctl")).arg(&folder).current_dir(&folder).process_group(0);
-        if as_nobody {
-            chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
-            janitor.uid(NOBODY).gid(NOBODY);
-        }
         janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        let mut server = Self { port: 0, folder, as_nobody, janitor: janitor.spawn().unwrap() };
+        let mut server = Self { port: 0, folder, user, janitor: janitor.spawn().unwrap() };
 
         server.put("password", PASSWORD.as_bytes());
         let initdb =
@@ -149,9 +186,7 @@ impl Server {
         let path = self.folder.join(name);
         fs::write(&path, content).unwrap();
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
-        if self.as_nobody {
-            chown(&path, Some(NOBODY), Some(NOBODY)).unwrap();
-        }
+        self.user.own(&path);
     }
 
     pub fn program(name: &str) -> PathBuf {
@@ -167,11 +202,8 @@ impl Server {
     }
 
     fn run(&self, program: &str, arguments: &str) -> Result<(), String> {
-        let mut command = Command::new(Self::program(program));
+        let mut command = self.user.command(&Self::program(program));
         command.args(arguments.split(' ')).current_dir(&self.folder).env("LC_ALL", "C");
-        if self.as_nobody {
-            command.uid(NOBODY).gid(NOBODY);
-        }
         let output = command.output().map_err(|error| format!("{command:?}: {error}"))?;
         let failure = || format!("{command:?}: {}", String::from_utf8_lossy(&output.stderr));
         output.status.success().then_some(()).ok_or_else(failure)
