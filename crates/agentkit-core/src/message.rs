@@ -68,6 +68,11 @@ impl Message {
         })
     }
 
+    /// Whether the user wrote this, rather than tools.
+    pub(crate) fn is_prompt(&self) -> bool {
+        self.role == Role::User && self.tool_results().next().is_none()
+    }
+
     /// The tool results, in order.
     pub fn tool_results(&self) -> impl Iterator<Item = &ToolResult> {
         self.content.iter().filter_map(|block| match &block.kind {
@@ -251,6 +256,12 @@ impl Block {
     pub fn with_native(mut self, native: Native) -> Self {
         self.native = Some(native);
         self
+    }
+
+    /// Whether a user or a tool may send this.
+    pub(crate) fn is_content(&self) -> bool {
+        use BlockKind::{Document, Image, Text};
+        matches!(self.kind, Text { .. } | Image { .. } | Document { .. })
     }
 
     /// The text, if this is a text block.

@@ -96,6 +96,9 @@ pub struct QueryOptions {
     /// How hard the model reasons.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub effort: Option<Effort>,
+    /// How often typed output that is not valid is asked for again. By default 2.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_retries: Option<u32>,
     /// Extra request fields: a JSON object for each provider's name. Others' are ignored.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub vendor: BTreeMap<String, Value>,
@@ -173,6 +176,12 @@ impl QueryOptions {
         Self { effort: Some(effort), ..self }
     }
 
+    /// Sets how often typed output that is not valid is asked for again.
+    #[must_use]
+    pub fn output_retries(self, retries: u32) -> Self {
+        Self { output_retries: Some(retries), ..self }
+    }
+
     /// Sets extra request fields, a JSON object, for the provider of this name.
     #[must_use]
     pub fn vendor(mut self, provider: impl Into<String>, fields: Value) -> Self {
@@ -207,6 +216,7 @@ impl QueryOptions {
             tool_choice: self.tool_choice.or(base.tool_choice),
             budget_tokens: self.budget_tokens.or(base.budget_tokens),
             effort: self.effort.or(base.effort),
+            output_retries: self.output_retries.or(base.output_retries),
             vendor: base.vendor.into_iter().chain(self.vendor).collect(),
             tags: base.tags.into_iter().chain(self.tags).collect(),
             context_truncator: self.context_truncator.or(base.context_truncator),

@@ -101,7 +101,7 @@ impl Usage {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ModelCall {
-    /// Agent ids, from the turn's own agent down to the sub-agent that made the call.
+    /// Agent names, from the turn's own agent down to the sub-agent that made the call.
     pub agent_path: Vec<String>,
     /// The provider that answered.
     pub provider: String,

@@ -44,6 +44,8 @@ pub type ProviderStream = Pin<Box<dyn Stream<Item = Result<ProviderEvent>> + Sen
 pub struct ProviderInfo {
     /// The provider's name: the key of its vendor options, and the name in the ledger.
     pub name: String,
+    /// The value of `gen_ai.provider.name` in spans, such as `anthropic`, if it is not `name`.
+    pub span_name: Option<&'static str>,
     /// The model that was asked about, else the default model.
     pub model: Option<String>,
     /// The model's context window, in tokens.
@@ -57,6 +59,7 @@ impl ProviderInfo {
     pub fn new(name: impl Into<String>, model: Option<&str>) -> Self {
         Self {
             name: name.into(),
+            span_name: None,
             model: model.map(str::to_owned),
             context_window: None,
             max_output_tokens: None,
@@ -76,8 +79,9 @@ pub struct Request {
     pub messages: History,
     /// The tools on offer, in a stable order.
     pub tools: Arc<[ToolDefinition]>,
-    /// The turn's options. The loop has applied `history`, `model`, `allowed_tools`, `max_turns`
-    /// and `context_truncator`; `tags` are for wrappers. A provider honours or rejects the rest.
+    /// The turn's options. The loop has applied `history`, `model`, `allowed_tools`, `max_turns`,
+    /// `output_retries` and `context_truncator`; `tags` are for wrappers. A provider honours or
+    /// rejects the rest.
     pub options: Arc<QueryOptions>,
     /// The shape that the final answer must have, for typed output.
     pub output: Option<Arc<OutputFormat>>,

@@ -4,13 +4,14 @@
 //! committed; the **journal** holds the turn in flight. Only core reads the entries, so new
 //! features never change the trait.
 
+mod ext;
 mod memory;
 
 use std::{fmt, sync::Arc, time::SystemTime};
 
 use async_trait::async_trait;
 
-pub use self::memory::MemoryStore;
+pub use self::{ext::SessionStoreExt, memory::MemoryStore};
 use crate::{Error, ErrorKind, Result, ids};
 
 /// Keeps sessions. The `testing` feature has a conformance suite for implementations.

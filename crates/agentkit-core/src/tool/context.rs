@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 use crate::{ModelCall, sync::lock};
 
 /// Progress notes that wait for a slow reader. Beyond this the oldest are dropped.
-const MAX_QUEUED_PROGRESS: usize = 64;
+const MAX_QUEUED_PROGRESS: usize = 256;
 
 /// The caller's values for tools, one of each type. Later ones win.
 #[derive(Clone, Default)]
@@ -36,17 +36,25 @@ impl fmt::Debug for Extensions {
 /// What all tools and model calls of one turn share.
 #[derive(Debug, Default)]
 pub(crate) struct Scope {
+    pub(crate) agent_id: String,
     pub(crate) agent_path: Vec<String>,
     pub(crate) session_id: Option<String>,
     pub(crate) turn_id: u64,
     pub(crate) tags: BTreeMap<String, String>,
     pub(crate) extensions: Extensions,
     pub(crate) ledger: Mutex<Vec<ModelCall>>,
+    /// Notes from running tools, each with its call's id.
+    pub(crate) progress: Mutex<VecDeque<(String, String)>>,
+    pub(crate) on_progress: Notify,
     /// The turn that runs this one as a tool. It is charged at once, so a cancellation loses no row.
     pub(crate) parent: Option<Arc<Scope>>,
 }
 
 impl Scope {
+    pub(crate) fn ledger(&self) -> Vec<ModelCall> {
+        lock(&self.ledger).clone()
+    }
+
     pub(crate) fn charge(&self, mut call: ModelCall) {
         call.usage.normalize();
         call.agent_path.clone_from(&self.agent_path);
@@ -64,8 +72,7 @@ pub(crate) struct CallState {
     id: String,
     cancelled: AtomicBool,
     on_cancel: Notify,
-    progress: Mutex<VecDeque<String>>,
-    pub(crate) on_progress: Notify,
+    ended: AtomicBool,
 }
 
 impl CallState {
@@ -74,8 +81,8 @@ impl CallState {
         self.on_cancel.notify_waiters();
     }
 
-    pub(crate) fn take_progress(&self) -> Option<String> {
-        lock(&self.progress).pop_front()
+    pub(crate) fn end(&self) {
+        self.ended.store(true, Ordering::SeqCst);
     }
 }
 
@@ -90,7 +97,7 @@ impl ToolContext {
 
     /// The id of the agent whose model made the call.
     pub fn agent_id(&self) -> &str {
-        self.0.scope.agent_path.last().map_or("", String::as_str)
+        &self.0.scope.agent_id
     }
 
     /// The session's id, if the turn, or the turn that runs it as a tool, has a session.
@@ -113,7 +120,7 @@ impl ToolContext {
         &self.0.scope.tags
     }
 
-    /// The value of this type that the caller gave to `Query::context`.
+    /// The value of this type that the caller gave to [`Query::context`](crate::Query::context).
     pub fn get<T: Any + Send + Sync>(&self) -> Option<&T> {
         self.0.scope.extensions.0.iter().rev().find_map(|value| value.downcast_ref())
     }
@@ -133,14 +140,17 @@ impl ToolContext {
 
     /// Shows `text` to the turn's reader as a `tool_progress` event. The model does not see it.
     ///
-    /// It never waits: of the notes that a slow reader has not taken, the newest 64 are kept.
+    /// It never waits: of the notes that a slow reader has not taken, the newest 256 are kept.
     pub fn progress(&self, text: impl Into<String>) {
-        let mut queue = lock(&self.0.progress);
+        if self.0.ended.load(Ordering::SeqCst) {
+            return;
+        }
+        let mut queue = lock(&self.0.scope.progress);
         if queue.len() == MAX_QUEUED_PROGRESS {
             queue.pop_front();
         }
-        queue.push_back(text.into());
-        self.0.on_progress.notify_one();
+        queue.push_back((self.0.id.clone(), text.into()));
+        self.0.scope.on_progress.notify_one();
     }
 
     /// Adds a model call that the tool made itself to the turn's ledger and usage.

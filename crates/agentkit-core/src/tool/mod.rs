@@ -1,16 +1,21 @@
 //! Tools: what a model can call.
 
+mod agent;
 mod context;
 mod function;
+mod set;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use serde_json::Value;
 
-pub(crate) use self::context::{CallState, Extensions, Scope};
-pub use self::{context::ToolContext, function::FunctionTool};
-use crate::{Block, error};
+pub use self::{agent::agent_tool, context::ToolContext, function::FunctionTool};
+pub(crate) use self::{
+    context::{Extensions, Scope},
+    set::ToolSet,
+};
+use crate::{Block, ErrorKind, error};
 
 /// Something that a model can call. For a closure, use [`FunctionTool`].
 #[async_trait]
@@ -125,18 +130,19 @@ impl From<Value> for ToolOutput {
 #[derive(Clone, Debug)]
 pub struct ToolError {
     message: String,
-    fatal: bool,
+    /// The kind of error that ends the turn.
+    pub(crate) fatal: Option<ErrorKind>,
 }
 
 impl ToolError {
     /// A failure that the model reads and can recover from.
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), fatal: false }
+        Self { message: message.into(), fatal: None }
     }
 
-    /// A failure that ends the turn with [`ErrorKind::Tool`](crate::ErrorKind::Tool).
+    /// A failure that ends the turn with [`ErrorKind::Tool`].
     pub fn fatal(message: impl Into<String>) -> Self {
-        Self { message: message.into(), fatal: true }
+        Self { message: message.into(), fatal: Some(ErrorKind::Tool) }
     }
 
     /// What went wrong.
@@ -146,7 +152,7 @@ impl ToolError {
 
     /// Whether it ends the turn.
     pub fn is_fatal(&self) -> bool {
-        self.fatal
+        self.fatal.is_some()
     }
 }
 

@@ -1,0 +1,202 @@
+//! Builds an agent, and checks all that can be checked before a request.
+
+use std::{fmt, marker::PhantomData, path::PathBuf, sync::Arc, time::Duration};
+
+use futures::FutureExt;
+
+use super::{Agent, Parts, Settings, workspace};
+use crate::{
+    ApprovalRequest, Compaction, Decision, Environment, Error, Provider, QueryOptions, Result,
+    SessionManager, Telemetry, Tool, session::check_id, tool::ToolSet,
+};
+
+/// Part of every stored session's key, so it can never change.
+const DEFAULT_AGENT_ID: &str = "default";
+
+type Loader = fn(&Environment) -> Result<Arc<dyn Provider>>;
+
+/// Builds an [`Agent`]. `A` lets the `agentkit` crate return its own agent from the same builder.
+#[must_use]
+pub struct AgentBuilder<A = Agent> {
+    settings: Settings,
+    model: Option<String>,
+    provider: Option<Arc<dyn Provider>>,
+    tools: Vec<Arc<dyn Tool>>,
+    environment: Option<Environment>,
+    fallback: Loader,
+    builds: PhantomData<fn() -> A>,
+}
+
+impl<A: From<Agent>> AgentBuilder<A> {
+    /// A builder that calls `fallback` for a provider if it is given none.
+    pub fn with_fallback(fallback: fn(&Environment) -> Result<Arc<dyn Provider>>) -> Self {
+        let settings = Settings {
+            id: DEFAULT_AGENT_ID.into(),
+            name: None,
+            instructions: None,
+            workspace: None,
+            options: QueryOptions::default(),
+            sessions: SessionManager::default(),
+            telemetry: Vec::new(),
+            approver: None,
+            compaction: None,
+            tool_timeout: Duration::from_secs(3600),
+            max_parallel_tools: 8,
+            trace_content: false,
+        };
+        Self {
+            settings,
+            model: None,
+            provider: None,
+            tools: Vec::new(),
+            environment: None,
+            fallback,
+            builds: PhantomData,
+        }
+    }
+
+    /// The id under which the agent's sessions are stored. By default `default`.
+    pub fn id(mut self, id: impl Into<String>) -> Self {
+        self.settings.id = id.into();
+        self
+    }
+
+    /// The name in spans and ledgers, and as a tool. By default the id.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = Some(name.into());
+        self
+    }
+
+    /// The system prompt. A session keeps the one that it was created with.
+    pub fn instructions(mut self, text: impl Into<String>) -> Self {
+        let text = text.into();
+        self.settings.instructions = (!text.trim().is_empty()).then(|| text.into());
+        self
+    }
+
+    /// The model. By default the provider's.
+    pub fn model(mut self, model: impl Into<String>) -> Self {
+        self.model = Some(model.into());
+        self
+    }
+
+    /// The provider. It wins over the environment.
+    pub fn provider(mut self, provider: impl Provider) -> Self {
+        self.provider = Some(Arc::new(provider));
+        self
+    }
+
+    /// The variables from which a provider is loaded if none is given. By default the process's.
+    pub fn environment(mut self, environment: Environment) -> Self {
+        self.environment = Some(environment);
+        self
+    }
+
+    /// Adds a tool.
+    pub fn tool(mut self, tool: impl Tool) -> Self {
+        self.tools.push(Arc::new(tool));
+        self
+    }
+
+    /// Adds tools.
+    pub fn tools(self, tools: impl IntoIterator<Item: Tool>) -> Self {
+        tools.into_iter().fold(self, Self::tool)
+    }
+
+    /// Adds `CLAUDE.md` and `AGENTS.md` from this directory, each up to 1 MiB, to the instructions.
+    /// A stateless turn reads them each time; a session reads them when it is created.
+    pub fn workspace(mut self, root: impl Into<PathBuf>) -> Self {
+        self.settings.workspace = Some(root.into());
+        self
+    }
+
+    /// The options that apply where a session and a turn set none.
+    pub fn options(mut self, options: QueryOptions) -> Self {
+        self.settings.options = options;
+        self
+    }
+
+    /// Where sessions are kept. By default in memory, for as long as the agent lives.
+    pub fn session_manager(mut self, sessions: SessionManager) -> Self {
+        self.settings.sessions = sessions;
+        self
+    }
+
+    /// Adds a listener for model calls, tool calls and turns.
+    pub fn telemetry(mut self, telemetry: impl Telemetry) -> Self {
+        self.settings.telemetry.push(Arc::new(telemetry));
+        self
+    }
+
+    /// Asks `review` before each call runs, read-only ones too. Without it every call is allowed.
+    /// A call that it leaves undecided for 24 hours is denied.
+    pub fn approver<F>(
+        mut self,
+        review: impl Fn(ApprovalRequest) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Decision> + Send + 'static,
+    {
+        self.settings.approver = Some(Box::new(move |request| review(request).boxed()));
+        self
+    }
+
+    /// Summarises the oldest messages when the conversation outgrows the context window.
+    pub fn compaction(mut self, compaction: Compaction) -> Self {
+        self.settings.compaction = Some(compaction);
+        self
+    }
+
+    /// The longest that a call may take, unless its tool has its own limit. By default 1 hour.
+    pub fn tool_timeout(mut self, limit: Duration) -> Self {
+        self.settings.tool_timeout = limit;
+        self
+    }
+
+    /// How many neighbouring read-only calls run at once. By default 8.
+    pub fn max_parallel_tools(mut self, calls: usize) -> Self {
+        self.settings.max_parallel_tools = calls;
+        self
+    }
+
+    /// Puts prompts, replies, tool inputs and results, and error messages into `tracing` spans.
+    /// Off by default.
+    pub fn trace_content(mut self, record: bool) -> Self {
+        self.settings.trace_content = record;
+        self
+    }
+
+    /// Checks the settings and builds the agent. It sends no request.
+    ///
+    /// # Errors
+    /// `Config`, naming the cause: no usable provider, a bad id or option, a tool whose name or
+    /// schema is not valid or whose name is taken, or a missing workspace.
+    pub fn build(self) -> Result<A> {
+        let mut settings = self.settings;
+        settings.options.model = self.model.or(settings.options.model);
+        check_id("agent", &settings.id)?;
+        settings.options.check()?;
+        settings.sessions.check()?;
+        if !settings.options.history.is_empty() {
+            let message = "an agent has no `history`; give it to a query or to a new session";
+            return Err(Error::config(message));
+        }
+        if settings.max_parallel_tools == 0 {
+            return Err(Error::config("`max_parallel_tools` is 0; use 1 to run calls in order"));
+        }
+        settings.workspace = settings.workspace.as_deref().map(workspace::resolve).transpose()?;
+        let tools = ToolSet::new(self.tools)?;
+        tools.allowed_by(&settings.options)?;
+        let provider = match self.provider {
+            Some(provider) => provider,
+            None => (self.fallback)(&self.environment.unwrap_or_else(Environment::from_process))?,
+        };
+        Ok(Agent(Arc::new(Parts { provider, tools, settings })).into())
+    }
+}
+
+impl<A> fmt::Debug for AgentBuilder<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AgentBuilder").field("id", &self.settings.id).finish_non_exhaustive()
+    }
+}

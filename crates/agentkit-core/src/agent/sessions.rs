@@ -1,0 +1,95 @@
+//! An agent's sessions: creating, finding, listing and removing them.
+
+use super::Agent;
+use crate::{
+    ErrorKind, QueryOptions, Result, Session, ids,
+    session::{self, check_id},
+    store::{ListedSession, SessionKey},
+};
+
+/// Part of a stored session's key, so it can never change.
+const DEFAULT_SESSION_ID: &str = "default";
+
+impl Agent {
+    /// Creates a session with a new id. It keeps `options`, the model and the instructions.
+    ///
+    /// # Errors
+    /// `Config` or `InvalidRequest` for bad options or unreadable workspace files; `Store`.
+    pub async fn create_session(&self, options: QueryOptions) -> Result<Session> {
+        let session = Session::handle(self, self.key(&ids::ulid())?, false);
+        session.create(options).await?;
+        Ok(session)
+    }
+
+    /// Resumes the session with this id, or creates it with `options` if there is none.
+    /// An id is any text of 1 to 512 bytes.
+    ///
+    /// # Errors
+    /// As [`create_session`](Self::create_session) and [`resume_session`](Self::resume_session),
+    /// less `SessionNotFound`.
+    pub async fn open_session(&self, id: &str, options: QueryOptions) -> Result<Session> {
+        let session = Session::handle(self, self.key(id)?, false);
+        session.load_or_create(options).await?;
+        Ok(session)
+    }
+
+    /// Resumes a stored session, with its history, options and instructions.
+    ///
+    /// # Errors
+    /// `SessionNotFound`; `Store` if the store fails or the session is damaged; `Unsupported` if a
+    /// later release wrote something that this one must understand and does not.
+    pub async fn resume_session(&self, id: &str) -> Result<Session> {
+        let session = Session::handle(self, self.key(id)?, false);
+        session.load().await?;
+        Ok(session)
+    }
+
+    /// The session whose id is `default`. It is loaded or created when it is first used.
+    pub fn default_session(&self) -> Session {
+        Session::handle(self, SessionKey::new(self.id(), DEFAULT_SESSION_ID), true)
+    }
+
+    /// Lists up to `limit` sessions, the most recently changed first. For the next page, pass the
+    /// last row as `after`.
+    ///
+    /// # Errors
+    /// `Store`; `Unsupported` if the store cannot list.
+    pub async fn list_sessions(
+        &self,
+        after: Option<&ListedSession>,
+        limit: usize,
+    ) -> Result<Vec<ListedSession>> {
+        self.0.settings.sessions.store().list(self.id(), after, limit).await
+    }
+
+    /// Deletes a session, if it exists. Its forks stay whole, and a turn that is running on it
+    /// fails with `Conflict`.
+    ///
+    /// # Errors
+    /// `Store`.
+    pub async fn delete_session(&self, id: &str) -> Result<()> {
+        self.0.settings.sessions.store().delete(&self.key(id)?).await
+    }
+
+    /// Stores what [`Session::export`] wrote as a session of this agent, under `id` or else under
+    /// the id that it had.
+    ///
+    /// # Errors
+    /// `InvalidRequest` if the JSON is not a whole export; `Unsupported` if it needs a later
+    /// release; `Conflict` if the id is taken; `Store`.
+    pub async fn import_session(&self, json: &str, id: Option<&str>) -> Result<Session> {
+        let (exported_id, write) =
+            session::parse_export(json).map_err(|error| match error.kind() {
+                ErrorKind::Store => crate::Error::invalid_request(error.message()),
+                _ => error,
+            })?;
+        let key = self.key(id.unwrap_or(&exported_id))?;
+        self.0.settings.sessions.store().write(&key, write).await?;
+        Ok(Session::handle(self, key, false))
+    }
+
+    fn key(&self, session_id: &str) -> Result<SessionKey> {
+        check_id("session", session_id)?;
+        Ok(SessionKey::new(self.id(), session_id))
+    }
+}

@@ -1,0 +1,200 @@
+//! What a turn tells its reader.
+
+mod json;
+mod stream;
+
+use std::{sync::Arc, time::Duration};
+
+use serde::Serialize;
+
+pub(crate) use self::stream::Link;
+pub use self::stream::{CancelHandle, EventStream};
+use crate::{
+    Error, History, Message, ModelCall, PendingApproval, StopReason, ToolResult, ToolUse, Usage,
+};
+
+/// One step of a turn. Match variants with `..`.
+///
+/// Each model call gives `MessageStart`, deltas, a `ToolUse` for each call, and `MessageStop`.
+/// A `ToolResult` for each call follows. `TurnEnd` comes last, unless the turn fails.
+///
+/// Events serialise to flat JSON objects for a browser, such as
+/// `{"type":"text_delta","turn_id":1,"text":"Hel"}`. That form leaves out replay data; to keep a
+/// conversation, serialise the [`Message`]s themselves.
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    /// A model call begins.
+    #[non_exhaustive]
+    MessageStart {
+        /// The turn's number.
+        turn_id: u64,
+    },
+    /// More of the answer.
+    #[non_exhaustive]
+    TextDelta {
+        /// The turn's number.
+        turn_id: u64,
+        /// The new text.
+        text: String,
+    },
+    /// More of the model's reasoning.
+    #[non_exhaustive]
+    ThinkingDelta {
+        /// The turn's number.
+        turn_id: u64,
+        /// The new text.
+        text: String,
+    },
+    /// More of a call's input, for showing it as it is written.
+    #[non_exhaustive]
+    ToolInputDelta {
+        /// The turn's number.
+        turn_id: u64,
+        /// The call's id.
+        tool_use_id: String,
+        /// The tool's name.
+        name: String,
+        /// The new text.
+        text: String,
+    },
+    /// The model called a tool, which has not run yet.
+    #[non_exhaustive]
+    ToolUse {
+        /// The turn's number.
+        turn_id: u64,
+        /// The call.
+        #[serde(serialize_with = "json::tool_use")]
+        tool_use: ToolUse,
+    },
+    /// A running tool has something to show.
+    #[non_exhaustive]
+    ToolProgress {
+        /// The turn's number.
+        turn_id: u64,
+        /// The call's id.
+        tool_use_id: String,
+        /// The note.
+        text: String,
+    },
+    /// A call was answered. Calls that run beside each other are answered as they finish.
+    #[non_exhaustive]
+    ToolResult {
+        /// The turn's number.
+        turn_id: u64,
+        /// The result.
+        #[serde(serialize_with = "json::tool_result")]
+        tool_result: ToolResult,
+    },
+    /// A model call is over. By the last one of a turn, the turn is committed.
+    #[non_exhaustive]
+    MessageStop {
+        /// The turn's number.
+        turn_id: u64,
+        /// The whole reply.
+        #[serde(serialize_with = "json::message")]
+        message: Arc<Message>,
+        /// What the provider reported for this reply.
+        usage: Usage,
+        /// Why the model stopped.
+        stop_reason: StopReason,
+    },
+    /// The model call failed and is tried again.
+    #[non_exhaustive]
+    Retry {
+        /// The turn's number.
+        turn_id: u64,
+        /// The wait before the next attempt.
+        #[serde(rename = "delay_ms", serialize_with = "json::millis")]
+        delay: Duration,
+        /// Whether deltas since `MessageStart` came from the failed attempt and must be dropped.
+        discard_partial: bool,
+        /// The failure.
+        error: Error,
+    },
+    /// The turn is stored, and waits for a decision on a call. `TurnEnd` follows.
+    #[non_exhaustive]
+    ApprovalRequest {
+        /// The turn's number.
+        turn_id: u64,
+        /// Names the question for [`Resume::decide`](crate::Resume::decide).
+        approval_id: String,
+        /// The call.
+        #[serde(serialize_with = "json::tool_use")]
+        tool_use: ToolUse,
+    },
+    /// From here on the model sees a summary in place of the oldest messages.
+    #[non_exhaustive]
+    Compaction {
+        /// The turn's number.
+        turn_id: u64,
+        /// How many messages of the history the summary stands for.
+        summarized_messages: usize,
+        /// The summary.
+        summary: String,
+    },
+    /// The turn is over.
+    #[non_exhaustive]
+    TurnEnd {
+        /// The turn's number.
+        turn_id: u64,
+        /// How it ended.
+        outcome: Outcome,
+        /// The sum over all its model calls, those of sub-agents and summaries included.
+        usage: Usage,
+    },
+}
+
+impl Event {
+    /// The turn's number in its session, from 1. A stateless call is turn 1.
+    pub fn turn_id(&self) -> u64 {
+        match *self {
+            Self::MessageStart { turn_id }
+            | Self::TextDelta { turn_id, .. }
+            | Self::ThinkingDelta { turn_id, .. }
+            | Self::ToolInputDelta { turn_id, .. }
+            | Self::ToolUse { turn_id, .. }
+            | Self::ToolProgress { turn_id, .. }
+            | Self::ToolResult { turn_id, .. }
+            | Self::MessageStop { turn_id, .. }
+            | Self::Retry { turn_id, .. }
+            | Self::ApprovalRequest { turn_id, .. }
+            | Self::Compaction { turn_id, .. }
+            | Self::TurnEnd { turn_id, .. } => turn_id,
+        }
+    }
+}
+
+/// How a turn that did not fail ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The model gave its final reply, and a session has committed the turn.
+    Completed,
+    /// The turn waits in the store for a decision on a call.
+    Suspended,
+}
+
+/// A whole turn; see [`EventStream::finish`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TurnSummary {
+    /// The turn's number.
+    pub turn_id: u64,
+    /// How it ended.
+    pub outcome: Outcome,
+    /// The text of the last reply.
+    pub text: String,
+    /// The input and all that followed. Append them to a stateless call's history to go on.
+    pub messages: History,
+    /// The sum of the ledger.
+    pub usage: Usage,
+    /// A row for each model call.
+    pub ledger: Vec<ModelCall>,
+    /// Why the last reply stopped. Check it: `max_tokens` and `refusal` complete a turn too.
+    pub stop_reason: StopReason,
+    /// The question, if the turn is suspended.
+    pub approval: Option<PendingApproval>,
+}

@@ -1,0 +1,107 @@
+//! Callbacks for metrics and logs.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use crate::{Error, ModelCall, Outcome, StopReason, ToolUse, Usage, provider::Request};
+
+/// Hears of every model call, tool call and turn when it ends, by failure and cancellation too.
+///
+/// The methods run on the turn's task, or where it is dropped, and must not block or panic.
+/// A sub-agent reports to its own `Telemetry`.
+#[allow(unused_variables)]
+pub trait Telemetry: Send + Sync + 'static {
+    /// A model call has ended, after all its retries.
+    fn on_provider_call(&self, report: &ProviderCallReport<'_>) {}
+
+    /// A tool call was answered or cancelled. Calls that were refused unrun count too.
+    fn on_tool_execution(&self, report: &ToolExecutionReport<'_>) {}
+
+    /// A turn has ended.
+    fn on_turn_complete(&self, report: &TurnReport<'_>) {}
+}
+
+impl<T: Telemetry + ?Sized> Telemetry for Arc<T> {
+    fn on_provider_call(&self, report: &ProviderCallReport<'_>) {
+        (**self).on_provider_call(report);
+    }
+
+    fn on_tool_execution(&self, report: &ToolExecutionReport<'_>) {
+        (**self).on_tool_execution(report);
+    }
+
+    fn on_turn_complete(&self, report: &TurnReport<'_>) {
+        (**self).on_turn_complete(report);
+    }
+}
+
+/// The turn that a report belongs to.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct TurnInfo<'a> {
+    /// The agent's id.
+    pub agent_id: &'a str,
+    /// The session's id; for a sub-agent, that of the session which called it.
+    pub session_id: Option<&'a str>,
+    /// The turn's number, or 0 for one that was refused before it began.
+    pub turn_id: u64,
+    /// The caller's tags.
+    pub tags: &'a BTreeMap<String, String>,
+}
+
+/// A model call that has ended.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ProviderCallReport<'a> {
+    /// Its turn.
+    pub turn: TurnInfo<'a>,
+    /// The provider of the last attempt.
+    pub provider: &'a str,
+    /// The model of the last attempt.
+    pub model: &'a str,
+    /// What was asked.
+    pub request: &'a Request,
+    /// How long it took, waits for retries and for the reader included.
+    pub duration: Duration,
+    /// Why the model stopped, if it replied.
+    pub stop_reason: Option<&'a StopReason>,
+    /// What was reported, summed over all attempts.
+    pub usage: Usage,
+    /// Why it failed.
+    pub error: Option<&'a Error>,
+}
+
+/// A tool call that has ended.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ToolExecutionReport<'a> {
+    /// Its turn.
+    pub turn: TurnInfo<'a>,
+    /// The call.
+    pub call: &'a ToolUse,
+    /// How long it ran.
+    pub duration: Duration,
+    /// Whether it did not succeed.
+    pub is_error: bool,
+    /// Why not: `Tool`, `Timeout` or `Cancelled`.
+    pub error: Option<&'a Error>,
+}
+
+/// A turn that has ended.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct TurnReport<'a> {
+    /// Which turn.
+    pub turn: TurnInfo<'a>,
+    /// How long it took.
+    pub duration: Duration,
+    /// How it ended, unless it failed.
+    pub outcome: Option<Outcome>,
+    /// Why its last reply stopped, unless it failed.
+    pub stop_reason: Option<&'a StopReason>,
+    /// The sum of the ledger.
+    pub usage: Usage,
+    /// A row for each model call, also when the turn failed.
+    pub ledger: &'a [ModelCall],
+    /// Why it failed.
+    pub error: Option<&'a Error>,
+}

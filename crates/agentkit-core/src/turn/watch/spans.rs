@@ -1,0 +1,176 @@
+//! `tracing` spans, with the names of OpenTelemetry's conventions for generative AI.
+
+use serde_json::{Value, json};
+use tracing::{Span, field::Empty, info_span};
+
+use crate::{
+    Agent, Block, BlockKind, Error, Message, StopReason, ToolResult, ToolUse, Usage,
+    provider::{Reply, Request},
+    tool::Scope,
+    turn::Turn,
+};
+
+/// Declares the fields that every span has, beside its own.
+macro_rules! span {
+    (parent: $parent:expr, $name:literal, $scope:expr, $($fields:tt)*) => {
+        info_span!(
+            target: "agentkit",
+            parent: $parent,
+            $name,
+            gen_ai.operation.name = $name,
+            gen_ai.conversation.id = $scope.session_id.as_deref(),
+            agentkit.tags = tags($scope),
+            "error.type" = Empty,
+            otel.status_code = Empty,
+            otel.status_description = Empty,
+            gen_ai.response.finish_reasons = Empty,
+            gen_ai.usage.input_tokens = Empty,
+            gen_ai.usage.output_tokens = Empty,
+            gen_ai.usage.cache_read.input_tokens = Empty,
+            gen_ai.usage.cache_creation.input_tokens = Empty,
+            gen_ai.usage.reasoning.output_tokens = Empty,
+            $($fields)*
+        )
+    };
+}
+
+pub(super) fn turn(agent: &Agent, scope: &Scope) -> Span {
+    span!(
+        parent: Span::current(), "invoke_agent", scope,
+        otel.name = format!("invoke_agent {}", agent.name()),
+        gen_ai.agent.id = agent.id(),
+        gen_ai.agent.name = agent.name(),
+        gen_ai.provider.name = Empty,
+        gen_ai.request.model = Empty,
+        agentkit.turn.id = Empty,
+    )
+}
+
+pub(super) fn turn_began(turn: &Turn) {
+    if turn.span.is_disabled() {
+        return;
+    }
+    turn.span.record("gen_ai.provider.name", provider_name(turn));
+    turn.span.record("gen_ai.request.model", &turn.request.model);
+    turn.span.record("agentkit.turn.id", signed(turn.scope.turn_id));
+    turn.span.record("agentkit.tags", tags(&turn.scope));
+}
+
+pub(super) fn model_call(turn: &Turn, request: &Request) -> Span {
+    let content = turn.agent.0.settings.trace_content;
+    let instructions = || request.instructions.as_deref().map(|text| part(&Block::text(text)));
+    span!(
+        parent: &turn.span, "chat", &turn.scope,
+        otel.name = format!("chat {}", request.model),
+        otel.kind = "client",
+        gen_ai.provider.name = provider_name(turn),
+        gen_ai.request.model = request.model,
+        gen_ai.request.max_tokens = request.options.max_tokens.map(i64::from),
+        gen_ai.request.temperature = request.options.temperature,
+        gen_ai.output.type = request.output.as_ref().map(|_| "json"),
+        gen_ai.system_instructions = content.then(instructions).flatten().map(|p| json!([p]).to_string()),
+        gen_ai.input.messages =
+            content.then(|| messages(request)),
+        gen_ai.output.messages = Empty,
+        gen_ai.response.model = Empty,
+    )
+}
+
+pub(super) fn replied(span: &Span, agent: &Agent, model: &str, reply: &Reply) {
+    span.record("gen_ai.response.model", model);
+    if agent.0.settings.trace_content && !span.is_disabled() {
+        let mut output = message(&reply.message);
+        output["finish_reason"] = reply.stop_reason.as_str().into();
+        span.record("gen_ai.output.messages", json!([output]).to_string());
+    }
+}
+
+pub(super) fn tool_call(turn: &Turn, call: &ToolUse) -> Span {
+    span!(
+        parent: &turn.span, "execute_tool", &turn.scope,
+        otel.name = format!("execute_tool {}", call.name),
+        gen_ai.tool.name = call.name,
+        gen_ai.tool.type = "function",
+        gen_ai.tool.call.id = call.id,
+        gen_ai.tool.call.arguments = turn.agent.0.settings.trace_content.then_some(&call.arguments),
+        gen_ai.tool.call.result = Empty,
+    )
+}
+
+pub(super) fn tool_returned(span: &Span, agent: &Agent, result: &ToolResult) {
+    if agent.0.settings.trace_content {
+        span.record("gen_ai.tool.call.result", &*result.text());
+    }
+}
+
+pub(super) fn ended(
+    span: &Span,
+    agent: &Agent,
+    usage: Usage,
+    stop_reason: Option<&StopReason>,
+    error: Option<&Error>,
+) {
+    if span.is_disabled() {
+        return;
+    }
+    for (field, count) in [
+        ("gen_ai.usage.input_tokens", usage.input_tokens),
+        ("gen_ai.usage.output_tokens", usage.output_tokens),
+        ("gen_ai.usage.cache_read.input_tokens", usage.cache_read_input_tokens),
+        ("gen_ai.usage.cache_creation.input_tokens", usage.cache_creation_input_tokens),
+        ("gen_ai.usage.reasoning.output_tokens", usage.reasoning_tokens),
+    ] {
+        span.record(field, count.map(signed));
+    }
+    span.record("gen_ai.response.finish_reasons", stop_reason.map(|why| json!([why]).to_string()));
+    if let Some(error) = error {
+        span.record("error.type", error.kind().as_str());
+        span.record("otel.status_code", "ERROR");
+        // A server's or a tool's message can quote the content.
+        if agent.0.settings.trace_content {
+            span.record("otel.status_description", error.message());
+        }
+    }
+}
+
+fn provider_name(turn: &Turn) -> &str {
+    turn.provider.span_name.unwrap_or(&turn.provider.name)
+}
+
+/// One JSON object, since a span's field names are fixed when it is compiled.
+fn tags(scope: &Scope) -> Option<String> {
+    (!scope.tags.is_empty()).then(|| json!(scope.tags).to_string())
+}
+
+/// OpenTelemetry has no unsigned integer, and would get a string.
+fn signed(count: u64) -> i64 {
+    i64::try_from(count).unwrap_or(i64::MAX)
+}
+
+fn messages(request: &Request) -> String {
+    Value::from_iter(request.messages.iter().map(|each| message(each))).to_string()
+}
+
+fn message(message: &Message) -> Value {
+    let role =
+        if message.tool_results().next().is_some() { json!("tool") } else { json!(message.role) };
+    json!({"role": role, "parts": Value::from_iter(message.content.iter().map(part))})
+}
+
+fn part(block: &Block) -> Value {
+    match &block.kind {
+        BlockKind::Text { text } => json!({"type": "text", "content": text}),
+        BlockKind::Thinking { thinking } => json!({"type": "reasoning", "content": thinking}),
+        BlockKind::ToolUse { tool_use: call }
+        | BlockKind::ServerToolUse { server_tool_use: call } => {
+            let arguments = call.input().unwrap_or_else(|_| call.arguments.as_str().into());
+            json!({"type": "tool_call", "id": call.id, "name": call.name, "arguments": arguments})
+        }
+        BlockKind::ToolResult { tool_result: result } => {
+            json!({"type": "tool_call_response", "id": result.tool_use_id, "response": result.text()})
+        }
+        BlockKind::Image { .. } => json!({"type": "image"}),
+        BlockKind::Document { .. } => json!({"type": "document"}),
+        BlockKind::RedactedThinking | BlockKind::Opaque => json!({"type": "opaque"}),
+    }
+}
