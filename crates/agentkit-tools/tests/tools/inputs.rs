@@ -1,0 +1,89 @@
+use std::time::Duration;
+
+use agentkit_core::{ErrorKind, Tool, json};
+use agentkit_tools::{Bash, Workspace};
+
+use crate::fixture::{Fixture, assert_has};
+
+#[test]
+fn a_missing_root_names_the_cause_and_the_cure() {
+    let f = Fixture::new();
+    f.put("file", "");
+    for root in ["nowhere", "file"] {
+        let error = Workspace::open(f.path(root)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Config);
+        assert_has(error.message(), root);
+        assert_has(error.message(), "name an existing directory");
+    }
+}
+
+#[test]
+fn the_tools_have_their_fixed_names_and_inputs() {
+    let describe = |tool: &std::sync::Arc<dyn Tool>| {
+        let d = tool.definition();
+        let required = d.input_schema["required"].as_array().unwrap();
+        let names = d.input_schema["properties"].as_object().unwrap().keys();
+        let names: Vec<_> = names
+            .map(|n| if required.contains(&json!(n)) { n.clone() } else { format!("{n}?") })
+            .collect();
+        format!("{} {} {}", d.name, d.read_only, names.join(" "))
+    };
+    assert_eq!(
+        Fixture::new().workspace.tools().iter().map(describe).collect::<Vec<_>>(),
+        [
+            "Read true path offset? limit?",
+            "Grep true pattern path? glob? ignore_case? context? files_only?",
+            "Glob true pattern path?",
+            "Write false path content",
+            "Edit false path old_string new_string replace_all?",
+            "Bash false command timeout_secs?",
+        ]
+    );
+}
+
+#[test]
+fn the_agent_never_cuts_a_call_that_bash_allows() {
+    let day = Duration::from_secs(86_400);
+    let bash = Bash::new(&Fixture::new().workspace);
+    assert!(bash.definition().timeout > Some(Duration::from_secs(3600)));
+    assert!(bash.clone().max_timeout(day).definition().timeout > Some(day));
+    assert!(bash.default_timeout(day).definition().timeout > Some(day));
+}
+
+#[tokio::test]
+async fn filled_in_optional_parameters_mean_their_defaults() {
+    let f = Fixture::new();
+    f.put("a.txt", "one\ntwo\n");
+    for blank in [json!(0), json!(null), json!(""), json!("0"), json!(0.0)] {
+        let read = json!({"path": "a.txt", "offset": blank, "limit": blank});
+        assert_eq!(f.ok("Read", read).await, "1\tone\n2\ttwo");
+        let bash = json!({"command": "true", "timeout_secs": blank});
+        assert_eq!(f.ok("Bash", bash).await, "[exit code 0]");
+    }
+    assert_eq!(f.ok("Read", json!({"path": "a.txt", "offset": "2"})).await, "2\ttwo");
+    let grep = json!({"pattern": "TWO", "path": "", "glob": null, "ignore_case": "True", "context": "", "files_only": "false"});
+    assert_eq!(f.ok("Grep", grep).await, "a.txt:2:two");
+}
+
+#[tokio::test]
+async fn a_wrong_call_is_told_how_to_correct_itself() {
+    let f = Fixture::new();
+    for (tool, input, expected) in [
+        ("Read", json!({}), "`path` is missing. Call again with `path`: File path relative"),
+        ("Read", json!({"file_path": "a"}), "no parameter `file_path`. The parameters are: path,"),
+        ("Read", json!({"path": "a", "offset": -1}), "`offset` must be a whole number"),
+        ("Read", json!({"path": "a", "limit": "all"}), "`limit` must be a whole number"),
+        ("Read", json!({"path": ["a"]}), "`path` must be a string"),
+        ("Read", json!({"path": "a\0b"}), "is not a path"),
+        ("Read", json!("a"), "must be a JSON object"),
+        ("Grep", json!({"pattern": "a", "files_only": "maybe"}), "must be true or false"),
+        ("Grep", json!({"pattern": "main("}), "put \\ before it"),
+        ("Glob", json!({"pattern": "{a"}), "Give one such as *.rs"),
+        ("Write", json!({"path": "a"}), "`content` is missing"),
+        ("Write", json!({"path": "a/", "content": ""}), "Add the file's name"),
+        ("Bash", json!({"command": ""}), "`command` is empty"),
+    ] {
+        assert_has(&f.err(tool, input).await, expected);
+    }
+    assert_eq!(f.names("."), [""; 0]);
+}

@@ -1,0 +1,13 @@
+//! The tools, called as an agent calls them, on real files and processes.
+#![cfg(unix)]
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, missing_docs, unreachable_pub)]
+
+mod bash;
+mod confinement;
+mod edit;
+mod encodings;
+mod fixture;
+mod inputs;
+mod read;
+mod sandbox;
+mod search;
