@@ -1,1 +1,172 @@
-//! The Chat Completions provider for agentkit, for OpenAI and compatible servers.
+//! Chat Completions for agentkit: OpenAI, and the many servers that speak its older protocol.
+//!
+//! ```
+//! use agentkit_core::Provider;
+//! use agentkit_openai_chat::{OpenAiChat, Server};
+//!
+//! let local = OpenAiChat::builder()
+//!     .base_url("http://127.0.0.1:9000")
+//!     .server(Server::vllm())
+//!     .model("Qwen/Qwen3-8B")
+//!     .build()?;
+//! assert_eq!(local.describe(None).name, "openai-chat");
+//! # Ok::<(), agentkit_core::Error>(())
+//! ```
+//!
+//! Give the provider to an agent's builder. [`Server`] holds what differs from one server to the
+//! next. Vendor options go under the name `openai-chat`: `tools` are added to the agent's, and any
+//! other field goes into the request.
+
+mod decode;
+mod messages;
+mod models;
+mod options;
+mod request;
+mod server;
+
+use agentkit_core::{
+    Environment, Provider, Result,
+    http::{
+        ApiKey, Endpoint, HttpOptions,
+        wire::{Settings, Variables},
+    },
+    provider::{ProviderInfo, ProviderStream, Request},
+};
+
+pub use crate::server::Server;
+use crate::{models::Model, request::Completions};
+
+const NAME: &str = "openai-chat";
+const DEFAULT_MODEL: &str = "gpt-6.1-terra";
+const OPENAI: Variables =
+    Variables { api_key: "OPENAI_API_KEY", base_url: "OPENAI_BASE_URL", host: "api.openai.com" };
+
+/// A thinking block's native slot names the `field` that its text came in, and holds the
+/// `reasoning_details`. A call's holds its `extra_content`, and a text's its `annotations`.
+const BLOCK_FORMAT: &str = "openai-chat.block";
+
+/// The provider named `openai-chat`. Clones share their connections.
+#[derive(Clone, Debug)]
+pub struct OpenAiChat {
+    endpoint: Endpoint,
+    model: Option<String>,
+    context_window: Option<u64>,
+}
+
+impl OpenAiChat {
+    /// A builder that reads no environment variable unless it is given an environment.
+    pub fn builder() -> OpenAiChatBuilder {
+        OpenAiChatBuilder { settings: Settings::default(), server: None }
+    }
+
+    /// A provider set up from this process's variables; see [`OpenAiChatBuilder::environment`].
+    ///
+    /// # Errors
+    /// As [`OpenAiChatBuilder::build`].
+    pub fn from_env() -> Result<Self> {
+        Self::builder().environment(&Environment::from_process()).build()
+    }
+}
+
+impl Provider for OpenAiChat {
+    fn describe(&self, model: Option<&str>) -> ProviderInfo {
+        let model = model.or(self.model.as_deref());
+        let limits = model.and_then(Model::find).and_then(|known| known.limits);
+        let mut info = ProviderInfo::new(NAME, model);
+        info.context_window = self.context_window.or(limits.map(|limits| limits.context));
+        info.max_output_tokens = limits.map(|limits| limits.output);
+        info
+    }
+
+    fn generate(&self, request: Request) -> ProviderStream {
+        self.endpoint.call(request)
+    }
+}
+
+/// Sets up an [`OpenAiChat`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct OpenAiChatBuilder {
+    settings: Settings,
+    server: Option<Server>,
+}
+
+impl OpenAiChatBuilder {
+    /// Sets the key, which is sent as a bearer token unless the [`Server`] names another header.
+    pub fn api_key(mut self, key: impl Into<ApiKey>) -> Self {
+        self.settings.api_key = Some(key.into());
+        self
+    }
+
+    /// Sets another server than OpenAI's, which needs no key. Requests go to `/chat/completions`
+    /// under this URL. A bare host gets the server's usual path first, which is `/v1` for most.
+    pub fn base_url(mut self, url: impl Into<String>) -> Self {
+        self.settings.base_url = Some(url.into());
+        self
+    }
+
+    /// Sets the model for requests that name none. By default it is `gpt-6.1-terra` at OpenAI,
+    /// and `default` for llama.cpp and for an unknown server on this machine, which usually has
+    /// only one. Elsewhere there is no default.
+    pub fn model(mut self, model: impl Into<String>) -> Self {
+        self.settings.model = Some(model.into());
+        self
+    }
+
+    /// Sets the context window that is reported for every model, in tokens.
+    pub fn context_window(mut self, tokens: u64) -> Self {
+        self.settings.context_window = Some(tokens);
+        self
+    }
+
+    /// Sets headers, proxy, retries and limits.
+    pub fn http(mut self, options: HttpOptions) -> Self {
+        self.settings.http = options;
+        self
+    }
+
+    /// Fills what is left unset from `AGENTKIT_API_KEY` or else `OPENAI_API_KEY`,
+    /// `AGENTKIT_BASE_URL` or else `OPENAI_BASE_URL`, and `AGENTKIT_MODEL`.
+    pub fn environment(mut self, environment: &Environment) -> Self {
+        self.settings.environment = environment.clone();
+        self
+    }
+
+    /// Says how the server differs from others. By default this is chosen from the base URL.
+    pub fn server(mut self, server: Server) -> Self {
+        self.server = Some(server);
+        self
+    }
+
+    /// Makes the provider. It sends nothing yet.
+    ///
+    /// # Errors
+    /// `Config` if OpenAI's own server has no key, or a setting is not valid.
+    pub fn build(self) -> Result<OpenAiChat> {
+        let Self { mut settings, server } = self;
+        let base = settings.resolve(OPENAI)?;
+        let server = server.or_else(|| Server::recognize(&base));
+        let table = server.unwrap_or_default();
+        let url = match base.path() {
+            "" => base.join(table.path).join("/chat/completions"),
+            path if path.ends_with("/chat/completions") => base.clone(),
+            _ => base.join("/chat/completions"),
+        };
+        let local = server.is_none() && base.is_loopback();
+        let default_model = table.default_model.or(local.then_some(server::ANY_MODEL));
+        let auth = settings.api_key.map(|key| (table.key_header, key));
+        let protocol = Completions { host: base.host(), server };
+        Ok(OpenAiChat {
+            endpoint: Endpoint::new(url, auth, settings.http, protocol)?,
+            model: settings.model.or(default_model.map(str::to_owned)),
+            context_window: settings.context_window,
+        })
+    }
+}
+
+/// The stream decoder, for fuzzing.
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub fn decoder() -> impl agentkit_core::http::Decoder {
+    decode::Reply::new(agentkit_core::Origin::new(NAME, OPENAI.host, DEFAULT_MODEL))
+}

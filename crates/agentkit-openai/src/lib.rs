@@ -1,1 +1,153 @@
-//! The OpenAI Responses provider for agentkit.
+//! OpenAI for agentkit, through the Responses API or a server that speaks it.
+//!
+//! ```
+//! use agentkit_core::Provider;
+//! use agentkit_openai::OpenAi;
+//!
+//! let openai = OpenAi::builder().api_key("sk-...").build()?;
+//! assert_eq!(openai.describe(None).model.as_deref(), Some("gpt-6.2-sol"));
+//! # Ok::<(), agentkit_core::Error>(())
+//! ```
+//!
+//! Give the provider to an agent's builder. Requests are stateless: the server stores nothing, and
+//! reasoning travels encrypted in the history. Vendor options go under the name `openai`: `tools`
+//! are added to the agent's, and any other field goes into the request.
+
+mod decode;
+mod input;
+mod models;
+mod request;
+
+use agentkit_core::{
+    Environment, Provider, Result,
+    http::{
+        ApiKey, Endpoint, HttpOptions,
+        wire::{Settings, Variables},
+    },
+    provider::{ProviderInfo, ProviderStream, Request},
+};
+
+use crate::{models::Model, request::Responses};
+
+const NAME: &str = "openai";
+const DEFAULT_MODEL: &str = "gpt-6.2-sol";
+const OPENAI: Variables =
+    Variables { api_key: "OPENAI_API_KEY", base_url: "OPENAI_BASE_URL", host: "api.openai.com" };
+
+/// A block's native slot holds the members of its item that the block has no field for.
+const ITEM_FORMAT: &str = "openai.item";
+/// Marks a reply before which the server refused encrypted reasoning, so that none is sent again.
+const RESTART_FORMAT: &str = "openai.restart";
+
+/// The provider named `openai`. Clones share their connections.
+#[derive(Clone, Debug)]
+pub struct OpenAi {
+    endpoint: Endpoint,
+    model: String,
+    context_window: Option<u64>,
+}
+
+impl OpenAi {
+    /// A builder that reads no environment variable unless it is given an environment.
+    pub fn builder() -> OpenAiBuilder {
+        OpenAiBuilder { settings: Settings::default() }
+    }
+
+    /// A provider set up from this process's variables; see [`OpenAiBuilder::environment`].
+    ///
+    /// # Errors
+    /// As [`OpenAiBuilder::build`].
+    pub fn from_env() -> Result<Self> {
+        Self::builder().environment(&Environment::from_process()).build()
+    }
+}
+
+impl Provider for OpenAi {
+    fn describe(&self, model: Option<&str>) -> ProviderInfo {
+        let model = model.unwrap_or(&self.model);
+        let limits = Model::find(model).and_then(|known| known.limits);
+        let mut info = ProviderInfo::new(NAME, Some(model));
+        info.context_window = self.context_window.or(limits.map(|limits| limits.context));
+        info.max_output_tokens = limits.map(|limits| limits.output);
+        info
+    }
+
+    fn generate(&self, request: Request) -> ProviderStream {
+        self.endpoint.call(request)
+    }
+}
+
+/// Sets up an [`OpenAi`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct OpenAiBuilder {
+    settings: Settings,
+}
+
+impl OpenAiBuilder {
+    /// Sets the key, which is sent as a bearer token.
+    pub fn api_key(mut self, key: impl Into<ApiKey>) -> Self {
+        self.settings.api_key = Some(key.into());
+        self
+    }
+
+    /// Sets another server than OpenAI's, which needs no key. Requests go to `/responses` under
+    /// this URL, or to `/v1/responses` for a bare host.
+    pub fn base_url(mut self, url: impl Into<String>) -> Self {
+        self.settings.base_url = Some(url.into());
+        self
+    }
+
+    /// Sets the model for requests that name none. By default `gpt-6.2-sol`.
+    pub fn model(mut self, model: impl Into<String>) -> Self {
+        self.settings.model = Some(model.into());
+        self
+    }
+
+    /// Sets the context window that is reported for every model, in tokens.
+    pub fn context_window(mut self, tokens: u64) -> Self {
+        self.settings.context_window = Some(tokens);
+        self
+    }
+
+    /// Sets headers, proxy, retries and limits.
+    pub fn http(mut self, options: HttpOptions) -> Self {
+        self.settings.http = options;
+        self
+    }
+
+    /// Fills what is left unset from `AGENTKIT_API_KEY` or else `OPENAI_API_KEY`,
+    /// `AGENTKIT_BASE_URL` or else `OPENAI_BASE_URL`, and `AGENTKIT_MODEL`.
+    pub fn environment(mut self, environment: &Environment) -> Self {
+        self.settings.environment = environment.clone();
+        self
+    }
+
+    /// Makes the provider. It sends nothing yet.
+    ///
+    /// # Errors
+    /// `Config` if OpenAI's own server has no key, or a setting is not valid.
+    pub fn build(self) -> Result<OpenAi> {
+        let mut settings = self.settings;
+        let base = settings.resolve(OPENAI)?;
+        let url = base.join(match base.path() {
+            "" if base.host().ends_with(".azure.com") => "/openai/v1/responses",
+            "" => "/v1/responses",
+            path if path.ends_with("/responses") => "",
+            _ => "/responses",
+        });
+        let auth = settings.api_key.map(|key| ("authorization", key));
+        Ok(OpenAi {
+            endpoint: Endpoint::new(url, auth, settings.http, Responses { host: base.host() })?,
+            model: settings.model.unwrap_or_else(|| DEFAULT_MODEL.into()),
+            context_window: settings.context_window,
+        })
+    }
+}
+
+/// The stream decoder, for fuzzing.
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub fn decoder() -> impl agentkit_core::http::Decoder {
+    decode::Reply::new(agentkit_core::Origin::new(NAME, OPENAI.host, DEFAULT_MODEL), None, false)
+}

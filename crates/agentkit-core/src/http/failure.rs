@@ -1,30 +1,156 @@
 //! Reads the error bodies of model servers.
+//!
+//! One reader serves all protocols, because gateways pass on each other's errors.
 
 use serde_json::Value;
 
 use crate::{Error, ErrorKind};
 
+/// Far more than is shown in the end, so that a secret is removed before the last cut.
+const MAX_QUOTED_BYTES: usize = 64 << 10;
+const MAX_PARSED_BYTES: usize = 1 << 20;
+
+const QUOTA_CODES: &[&str] = &[
+    "insufficient_quota",
+    "billing_error",
+    "billing_hard_limit_reached",
+    "credit_balance_exhausted",
+    "enforced_spend_limit_reached",
+    "organization_spend_limit_exceeded",
+    "organization_usage_limit_exceeded",
+    "project_spend_limit_exceeded",
+    "usage_limit_reached",
+];
+const QUOTA_PHRASES: &[&str] = &["credit balance is too low", "you have reached your specified"];
+const OVERFLOW_CODES: &[&str] = &["context_length_exceeded", "exceed_context_size_error"];
+const OVERFLOW_PHRASES: &[&str] = &[
+    "prompt is too long",
+    "exceeds the context window",
+    "exceed context limit",
+    "maximum context length",
+    "reduce the length of the messages",
+    "exceeded max context length",
+    "exceeds the available context size",
+    "input token count",
+];
+const REFUSAL_CODES: &[&str] = &["content_filter", "policy"];
+/// Some servers answer a bad key with a 400.
+const BAD_KEY_PHRASES: &[&str] = &["api key not valid", "valid api key", "incorrect api key"];
+/// Inside a stream there is no status, so a part of the code stands for one.
+const STATUS_BY_CODE: &[(&str, u16)] = &[
+    ("authentication", 401),
+    ("api_key", 401),
+    ("permission", 403),
+    ("rate_limit", 429),
+    ("too_many_requests", 429),
+    ("resource_exhausted", 429),
+    ("too_large", 413),
+    ("timeout", 504),
+    ("server_error", 500),
+    ("overloaded", 503),
+    ("not_found", 404),
+    ("invalid", 400),
+    ("unsupported", 400),
+    ("image", 400),
+];
+
 /// Classifies an error body, or with `status` 200 an error inside a stream, and keeps the
 /// server's message.
 pub fn error_from_body(status: u16, body: &str) -> Error {
-    let json: Value = serde_json::from_str(body).unwrap_or_default();
-    let message = json["error"]["message"].as_str().unwrap_or(body.trim());
-    let kind = match status {
-        401 | 403 => ErrorKind::Auth,
-        402 => ErrorKind::Quota,
-        408 | 504 => ErrorKind::Timeout,
-        413 => ErrorKind::LimitExceeded,
-        429 => ErrorKind::RateLimited,
-        500.. => ErrorKind::Overloaded,
-        400.. => ErrorKind::InvalidRequest,
-        _ => ErrorKind::Protocol,
-    };
-    Error::new(kind, format!("the server answered {status}: {message}")).with_status(status)
+    let json = serde_json::from_str(start(body, MAX_PARSED_BYTES)).unwrap_or_default();
+    let report = Report::read(&json, body);
+    let in_stream = status < 300;
+    let meant = if in_stream { report.implied_status() } else { status };
+    let code = report.codes.first().map(|code| format!(" ({code})")).unwrap_or_default();
+    let lead = if in_stream { "reported an error".into() } else { format!("answered {status}") };
+    let text = if report.message.is_empty() { "no message" } else { &report.message };
+    let message = format!("the server {lead}{code}: {}", start(text, MAX_QUOTED_BYTES));
+    Error::new(report.kind(meant, in_stream), message).with_status(status)
 }
 
 /// The `Protocol` error for an event whose `data` could not be parsed.
 pub fn malformed_event(fault: impl std::fmt::Display, data: &str) -> Error {
-    // Far more than is shown in the end, so that a secret is removed before the last cut.
-    let start = data.get(..data.floor_char_boundary(64 << 10)).unwrap_or_default();
-    Error::new(ErrorKind::Protocol, format!("the server sent a malformed event ({fault}): {start}"))
+    let (fault, data) = (fault.to_string(), start(data, MAX_QUOTED_BYTES));
+    let fault = start(&fault, MAX_QUOTED_BYTES);
+    Error::new(ErrorKind::Protocol, format!("the server sent a malformed event ({fault}): {data}"))
+}
+
+fn start(text: &str, limit: usize) -> &str {
+    text.get(..text.floor_char_boundary(limit)).unwrap_or_default()
+}
+
+/// What a body says, in whichever layout.
+struct Report<'a> {
+    message: String,
+    /// The most specific first.
+    codes: Vec<&'a str>,
+    /// An HTTP status given inside the body.
+    status: Option<u64>,
+}
+
+impl<'a> Report<'a> {
+    fn read(json: &'a Value, body: &str) -> Self {
+        let outer = json.get(0).unwrap_or(json);
+        let error = Some(&outer["error"]).filter(|error| error.is_object()).unwrap_or(outer);
+        let texts = [&error["message"], &outer["error"], &outer["detail"], outer];
+        let said = texts.into_iter().filter_map(Value::as_str).find(|text| !text.is_empty());
+        let said = said.unwrap_or(body.trim());
+        let codes =
+            [&error["details"]["error_code"], &error["code"], &error["type"], &error["status"]];
+        let number = |value: &Value| value.as_u64().or_else(|| value.as_str()?.parse().ok());
+        Self {
+            // A gateway's own message says little; its upstream's is the cause.
+            message: match error["metadata"]["raw"].as_str() {
+                Some(upstream) => format!("{said}: {upstream}"),
+                None => said.to_owned(),
+            },
+            codes: (codes.into_iter().filter_map(Value::as_str))
+                .filter(|code| !matches!(*code, "" | "error"))
+                .collect(),
+            status: [&error["code"], &error["status_code"], &outer["status"]]
+                .into_iter()
+                .filter_map(number)
+                .find(|status| (400..600).contains(status)),
+        }
+    }
+
+    fn has_code(&self, parts: &[&str]) -> bool {
+        self.codes.iter().any(|code| parts.iter().any(|part| code.contains(part)))
+    }
+
+    fn implied_status(&self) -> u16 {
+        let by_code = self.codes.iter().find_map(|code| {
+            let code = code.to_ascii_lowercase();
+            STATUS_BY_CODE.iter().find(|(part, _)| code.contains(part)).map(|(_, status)| *status)
+        });
+        // The server had accepted the request, so an unexplained failure is its own.
+        self.status.and_then(|status| status.try_into().ok()).or(by_code).unwrap_or(500)
+    }
+
+    fn kind(&self, status: u16, in_stream: bool) -> ErrorKind {
+        let message = start(&self.message, MAX_QUOTED_BYTES).to_ascii_lowercase();
+        let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
+        match status {
+            _ if self.has_code(QUOTA_CODES) || says(QUOTA_PHRASES) => ErrorKind::Quota,
+            402 => ErrorKind::Quota,
+            _ if self.has_code(OVERFLOW_CODES) => ErrorKind::ContextOverflow,
+            _ if self.has_code(REFUSAL_CODES) => ErrorKind::Refused,
+            401 | 403 => ErrorKind::Auth,
+            429 => ErrorKind::RateLimited,
+            _ if says(OVERFLOW_PHRASES) => ErrorKind::ContextOverflow,
+            _ if self.has_code(&["tool_use_failed", "json_validate_failed"]) => {
+                ErrorKind::InvalidOutput
+            }
+            400 if says(BAD_KEY_PHRASES) => ErrorKind::Auth,
+            408 | 504 => ErrorKind::Timeout,
+            413 => ErrorKind::LimitExceeded,
+            // llama.cpp, known by this pair, refuses with a 500 what it can never serve.
+            500 if !in_stream && self.status == Some(500) && self.codes == ["server_error"] => {
+                ErrorKind::InvalidRequest
+            }
+            409 | 500.. => ErrorKind::Overloaded,
+            400.. => ErrorKind::InvalidRequest,
+            _ => ErrorKind::Protocol,
+        }
+    }
 }

@@ -12,6 +12,8 @@ mod options;
 mod reader;
 mod retry;
 mod url;
+#[doc(hidden)]
+pub mod wire;
 
 use std::collections::VecDeque;
 

@@ -53,7 +53,8 @@ impl BaseUrl {
         Self(url)
     }
 
-    pub(super) fn is_loopback(&self) -> bool {
+    /// Whether the host is this machine.
+    pub fn is_loopback(&self) -> bool {
         let host = self.0.host_str().unwrap_or_default().trim_matches(['[', ']']);
         host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
     }

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "json-schema")]
 mod check;
+#[cfg(feature = "http")]
+pub(crate) mod strict;
 
 #[cfg(feature = "json-schema")]
 pub(crate) use self::check::Checker;

@@ -1,0 +1,221 @@
+//! Reads the stream of one reply.
+
+mod block;
+mod events;
+
+use std::collections::VecDeque;
+
+use agentkit_core::{
+    Error, ErrorKind, Message, Origin, Result, Role, StopReason, Usage,
+    http::{
+        Decoder, error_from_body, malformed_event,
+        wire::{self, Members},
+    },
+    provider::ProviderEvent,
+};
+
+use self::{
+    block::{Kind, Open},
+    events::{Counts, Delta, Event, Outline},
+};
+use crate::replay::Note;
+
+type Events = VecDeque<ProviderEvent>;
+
+pub(crate) struct Reply {
+    origin: Option<Origin>,
+    note: Note,
+    blocks: Vec<Open>,
+    reported: Usage,
+    stop_reason: Option<Box<str>>,
+    /// The server's explanation of a refusal.
+    explanation: Option<Box<str>>,
+}
+
+impl Decoder for Reply {
+    fn decode(&mut self, name: Option<&str>, data: &str, out: &mut Events) -> Result<()> {
+        let event: Event<'_> = match serde_json::from_str(data) {
+            Ok(event) => event,
+            Err(fault) => return misfit(name, data, &fault),
+        };
+        let missing = |field| malformed_event(format_args!("no `{field}`"), data);
+        match event.kind.as_deref().or(name).unwrap_or_default() {
+            "content_block_delta" => {
+                let delta = event.delta.ok_or_else(|| missing("delta"))?;
+                self.extend(event.index, delta, data, out)?;
+            }
+            "content_block_start" => {
+                let start = event.content_block.ok_or_else(|| missing("content_block"))?;
+                self.open(event.index, start, data, out)?;
+            }
+            "message_start" => {
+                let message = event.message.ok_or_else(|| missing("message"))?;
+                if !self.blocks.is_empty() {
+                    return Err(malformed_event("a second message in one stream", data));
+                }
+                self.count(message.usage, out);
+                self.stop_reason = message.stop_reason;
+                for start in message.content.unwrap_or_default().0 {
+                    self.open(None, start, data, out)?;
+                }
+            }
+            "message_delta" => {
+                self.count(event.usage.map(|counts| *counts), out);
+                if let Some(delta) = event.delta {
+                    let explanation = delta.stop_details.and_then(|d| d.text("explanation"));
+                    self.explanation = explanation.map(Box::from).or(self.explanation.take());
+                    self.stop_reason = delta.stop_reason.or(self.stop_reason.take());
+                }
+            }
+            "message_stop" => self.finish(data, out)?,
+            "error" => return Err(error_from_body(200, data)),
+            "" if event.error.is_some() => return Err(error_from_body(200, data)),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// An event of a kind that is not known may have any shape.
+#[cold]
+fn misfit(name: Option<&str>, data: &str, fault: &serde_json::Error) -> Result<()> {
+    let Ok(outline) = serde_json::from_str::<Outline<'_>>(data) else {
+        return match name {
+            _ if data.trim() == "[DONE]" => Ok(()),
+            Some("error") => Err(error_from_body(200, data)),
+            _ => Err(malformed_event(fault, data)),
+        };
+    };
+    let known = match outline.kind.as_deref().or(name).unwrap_or_default() {
+        "error" => return Err(error_from_body(200, data)),
+        "content_block_delta" => {
+            let delta =
+                outline.delta.and_then(|d| serde_json::from_str::<Members<'_>>(d.get()).ok());
+            let read = ["text", "thinking", "input_json", "signature", "citations", "compaction"];
+            let kind = delta.and_then(|delta| delta.text("type"));
+            kind.is_none_or(|kind| read.contains(&kind.trim_end_matches("_delta")))
+        }
+        "content_block_start" | "message_start" | "message_delta" | "message_stop" => true,
+        _ => false,
+    };
+    if known { Err(malformed_event(fault, data)) } else { Ok(()) }
+}
+
+impl Reply {
+    pub(crate) fn new(origin: Origin, note: Note) -> Self {
+        Self {
+            origin: Some(origin),
+            note,
+            blocks: Vec::new(),
+            reported: Usage::default(),
+            stop_reason: None,
+            explanation: None,
+        }
+    }
+
+    fn count(&mut self, counts: Option<Counts>, out: &mut Events) {
+        if let Some(counts) = counts {
+            self.reported.merge(counts.reported());
+            out.push_back(ProviderEvent::usage(events::with_cache(self.reported)));
+        }
+    }
+
+    fn open(
+        &mut self,
+        index: Option<u64>,
+        start: Members<'_>,
+        data: &str,
+        out: &mut Events,
+    ) -> Result<()> {
+        let position = self.blocks.len();
+        wire::room_for_block(position)?;
+        let is_taken = |id: &str| self.blocks.iter().any(|b| b.kind == Kind::Call && b.id() == id);
+        let unique_id = |given: &str| wire::unique_call_id(given, position, is_taken);
+        let open = Open::start(index.unwrap_or(position as u64), start, unique_id, out);
+        self.blocks.push(open.map_err(|fault| malformed_event(fault, data))?);
+        Ok(())
+    }
+
+    fn extend(
+        &mut self,
+        index: Option<u64>,
+        delta: Delta<'_>,
+        data: &str,
+        out: &mut Events,
+    ) -> Result<()> {
+        let malformed = |fault: &str| malformed_event(fault, data);
+        let block = self.blocks.iter_mut().rfind(|block| index.is_none_or(|i| block.index == i));
+        let block = block.ok_or_else(|| malformed("a delta for a block that has not started"))?;
+        let replaced = match (delta.kind.as_deref().unwrap_or_default(), block.kind) {
+            ("text_delta", Kind::Text)
+            | ("thinking_delta", Kind::Thinking)
+            | ("input_json_delta", Kind::Call | Kind::ServerCall | Kind::Other) => {
+                block.append(delta.text.ok_or_else(|| malformed("an empty delta"))?.0, out);
+                Ok(())
+            }
+            ("signature_delta", _) => {
+                let signature = delta.signature.filter(|signature| signature.get() != "\"\"");
+                signature.map_or(Ok(()), |signature| block.replace([("signature", signature)]))
+            }
+            ("citations_delta", _) => {
+                delta.citation.into_iter().for_each(|citation| block.cite(citation));
+                Ok(())
+            }
+            ("compaction_delta", _) => compact(block, data),
+            ("text_delta" | "thinking_delta" | "input_json_delta", kind) if kind != Kind::Other => {
+                return Err(malformed("a delta of another kind than its block"));
+            }
+            _ => Ok(()),
+        };
+        replaced.map_err(|fault| malformed_event(fault, data))
+    }
+
+    fn finish(&mut self, data: &str, out: &mut Events) -> Result<()> {
+        let has_calls = self.blocks.iter().any(|block| block.kind == Kind::Call);
+        let stop_reason = match self.stop_reason.as_deref() {
+            None | Some("end_turn" | "tool_use") => wire::natural_stop(has_calls),
+            Some("max_tokens" | "model_context_window_exceeded") => StopReason::MAX_TOKENS,
+            Some("pause_turn" | "compaction") => StopReason::PAUSE_TURN,
+            Some("schema_enforcement_failed") => {
+                let message = "the model's reply did not match the schema \
+                               (schema_enforcement_failed); if this repeats, simplify the schema";
+                return Err(Error::new(ErrorKind::InvalidOutput, message).with_retryable(true));
+            }
+            Some(other) => StopReason::new(other),
+        };
+        if stop_reason == StopReason::REFUSAL {
+            self.refuse(out);
+        }
+        if stop_reason != StopReason::END_TURN {
+            let answered = |id| self.blocks.iter().any(|b| b.kind == Kind::Other && b.id() == id);
+            let calls = self.blocks.iter().filter(|block| block.kind == Kind::ServerCall);
+            let waiting = calls.map(Open::id).filter(|id| !answered(*id));
+            self.note.waiting = waiting.map(str::to_owned).collect();
+        }
+        let blocks: serde_json::Result<Vec<_>> = self.blocks.drain(..).map(Open::finish).collect();
+        let blocks = blocks.map_err(|fault| malformed_event(fault, data))?;
+        let mut message = Message::new(Role::Assistant, blocks);
+        message.origin = self.origin.take();
+        message.native = self.note.to_native();
+        out.push_back(ProviderEvent::done(message, events::with_cache(self.reported), stop_reason));
+        Ok(())
+    }
+
+    /// Of a refused reply only the text stays, since the reader has seen it.
+    fn refuse(&mut self, out: &mut Events) {
+        self.blocks.retain(|block| block.kind == Kind::Text && !block.is_empty());
+        if let Some(explanation) = self.explanation.take() {
+            let gap = if self.blocks.is_empty() { "" } else { "\n\n" };
+            let mut block = Open::text(0);
+            block.append(format!("{gap}{explanation}").into(), out);
+            self.blocks.push(block);
+        }
+    }
+}
+
+/// Each member of a compaction delta replaces the block's.
+#[cold]
+fn compact(block: &mut Open, data: &str) -> serde_json::Result<()> {
+    let event: Members<'_> = serde_json::from_str(data)?;
+    block.replace(event.parse::<Members<'_>>("delta")?.without(&["type"]).iter())
+}

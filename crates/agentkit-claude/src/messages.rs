@@ -1,0 +1,247 @@
+//! Writes the `messages` of a request.
+
+use std::collections::HashSet;
+
+use agentkit_core::{
+    Block, BlockKind, Media, Message, Result, Role, ToolResult,
+    http::wire::{self, CallIds, IdFormat, Members, Writer, stable_hash},
+    provider::MessageEncoder,
+};
+
+use crate::replay::{self, BLOCK_FORMAT, Note, Withheld};
+
+/// The server refuses blank text, but also thinking that ends a message or has changed neighbours.
+const FILLER: &str = "[no text]";
+
+/// What the messages written so far end with.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Last {
+    Nothing,
+    Prompt,
+    Results,
+    /// A reply of this server, which it can continue.
+    Reply,
+    /// Any other assistant message.
+    Prefill,
+}
+
+/// What the rest of the request needs to know about the messages.
+#[derive(Clone, Copy)]
+pub(crate) struct Sent {
+    /// Covers the tools, the system prompt and the messages, without cache marks.
+    pub(crate) hash: u64,
+    pub(crate) last: Last,
+    pub(crate) turn_began_with_thinking: bool,
+    /// Where the previous request's mark stood, and where this one's goes. A lookup reaches only
+    /// about 20 blocks back, so after many parallel calls the second alone would miss the cache.
+    pub(crate) cache_points: [Option<usize>; 2],
+}
+
+pub(crate) struct Encoder {
+    host: String,
+    preamble: u64,
+    binds_thinking: bool,
+    withheld: Withheld,
+    position: usize,
+    ids: CallIds,
+    server_calls: HashSet<String>,
+    pub(crate) sent: Sent,
+}
+
+impl MessageEncoder for Encoder {
+    fn same_settings(&self, fresh: &Self) -> bool {
+        (&self.host, self.preamble, self.binds_thinking, &self.withheld)
+            == (&fresh.host, fresh.preamble, fresh.binds_thinking, &fresh.withheld)
+    }
+
+    fn encode(&mut self, message: &Message, out: &mut Vec<u8>) -> Result<()> {
+        let (start, is_reply) = (out.len(), message.role == Role::Assistant);
+        let mut json = Writer(out);
+        json.object().field("role", if is_reply { "assistant" } else { "user" }).list("content");
+        let empty = json.0.len();
+        let last =
+            if is_reply { self.reply(message, &mut json)? } else { self.user(message, &mut json)? };
+        self.position += 1;
+        if json.0.len() == empty {
+            out.truncate(start);
+            return Ok(());
+        }
+        if !is_reply {
+            let [earlier, latest] = self.sent.cache_points;
+            let follows_reply = matches!(self.sent.last, Last::Reply | Last::Prefill);
+            let previous = if follows_reply || earlier.is_none() { latest } else { earlier };
+            self.sent.cache_points = [previous, Some(json.0.len() - 1)];
+        }
+        json.end_list().end();
+        self.sent.last = last;
+        self.sent.hash = stable_hash(self.sent.hash, out.get(start..).unwrap_or_default());
+        Ok(())
+    }
+}
+
+impl Encoder {
+    pub(crate) fn new(host: &str, preamble: u64, binds_thinking: bool, withheld: Withheld) -> Self {
+        Self {
+            host: host.to_owned(),
+            preamble,
+            binds_thinking,
+            withheld,
+            position: 0,
+            ids: CallIds::new(IdFormat::UpTo(64)),
+            server_calls: HashSet::new(),
+            sent: Sent {
+                hash: preamble,
+                last: Last::Nothing,
+                turn_began_with_thinking: false,
+                cache_points: [None; 2],
+            },
+        }
+    }
+
+    fn user(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<Last> {
+        for result in message.tool_results() {
+            self.result(result, json);
+        }
+        // An error result can hold only text, so its images and documents follow the results.
+        for result in message.tool_results().filter(|result| result.is_error) {
+            let media = result.content.iter().filter(|block| block.as_text().is_none());
+            media.for_each(|block| result_part(block, json));
+        }
+        let after_results = json.0.len();
+        for block in &message.content {
+            if !matches!(block.kind, BlockKind::ToolResult { .. }) {
+                user_part(block, json)?;
+            }
+        }
+        Ok(if json.0.len() == after_results { Last::Results } else { Last::Prompt })
+    }
+
+    fn result(&mut self, result: &ToolResult, json: &mut Writer<'_>) {
+        json.typed("tool_result").field("tool_use_id", self.ids.result(result));
+        if result.is_error || result.content.iter().all(|block| block.as_text().is_some()) {
+            json.optional("content", Some(wire::result_text(result)).filter(|t| !is_blank(t)));
+        } else {
+            json.list("content");
+            result.content.iter().for_each(|block| result_part(block, json));
+            json.end_list();
+        }
+        json.optional("is_error", result.is_error.then_some(true)).end();
+    }
+
+    fn reply(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<Last> {
+        let own = replay::is_from(message, &self.host);
+        let same_prefix = own && Note::of(message).is_some_and(|n| n.prefix == self.sent.hash);
+        let keeps_thinking =
+            self.position >= self.withheld.thinking_before && (same_prefix || !self.binds_thinking);
+        let empty = json.0.len();
+        // Where the last thinking block ended, and whether the block just before was that one.
+        let (mut thinking_end, mut follows_thinking) = (None, false);
+        let mut begins_with_thinking = false;
+        for block in &message.content {
+            let native = wire::native(block, BLOCK_FORMAT).filter(|_| own);
+            let native: Members<'_> =
+                native.map(wire::replay_data).transpose()?.unwrap_or_default();
+            let thinking = match &block.kind {
+                BlockKind::Thinking { thinking, .. } => Some(thinking),
+                BlockKind::RedactedThinking { .. } => None,
+                _ => {
+                    self.reply_part(block, &native, same_prefix, json)?;
+                    follows_thinking = false;
+                    continue;
+                }
+            };
+            let is_signed = native.get("signature").or(native.get("data")).is_some();
+            if keeps_thinking && is_signed {
+                begins_with_thinking |= json.0.len() == empty;
+                if thinking_end == Some(json.0.len()) && !follows_thinking {
+                    json.typed("text").field("text", FILLER).end();
+                }
+                match thinking {
+                    Some(text) => json.typed("thinking").field("thinking", text),
+                    None => json.object(),
+                };
+                thinking_end = Some(json.members(&native).end().0.len());
+                follows_thinking = true;
+            }
+        }
+        if thinking_end == Some(json.0.len()) {
+            json.typed("text").field("text", FILLER).end();
+        }
+        if matches!(self.sent.last, Last::Nothing | Last::Prompt) {
+            self.sent.turn_began_with_thinking = begins_with_thinking;
+        }
+        Ok(if own { Last::Reply } else { Last::Prefill })
+    }
+
+    /// Any block of a reply but thinking. `native` is empty unless this server wrote the block.
+    fn reply_part(
+        &mut self,
+        block: &Block,
+        native: &Members<'_>,
+        same_prefix: bool,
+        json: &mut Writer<'_>,
+    ) -> Result<()> {
+        match &block.kind {
+            BlockKind::Text { text, .. } if is_blank(text) => {}
+            BlockKind::Text { text, .. } => {
+                json.typed("text").field("text", text).members(native).end();
+            }
+            BlockKind::ToolUse { tool_use: call, .. } => {
+                json.typed("tool_use").field("id", self.ids.call(call));
+                json.field("name", wire::call_name(call));
+                json.key("input").raw(&wire::call_arguments(call)).members(native).end();
+            }
+            BlockKind::ServerToolUse { server_tool_use: call, .. } => {
+                if !native.is_empty() && !self.withheld.server_calls.contains(&call.id) {
+                    self.server_calls.insert(call.id.clone());
+                    json.object().members(native).field("id", &call.id).field("name", &call.name);
+                    json.key("input").raw(&wire::call_arguments(call)).end();
+                }
+            }
+            BlockKind::Opaque { .. } => {
+                // A server tool's result can be in a later message than its call, which a
+                // truncation may have removed.
+                let has_call = |id: &str| same_prefix || self.server_calls.contains(id);
+                if !native.is_empty() && native.text("tool_use_id").is_none_or(|id| has_call(&id)) {
+                    json.object().members(native).end();
+                }
+            }
+            _ => return Err(wire::misplaced_block("assistant")),
+        }
+        Ok(())
+    }
+}
+
+fn result_part(block: &Block, json: &mut Writer<'_>) {
+    if let Err(reason) = user_part(block, json) {
+        json.typed("text").field("text", wire::left_out(&reason)).end();
+    }
+}
+
+/// Writes nothing if it fails.
+fn user_part(block: &Block, json: &mut Writer<'_>) -> Result<()> {
+    let (kind, source) = match &block.kind {
+        BlockKind::Text { text, .. } => {
+            if !is_blank(text) {
+                json.typed("text").field("text", text).end();
+            }
+            return Ok(());
+        }
+        BlockKind::Image { source, .. } => wire::check_image(source).map(|()| ("image", source))?,
+        BlockKind::Document { source, .. } => ("document", source),
+        _ => return Err(wire::misplaced_block("user")),
+    };
+    json.typed(kind).key("source");
+    match source {
+        Media::Data { media_type, data, .. } => {
+            json.typed("base64").field("media_type", media_type).field("data", wire::base64(data))
+        }
+        _ => json.typed("url").field("url", wire::media_url(source)),
+    };
+    json.end().end();
+    Ok(())
+}
+
+fn is_blank(text: &str) -> bool {
+    text.trim_start().is_empty()
+}

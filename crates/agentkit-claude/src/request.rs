@@ -1,0 +1,160 @@
+//! Puts a request together.
+
+use agentkit_core::{
+    Error, ErrorKind, Origin, Result,
+    http::{
+        Attempt, Protocol,
+        wire::{self, Vendor, Writer, stable_hash},
+    },
+    provider::{Encoded, Request},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    ANTHROPIC, NAME,
+    decode::Reply,
+    messages::{Encoder, Last},
+    models::Model,
+    options,
+    replay::{Note, Withheld},
+    tools::{self, StrictRoom},
+};
+
+/// It goes before the closing brace of a tool or block.
+const CACHE_MARK: &str = r#","cache_control":{"type":"ephemeral"}"#;
+
+pub(crate) struct Messages {
+    pub(crate) host: String,
+    pub(crate) version: String,
+    pub(crate) betas: Vec<String>,
+    pub(crate) prompt_caching: bool,
+}
+
+impl Protocol for Messages {
+    fn prepare(&self, request: &Request, rejected: Option<&Error>) -> Result<Attempt> {
+        let (model, vendor) = (Model::find(&request.model), Vendor::of(request, NAME));
+        let mut fields = options::fields(request, model, vendor, &self.version)?;
+        let vendor_tools = vendor.tools(request)?;
+        // Ours could break the caller's own marks, by their number or their lifetimes.
+        let caching = self.prompt_caching
+            && vendor.get("cache_control").is_null()
+            && vendor_tools.iter().all(|tool| tool["cache_control"].is_null());
+        let (mut preamble, mark) = self.preamble(request, vendor_tools, &mut fields);
+
+        let mut withheld = Withheld::find(&request.messages, &self.host);
+        if rejected.is_some() {
+            withheld.thinking_before = request.messages.len();
+        }
+        let binds = model.is_none_or(|model| model.binds_thinking);
+        let fresh = Encoder::new(&self.host, stable_hash(0, &preamble), binds, withheld);
+        let (sent, messages) =
+            request.encode_messages(fresh, |encoder, bytes| (encoder.sent, bytes))?;
+        match sent.last {
+            Last::Nothing => return Err(wire::no_messages()),
+            Last::Prefill if model.is_some_and(|model| !model.prefill) => {
+                return Err(wire::unsupported(format!(
+                    "{} cannot continue an assistant message; end with a user message that is not \
+                     blank",
+                    request.model
+                )));
+            }
+            _ => {}
+        }
+
+        // A turn that began without thinking, as on another provider, cannot take up a budget.
+        if sent.last == Last::Results
+            && !sent.turn_began_with_thinking
+            && fields["thinking"]["type"] == "enabled"
+        {
+            fields["thinking"] = json!({ "type": "disabled" });
+        }
+        let stopped = fields["thinking"]["type"] == "disabled";
+        let handled = ["tools", "betas", "thinking"];
+        let handled = if stopped && request.options.budget_tokens.is_some() {
+            &handled[..]
+        } else {
+            &handled[..2]
+        };
+        let mut head = vendor.open_body(fields, handled, &["messages", "system"])?;
+        if let Some(at) = mark.filter(|_| caching) {
+            preamble.splice(at..at, CACHE_MARK.bytes());
+        }
+        head.push(b',');
+        head.append(&mut preamble);
+        Writer(&mut head).list("messages");
+
+        let marks = sent.cache_points.into_iter().flatten().filter(|_| caching);
+        let note = Note { prefix: sent.hash, restarted: rejected.is_some(), waiting: Vec::new() };
+        let decoder = Reply::new(Origin::new(NAME, &self.host, &request.model), note);
+        let attempt = Attempt::new(pieces(head, messages, marks), decoder);
+        self.with_headers(attempt, vendor)
+    }
+
+    fn can_recover(&self, error: &Error) -> bool {
+        let says = |text| error.message().contains(text);
+        error.kind() == ErrorKind::InvalidRequest
+            && says("thinking")
+            && (says("signature") || says("Invalid `data`") || says("cannot be modified"))
+    }
+}
+
+impl Messages {
+    /// The `tools` and `system` members, and where a cache mark for both goes. The output format
+    /// goes into `fields`, into the system prompt, or both.
+    fn preamble(
+        &self,
+        request: &Request,
+        vendor_tools: &[Value],
+        fields: &mut Value,
+    ) -> (Vec<u8>, Option<usize>) {
+        let mut room = StrictRoom::new();
+        let mut shown = request.output.as_deref();
+        if let Some(schema) = shown.and_then(|output| room.take(&output.schema)) {
+            fields["output_config"]["format"] = json!({ "type": "json_schema", "schema": schema });
+            // Another server may ignore the field.
+            shown = shown.filter(|_| self.host != ANTHROPIC.host);
+        }
+        let (mut bytes, mut mark) = (Vec::new(), None);
+        let mut json = Writer(&mut bytes);
+        if !request.tools.is_empty() || !vendor_tools.is_empty() {
+            json.list("tools");
+            for tool in request.tools.iter() {
+                tools::write(&mut json, tool, &mut room);
+                mark = Some(json.0.len() - 1);
+            }
+            vendor_tools.iter().fold(&mut json, Writer::value).end_list();
+        }
+        if let Some(text) = wire::instructions(request, shown) {
+            mark = Some(json.list("system").typed("text").field("text", text).0.len());
+            json.end().end_list();
+        }
+        (bytes, mark)
+    }
+
+    fn with_headers(&self, attempt: Attempt, vendor: Vendor<'_>) -> Result<Attempt> {
+        let mut betas: Vec<&str> = self.betas.iter().map(String::as_str).collect();
+        for beta in vendor.list("betas")? {
+            betas.push(beta.as_str().ok_or_else(|| vendor.fault("betas", "must hold strings"))?);
+        }
+        let attempt = attempt.header("anthropic-version", &self.version);
+        Ok(if betas.is_empty() {
+            attempt
+        } else {
+            attempt.header("anthropic-beta", betas.join(","))
+        })
+    }
+}
+
+/// The body, with marks spliced into the messages at rising offsets and nothing copied.
+fn pieces(head: Vec<u8>, messages: Encoded, marks: impl Iterator<Item = usize>) -> Vec<Encoded> {
+    let mut pieces = Vec::with_capacity(7);
+    pieces.push(head.into());
+    let (mut rest, mut done) = (messages, 0);
+    for at in marks {
+        let (before, after) = rest.split_at(at - done);
+        pieces.extend([before, CACHE_MARK.into()]);
+        (rest, done) = (after, at);
+    }
+    pieces.extend([rest, "]}".into()]);
+    pieces
+}

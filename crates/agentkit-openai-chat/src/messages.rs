@@ -1,0 +1,208 @@
+//! Writes the `messages` of a request.
+
+use std::borrow::Cow;
+
+use agentkit_core::{
+    Block, BlockKind, Media, Message, Origin, Result, Role, ToolResult,
+    http::wire::{self, CallIds, IdFormat, Members, Writer, unsupported},
+    provider::MessageEncoder,
+};
+
+use crate::{
+    BLOCK_FORMAT,
+    server::{Reasoning, Server},
+};
+
+/// Google's stand-in for the signature of a call that another model made.
+const NO_SIGNATURE: &str = r#"{"google":{"thought_signature":"skip_thought_signature_validator"}}"#;
+
+pub(crate) struct Encoder {
+    target: Origin,
+    server: Server,
+    ids: CallIds,
+    after_tool: bool,
+}
+
+impl MessageEncoder for Encoder {
+    fn same_settings(&self, fresh: &Self) -> bool {
+        self.target == fresh.target && self.server == fresh.server
+    }
+
+    fn encode(&mut self, message: &Message, out: &mut Vec<u8>) -> Result<()> {
+        match message.role {
+            Role::Assistant => self.reply(message, &mut Writer(out)),
+            _ => self.user(message, &mut Writer(out)),
+        }
+    }
+}
+
+impl Encoder {
+    pub(crate) fn new(target: Origin, server: Server) -> Self {
+        let ids =
+            if server.short_call_ids { IdFormat::NineAlphanumerics } else { IdFormat::UpTo(40) };
+        Self { target, server, ids: CallIds::new(ids), after_tool: false }
+    }
+
+    /// A tool message holds only text, so the results' images and documents follow in the user's.
+    fn user(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<()> {
+        let mut parts: Vec<Cow<'_, Block>> = Vec::new();
+        for result in message.tool_results() {
+            self.result(result, &mut parts, json);
+        }
+        for block in &message.content {
+            if !matches!(block.kind, BlockKind::ToolResult { .. }) && !is_blank(block) {
+                self.check(block)?;
+                parts.push(Cow::Borrowed(block));
+            }
+        }
+        if parts.is_empty() {
+            return Ok(());
+        }
+        if std::mem::take(&mut self.after_tool) && !self.server.user_after_tool {
+            json.object().field("role", "assistant").field("content", "Noted.").end();
+        }
+        json.object().field("role", "user");
+        if let [only] = &parts[..]
+            && let Some(text) = only.as_text()
+        {
+            json.field("content", text);
+        } else {
+            json.list("content");
+            parts.iter().for_each(|block| user_part(block, json));
+            json.end_list();
+        }
+        json.end();
+        Ok(())
+    }
+
+    fn result<'a>(
+        &mut self,
+        result: &'a ToolResult,
+        attached: &mut Vec<Cow<'a, Block>>,
+        json: &mut Writer<'_>,
+    ) {
+        let (id, mut text) = (self.ids.result(result), wire::result_text(result));
+        for block in result.content.iter().filter(|block| block.as_text().is_none()) {
+            let note = match self.check(block) {
+                Ok(()) => {
+                    let label = Block::text(format!("Attached to the result of call {id}:"));
+                    attached.extend([Cow::Owned(label), Cow::Borrowed(block)]);
+                    "[An attachment follows in the next user message.]".into()
+                }
+                Err(reason) => wire::left_out(&reason),
+            };
+            let gap = if text.is_empty() { "" } else { "\n" };
+            text.to_mut().extend([gap, &note]);
+        }
+        json.object().field("role", "tool").field("tool_call_id", id).field("content", text).end();
+        self.after_tool = true;
+    }
+
+    /// Whether the server takes this block from the user.
+    fn check(&self, block: &Block) -> Result<()> {
+        let refused = |what| {
+            let host = &self.target.host;
+            unsupported(format!("{host} takes no {what}; if it does, say so with `Server::{what}`"))
+        };
+        match &block.kind {
+            BlockKind::Text { .. } => Ok(()),
+            BlockKind::Image { .. } if !self.server.images => Err(refused("images")),
+            BlockKind::Image { source, .. } => wire::check_image(source),
+            BlockKind::Document { .. } if !self.server.pdfs => Err(refused("pdfs")),
+            BlockKind::Document { source: Media::Url { .. }, .. } => Err(unsupported(
+                "Chat Completions takes no PDF by its URL; send its bytes with `Block::pdf_data`",
+            )),
+            BlockKind::Document { .. } => Ok(()),
+            _ => Err(wire::misplaced_block("user")),
+        }
+    }
+
+    fn reply(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<()> {
+        // Behind a gateway, another model can be another vendor.
+        let own = message.origin.as_ref() == Some(&self.target);
+        let native = |block| {
+            let native = wire::native(block, BLOCK_FORMAT).filter(|_| own);
+            native.map(wire::replay_data::<Members<'_>>).transpose().map(Option::unwrap_or_default)
+        };
+        let (mut thinking, mut reasoning, mut calls) = ("", Members::default(), Vec::new());
+        for block in &message.content {
+            match &block.kind {
+                BlockKind::Thinking { thinking: text, .. } => {
+                    (thinking, reasoning) = (text, native(block)?);
+                }
+                BlockKind::ToolUse { tool_use, .. } => calls.push((tool_use, native(block)?)),
+                BlockKind::Text { .. }
+                | BlockKind::RedactedThinking { .. }
+                | BlockKind::ServerToolUse { .. }
+                | BlockKind::Opaque { .. } => {}
+                _ => return Err(wire::misplaced_block("assistant")),
+            }
+        }
+        let text = Some(message.text()).filter(|text| !text.trim_start().is_empty());
+        if text.is_none() && calls.is_empty() {
+            return Ok(());
+        }
+        self.after_tool = false;
+        json.object().field("role", "assistant");
+        let field = reasoning.text("field");
+        content(text, field.as_deref().map(|field| (field, thinking)), json);
+        json.optional("reasoning_details", reasoning.get("reasoning_details"));
+        if calls.is_empty() {
+            json.end();
+            return Ok(());
+        }
+        if self.server.reasoning == Reasoning::Switched
+            && field.as_deref() != Some("reasoning_content")
+        {
+            json.field("reasoning_content", "");
+        }
+        json.list("tool_calls");
+        for (position, (call, extra)) in calls.iter().enumerate() {
+            json.object().field("id", self.ids.call(call)).field("type", "function");
+            json.key("function").object().field("name", wire::call_name(call));
+            json.field("arguments", wire::call_arguments(call)).end().members(extra);
+            if self.server.reasoning == Reasoning::Signed && !own && position == 0 {
+                json.key("extra_content").raw(NO_SIGNATURE);
+            }
+            json.end();
+        }
+        json.end_list().end();
+        Ok(())
+    }
+}
+
+/// Writes a reply's text, and its thinking in the field that it came in.
+fn content(text: Option<String>, thinking: Option<(&str, &str)>, json: &mut Writer<'_>) {
+    match thinking {
+        Some(("content", thinking)) => {
+            json.list("content").typed("thinking").list("thinking");
+            json.typed("text").field("text", thinking).end().end_list().end();
+            if let Some(text) = text {
+                json.typed("text").field("text", text).end();
+            }
+            json.end_list()
+        }
+        Some((field, thinking)) => json.field("content", text).field(field, thinking),
+        None => json.field("content", text),
+    };
+}
+
+/// Writes a block that [`Encoder::check`] has passed.
+fn user_part(block: &Block, json: &mut Writer<'_>) {
+    match &block.kind {
+        BlockKind::Image { source, .. } => {
+            json.typed("image_url").key("image_url").object();
+            json.field("url", wire::media_url(source)).end()
+        }
+        BlockKind::Document { source, .. } => {
+            json.typed("file").key("file").object().field("filename", "document.pdf");
+            json.field("file_data", wire::media_url(source)).end()
+        }
+        _ => json.typed("text").field("text", block.as_text()),
+    };
+    json.end();
+}
+
+fn is_blank(block: &Block) -> bool {
+    block.as_text().is_some_and(|text| text.trim_start().is_empty())
+}

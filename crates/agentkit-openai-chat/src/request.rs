@@ -1,0 +1,103 @@
+//! Puts a request together.
+
+use agentkit_core::{
+    Error, Origin, Result, ToolChoice, ToolDefinition,
+    http::{
+        Attempt, Protocol,
+        wire::{self, Vendor, Writer},
+    },
+    provider::{OutputFormat, Request},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    NAME, Server,
+    decode::Reply,
+    messages::Encoder,
+    models::{self, STRICT},
+    options,
+};
+
+pub(crate) struct Completions {
+    pub(crate) host: String,
+    /// `None` for a server that is neither named nor recognised.
+    pub(crate) server: Option<Server>,
+}
+
+impl Protocol for Completions {
+    fn prepare(&self, request: &Request, _: Option<&Error>) -> Result<Attempt> {
+        let server = self.server.unwrap_or_else(|| {
+            if models::is_from_openai(&request.model) {
+                Server::openai()
+            } else {
+                Server::generic()
+            }
+        });
+        let vendor = Vendor::of(request, NAME);
+        let choice = wire::tool_choice(request, vendor)?;
+        // A server that ignores the choice is given nothing else to choose.
+        let offers = |name: Option<&str>| match choice.filter(|_| !server.named_tool_choice) {
+            Some(ToolChoice::None) => false,
+            Some(ToolChoice::Tool(chosen)) => name == Some(chosen),
+            _ => true,
+        };
+        let tools = request.tools.iter().filter(|tool| offers(Some(&tool.name)));
+        let vendor_tools = vendor.tools(request)?.iter();
+        let vendor_tools = vendor_tools.filter(|tool| offers(tool["function"]["name"].as_str()));
+        let has_tools = tools.clone().next().is_some() || vendor_tools.clone().next().is_some();
+
+        let choice = choice.filter(|_| has_tools);
+        let mut fields = options::fields(request, &server, vendor, choice, has_tools)?;
+        let mut shown = request.output.as_deref();
+        if let Some(output) = shown.filter(|_| server.json_with_tools || !has_tools) {
+            fields["response_format"] = response_format(output, &server);
+            shown = shown.filter(|_| server.schema_in_instructions || !server.json_schema);
+        }
+        // Servers refuse this option in a request without tools.
+        let handled: &[_] = if has_tools { &["tools"] } else { &["tools", "parallel_tool_calls"] };
+        if !vendor.get("n").is_null() && vendor.get("n") != 1 {
+            return Err(vendor.fault("n", "asks for several replies, but only one is read"));
+        }
+        let mut head = vendor.open_body(fields, handled, &["messages"])?;
+        let mut json = Writer(&mut head);
+        if has_tools {
+            json.list("tools");
+            tools.for_each(|tool| write_tool(&mut json, tool, &server));
+            vendor_tools.fold(&mut json, Writer::value).end_list();
+        }
+        json.list("messages");
+        if let Some(text) = wire::instructions(request, shown) {
+            json.object().field("role", "system").field("content", text).end().0.push(b',');
+        }
+
+        let origin = Origin::new(NAME, &self.host, &request.model);
+        let messages = request.encode_messages(Encoder::new(origin.clone(), server), |_, m| m)?;
+        if messages.is_empty() {
+            return Err(wire::no_messages());
+        }
+        Ok(Attempt::new([head.into(), messages, "]}".into()], Reply::new(origin)))
+    }
+}
+
+fn response_format(output: &OutputFormat, server: &Server) -> Value {
+    if !server.json_schema {
+        return json!({ "type": "json_object" });
+    }
+    let strict = STRICT.adapt(&output.schema).map(|strict| strict.schema);
+    let schema = strict.as_ref().unwrap_or(&output.schema);
+    json!({
+        "type": "json_schema",
+        "json_schema": { "name": output.name, "strict": strict.is_some(), "schema": schema },
+    })
+}
+
+fn write_tool(json: &mut Writer<'_>, tool: &ToolDefinition, server: &Server) {
+    json.typed("function").key("function").object().field("name", &tool.name);
+    json.optional("description", Some(&tool.description).filter(|text| !text.is_empty()));
+    let strict = tool.strict && server.strict_tools;
+    match strict.then(|| STRICT.adapt(&tool.input_schema)).flatten() {
+        Some(strict) => json.field("parameters", strict.schema).field("strict", true),
+        None => json.field("parameters", wire::tool_schema(&tool.input_schema)),
+    };
+    json.end().end();
+}

@@ -1,0 +1,239 @@
+//! How servers that speak Chat Completions differ.
+
+use agentkit_core::http::BaseUrl;
+
+use crate::{DEFAULT_MODEL, OPENAI};
+
+/// The name sent to a server that has one model and ignores the name.
+pub(crate) const ANY_MODEL: &str = "default";
+
+/// What one server needs and takes. Start from a known server or from [`generic`](Self::generic),
+/// and change what differs: `Server::vllm().images(false)`.
+///
+/// Only requests depend on it. Replies are read the same way from every server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Server {
+    pub(crate) path: &'static str,
+    pub(crate) default_model: Option<&'static str>,
+    pub(crate) key_header: &'static str,
+    pub(crate) required_choice: &'static str,
+    pub(crate) reasoning: Reasoning,
+    pub(crate) max_completion_tokens: bool,
+    pub(crate) stream_options: bool,
+    pub(crate) prompt_cache_key: bool,
+    pub(crate) images: bool,
+    pub(crate) pdfs: bool,
+    pub(crate) strict_tools: bool,
+    pub(crate) named_tool_choice: bool,
+    pub(crate) json_schema: bool,
+    pub(crate) json_with_tools: bool,
+    pub(crate) schema_in_instructions: bool,
+    pub(crate) short_call_ids: bool,
+    pub(crate) user_after_tool: bool,
+}
+
+/// How a server is told to reason, and what it wants back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reasoning {
+    /// `reasoning_effort`.
+    Effort,
+    /// A `reasoning` object, which also takes a budget.
+    Object,
+    /// It thinks until `thinking` says not to. Meanwhile it takes no forced tool choice, and
+    /// every call needs `reasoning_content`.
+    Switched,
+    /// `reasoning_effort`, and every step of calls needs a thought signature.
+    Signed,
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        Self::generic()
+    }
+}
+
+macro_rules! switches {
+    ($($(#[$doc:meta])+ $name:ident,)+) => {$(
+        $(#[$doc])+
+        pub const fn $name(self, yes: bool) -> Self {
+            Self { $name: yes, ..self }
+        }
+    )+};
+}
+
+impl Server {
+    /// What most servers take. An unknown host gets this, except for OpenAI's own models, which
+    /// are taken to be behind a gateway and get [`openai`](Self::openai).
+    pub const fn generic() -> Self {
+        Self {
+            path: "/v1",
+            default_model: None,
+            key_header: "authorization",
+            required_choice: "required",
+            reasoning: Reasoning::Effort,
+            max_completion_tokens: false,
+            stream_options: true,
+            prompt_cache_key: false,
+            images: true,
+            pdfs: true,
+            strict_tools: true,
+            named_tool_choice: true,
+            json_schema: true,
+            json_with_tools: true,
+            schema_in_instructions: true,
+            short_call_ids: false,
+            user_after_tool: true,
+        }
+    }
+
+    /// OpenAI; chosen for `api.openai.com`.
+    pub const fn openai() -> Self {
+        Self { default_model: Some(DEFAULT_MODEL), ..Self::generic() }
+            .max_completion_tokens(true)
+            .prompt_cache_key(true)
+            .schema_in_instructions(false)
+    }
+
+    /// Azure OpenAI, where the model is the deployment's name; chosen for `*.azure.com`.
+    pub const fn azure() -> Self {
+        Self { path: "/openai/v1", default_model: None, key_header: "api-key", ..Self::openai() }
+            .pdfs(false)
+    }
+
+    /// llama.cpp's server; chosen for port 8080 on this machine.
+    pub const fn llama_cpp() -> Self {
+        Self { default_model: Some(ANY_MODEL), ..Self::vllm() }.named_tool_choice(false)
+    }
+
+    /// vLLM; chosen for port 8000 on this machine.
+    pub const fn vllm() -> Self {
+        Self::generic().pdfs(false).json_with_tools(false)
+    }
+
+    /// Ollama; chosen for port 11434 and for `ollama.com`.
+    pub const fn ollama() -> Self {
+        Self::vllm().strict_tools(false)
+    }
+
+    /// DeepSeek; chosen for `api.deepseek.com`.
+    pub const fn deepseek() -> Self {
+        Self { reasoning: Reasoning::Switched, ..Self::generic() }
+            .images(false)
+            .pdfs(false)
+            .json_schema(false)
+    }
+
+    /// OpenRouter; chosen for `openrouter.ai`.
+    pub const fn openrouter() -> Self {
+        Self { path: "/api/v1", reasoning: Reasoning::Object, ..Self::generic() }
+    }
+
+    /// Groq; chosen for `api.groq.com`.
+    pub const fn groq() -> Self {
+        Self { path: "/openai/v1", ..Self::generic() }.json_with_tools(false)
+    }
+
+    /// Mistral; chosen for `*.mistral.ai`.
+    pub const fn mistral() -> Self {
+        Self { required_choice: "any", ..Self::generic() }
+            .stream_options(false)
+            .json_with_tools(false)
+            .short_call_ids(true)
+            .user_after_tool(false)
+    }
+
+    /// Gemini's compatible endpoint; chosen for `generativelanguage.googleapis.com`.
+    pub const fn gemini() -> Self {
+        Self { path: "/v1beta/openai", reasoning: Reasoning::Signed, ..Self::generic() }
+            .json_with_tools(false)
+    }
+
+    /// Sets the header that carries the key. In `authorization` it goes as a bearer token.
+    pub const fn key_header(self, name: &'static str) -> Self {
+        Self { key_header: name, ..self }
+    }
+
+    /// Sets the server's word for the tool choice `required`.
+    pub const fn required_choice(self, word: &'static str) -> Self {
+        Self { required_choice: word, ..self }
+    }
+
+    switches! {
+        /// Sets whether the output limit is sent as `max_completion_tokens` or as `max_tokens`.
+        max_completion_tokens,
+        /// Sets whether usage is asked for through `stream_options`.
+        stream_options,
+        /// Sets whether the session's cache key is sent as `prompt_cache_key`.
+        prompt_cache_key,
+        /// Sets whether the server takes images.
+        images,
+        /// Sets whether the server takes PDFs.
+        pdfs,
+        /// Sets whether the server takes strict tools. If not, they are sent as ordinary ones.
+        strict_tools,
+        /// Sets whether the server obeys a tool choice that names a tool, or is `none`. If not,
+        /// the request offers only that tool and requires a call, or offers no tool.
+        named_tool_choice,
+        /// Sets whether the server takes a `json_schema` response format. If not, typed output
+        /// asks for `json_object`, with the schema in the instructions.
+        json_schema,
+        /// Sets whether the model can still call tools under a response format. If not, a request
+        /// with tools has the schema of typed output only in its instructions.
+        json_with_tools,
+        /// Sets whether the instructions repeat the schema of typed output, for a server that
+        /// enforces it without showing it to the model.
+        schema_in_instructions,
+        /// Sets whether call ids must be nine letters and digits.
+        short_call_ids,
+        /// Sets whether a user message may follow a tool's result. If not, a short assistant
+        /// message goes between them.
+        user_after_tool,
+    }
+
+    pub(crate) fn recognize(url: &BaseUrl) -> Option<Self> {
+        let host = url.host();
+        let (name, port) = host.rsplit_once(':').unwrap_or((&host, ""));
+        let within =
+            |domain| name.strip_suffix(domain).is_some_and(|s| s.is_empty() || s.ends_with('.'));
+        Some(match port {
+            _ if within(OPENAI.host) => Self::openai(),
+            _ if within("azure.com") => Self::azure(),
+            _ if within("deepseek.com") => Self::deepseek(),
+            _ if within("openrouter.ai") => Self::openrouter(),
+            _ if within("groq.com") => Self::groq(),
+            _ if within("mistral.ai") => Self::mistral(),
+            _ if within("generativelanguage.googleapis.com") => Self::gemini(),
+            _ if within("ollama.com") => Self::ollama(),
+            "11434" => Self::ollama(),
+            "8080" if url.is_loopback() => Self::llama_cpp(),
+            "8000" if url.is_loopback() => Self::vllm(),
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn servers_are_known_by_their_urls() {
+        for (url, server) in [
+            ("https://api.openai.com/v1", Some(Server::openai())),
+            ("https://acme.openai.azure.com", Some(Server::azure())),
+            ("https://api.deepseek.com", Some(Server::deepseek())),
+            ("https://openrouter.ai/api/v1", Some(Server::openrouter())),
+            ("https://api.groq.com/openai/v1", Some(Server::groq())),
+            ("https://api.mistral.ai/v1", Some(Server::mistral())),
+            ("https://generativelanguage.googleapis.com/v1beta/openai", Some(Server::gemini())),
+            ("http://gpu.example:11434", Some(Server::ollama())),
+            ("http://localhost:8080/v1", Some(Server::llama_cpp())),
+            ("http://[::1]:8000", Some(Server::vllm())),
+            ("http://gateway.example:8080", None),
+            ("https://notgroq.com", None),
+        ] {
+            assert_eq!(Server::recognize(&BaseUrl::parse(url).unwrap()), server, "{url}");
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Puts a request together.
+
+use agentkit_core::{
+    Error, ErrorKind, Message, Origin, Result, ToolChoice, ToolDefinition,
+    http::{
+        Attempt, Protocol,
+        wire::{self, Vendor, Writer, unsupported},
+    },
+    provider::Request,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    NAME, OPENAI, RESTART_FORMAT,
+    decode::Reply,
+    input::Encoder,
+    models::{Model, STRICT},
+};
+
+const MIN_OUTPUT_TOKENS: u32 = 16;
+/// The history is always sent whole, so the server must not add one of its own.
+const RESERVED: [&str; 4] = ["input", "instructions", "previous_response_id", "conversation"];
+
+pub(crate) struct Responses {
+    pub(crate) host: String,
+}
+
+impl Protocol for Responses {
+    fn prepare(&self, request: &Request, rejected: Option<&Error>) -> Result<Attempt> {
+        let vendor = Vendor::of(request, NAME);
+        let mut head = vendor.open_body(fields(request, vendor)?, &["tools"], &RESERVED)?;
+        let mut json = Writer(&mut head);
+        let vendor_tools = vendor.tools(request)?;
+        if !request.tools.is_empty() || !vendor_tools.is_empty() {
+            json.list("tools");
+            request.tools.iter().for_each(|tool| write_tool(&mut json, tool));
+            vendor_tools.iter().fold(&mut json, Writer::value).end_list();
+        }
+        // Another server may ignore the output format, or keep it from the model.
+        let shown = request.output.as_deref().filter(|_| self.host != OPENAI.host);
+        match wire::instructions(request, shown) {
+            // These models put `instructions` after the input, where it is never cached.
+            Some(text) if ["gpt-6.2", "gpt-6.3"].iter().any(|m| request.model.starts_with(m)) => {
+                json.list("input").typed("message").field("role", "system");
+                json.field("content", text).end().0.push(b',');
+            }
+            text => {
+                json.optional("instructions", text).list("input");
+            }
+        }
+
+        let origin = Origin::new(NAME, &self.host, &request.model);
+        let fresh = Encoder::new(origin.clone(), reasoning_from(request, rejected));
+        let input = request.encode_messages(fresh, |_, bytes| bytes)?;
+        if input.is_empty() {
+            return Err(wire::no_messages());
+        }
+        let decoder = Reply::new(origin, request.options.max_tokens, rejected.is_some());
+        Ok(Attempt::new([head.into(), input, "]}".into()], decoder))
+    }
+
+    /// Encrypted reasoning is bound to an account, so a session can outlive it.
+    fn can_recover(&self, error: &Error) -> bool {
+        error.kind() == ErrorKind::InvalidRequest
+            && error.message().contains("invalid_encrypted_content")
+    }
+}
+
+/// The position of the first message whose reasoning may go back.
+fn reasoning_from(request: &Request, rejected: Option<&Error>) -> usize {
+    let restarts = |m: &Message| m.native.as_ref().is_some_and(|n| n.format == RESTART_FORMAT);
+    let count = request.messages.len();
+    match rejected {
+        Some(_) => count,
+        None => {
+            request.messages.iter().rev().position(|m| restarts(m)).map_or(0, |i| count - 1 - i)
+        }
+    }
+}
+
+fn fields(request: &Request, vendor: Vendor<'_>) -> Result<Value> {
+    let (options, model) = (&request.options, Model::find(&request.model));
+    check(request, model, vendor)?;
+    let mut fields = json!({
+        "model": request.model,
+        "stream": true,
+        "include": ["reasoning.encrypted_content"],
+    });
+    if vendor.get("store").is_null() {
+        fields["store"] = false.into();
+    }
+    if let Some(key) = request.cache_key.as_deref()
+        && vendor.get("prompt_cache_key").is_null()
+    {
+        fields["prompt_cache_key"] = key.into();
+    }
+    if let Some(tokens) = options.max_tokens {
+        fields["max_output_tokens"] = tokens.into();
+    }
+    if let Some(temperature) = options.temperature {
+        fields["temperature"] = temperature.into();
+    }
+    if let Some(effort) = options.effort.filter(|_| model.is_none_or(Model::takes_effort)) {
+        fields["reasoning"] = json!({ "effort": effort });
+    }
+    if let Some(choice) = wire::tool_choice(request, vendor)? {
+        fields["tool_choice"] = match choice {
+            ToolChoice::Tool(name) => json!({ "type": "function", "name": name }),
+            mode => json!(mode),
+        };
+    }
+    if let Some(output) = &request.output {
+        let strict = STRICT.adapt(&output.schema).map(|strict| strict.schema);
+        fields["text"]["format"] = json!({
+            "type": "json_schema",
+            "name": output.name,
+            "strict": strict.is_some(),
+            "schema": strict.as_ref().unwrap_or(&output.schema),
+        });
+    }
+    Ok(fields)
+}
+
+fn check(request: &Request, model: Option<Model>, vendor: Vendor<'_>) -> Result<()> {
+    let options = &request.options;
+    let fault = if options.stop_sequences.as_ref().is_some_and(|stops| !stops.is_empty()) {
+        "the Responses API has no `stop_sequences`; unset them, or use `openai-chat`".into()
+    } else if options.budget_tokens.is_some() {
+        "the Responses API has no `budget_tokens`; set `effort` instead".into()
+    } else if let Some(tokens) = options.max_tokens.filter(|tokens| *tokens < MIN_OUTPUT_TOKENS) {
+        format!("`max_tokens` is {tokens}; the Responses API takes {MIN_OUTPUT_TOKENS} or more")
+    } else if let Some(temperature) = options.temperature.filter(|value| *value > 2.0) {
+        format!("`temperature` is {temperature}; the Responses API takes 0 to 2")
+    } else {
+        let by_vendor = || serde::Deserialize::deserialize(&vendor.get("reasoning")["effort"]).ok();
+        return model.map_or(Ok(()), |model| {
+            let effort = options.effort.or_else(by_vendor);
+            model.check(&request.model, effort, options.temperature.is_some())
+        });
+    };
+    Err(unsupported(fault))
+}
+
+/// `strict` is always sent: without it the server turns it on, and makes every property required.
+fn write_tool(json: &mut Writer<'_>, tool: &ToolDefinition) {
+    json.typed("function").field("name", &tool.name);
+    json.optional("description", Some(&tool.description).filter(|text| !text.is_empty()));
+    match tool.strict.then(|| STRICT.adapt(&tool.input_schema)).flatten() {
+        Some(strict) => json.field("parameters", strict.schema).field("strict", true),
+        None => {
+            json.field("parameters", wire::tool_schema(&tool.input_schema)).field("strict", false)
+        }
+    };
+    json.end();
+}
