@@ -1,0 +1,104 @@
+//! Checks the configured backend against a real model. `cargo xtask live` runs it.
+
+use agentkit::{
+    Agent, AgentBuilder, ErrorKind, FunctionTool, QueryOptions, Session, SessionManager,
+    TurnSummary,
+};
+use agentkit_examples::{environment, print_turn};
+use anyhow::{Result, ensure};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+#[derive(Deserialize, JsonSchema)]
+struct File {
+    /// File path relative to the workspace, such as README.md
+    path: String,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+struct City {
+    name: String,
+    population: u32,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    tool_loop().await?;
+    sessions().await?;
+    typed_output().await
+}
+
+fn builder() -> Result<AgentBuilder> {
+    Ok(Agent::builder().environment(environment()?).options(QueryOptions::new().max_turns(4)))
+}
+
+async fn tool_loop() -> Result<()> {
+    println!("-- tool loop");
+    let read = FunctionTool::typed("Read", "Reads a file.", |file: File, _| async move {
+        match file.path.as_str() {
+            "notes.txt" => Ok("The release code name is Marigold."),
+            _ => Err("There is no such file. The only file is notes.txt.".into()),
+        }
+    });
+    let agent = builder()?.tool(read.read_only()).build()?;
+    let prompt = "Read the file notes.txt and tell me the release code name.";
+    let turn = print_turn(agent.stream(prompt)).await?;
+    ensure!(turn.ledger.len() >= 2, "the model did not call the tool");
+    expect(&turn, "Marigold")
+}
+
+async fn sessions() -> Result<()> {
+    let manager = SessionManager::default();
+    let agent = || -> Result<Agent> {
+        let builder = builder()?.instructions("Answer in one short sentence.");
+        Ok(builder.session_manager(manager.clone()).build()?)
+    };
+    println!("-- session");
+    let first = agent()?.create_session(QueryOptions::new()).await?;
+    print_turn(first.stream("My cat is called Juniper and she is grey. Say OK.")).await?;
+    first.close().await;
+
+    println!("-- resumed by another agent");
+    let resumed = agent()?.resume_session(first.id()).await?;
+    expect(&print_turn(resumed.stream("What is my cat called?")).await?, "Juniper")?;
+
+    println!("-- forked");
+    let fork = resumed.fork().await?;
+    expect(&print_turn(fork.stream("What colour is my cat?")).await?, "grey")?;
+    ensure!(turn_counts(&resumed).await? == (2, 2), "the fork changed its parent");
+    ensure!(turn_counts(&fork).await? == (1, 3), "the fork's usage is wrong");
+    Ok(())
+}
+
+async fn turn_counts(session: &Session) -> Result<(u64, u64)> {
+    let info = session.info().await?;
+    Ok((info.direct_usage.turn_count, info.total_usage.turn_count))
+}
+
+async fn typed_output() -> Result<()> {
+    println!("-- typed output");
+    let agent = builder()?.build()?;
+    let prompt = "Give the name and population as JSON: Bergen has 291000 people.";
+    let city = match agent.stream(prompt).output::<City>().await {
+        Err(error) if error.kind() == ErrorKind::InvalidOutput => {
+            anyhow::bail!("{error}\nThe model wrote: {:?}", error.raw_output().unwrap_or_default())
+        }
+        output => output?,
+    };
+    println!("{:?} after {} call(s)", city.value, city.turn.ledger.len());
+    ensure!(
+        (city.value.name.as_str(), city.value.population) == ("Bergen", 291_000),
+        "wrong value"
+    );
+    Ok(())
+}
+
+fn expect(turn: &TurnSummary, word: &str) -> Result<()> {
+    let (Some(input), Some(output)) = (turn.usage.input_tokens, turn.usage.output_tokens) else {
+        anyhow::bail!("the server reported no usage");
+    };
+    println!("[{input} tokens in, {output} out]");
+    let said = turn.text.to_lowercase().replace("gray", "grey");
+    ensure!(said.contains(&word.to_lowercase()), "the answer lacks {word:?}");
+    Ok(())
+}
