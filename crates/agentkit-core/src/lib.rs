@@ -51,6 +51,7 @@ mod text;
 mod tool;
 mod turn;
 mod usage;
+mod wrap;
 
 pub use async_trait::async_trait;
 pub use serde_json::{Value, json};
@@ -81,4 +82,5 @@ pub use self::{
     telemetry::Telemetry,
     tool::{FunctionTool, Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, agent_tool},
     usage::{ModelCall, Usage},
+    wrap::{Budget, Fallback, Limiter, Price},
 };

@@ -38,7 +38,6 @@ impl Size {
         size
     }
 
-    #[allow(dead_code)]
     pub(crate) fn of_request(request: &Request) -> Self {
         let mut size = Self::of_preamble(request);
         request.messages.iter().for_each(|message| size.add_message(message));

@@ -3,3 +3,10 @@
 mod conformance;
 
 pub use self::conformance::check_store;
+mod recording;
+mod scripted;
+
+pub use self::{
+    recording::{RecordingProvider, ReplayProvider},
+    scripted::{ScriptedProvider, ScriptedReply},
+};

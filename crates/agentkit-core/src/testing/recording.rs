@@ -1,0 +1,314 @@
+//! Records a real provider's calls to a file, and replays them.
+
+use std::{
+    fmt,
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    Error, ErrorKind, Provider, QueryOptions, Result, Usage, clock,
+    provider::{ProviderEvent, ProviderInfo, ProviderStream, Reply, Request},
+    sync::lock,
+    text,
+};
+
+const FORMAT: &str = "agentkit-recording";
+const VERSION: u32 = 1;
+
+/// The first line of the file.
+#[derive(Serialize, Deserialize)]
+struct Head {
+    format: String,
+    version: u32,
+    provider: String,
+    default_model: Option<String>,
+}
+
+/// Each further line.
+#[derive(Serialize, Deserialize)]
+struct Exchange {
+    request: Value,
+    context_window: Option<u64>,
+    max_output_tokens: Option<u32>,
+    events: Vec<Recorded>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Recorded {
+    Text(String),
+    Thinking(String),
+    ToolInput { id: String, name: String, text: String },
+    Usage(Usage),
+    Retry { error: Failure, delay_ms: u64 },
+    Done(Box<Reply>),
+    Error(Failure),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Failure {
+    kind: ErrorKind,
+    message: String,
+    status: Option<u16>,
+    retry_after_ms: Option<u64>,
+    retryable: bool,
+    usage: Option<Usage>,
+}
+
+impl Failure {
+    fn new(error: &Error) -> Self {
+        Self {
+            kind: error.kind(),
+            message: error.message().to_owned(),
+            status: error.status(),
+            retry_after_ms: error.retry_after().map(clock::millis),
+            retryable: error.is_retryable(),
+            usage: error.usage(),
+        }
+    }
+
+    fn into_error(self) -> Error {
+        let error = Error::new(self.kind, self.message).with_retryable(self.retryable);
+        let error = self.status.into_iter().fold(error, Error::with_status);
+        let error = self.usage.into_iter().fold(error, Error::with_usage);
+        self.retry_after_ms
+            .map(Duration::from_millis)
+            .into_iter()
+            .fold(error, Error::with_retry_after)
+    }
+}
+
+impl Recorded {
+    fn new(event: &Result<ProviderEvent>) -> Self {
+        match event.clone() {
+            Ok(ProviderEvent::TextDelta(text)) => Self::Text(text),
+            Ok(ProviderEvent::ThinkingDelta(text)) => Self::Thinking(text),
+            Ok(ProviderEvent::ToolInputDelta(delta)) => {
+                Self::ToolInput { id: delta.id, name: delta.name, text: delta.text }
+            }
+            Ok(ProviderEvent::Usage(usage)) => Self::Usage(*usage),
+            Ok(ProviderEvent::Retry(retry)) => Self::Retry {
+                error: Failure::new(&retry.error),
+                delay_ms: clock::millis(retry.delay),
+            },
+            Ok(ProviderEvent::Done(reply)) => Self::Done(reply),
+            Err(error) => Self::Error(Failure::new(&error)),
+        }
+    }
+
+    fn into_event(self) -> Result<ProviderEvent> {
+        Ok(match self {
+            Self::Text(text) => ProviderEvent::TextDelta(text),
+            Self::Thinking(text) => ProviderEvent::ThinkingDelta(text),
+            Self::ToolInput { id, name, text } => ProviderEvent::tool_input_delta(id, name, text),
+            Self::Usage(usage) => ProviderEvent::usage(usage),
+            Self::Retry { error, delay_ms } => {
+                ProviderEvent::retry(error.into_error(), Duration::from_millis(delay_ms))
+            }
+            Self::Done(reply) => ProviderEvent::Done(reply),
+            Self::Error(failure) => return Err(failure.into_error()),
+        })
+    }
+}
+
+/// What identifies a request: all that the model would see, and none of what varies between runs.
+fn identity(request: &Request) -> Value {
+    let tools = request.tools.iter().map(|tool| {
+        json!({"name": tool.name, "description": tool.description, "schema": tool.input_schema, "strict": tool.strict})
+    });
+    let options = QueryOptions {
+        model: None,
+        tags: Default::default(),
+        vendor: Default::default(),
+        ..QueryOptions::clone(&request.options)
+    };
+    json!({
+        "model": request.model,
+        "instructions": request.instructions,
+        "tools": Value::from_iter(tools),
+        "options": options,
+        "output": request.output,
+        "messages": request.messages,
+    })
+}
+
+fn file_error(path: &Path, fault: impl fmt::Display) -> Error {
+    Error::config(format!("the recording `{}` cannot be used: {fault}", path.display()))
+}
+
+/// Passes calls to a provider, and writes each that ends to a JSON Lines file for
+/// [`ReplayProvider`]. The file has the conversation, but no key, header or vendor option.
+#[derive(Clone)]
+pub struct RecordingProvider {
+    inner: Arc<dyn Provider>,
+    file: Arc<(PathBuf, Mutex<File>)>,
+}
+
+impl RecordingProvider {
+    /// Records `provider` to a new file at `path`, in place of any that is there.
+    ///
+    /// # Errors
+    /// `Config` if the file cannot be written. A later failure to write fails that call.
+    pub fn create(provider: impl Provider, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let file = File::create(path).map_err(|fault| file_error(path, fault))?;
+        let info = provider.describe(None);
+        let recorder =
+            Self { inner: Arc::new(provider), file: Arc::new((path.into(), Mutex::new(file))) };
+        let (provider, default_model) = (info.name, info.model);
+        recorder.append(&Head {
+            format: FORMAT.into(),
+            version: VERSION,
+            provider,
+            default_model,
+        })?;
+        Ok(recorder)
+    }
+
+    /// It blocks, which a test can afford, so that a call is on disk before it is seen to end.
+    fn append(&self, line: &impl Serialize) -> Result<()> {
+        let (path, file) = &*self.file;
+        let line = serde_json::to_string(line).map_err(|fault| file_error(path, fault))? + "\n";
+        lock(file).write_all(line.as_bytes()).map_err(|fault| file_error(path, fault))
+    }
+}
+
+impl Provider for RecordingProvider {
+    fn describe(&self, model: Option<&str>) -> ProviderInfo {
+        self.inner.describe(model)
+    }
+
+    fn generate(&self, request: Request) -> ProviderStream {
+        let ProviderInfo { context_window, max_output_tokens, .. } =
+            self.describe(Some(&request.model));
+        let mut exchange = Exchange {
+            request: identity(&request),
+            context_window,
+            max_output_tokens,
+            events: Vec::new(),
+        };
+        let recorder = self.clone();
+        let events = self.inner.generate(request).map(move |event| {
+            exchange.events.push(Recorded::new(&event));
+            if matches!(event, Err(_) | Ok(ProviderEvent::Done(_))) {
+                recorder.append(&exchange)?;
+            }
+            event
+        });
+        events.boxed()
+    }
+}
+
+impl fmt::Debug for RecordingProvider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RecordingProvider").field(&self.file.0).finish()
+    }
+}
+
+/// Answers from a file that [`RecordingProvider`] wrote, at once and with no network.
+///
+/// A request gets the first unused recording of the same request, so concurrent calls replay in
+/// any order. One that was not recorded fails with `Config`, naming where it differs.
+#[derive(Clone)]
+pub struct ReplayProvider(Arc<Tape>);
+
+struct Tape {
+    path: PathBuf,
+    head: Head,
+    exchanges: Vec<Exchange>,
+    used: Mutex<Vec<bool>>,
+}
+
+impl ReplayProvider {
+    /// Reads a recording.
+    ///
+    /// # Errors
+    /// `Config` if it cannot be read, naming the line that is damaged.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let text = fs::read_to_string(path).map_err(|fault| file_error(path, fault))?;
+        let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
+        let mut lines = lines.filter(|(line, _)| !line.trim().is_empty());
+        let head = lines.next().and_then(|(line, _)| serde_json::from_str::<Head>(line).ok());
+        let head = head.filter(|head| head.format == FORMAT && head.version == VERSION);
+        let head =
+            head.ok_or_else(|| file_error(path, "it is not a version 1 agentkit recording"))?;
+        let exchanges = lines.map(|(line, number): (&str, usize)| {
+            serde_json::from_str(line)
+                .map_err(|fault| file_error(path, format!("line {number}: {fault}")))
+        });
+        let exchanges: Vec<Exchange> = exchanges.collect::<Result<_>>()?;
+        let used = Mutex::new(vec![false; exchanges.len()]);
+        Ok(Self(Arc::new(Tape { path: path.into(), head, exchanges, used })))
+    }
+}
+
+impl Tape {
+    fn take(&self, request: &Value) -> Result<Vec<Recorded>> {
+        let mut used = lock(&self.used);
+        let mut unused =
+            self.exchanges.iter().zip(used.iter_mut()).filter(|(_, used)| !**used).peekable();
+        let next = unused.peek().map(|(exchange, _)| &exchange.request);
+        if let Some((exchange, used)) = unused.find(|(exchange, _)| exchange.request == *request) {
+            *used = true;
+            return Ok(exchange.events.clone());
+        }
+        let why =
+            next.map_or("it has no call left".into(), |next| difference("request", next, request));
+        Err(file_error(&self.path, format!("{why}; record it again if the change is meant")))
+    }
+}
+
+fn difference(path: &str, recorded: &Value, asked: &Value) -> String {
+    let inner = match (recorded, asked) {
+        (Value::Object(ours), Value::Object(theirs)) => (ours.keys().chain(theirs.keys()))
+            .find(|key| recorded[key] != asked[key])
+            .map(|key| difference(&format!("{path}.{key}"), &recorded[key], &asked[key])),
+        (Value::Array(ours), Value::Array(theirs)) => (0..ours.len().max(theirs.len()))
+            .find(|at| recorded[at] != asked[at])
+            .map(|at| difference(&format!("{path}[{at}]"), &recorded[at], &asked[at])),
+        _ => None,
+    };
+    let shown = |value: &Value| text::head(&value.to_string(), 200).into_owned();
+    inner.unwrap_or_else(|| {
+        format!("{path} is {}, but was recorded as {}", shown(asked), shown(recorded))
+    })
+}
+
+impl Provider for ReplayProvider {
+    fn describe(&self, model: Option<&str>) -> ProviderInfo {
+        let Tape { head, exchanges, .. } = &*self.0;
+        let model = model.or(head.default_model.as_deref());
+        let sample = exchanges.iter().find(|exchange| exchange.request["model"].as_str() == model);
+        ProviderInfo {
+            context_window: sample.and_then(|exchange| exchange.context_window),
+            max_output_tokens: sample.and_then(|exchange| exchange.max_output_tokens),
+            ..ProviderInfo::new(&head.provider, model)
+        }
+    }
+
+    fn generate(&self, request: Request) -> ProviderStream {
+        let tape = self.0.clone();
+        let events = async move {
+            stream::iter(match tape.take(&identity(&request)) {
+                Ok(events) => events.into_iter().map(Recorded::into_event).collect(),
+                Err(error) => vec![Err(error)],
+            })
+        };
+        stream::once(events).flatten().boxed()
+    }
+}
+
+impl fmt::Debug for ReplayProvider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ReplayProvider").field(&self.0.path).finish()
+    }
+}

@@ -1,0 +1,286 @@
+//! A spending cap that holds under concurrency.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::sync::Notify;
+
+use super::gate::{Attempt, Gate, Gated};
+use crate::{
+    Error, ErrorKind, Provider, Result, Usage,
+    context::Size,
+    provider::{ProviderInfo, Request},
+    sync::lock,
+};
+
+/// Money is counted in whole billionths, so that sums are exact.
+const UNITS_PER_MONEY: f64 = 1e9;
+/// What a server adds to any prompt, such as a chat template's default system text.
+const HIDDEN_TOKENS: u64 = 128;
+/// What a vendor adds to explain tools or an output format.
+const HIDDEN_TOOL_TOKENS: u64 = 1024;
+const DEFAULT_IMAGE_TOKENS: u64 = 8192;
+/// The longest wait for other calls' reservations: a model call's own default limit.
+const MAX_WAIT: Duration = Duration::from_secs(3600);
+
+/// What a model's tokens cost, per million, in any currency.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Price {
+    input: f64,
+    output: f64,
+    cache_read: f64,
+    cache_write: f64,
+}
+
+impl Price {
+    /// Prices of input and output. Cache reads and writes cost as much as input, until set.
+    pub fn per_million(input: f64, output: f64) -> Self {
+        Self { input, output, cache_read: input, cache_write: input }
+    }
+
+    /// The price of input that is read from the prompt cache.
+    #[must_use]
+    pub fn cache_read(self, per_million: f64) -> Self {
+        Self { cache_read: per_million, ..self }
+    }
+
+    /// The price of input that is written to the prompt cache. Set it where that costs extra.
+    #[must_use]
+    pub fn cache_write(self, per_million: f64) -> Self {
+        Self { cache_write: per_million, ..self }
+    }
+
+    fn all(self) -> [f64; 4] {
+        [self.input, self.output, self.cache_read, self.cache_write]
+    }
+
+    fn scaled(self, by: f64) -> Self {
+        let [input, output, cache_read, cache_write] = self.all().map(|price| price * by);
+        Self { input, output, cache_read, cache_write }
+    }
+
+    fn worst_input(self, tokens: u64) -> u64 {
+        cost(tokens, self.input.max(self.cache_read).max(self.cache_write))
+    }
+
+    fn reported_input(self, usage: Usage) -> Option<u64> {
+        let read = usage.cache_read_input_tokens.unwrap_or(0);
+        let written = usage.cache_creation_input_tokens.unwrap_or(0);
+        let plain = usage.input_tokens?.saturating_sub(read).saturating_sub(written);
+        let parts =
+            [cost(plain, self.input), cost(read, self.cache_read), cost(written, self.cache_write)];
+        Some(parts.into_iter().fold(0, u64::saturating_add))
+    }
+
+    /// Some servers count reasoning only in the total.
+    fn reported_output(self, usage: Usage) -> Option<u64> {
+        let rest = usage.total_tokens.zip(usage.input_tokens).map(|(all, i)| all.saturating_sub(i));
+        Some(cost(usage.output_tokens?.max(rest.unwrap_or(0)), self.output))
+    }
+}
+
+/// Rounds up, and saturates.
+fn cost(tokens: u64, units_per_token: f64) -> u64 {
+    (tokens as f64 * units_per_token).ceil() as u64
+}
+
+/// A cap in tokens or money, shared by all providers that it [wraps](Self::wrap) and all clones.
+///
+/// Before each attempt of a call it reserves the worst case: a token for every byte of the request,
+/// and the whole `max_tokens`. Afterwards it charges what was reported. What was not reported, as
+/// after a broken or cancelled call, stays charged at its reservation. A call whose worst case
+/// fits only once others have settled waits for them, for up to an hour; one that cannot fit fails
+/// with `BudgetExceeded`.
+///
+/// The cap holds as long as the server obeys `max_tokens`, bills no HTTP error, and adds no input
+/// of its own beyond a short preamble. Server tools such as web search do add input, and fees.
+#[derive(Clone)]
+pub struct Budget {
+    cap: u64,
+    /// In units per token, by model. `None` counts tokens.
+    prices: Option<Arc<BTreeMap<String, Price>>>,
+    image_tokens: u64,
+    account: Arc<Account>,
+}
+
+#[derive(Default)]
+struct Account {
+    balance: Mutex<Balance>,
+    on_settle: Notify,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Balance {
+    spent: u64,
+    reserved: u64,
+}
+
+impl Budget {
+    /// A cap on input plus output tokens.
+    pub fn tokens(cap: u64) -> Self {
+        Self { cap, prices: None, image_tokens: DEFAULT_IMAGE_TOKENS, account: Arc::default() }
+    }
+
+    /// A cap in the currency of `prices`, which are keyed by model. A call to a model that has no
+    /// price fails with `Config`.
+    ///
+    /// # Errors
+    /// `Config` if the cap or a price is negative or not a finite number.
+    pub fn money(
+        cap: f64,
+        prices: impl IntoIterator<Item = (impl Into<String>, Price)>,
+    ) -> Result<Self> {
+        let prices: BTreeMap<String, Price> = prices
+            .into_iter()
+            .map(|(model, price)| (model.into(), price.scaled(UNITS_PER_MONEY / 1e6)))
+            .collect();
+        let mut amounts = prices.values().flat_map(|price| price.all()).chain([cap]);
+        if !amounts.all(|amount| amount.is_finite() && amount >= 0.0) {
+            return Err(Error::config("a budget's cap and prices must be finite and 0 or more"));
+        }
+        Ok(Self { prices: Some(Arc::new(prices)), ..Self::tokens((cap * UNITS_PER_MONEY) as u64) })
+    }
+
+    /// The most tokens that one image is taken to cost. By default 8,192.
+    #[must_use]
+    pub fn image_tokens(self, tokens: u64) -> Self {
+        Self { image_tokens: tokens, ..self }
+    }
+
+    /// A provider whose calls this budget pays for. Give it to sub-agents too.
+    ///
+    /// Its calls fail with `Config` if their worst case has no bound: when neither `max_tokens`
+    /// nor the provider limits the reply, or a PDF goes to a model whose window is not known.
+    pub fn wrap<P: Provider>(&self, provider: P) -> impl Provider + Clone + use<P> {
+        Gated { gate: self.clone(), inner: Arc::new(provider) }
+    }
+
+    /// What has been charged, in tokens or money.
+    pub fn spent(&self) -> f64 {
+        self.shown(lock(&self.account.balance).spent)
+    }
+
+    /// The cap, less what has been charged and what calls in flight have reserved.
+    pub fn remaining(&self) -> f64 {
+        let Balance { spent, reserved } = *lock(&self.account.balance);
+        self.shown(self.cap.saturating_sub(spent).saturating_sub(reserved))
+    }
+
+    fn shown(&self, units: u64) -> f64 {
+        units as f64 / if self.prices.is_some() { UNITS_PER_MONEY } else { 1.0 }
+    }
+
+    fn price(&self, model: &str) -> Result<Price> {
+        let Some(prices) = &self.prices else { return Ok(Price::per_million(1.0, 1.0)) };
+        let missing = || Error::config(format!("the budget has no price for `{model}`; add one"));
+        prices.get(model).copied().ok_or_else(missing)
+    }
+
+    fn worst_input_tokens(&self, request: &Request, to: &ProviderInfo) -> Result<u64> {
+        let size = Size::of_request(request);
+        if size.documents > 0 {
+            return to.context_window.ok_or_else(|| {
+                Error::config("a budget bounds a PDF by the model's window; set `context_window`")
+            });
+        }
+        let explained = !request.tools.is_empty() || request.output.is_some();
+        let hidden = HIDDEN_TOKENS + if explained { HIDDEN_TOOL_TOKENS } else { 0 };
+        let tokens =
+            size.images.saturating_mul(self.image_tokens).saturating_add(size.text_bytes + hidden);
+        Ok(tokens.min(to.context_window.unwrap_or(u64::MAX)))
+    }
+
+    /// `Ok(false)` if it would fit but for other calls' reservations.
+    fn try_reserve(&self, worst: u64) -> Result<bool> {
+        let mut balance = lock(&self.account.balance);
+        let unspent = self.cap.saturating_sub(balance.spent);
+        if worst > unspent {
+            let [worst, unspent, cap] = [worst, unspent, self.cap].map(|units| self.shown(units));
+            let message = format!(
+                "the call could cost {worst}, and {unspent} of the budget's {cap} is left; raise \
+                 the cap or lower `max_tokens`"
+            );
+            return Err(Error::new(ErrorKind::BudgetExceeded, message));
+        }
+        let fits = worst <= unspent.saturating_sub(balance.reserved);
+        balance.reserved += if fits { worst } else { 0 };
+        Ok(fits)
+    }
+}
+
+/// Dropping it turns what was reserved into a charge of `input` plus `output`.
+pub(super) struct Reservation {
+    account: Arc<Account>,
+    price: Price,
+    reserved: u64,
+    input: u64,
+    output: u64,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let mut balance = lock(&self.account.balance);
+        balance.reserved -= self.reserved;
+        balance.spent = balance.spent.saturating_add(self.input).saturating_add(self.output);
+        drop(balance);
+        self.account.on_settle.notify_waiters();
+    }
+}
+
+impl Gate for Budget {
+    type Pass = Reservation;
+
+    async fn admit(&self, request: &Request, to: &ProviderInfo) -> Result<Reservation> {
+        let model = to.model.as_deref().unwrap_or(&request.model);
+        let price = self.price(model)?;
+        let reply_tokens =
+            request.options.max_tokens.or(to.max_output_tokens).ok_or_else(|| {
+                Error::config(format!(
+                    "a budget needs a bound on the reply of `{model}`; set `max_tokens`"
+                ))
+            })?;
+        let input = price.worst_input(self.worst_input_tokens(request, to)?);
+        let output = cost(reply_tokens.into(), price.output);
+        let reserved = input.saturating_add(output);
+        let wait = async {
+            loop {
+                let settled = self.account.on_settle.notified();
+                if self.try_reserve(reserved)? {
+                    let account = self.account.clone();
+                    return Ok(Reservation { account, price, reserved, input, output });
+                }
+                settled.await;
+            }
+        };
+        tokio::time::timeout(MAX_WAIT, wait).await.unwrap_or_else(|_| {
+            let message = "other calls have kept the rest of the budget reserved for an hour";
+            Err(Error::new(ErrorKind::BudgetExceeded, message))
+        })
+    }
+
+    fn settle(&self, mut pass: Reservation, attempt: &Attempt<'_>) {
+        if attempt.was_turned_away() {
+            (pass.input, pass.output) = (0, 0);
+            return;
+        }
+        // No prompt is free: a count of 0 is a server's placeholder.
+        if attempt.usage.input_tokens == Some(0) {
+            return;
+        }
+        pass.input = pass.price.reported_input(attempt.usage).unwrap_or(pass.input);
+        let output = pass.price.reported_output(attempt.usage);
+        // The model may have written more than a broken stream got to report.
+        let floor = if attempt.error.is_some() { pass.output } else { 0 };
+        pass.output = output.unwrap_or(pass.output).max(floor);
+    }
+}
+
+impl fmt::Debug for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Budget({} of {} spent)", self.spent(), self.shown(self.cap))
+    }
+}

@@ -1,0 +1,124 @@
+//! Another provider or model when one fails.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream};
+
+use crate::{
+    Error, ErrorKind, Provider, Result,
+    provider::{ProviderEvent, ProviderInfo, ProviderStream, Request, Retry},
+};
+
+/// A provider that moves on to the next when one fails, after that one's own retries.
+///
+/// Each model call starts again with the first. The reader sees a `retry` event, the ledger names
+/// the provider that answered, and reasoning returns only to the one that wrote it. The options go
+/// to all unchanged, and context is sized for the first.
+#[derive(Clone)]
+pub struct Fallback {
+    first: Arc<dyn Provider>,
+    others: Vec<(Arc<dyn Provider>, String)>,
+    kinds: Vec<ErrorKind>,
+    after_content: bool,
+}
+
+impl Fallback {
+    /// Starts with `provider`, and the model that the turn asks for.
+    pub fn new(provider: impl Provider) -> Self {
+        use ErrorKind::{Overloaded, Quota, RateLimited, Timeout, Transport};
+        Self {
+            first: Arc::new(provider),
+            others: Vec::new(),
+            kinds: vec![RateLimited, Overloaded, Quota, Timeout, Transport],
+            after_content: false,
+        }
+    }
+
+    /// Adds a provider and model to try next.
+    #[must_use]
+    pub fn or(mut self, provider: impl Provider, model: impl Into<String>) -> Self {
+        self.others.push((Arc::new(provider), model.into()));
+        self
+    }
+
+    /// The kinds of error that move on. By default `RateLimited`, `Overloaded`, `Quota`, `Timeout`
+    /// and `Transport`.
+    #[must_use]
+    pub fn on(self, kinds: impl IntoIterator<Item = ErrorKind>) -> Self {
+        Self { kinds: kinds.into_iter().collect(), ..self }
+    }
+
+    /// Also moves on after content has reached the reader, who must then obey the `retry` event's
+    /// `discard_partial`. Off by default.
+    #[must_use]
+    pub fn retry_partial_replies(self, retry: bool) -> Self {
+        Self { after_content: retry, ..self }
+    }
+}
+
+impl Provider for Fallback {
+    fn describe(&self, model: Option<&str>) -> ProviderInfo {
+        self.first.describe(model)
+    }
+
+    fn generate(&self, request: Request) -> ProviderStream {
+        let call = Call {
+            events: self.first.generate(request.clone()),
+            chain: self.clone(),
+            tried: 0,
+            has_content: false,
+            request,
+        };
+        let events = stream::unfold(Box::new(call), |mut call| async {
+            let event = call.events.next().await?;
+            Some((call.pass_on(event), call))
+        });
+        events.boxed()
+    }
+}
+
+struct Call {
+    chain: Fallback,
+    request: Request,
+    events: ProviderStream,
+    /// How many of the others.
+    tried: usize,
+    has_content: bool,
+}
+
+impl Call {
+    fn pass_on(&mut self, event: Result<ProviderEvent>) -> Result<ProviderEvent> {
+        match &event {
+            Ok(ProviderEvent::Retry(_)) => self.has_content = false,
+            Ok(event) => self.has_content |= event.delta_len().is_some(),
+            Err(_) => {}
+        }
+        event.or_else(|error| self.move_on(error))
+    }
+
+    fn move_on(&mut self, error: Error) -> Result<ProviderEvent> {
+        let allowed = self.chain.after_content || !self.has_content;
+        let next = self.chain.others.get(self.tried).cloned();
+        let Some((provider, model)) =
+            next.filter(|_| allowed && self.chain.kinds.contains(&error.kind()))
+        else {
+            return Err(error);
+        };
+        let next = Some(provider.describe(Some(&model)));
+        let mut request = self.request.clone();
+        request.model = model;
+        self.events = stream::once(async move { provider.generate(request) }).flatten().boxed();
+        (self.tried, self.has_content) = (self.tried + 1, false);
+        Ok(ProviderEvent::Retry(Box::new(Retry { error, delay: Duration::ZERO, next })))
+    }
+}
+
+impl fmt::Debug for Fallback {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let models: Vec<&String> = self.others.iter().map(|(_, model)| model).collect();
+        f.debug_struct("Fallback")
+            .field("then", &models)
+            .field("on", &self.kinds)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,209 @@
+//! Shared limits on concurrency, requests and tokens.
+
+use std::{
+    collections::VecDeque,
+    fmt,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    time::Instant,
+};
+
+use super::gate::{Attempt, Gate, Gated};
+use crate::{
+    Error, ErrorKind, Provider, Result,
+    context::Size,
+    provider::{ProviderInfo, Request},
+    sync::lock,
+};
+
+const MINUTE: Duration = Duration::from_secs(60);
+/// The pause after a 429 that names no delay.
+const DEFAULT_PAUSE: Duration = Duration::from_secs(1);
+/// One answer must not stop every run for hours.
+const LONGEST_PAUSE: Duration = Duration::from_secs(120);
+/// Counted for a reply until its usage is known, if `max_tokens` is not set.
+const DEFAULT_REPLY_TOKENS: u32 = 1024;
+
+/// Limits shared by all providers that it [wraps](Self::wrap) and all clones. Set them first.
+///
+/// Each attempt, a retry too, waits its turn in order of arrival. When one gets a 429, all wait
+/// for its `Retry-After`: a second if it has none, and at most 2 minutes.
+#[derive(Clone)]
+pub struct Limiter {
+    slots: Option<(usize, Arc<Semaphore>)>,
+    requests_per_minute: Option<usize>,
+    tokens_per_minute: Option<u64>,
+    max_wait: Duration,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    queue: tokio::sync::Mutex<()>,
+    window: Mutex<Window>,
+    on_settle: Notify,
+}
+
+/// The attempts of the last minute.
+#[derive(Default)]
+struct Window {
+    attempts: VecDeque<(Instant, u64)>,
+    /// How many have left the window, which makes a position a lasting id.
+    expired: usize,
+    tokens: u64,
+    paused_until: Option<Instant>,
+}
+
+impl Default for Limiter {
+    fn default() -> Self {
+        Self {
+            slots: None,
+            requests_per_minute: None,
+            tokens_per_minute: None,
+            max_wait: Duration::from_secs(3600),
+            shared: Arc::default(),
+        }
+    }
+}
+
+impl Limiter {
+    /// A limiter that only pauses after a 429.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most calls in flight. One that waits for its tools holds no place.
+    #[must_use]
+    pub fn concurrency(self, calls: usize) -> Self {
+        let slots = Semaphore::new(calls.min(Semaphore::MAX_PERMITS));
+        Self { slots: Some((calls, Arc::new(slots))), ..self }
+    }
+
+    /// The most requests that start in any 60 seconds.
+    #[must_use]
+    pub fn requests_per_minute(self, requests: usize) -> Self {
+        Self { requests_per_minute: Some(requests), ..self }
+    }
+
+    /// The most tokens of the requests that start in any 60 seconds. A request counts as its
+    /// estimated input plus `max_tokens` until its usage is reported. One that is over the limit
+    /// by itself goes alone.
+    #[must_use]
+    pub fn tokens_per_minute(self, tokens: u64) -> Self {
+        Self { tokens_per_minute: Some(tokens), ..self }
+    }
+
+    /// The longest that an attempt waits, before it fails with `RateLimited`. By default 1 hour.
+    #[must_use]
+    pub fn max_wait(self, limit: Duration) -> Self {
+        Self { max_wait: limit, ..self }
+    }
+
+    /// A provider whose calls obey these limits. They fail with `Config` if a limit is 0.
+    pub fn wrap<P: Provider>(&self, provider: P) -> impl Provider + Clone + use<P> {
+        Gated { gate: self.clone(), inner: Arc::new(provider) }
+    }
+
+    /// Enters the window and gives the attempt's id there, or tells when to look again.
+    fn try_enter(&self, tokens: u64) -> Result<Option<usize>, Instant> {
+        let (mut window, now) = (lock(&self.shared.window), Instant::now());
+        if let Some(until) = window.paused_until.filter(|until| *until > now) {
+            return Err(until);
+        }
+        if self.requests_per_minute.is_none() && self.tokens_per_minute.is_none() {
+            return Ok(None);
+        }
+        while let Some((_, tokens)) = window.attempts.pop_front_if(|(at, _)| *at + MINUTE <= now) {
+            window.tokens = window.tokens.saturating_sub(tokens);
+            window.expired += 1;
+        }
+        let after = window.tokens.saturating_add(tokens);
+        let full = self.requests_per_minute.is_some_and(|most| window.attempts.len() >= most)
+            || self.tokens_per_minute.is_some_and(|most| after > most && window.tokens > 0);
+        if let Some((oldest, _)) = window.attempts.front().filter(|_| full) {
+            return Err(*oldest + MINUTE);
+        }
+        window.tokens = after;
+        window.attempts.push_back((now, tokens));
+        Ok(Some(window.expired + window.attempts.len() - 1))
+    }
+
+    async fn wait_for_turn(&self, tokens: u64) -> Ticket {
+        let slot = match &self.slots {
+            Some((_, slots)) => slots.clone().acquire_owned().await.ok(),
+            None => None,
+        };
+        let _first_in_line = self.shared.queue.lock().await;
+        loop {
+            let settled = self.shared.on_settle.notified();
+            match self.try_enter(tokens) {
+                Ok(id) => return Ticket { id, _slot: slot },
+                Err(again) => _ = tokio::time::timeout_at(again, settled).await,
+            }
+        }
+    }
+}
+
+pub(super) struct Ticket {
+    id: Option<usize>,
+    _slot: Option<OwnedSemaphorePermit>,
+}
+
+impl Gate for Limiter {
+    type Pass = Ticket;
+
+    async fn admit(&self, request: &Request, _: &ProviderInfo) -> Result<Ticket> {
+        let slots = self.slots.as_ref().map(|(calls, _)| *calls);
+        if slots == Some(0)
+            || self.requests_per_minute == Some(0)
+            || self.tokens_per_minute == Some(0)
+        {
+            return Err(Error::config("a limiter's limit is 0, so nothing can run; use 1 or more"));
+        }
+        let tokens = self.tokens_per_minute.map_or(0, |_| {
+            let reply = request.options.max_tokens.unwrap_or(DEFAULT_REPLY_TOKENS);
+            Size::of_request(request).estimated_tokens() + u64::from(reply)
+        });
+        tokio::time::timeout(self.max_wait, self.wait_for_turn(tokens)).await.map_err(|_| {
+            let message =
+                format!("the call waited {:?} for the limiter; raise its limits", self.max_wait);
+            Error::new(ErrorKind::RateLimited, message)
+        })
+    }
+
+    fn settle(&self, ticket: Ticket, attempt: &Attempt<'_>) {
+        let window = &mut *lock(&self.shared.window);
+        if let Some(error) = attempt.error.filter(|error| error.kind() == ErrorKind::RateLimited) {
+            let pause = error.retry_after().unwrap_or(DEFAULT_PAUSE).min(LONGEST_PAUSE);
+            window.paused_until = window.paused_until.max(Some(Instant::now() + pause));
+        }
+        let mut usage = attempt.usage;
+        usage.normalize();
+        let used = match attempt.error {
+            None => usage.total_tokens,
+            Some(_) => attempt.was_turned_away().then_some(0),
+        };
+        let position = ticket.id.and_then(|id| id.checked_sub(window.expired));
+        if let Some(((_, counted), used)) =
+            position.and_then(|at| window.attempts.get_mut(at)).zip(used)
+        {
+            window.tokens = window.tokens.saturating_sub(*counted).saturating_add(used);
+            *counted = used;
+        }
+        self.shared.on_settle.notify_waiters();
+    }
+}
+
+impl fmt::Debug for Limiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Limiter")
+            .field("concurrency", &self.slots.as_ref().map(|(calls, _)| calls))
+            .field("requests_per_minute", &self.requests_per_minute)
+            .field("tokens_per_minute", &self.tokens_per_minute)
+            .finish_non_exhaustive()
+    }
+}
