@@ -1,0 +1,221 @@
+use crate::support::*;
+
+fn tokens(history: &History) -> u64 {
+    history.iter().map(|message| ContextLimits::default().estimate(message)).sum()
+}
+
+/// Every state of a random conversation at which a request would be sent.
+fn conversation(seed: u64) -> Vec<History> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let (mut history, mut requests) = (History::new(), Vec::new());
+    for turn in 0..6 {
+        history.push(Message::user(format!("task {turn}")));
+        requests.push(history.clone());
+        for step in 0..rng.usize(..30) {
+            let calls: Vec<_> = (0..rng.usize(1..3))
+                .map(|n| ToolUse::new(format!("{turn}.{step}.{n}"), "t", "{}"))
+                .collect();
+            history.push(Message::new(Role::Assistant, calls.iter().cloned().map(Block::tool_use)));
+            let answer = |call| {
+                Block::tool_result(ToolResult::new(
+                    call,
+                    [Block::text("é".repeat(rng.usize(..100)))],
+                ))
+            };
+            history.push(Message::new(Role::User, calls.iter().map(answer)));
+            requests.push(history.clone());
+        }
+        history.push(Message::assistant("done"));
+    }
+    requests
+}
+
+#[track_caller]
+fn assert_sendable(whole: &History, sent: &History) {
+    assert!(is_prompt(sent.get(0).unwrap()));
+    let newest_prompt = whole.iter().rfind(|message| is_prompt(message)).unwrap();
+    assert!(sent.iter().any(|message| message == newest_prompt) && sent.last() == whole.last());
+    for (before, after) in sent.iter().zip(sent.iter().skip(1)) {
+        assert!(
+            before
+                .tool_uses()
+                .map(|call| &call.id)
+                .eq(after.tool_results().map(|result| &result.tool_use_id))
+        );
+    }
+}
+
+#[test]
+fn a_sliding_window_of_any_size_is_sendable() {
+    for (whole, size) in
+        conversation(1).iter().flat_map(|whole| (0..12).map(move |size| (whole, size)))
+    {
+        let sent = SlidingWindowTruncator::new(size).truncate(whole, &ContextLimits::default());
+        assert_sendable(whole, &sent);
+        assert!(sent.len() <= size.max(3) && (whole.len() > size || sent == *whole));
+    }
+}
+
+#[test]
+fn the_token_truncator_fits_keeps_the_task_and_cuts_rarely() {
+    for seed in 0..5 {
+        let (truncator, requests) = (TokenTruncator::new().max_tokens(3000), conversation(seed));
+        let (mut earlier, mut cuts) = (History::new(), 0);
+        for whole in &requests {
+            let sent = truncator.truncate(whole, &ContextLimits::default());
+            assert_sendable(whole, &sent);
+            assert!(tokens(&sent) <= 3000 && sent.get(0) == whole.get(0));
+            cuts += usize::from(!sent.iter().take(earlier.len()).eq(earlier.iter()));
+            assert_eq!(TokenTruncator::new().truncate(whole, &ContextLimits::default()), *whole);
+            earlier = sent;
+        }
+        assert!(cuts > 0 && cuts * 10 <= requests.len(), "{cuts} of {}", requests.len());
+    }
+}
+
+fn is_summary(request: &Request) -> bool {
+    last(request).text().contains("<conversation>")
+}
+
+/// Calls `big` this many times, on a server that overflows above 2,000 tokens.
+fn small_model(steps: usize) -> (ScriptedProvider, FunctionTool) {
+    let made = Counter::default();
+    let provider = ScriptedProvider::from_fn(move |request| {
+        let reply = match () {
+            () if tokens(&request.messages) > 2000 => {
+                return Say::error(Error::new(ErrorKind::ContextOverflow, "too long"));
+            }
+            () if is_summary(request) => Say::text("What happened."),
+            () if made.add() <= steps => call("big"),
+            () => Say::text("done"),
+        };
+        reply.usage(Usage::new(1, 1))
+    });
+    (provider, tool("big", |_, _| async { Ok("x".repeat(600)) }))
+}
+
+#[tokio::test]
+async fn compaction_between_steps_is_paid_for_and_survives_resume_and_fork() {
+    let (provider, big) = small_model(40);
+    let provider = provider.context_window(2600);
+    let agent =
+        builder(&provider).tool(big).compaction(Compaction::new().model("cheap")).build().unwrap();
+    let seen = events(agent.default_session().stream("the task")).await;
+    let compactions = seen.iter().filter(|event| kind(event) == "compaction").count();
+    assert!(compactions >= 3 && seen.iter().all(|event| kind(event) != "retry"));
+    assert!(
+        !json!(seen.iter().filter(|e| kind(e) == "text_delta").collect::<Vec<_>>())
+            .to_string()
+            .contains("happened")
+    );
+
+    let requests = provider.requests();
+    let summaries: Vec<_> = requests.iter().filter(|request| is_summary(request)).collect();
+    assert!(summaries.iter().all(|request| request.model == "cheap" && request.tools.is_empty()));
+    assert!(last(summaries[1]).text().contains("<earlier_summary>\nWhat happened."));
+    assert_eq!(
+        texts(&requests.last().unwrap().messages)[..2],
+        ["the task", "Summary of the conversation so far:\n\nWhat happened."]
+    );
+
+    let session = agent.default_session();
+    let turn = &session.turns().await.unwrap()[0];
+    assert_eq!(turn.ledger.iter().filter(|row| row.compaction).count(), summaries.len());
+    assert_eq!(
+        (turn.usage.input_tokens, session.history().await.unwrap().len()),
+        (Some(requests.len() as u64), 82)
+    );
+    for session in [session.fork().await.unwrap(), session] {
+        session.stream("more").finish().await.unwrap();
+        let before = &requests.last().unwrap().messages;
+        assert!(
+            provider
+                .requests()
+                .last()
+                .unwrap()
+                .messages
+                .iter()
+                .take(before.len())
+                .eq(before.iter())
+        );
+    }
+}
+
+fn policies(provider: &ScriptedProvider) -> [AgentBuilder; 2] {
+    let truncating = QueryOptions::new().context_truncator(TokenTruncator::new());
+    [builder(provider).options(truncating), builder(provider).compaction(Compaction::new())]
+}
+
+#[tokio::test]
+async fn with_an_unknown_window_either_policy_shrinks_on_overflow_and_remembers() {
+    for policy in 0..2 {
+        let (provider, big) = small_model(40);
+        let agent = policies(&provider).into_iter().nth(policy).unwrap().tool(big);
+        let session = agent.build().unwrap().default_session();
+        let seen = events(session.stream("the task")).await;
+        events(session.stream("more")).await;
+        let sizes: Vec<_> =
+            provider.requests().iter().map(|request| tokens(&request.messages)).collect();
+        let overflow = sizes.iter().position(|size| *size > 2000).unwrap();
+        assert!(
+            sizes[..=overflow].is_sorted()
+                && sizes[overflow + 1..].iter().all(|size| *size <= 2000)
+        );
+        assert_eq!(seen.iter().filter(|event| kind(event) == "retry").count(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_history_or_a_result_many_times_the_window_is_recovered_from() {
+    for policy in 0..2 {
+        let (provider, _) = small_model(1);
+        let huge = tool("big", |_, _| async { Ok("中".repeat(20_000)) });
+        let agent =
+            policies(&provider).into_iter().nth(policy).unwrap().tool(huge).build().unwrap();
+        let long = conversation(3).pop().unwrap();
+        assert!(tokens(&long) > 8000);
+        let turn = agent
+            .stream(Query::new("go").options(QueryOptions::new().history(long)))
+            .finish()
+            .await
+            .unwrap();
+        assert_eq!(results(&turn.messages)[0].0.len(), 60_000);
+        assert!(
+            results(&provider.requests().last().unwrap().messages)
+                .last()
+                .unwrap()
+                .0
+                .contains("bytes left out")
+        );
+    }
+}
+
+#[tokio::test]
+async fn an_overflow_that_nothing_can_cure_is_the_turns_error() {
+    let always = || {
+        ScriptedProvider::from_fn(|_| {
+            Say::error(Error::new(ErrorKind::ContextOverflow, "too long"))
+        })
+    };
+    let long = QueryOptions::new().history(conversation(3).pop().unwrap());
+    for (policy, most_requests) in [(None, 1), (Some(0), 7), (Some(1), 8)] {
+        let provider = always();
+        let agent = policy
+            .map_or(builder(&provider), |at| policies(&provider).into_iter().nth(at).unwrap());
+        let stream = agent.build().unwrap().stream(Query::new("go").options(long.clone()));
+        fails(stream.finish().await, ErrorKind::ContextOverflow, "too long");
+        assert!(provider.requests().len() <= most_requests, "{}", provider.requests().len());
+    }
+}
+
+#[tokio::test]
+async fn a_truncator_that_parts_a_call_from_its_result_is_caught() {
+    struct LastOnly;
+    impl ContextTruncator for LastOnly {
+        fn truncate(&self, messages: &History, _: &ContextLimits) -> History {
+            messages.last().cloned().into_iter().collect()
+        }
+    }
+    let agent = builder(&stepper(&["a"])).options(QueryOptions::new().context_truncator(LastOnly));
+    fails(agent.build().unwrap().stream("go").finish().await, ErrorKind::Config, "truncator");
+}

@@ -1,0 +1,22 @@
+//! Core through its public API, on the scripted provider. What needs a wire protocol is tested in
+//! the `agentkit` crate.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, unreachable_pub)]
+
+mod approval;
+mod bad_input;
+mod budget;
+mod commit;
+mod context;
+mod event_json;
+mod limiter;
+mod output;
+mod records;
+mod replay;
+mod resumable;
+mod sessions;
+mod spans;
+mod support;
+mod telemetry;
+mod tool_loop;
+mod usage;
+mod workspace;

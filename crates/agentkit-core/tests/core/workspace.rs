@@ -1,0 +1,73 @@
+use std::fs;
+
+use crate::support::*;
+
+async fn instructions(stream: EventStream, provider: &ScriptedProvider) -> String {
+    stream.finish().await.unwrap();
+    provider.requests().last().unwrap().instructions.as_deref().unwrap_or("none").to_owned()
+}
+
+#[tokio::test]
+async fn a_stateless_call_reads_the_files_each_time_and_a_session_keeps_its_snapshot() {
+    let (root, provider) = (tempfile::tempdir().unwrap(), echo());
+    fs::create_dir(root.path().join("sub")).unwrap();
+    for (name, text) in [("CLAUDE.md", "C1\n"), ("AGENTS.md", "A1"), ("sub/AGENTS.md", "deep")] {
+        fs::write(root.path().join(name), text).unwrap();
+    }
+    let agent = builder(&provider).instructions("Own.").workspace(root.path()).build().unwrap();
+    let session = new_session(&agent).await;
+    fs::write(root.path().join("CLAUDE.md"), "C2").unwrap();
+    fs::remove_file(root.path().join("AGENTS.md")).unwrap();
+
+    assert_eq!(instructions(agent.stream("x"), &provider).await, "Own.\n\nC2");
+    let resumed = agent.resume_session(session.id()).await.unwrap();
+    for session in [&session, &resumed, &session.fork().await.unwrap()] {
+        assert_eq!(instructions(session.stream("x"), &provider).await, "Own.\n\nC1\n\nA1");
+    }
+    session.refresh_instructions().await.unwrap();
+    assert_eq!(instructions(resumed.stream("x"), &provider).await, "Own.\n\nC2");
+}
+
+#[tokio::test]
+async fn files_read_the_same_however_they_were_saved() {
+    let (root, provider) = (tempfile::tempdir().unwrap(), echo());
+    let agent = builder(&provider).workspace(root.path()).build().unwrap();
+    assert_eq!(instructions(agent.stream("x"), &provider).await, "none");
+    let clean = "# Règles\nBe brief 🙂";
+    for text in [
+        clean.to_owned(),
+        format!("\u{feff}{clean}"),
+        clean.replace('\n', "\r\n") + "\r\n",
+        clean.replace('\n', "\r"),
+    ] {
+        let utf16 =
+            |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<_>>();
+        for bytes in [text.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+            fs::write(root.path().join("AGENTS.md"), bytes).unwrap();
+            assert_eq!(instructions(agent.stream("x"), &provider).await, clean);
+        }
+    }
+    for (bytes, words) in
+        [(b"R\xe8gles".to_vec(), "save it as UTF-8"), (vec![b'x'; (1 << 20) + 1], "1 MiB")]
+    {
+        fs::write(root.path().join("AGENTS.md"), bytes).unwrap();
+        let error = fails(agent.stream("x").finish().await, ErrorKind::Config, words);
+        assert!(error.message().contains("AGENTS.md"));
+    }
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_link_inside_counts_once_and_a_link_outside_is_refused() {
+    let (outer, provider) = (tempfile::tempdir().unwrap(), echo());
+    let root = outer.path().join("root");
+    fs::create_dir(&root).unwrap();
+    fs::write(root.join("AGENTS.md"), "Once.").unwrap();
+    fs::write(outer.path().join("private"), "secret").unwrap();
+    let agent = builder(&provider).workspace(&root).build().unwrap();
+    std::os::unix::fs::symlink("AGENTS.md", root.join("CLAUDE.md")).unwrap();
+    assert_eq!(instructions(agent.stream("x"), &provider).await, "Once.");
+    fs::remove_file(root.join("CLAUDE.md")).unwrap();
+    std::os::unix::fs::symlink("../private", root.join("CLAUDE.md")).unwrap();
+    fails(agent.stream("x").finish().await, ErrorKind::Config, "outside the workspace");
+}
