@@ -62,19 +62,15 @@ impl Protocol for Messages {
         }
 
         // A turn that began without thinking, as on another provider, cannot take up a budget.
+        let mut handled = &["tools", "betas"][..];
+        let thinking = [&fields["thinking"], vendor.get("thinking")];
         if sent.last == Last::Results
             && !sent.turn_began_with_thinking
-            && fields["thinking"]["type"] == "enabled"
+            && thinking.iter().any(|thinking| thinking["type"] == "enabled")
         {
             fields["thinking"] = json!({ "type": "disabled" });
+            handled = &["tools", "betas", "thinking"];
         }
-        let stopped = fields["thinking"]["type"] == "disabled";
-        let handled = ["tools", "betas", "thinking"];
-        let handled = if stopped && request.options.budget_tokens.is_some() {
-            &handled[..]
-        } else {
-            &handled[..2]
-        };
         let mut head = vendor.open_body(fields, handled, &["messages", "system"])?;
         if let Some(at) = mark.filter(|_| caching) {
             preamble.splice(at..at, CACHE_MARK.bytes());

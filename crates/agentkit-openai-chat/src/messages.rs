@@ -51,8 +51,11 @@ impl Encoder {
         }
         for block in &message.content {
             if !matches!(block.kind, BlockKind::ToolResult { .. }) && !is_blank(block) {
-                self.check(block)?;
-                parts.push(Cow::Borrowed(block));
+                parts.push(match self.check(block) {
+                    Ok(()) => Cow::Borrowed(block),
+                    Err(reason) if is_media(block) => Cow::Owned(Block::text(wire::left_out(&reason))),
+                    Err(misplaced) => return Err(misplaced),
+                });
             }
         }
         if parts.is_empty() {
@@ -96,6 +99,12 @@ impl Encoder {
         }
         json.object().field("role", "tool").field("tool_call_id", id).field("content", text).end();
         self.after_tool = true;
+    }
+
+    /// Refuses a new prompt with media that the server cannot take. In older messages a note
+    /// replaces them, so that a session can move to such a server.
+    pub(crate) fn check_prompt(&self, prompt: &Message) -> Result<()> {
+        prompt.content.iter().filter(|block| is_media(block)).try_for_each(|b| self.check(b))
     }
 
     /// Whether the server takes this block from the user.
@@ -205,4 +214,8 @@ fn user_part(block: &Block, json: &mut Writer<'_>) {
 
 fn is_blank(block: &Block) -> bool {
     block.as_text().is_some_and(|text| text.trim_start().is_empty())
+}
+
+fn is_media(block: &Block) -> bool {
+    matches!(block.kind, BlockKind::Image { .. } | BlockKind::Document { .. })
 }

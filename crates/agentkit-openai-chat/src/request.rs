@@ -71,7 +71,9 @@ impl Protocol for Completions {
         }
 
         let origin = Origin::new(NAME, &self.host, &request.model);
-        let messages = request.encode_messages(Encoder::new(origin.clone(), server), |_, m| m)?;
+        let fresh = Encoder::new(origin.clone(), server);
+        request.messages.last().map_or(Ok(()), |prompt| fresh.check_prompt(prompt))?;
+        let messages = request.encode_messages(fresh, |_, bytes| bytes)?;
         if messages.is_empty() {
             return Err(wire::no_messages());
         }

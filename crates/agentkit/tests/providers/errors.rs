@@ -9,7 +9,9 @@ use crate::rig;
 #[tokio::test]
 async fn recorded_errors() {
     for protocol in Protocol::ALL {
-        let Some(cases) = rig::recordings(&format!("errors/{}", protocol.backend())) else { return };
+        let Some(cases) = rig::recordings(&format!("errors/{}", protocol.backend())) else {
+            return;
+        };
         for case in cases {
             let meta = rig::read_json(case.join("meta.json")).unwrap();
             let body = std::fs::read_to_string(case.join("body")).unwrap();
@@ -46,9 +48,7 @@ fn each_layout_and_wording_gets_its_kind() {
     let spent = json!({"error": {
         "type": "rate_limit_error", "details": {"error_code": "enforced_spend_limit_reached"},
     }});
-    let gemini = |code: u16, status: &str, message: &str| {
-        json!([{"error": {"code": code, "status": status, "message": message}}])
-    };
+    let gemini = |code: u16, status: &str, message: &str| json!([{"error": {"code": code, "status": status, "message": message}}]);
     let cases: Vec<(u16, Value, ErrorKind)> = vec![
         (429, coded("insufficient_quota"), Quota),
         (429, spent, Quota),

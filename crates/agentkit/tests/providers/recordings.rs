@@ -39,7 +39,8 @@ async fn replay_all(protocol: Protocol) {
         check(&whole, &expected);
         for seed in 0..SPLITS {
             let mut random = fastrand::Rng::with_seed(seed);
-            let mut offsets: Vec<_> = (0..1 << (3 * seed + 1)).map(|_| random.usize(..body.len())).collect();
+            let mut offsets: Vec<_> =
+                (0..1 << (3 * seed + 1)).map(|_| random.usize(..body.len())).collect();
             offsets.sort_unstable();
             mock.push([Answer::raw(200, body.clone()).split_at(offsets)]);
             let split = call(&provider, rig::prompt()).await;
@@ -133,7 +134,8 @@ fn never_sent_back(body: &[u8]) -> Vec<String> {
     let items: Vec<_> = done.iter().map(|event| &event["item"]).collect();
     let is_reasoning = |item: &Value| item["type"] == "reasoning";
     let trailing = items.iter().rev().take_while(|item| is_reasoning(item));
-    let orphans = items.iter().skip_while(|i| !is_reasoning(i) || i["encrypted_content"].is_string());
+    let orphans =
+        items.iter().skip_while(|i| !is_reasoning(i) || i["encrypted_content"].is_string());
     let values = trailing.map(|item| &item["encrypted_content"]).chain(orphans.map(|i| &i["id"]));
     values.filter_map(Value::as_str).map(str::to_owned).collect()
 }

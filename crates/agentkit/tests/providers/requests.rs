@@ -38,8 +38,14 @@ async fn vendor_options_merge_with_ours_and_never_replace_them() {
     });
     let merged = body(Protocol::Responses, with_options(MODEL, options(fields))).await.unwrap();
     assert_eq!(merged["reasoning"], json!({"effort": "low", "summary": "auto"}));
-    assert_eq!(merged["include"], json!(["reasoning.encrypted_content", "file_search_call.results"]));
-    assert_eq!((&merged["tools"][2]["type"], &merged["store"]), (&json!("web_search"), &json!(true)));
+    assert_eq!(
+        merged["include"],
+        json!(["reasoning.encrypted_content", "file_search_call.results"])
+    );
+    assert_eq!(
+        (&merged["tools"][2]["type"], &merged["store"]),
+        (&json!("web_search"), &json!(true))
+    );
 
     for (fields, name) in [
         (json!({"reasoning": {"effort": "high"}}), "`reasoning.effort`"),
@@ -48,7 +54,8 @@ async fn vendor_options_merge_with_ours_and_never_replace_them() {
         (json!({"tools": {}}), "`tools`"),
         (json!({"tools": [{"type": "function", "name": "first"}]}), "`first`"),
     ] {
-        let error = body(Protocol::Responses, with_options(MODEL, options(fields))).await.unwrap_err();
+        let error =
+            body(Protocol::Responses, with_options(MODEL, options(fields))).await.unwrap_err();
         assert!(error.kind() == ErrorKind::Config && error.message().contains(name), "{error}");
     }
 }
@@ -71,7 +78,9 @@ async fn claude_sends_betas_and_a_version_that_can_forbid_temperature() {
 async fn claude_keeps_the_last_requests_cache_mark_however_many_blocks_follow() {
     let calls: Vec<_> = (0..30).map(|n| ToolUse::new(format!("c{n}"), "first", "{}")).collect();
     let mut request = with_options(MODEL, QueryOptions::new());
-    step(&calls, |call| ToolResult::new(call, [])).into_iter().for_each(|m| request.messages.push(m));
+    step(&calls, |call| ToolResult::new(call, []))
+        .into_iter()
+        .for_each(|m| request.messages.push(m));
     let marked = |body: &Value| {
         let places = ["/tools/1", "/messages/0/content/0", "/messages/2/content/29"];
         let count = body.to_string().matches("cache_control").count();
@@ -130,7 +139,10 @@ async fn any_call_that_a_model_wrote_goes_back_in_a_valid_form() {
         result
     };
     let mut request = rig::prompt();
-    [step(&calls, failed), step(&calls, failed)].into_iter().flatten().for_each(|m| request.messages.push(m));
+    [step(&calls, failed), step(&calls, failed)]
+        .into_iter()
+        .flatten()
+        .for_each(|m| request.messages.push(m));
     for protocol in Protocol::ALL {
         let text = body(protocol, request.clone()).await.unwrap().to_string();
         assert_eq!(text.matches("invalid_arguments").count(), 6, "{text}");
@@ -140,7 +152,7 @@ async fn any_call_that_a_model_wrote_goes_back_in_a_valid_form() {
 }
 
 #[tokio::test]
-async fn media_that_the_server_cannot_take_is_an_error() {
+async fn media_that_the_server_cannot_take_is_an_error_in_the_newest_prompt() {
     let with = |block| Request::new(MODEL, vec![Message::user("See this.").with(block)]);
     let bitmap = Block::image_data("image/bmp", [1].as_slice());
     let errors = [
@@ -150,6 +162,12 @@ async fn media_that_the_server_cannot_take_is_an_error() {
         chat_body(Server::deepseek(), with(Block::image_url("https://example.com/a.png"))).await,
     ];
     assert_eq!(errors.map(|error| error.unwrap_err().kind()), [ErrorKind::Unsupported; 4]);
+
+    let mut later = with(Block::image_url("https://example.com/a.png"));
+    later.messages.push(Message::assistant("A cat."));
+    later.messages.push(Message::user("Thanks."));
+    let text = chat_body(Server::deepseek(), later).await.unwrap().to_string();
+    assert!(text.contains("was left out") && !text.contains("a.png"), "{text}");
 }
 
 #[tokio::test]
@@ -167,7 +185,8 @@ async fn a_server_that_ignores_a_choice_is_offered_nothing_else() {
 #[tokio::test]
 async fn effort_takes_each_servers_form() {
     let effort = |model, effort| with_options(model, QueryOptions::new().effort(effort));
-    let older = body(Protocol::Claude, effort("claude-opus-4-7-20260416", Effort::Max)).await.unwrap();
+    let older =
+        body(Protocol::Claude, effort("claude-opus-4-7-20260416", Effort::Max)).await.unwrap();
     assert_eq!(older["thinking"], json!({"type": "adaptive"}));
     assert_eq!(older["output_config"], json!({"effort": "max"}));
     let plain = body(Protocol::Responses, effort("gpt-4o", Effort::None)).await.unwrap();

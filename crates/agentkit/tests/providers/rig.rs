@@ -16,7 +16,9 @@ pub fn provider(protocol: Protocol, mock: &Mock) -> Arc<dyn Provider> {
     let (url, http) = (mock.url(), HttpOptions::new().max_retries(0));
     match protocol {
         Protocol::Claude => Arc::new(Claude::builder().base_url(url).http(http).build().unwrap()),
-        Protocol::Responses => Arc::new(OpenAi::builder().base_url(url).http(http).build().unwrap()),
+        Protocol::Responses => {
+            Arc::new(OpenAi::builder().base_url(url).http(http).build().unwrap())
+        }
         Protocol::Chat => Arc::new(OpenAiChat::builder().base_url(url).http(http).build().unwrap()),
     }
 }

@@ -8,7 +8,10 @@ use crate::rig::{self, Outcome};
 
 fn stream(events: impl IntoIterator<Item = Value>) -> Reply {
     let data = |event: Value| event.as_str().map_or_else(|| event.to_string(), str::to_owned);
-    Reply::raw(200, events.into_iter().map(|e| format!("data: {}\n\n", data(e))).collect::<String>())
+    Reply::raw(
+        200,
+        events.into_iter().map(|e| format!("data: {}\n\n", data(e))).collect::<String>(),
+    )
 }
 
 async fn read(protocol: Protocol, events: impl IntoIterator<Item = Value>) -> Outcome {
@@ -101,9 +104,7 @@ async fn responses_takes_from_its_last_event_what_never_came_before() {
 async fn responses_without_indexes_finds_calls_by_id_and_notices_the_limit() {
     let item = |id| json!({"type": "function_call", "call_id": id, "name": id, "arguments": ""});
     let added = |id| json!({"type": "response.output_item.added", "item": item(id)});
-    let delta = |id, text| {
-        json!({"type": "response.function_call_arguments.delta", "item_id": id, "delta": text})
-    };
+    let delta = |id, text| json!({"type": "response.function_call_arguments.delta", "item_id": id, "delta": text});
     let end = json!({"type": "response.completed", "response": {"usage": {"output_tokens": 16}}});
     let events = [added("a"), added("b"), delta("a", "{}"), delta("b", "{\"cut"), end];
     let mock = agentkit_mock::Mock::script([stream(events)]);
@@ -116,7 +117,8 @@ async fn responses_without_indexes_finds_calls_by_id_and_notices_the_limit() {
 #[tokio::test]
 async fn chat_joins_fragments_however_the_server_labels_them() {
     let part = |index: Value, id: Value, name: Value, arguments: Value| {
-        let call = json!({"index": index, "id": id, "function": {"name": name, "arguments": arguments}});
+        let call =
+            json!({"index": index, "id": id, "function": {"name": name, "arguments": arguments}});
         json!({"choices": [{"delta": {"tool_calls": [call]}}]})
     };
     let one = vec![("f", r#"{"a":1}"#)];

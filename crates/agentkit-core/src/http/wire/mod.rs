@@ -92,10 +92,10 @@ pub fn check_image(image: &Media) -> Result<()> {
     }
 }
 
-/// Tells the model why a part of a tool's result is missing. The tool has run by then, so failing
-/// the turn would help nobody.
+/// Tells the model why a part of a tool's result or of an earlier prompt is missing. The caller
+/// cannot change either, so failing the turn would help nobody.
 pub fn left_out(reason: &Error) -> String {
-    format!("[A part of this result was left out: {reason}]")
+    format!("[An attachment was left out: {reason}]")
 }
 
 /// Extends a hash by `bytes`. Stored sessions hold its values, so it must never change. It guards
