@@ -74,6 +74,7 @@ impl Provider for Claude {
         let model = model.unwrap_or(&self.model);
         let known = Model::find(model);
         let mut info = ProviderInfo::new(NAME, Some(model));
+        info.span_name = Some("anthropic");
         info.context_window = self.context_window.or(known.and_then(|known| known.context_window));
         info.max_output_tokens = Some(models::default_max_tokens(known));
         info

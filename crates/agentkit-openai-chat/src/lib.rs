@@ -73,6 +73,7 @@ impl Provider for OpenAiChat {
         let model = model.or(self.model.as_deref());
         let limits = model.and_then(Model::find).and_then(|known| known.limits);
         let mut info = ProviderInfo::new(NAME, model);
+        info.span_name = Some("openai");
         info.context_window = self.context_window.or(limits.map(|limits| limits.context));
         info.max_output_tokens = limits.map(|limits| limits.output);
         info

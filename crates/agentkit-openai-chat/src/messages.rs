@@ -53,7 +53,9 @@ impl Encoder {
             if !matches!(block.kind, BlockKind::ToolResult { .. }) && !is_blank(block) {
                 parts.push(match self.check(block) {
                     Ok(()) => Cow::Borrowed(block),
-                    Err(reason) if is_media(block) => Cow::Owned(Block::text(wire::left_out(&reason))),
+                    Err(reason) if is_media(block) => {
+                        Cow::Owned(Block::text(wire::left_out(&reason)))
+                    }
                     Err(misplaced) => return Err(misplaced),
                 });
             }

@@ -8,7 +8,7 @@ use agentkit_core::{
     provider::MessageEncoder,
 };
 
-use crate::ITEM_FORMAT;
+use crate::{ITEM_FORMAT, OPENAI};
 
 const MAX_ID_BYTES: usize = 64;
 
@@ -85,9 +85,10 @@ impl Encoder {
     fn reply(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<()> {
         let Origin { provider, host, model, .. } = &self.target;
         let origin = message.origin.as_ref().filter(|o| o.provider == *provider && o.host == *host);
-        // Behind a gateway, another model can be another vendor.
+        // OpenAI sorts out what another of its models can read. Behind a gateway, another model
+        // can be another vendor.
         let keeps_reasoning = self.position >= self.reasoning_from
-            && origin.is_some_and(|origin| origin.model == *model);
+            && origin.is_some_and(|origin| origin.model == *model || host == OPENAI.host);
         self.sends_ids = true;
         // The server refuses reasoning that no item follows.
         let mut last_item_end = json.0.len();
@@ -102,7 +103,7 @@ impl Encoder {
                 BlockKind::Text { .. } if is_blank(block) => continue,
                 BlockKind::Text { text, .. } => self.text(text, &item, json),
                 BlockKind::ToolUse { tool_use: call, .. } => {
-                    self.id(&item, "fc", json.typed("function_call"));
+                    self.id(&item, Some("fc"), json.typed("function_call"));
                     json.field("call_id", self.call_ids.call(call));
                     json.field("name", wire::call_name(call));
                     json.field("arguments", wire::call_arguments(call));
@@ -112,7 +113,7 @@ impl Encoder {
                     if item.is_empty() {
                         continue;
                     }
-                    self.id(&item, "", json.object());
+                    self.id(&item, None, json.object());
                     json.members(&item.without(&["id"])).end();
                 }
                 _ => return Err(wire::misplaced_block("assistant")),
@@ -133,7 +134,7 @@ impl Encoder {
         }
         json.object();
         self.sends_ids = encrypted;
-        if !self.id(&item, "", json) {
+        if !self.id(&item, Some(""), json) {
             self.sends_ids = false;
         }
         if item.get("summary").is_none() {
@@ -144,7 +145,7 @@ impl Encoder {
 
     fn text(&mut self, text: &str, item: &Members<'_>, json: &mut Writer<'_>) {
         json.typed("message").field("role", "assistant");
-        if self.id(item, "msg", json) {
+        if self.id(item, Some("msg"), json) {
             json.field("status", "completed");
         }
         json.optional("phase", item.get("phase")).list("content");
@@ -157,12 +158,13 @@ impl Encoder {
         json.end().end_list().end();
     }
 
-    /// Writes the item's id if the server would take it, and tells whether it did.
-    fn id(&mut self, item: &Members<'_>, prefix: &str, json: &mut Writer<'_>) -> bool {
+    /// Writes the item's id if the server would take it, and tells whether it did. `prefix` is what
+    /// the id of such an item starts with. A hosted tool's item has none: its id is all that
+    /// names it, so it goes back in any form.
+    fn id(&mut self, item: &Members<'_>, prefix: Option<&str>, json: &mut Writer<'_>) -> bool {
         let id = item.text("id").filter(|id| {
             self.sends_ids
-                && id.len() <= MAX_ID_BYTES
-                && id.starts_with(prefix)
+                && prefix.is_none_or(|prefix| id.starts_with(prefix) && id.len() <= MAX_ID_BYTES)
                 && self.item_ids.insert(stable_hash(0, id.as_bytes()))
         });
         json.optional("id", id.as_ref());

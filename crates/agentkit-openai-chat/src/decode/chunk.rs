@@ -137,6 +137,8 @@ pub(super) struct Counts {
     prompt_tokens_details: Option<Details>,
     completion_tokens_details: Option<Details>,
     prompt_cache_hit_tokens: Option<u64>,
+    cache_read_input_tokens: Option<u64>,
+    cache_creation_input_tokens: Option<u64>,
     reasoning_tokens: Option<u64>,
 }
 
@@ -155,8 +157,10 @@ impl Counts {
         usage.input_tokens = self.prompt_tokens;
         usage.output_tokens = self.completion_tokens;
         usage.total_tokens = self.total_tokens;
-        usage.cache_read_input_tokens = prompt.cached_tokens.or(self.prompt_cache_hit_tokens);
-        usage.cache_creation_input_tokens = prompt.cache_write_tokens;
+        usage.cache_read_input_tokens =
+            prompt.cached_tokens.or(self.prompt_cache_hit_tokens).or(self.cache_read_input_tokens);
+        usage.cache_creation_input_tokens =
+            prompt.cache_write_tokens.or(self.cache_creation_input_tokens);
         usage.reasoning_tokens = completion.reasoning_tokens.or(self.reasoning_tokens);
         usage.normalize();
         usage

@@ -155,8 +155,12 @@ fn check_against_follow_up(case: &Path, sent: &Value, expected: &Value) -> bool 
         places.for_each(|place| assert!(recorded.contains(place), "{place:?}"));
     }
     let thinking = expected["thinking"].as_str().unwrap();
+    let stream = std::fs::read_to_string(case.join("response.sse")).unwrap();
     for place in recorded.iter().filter(|(_, text)| *text == thinking && !text.is_empty()) {
-        // xAI took a summary without encrypted content, which OpenAI refuses.
+        // xAI took a summary without encrypted content, which OpenAI refuses. And one client
+        // renamed the server's `reasoning`, which we send back under its own name.
+        let renamed = place.0 == "/reasoning_content" && !stream.contains("reasoning_content");
+        let place = if renamed { &("/reasoning".to_owned(), thinking) } else { place };
         assert!(ours.contains(place) || place.0 == "/summary/text", "{place:?}");
     }
     let arguments = |strings: &[(String, &str)]| -> Vec<Value> {

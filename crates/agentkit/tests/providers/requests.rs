@@ -68,8 +68,8 @@ async fn claude_sends_betas_and_a_version_that_can_forbid_temperature() {
     let options = QueryOptions::new().vendor("claude", json!({"betas": ["b"]}));
     let body = sent(&claude, &mock, with_options(MODEL, options)).await.unwrap();
     assert_eq!(body.get("betas"), None);
-    assert_eq!(mock.last_request().header("anthropic-beta"), Some("a,b"));
-    assert_eq!(mock.last_request().header("anthropic-version"), Some("2026-10-21"));
+    assert_eq!(mock.last().header("anthropic-beta"), Some("a,b"));
+    assert_eq!(mock.last().header("anthropic-version"), Some("2026-10-21"));
     let warm = with_options(MODEL, QueryOptions::new().temperature(1.0));
     assert_eq!(sent(&claude, &mock, warm).await.unwrap_err().kind(), ErrorKind::Unsupported);
 }

@@ -82,7 +82,7 @@ pub async fn call(provider: &dyn Provider, request: Request) -> Outcome {
 pub async fn sent(provider: &dyn Provider, mock: &Mock, request: Request) -> Result<Value> {
     let end = call(provider, request).await.end;
     mock.assert_valid();
-    end.map(|_| mock.last_request().json)
+    end.map(|_| mock.last().json.clone())
 }
 
 /// The folders of the recordings under `path`, or `None` if there are no recordings here.

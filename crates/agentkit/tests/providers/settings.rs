@@ -47,7 +47,7 @@ async fn our_variables_win_and_the_other_vendors_key_is_never_sent() {
         let base = mock.url();
         let key_sent = async |variables: &[(&str, &str)]| {
             rig::sent(&from(protocol, variables).unwrap(), &mock, rig::prompt()).await.unwrap();
-            let request = mock.last_request();
+            let request = mock.last();
             let sent = request.header("x-api-key").or(request.header("authorization"));
             sent.map(|key| key.trim_start_matches("Bearer ").to_owned())
         };
@@ -65,12 +65,12 @@ async fn a_server_decides_the_path_of_a_bare_host_and_the_header_of_the_key() {
     let builder = OpenAiChat::builder().server(Server::azure()).api_key("secret");
     let bare = builder.clone().base_url(mock.url()).build().unwrap();
     rig::sent(&bare, &mock, rig::prompt()).await.unwrap();
-    assert_eq!(mock.last_request().target, "/openai/v1/chat/completions");
-    assert_eq!(mock.last_request().header("api-key"), Some("secret"));
+    assert_eq!(mock.last().target, "/openai/v1/chat/completions");
+    assert_eq!(mock.last().header("api-key"), Some("secret"));
 
     let url = format!("{}/openai/deployments/d?api-version=1", mock.url());
     rig::sent(&builder.base_url(url).build().unwrap(), &mock, rig::prompt()).await.unwrap();
-    assert_eq!(mock.last_request().target, "/openai/deployments/d/chat/completions?api-version=1");
+    assert_eq!(mock.last().target, "/openai/deployments/d/chat/completions?api-version=1");
 }
 
 #[test]
