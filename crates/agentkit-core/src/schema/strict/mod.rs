@@ -254,7 +254,7 @@ fn has_type(kind: &Value, name: &str) -> bool {
 }
 
 fn nullable(mut schema: Object) -> Object {
-    let null = json!({ "type": "null" });
+    let or_null = json!({ "type": "null" });
     let lists_null = match (schema.get("enum"), schema.get("const")) {
         (None, None) => None,
         (values, value) => Some(
@@ -264,7 +264,7 @@ fn nullable(mut schema: Object) -> Object {
     };
     if let Some(Value::Array(branches)) = schema.get_mut("anyOf") {
         if !branches.iter().any(|branch| has_type(&branch["type"], "null")) {
-            branches.push(null);
+            branches.push(or_null);
         }
         return schema;
     }
@@ -274,7 +274,7 @@ fn nullable(mut schema: Object) -> Object {
         (Some(kind), None) => *kind = json!([kind, "null"]),
         _ => {
             let description = schema.shift_remove_entry("description");
-            schema = Object::from_iter([("anyOf".into(), json!([schema, null]))]);
+            schema = Object::from_iter([("anyOf".into(), json!([schema, or_null]))]);
             schema.extend(description);
         }
     }

@@ -19,19 +19,19 @@ fn holding(property: Value) -> Value {
 
 #[test]
 fn optional_properties_become_nullable_and_lose_no_constraint() {
-    let (null, name) = (json!({"type": "null"}), json!({"$ref": "#/$defs/Name"}));
+    let (or_null, name) = (json!({"type": "null"}), json!({"$ref": "#/$defs/Name"}));
     for (property, adapted) in [
         (
             json!({"type": "integer", "minimum": 0, "format": "uint8", "description": "Age."}),
             json!({"type": ["integer", "null"], "minimum": 0, "description": "Age. (format: \"uint8\")"}),
         ),
         (json!({"type": ["string", "null"]}), json!({"type": ["string", "null"]})),
-        (json!({"enum": ["a"]}), json!({"anyOf": [{"type": "string", "enum": ["a"]}, null]})),
-        (json!({"oneOf": [name]}), json!({"anyOf": [name, null]})),
-        (name.clone(), json!({"anyOf": [name, null]})),
+        (json!({"enum": ["a"]}), json!({"anyOf": [{"type": "string", "enum": ["a"]}, or_null]})),
+        (json!({"oneOf": [name]}), json!({"anyOf": [name, or_null]})),
+        (name.clone(), json!({"anyOf": [name, or_null]})),
         (
             json!({"allOf": [name], "description": "Who."}),
-            json!({"description": "Who.", "anyOf": [name, null]}),
+            json!({"description": "Who.", "anyOf": [name, or_null]}),
         ),
     ] {
         let strict = ALL_REQUIRED.adapt(&holding(property)).unwrap().schema;
