@@ -116,7 +116,7 @@ impl Request {
     /// Whether this request repeats the tools, instructions and messages of `earlier`, cache marks
     /// aside, so that a prompt cache would hit.
     pub fn extends(&self, earlier: &Self) -> bool {
-        let same = |a: &Value, b: &Value| unmarked(a) == unmarked(b);
+        let same = |a: &Value, b: &Value| a == b || unmarked(a) == unmarked(b);
         ["tools", "system", "instructions"]
             .iter()
             .all(|key| same(&self.json[key], &earlier.json[key]))

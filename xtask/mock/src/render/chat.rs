@@ -80,7 +80,7 @@ fn call(dialect: Dialect, index: usize, id: &str, name: &str, input: &str) -> Ve
     if dialect == Dialect::Gemini {
         first["function"]["arguments"] = input.into();
         if index == 0 {
-            first["extra_content"] = json!({"google": {"thought_signature": seal("Cs", name)}});
+            first["extra_content"] = json!({"google": {"thought_signature": seal(id, "")}});
         }
         return vec![first];
     }

@@ -220,8 +220,8 @@ fn mistral(request: &Request) -> Verdict {
 pub(super) fn verify(request: &Request, dialect: Dialect) -> Verdict {
     for call in request.messages().iter().flat_map(|message| list(&message["tool_calls"])) {
         let Some(signature) = signature(call) else { continue };
-        let genuine = signature == "skip_thought_signature_validator"
-            || open(signature, string(&call["function"]["name"])).is_some();
+        let genuine =
+            signature == "skip_thought_signature_validator" || open(signature, "").is_some();
         require!(39, dialect == Dialect::Gemini && genuine, "Corrupted thought signature.");
     }
     Ok(())

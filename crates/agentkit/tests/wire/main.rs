@@ -1,0 +1,43 @@
+//! The facade and all three providers, over real HTTP, against the strict server.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, unreachable_pub)]
+
+/// Makes three tests, one for each protocol, of each `async fn(Protocol)`.
+macro_rules! on_each_protocol {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            use agentkit_mock::Protocol;
+
+            #[tokio::test]
+            async fn claude() {
+                super::$test(Protocol::Claude).await;
+            }
+
+            #[tokio::test]
+            async fn responses() {
+                super::$test(Protocol::Responses).await;
+            }
+
+            #[tokio::test]
+            async fn chat() {
+                super::$test(Protocol::Chat).await;
+            }
+        }
+    )+};
+}
+
+mod caching;
+mod commit;
+mod connection;
+mod dialects;
+mod faults;
+mod framing;
+mod limits;
+mod long_runs;
+mod mutations;
+mod options;
+mod reasoning;
+mod retries;
+mod rig;
+mod secrets;
+mod tool_loop;
+mod typed;
