@@ -31,6 +31,7 @@ mod connection;
 mod dialects;
 mod faults;
 mod framing;
+mod histories;
 mod limits;
 mod long_runs;
 mod mutations;
