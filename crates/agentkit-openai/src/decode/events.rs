@@ -16,6 +16,7 @@ pub(super) struct Event<'a> {
     pub(super) output_index: Option<u64>,
     pub(super) item_id: Option<Text<'a>>,
     pub(super) delta: Option<Text<'a>>,
+    pub(super) arguments: Option<Text<'a>>,
     pub(super) item: Option<Members<'a>>,
     pub(super) response: Option<Box<Response<'a>>>,
     pub(super) error: Option<&'a RawValue>,

@@ -78,6 +78,13 @@ impl Item {
         self.show(text, out);
     }
 
+    /// Takes a text that came whole, unless deltas have brought it already.
+    pub(super) fn fill(&mut self, text: Cow<'_, str>, out: &mut Events) {
+        if self.shown == 0 {
+            self.append(text, out);
+        }
+    }
+
     #[inline]
     fn show(&mut self, text: Cow<'_, str>, out: &mut Events) {
         self.shown += text.len();

@@ -27,6 +27,7 @@ type Events = VecDeque<ProviderEvent>;
 enum Step {
     Delta(Kind),
     Refusal,
+    Arguments,
     Added,
     Done,
     End(&'static str),
@@ -43,6 +44,7 @@ impl Step {
                 Self::Delta(Kind::Reasoning)
             }
             "response.refusal.delta" => Self::Refusal,
+            "response.function_call_arguments.done" => Self::Arguments,
             "response.output_item.added" => Self::Added,
             "response.output_item.done" => Self::Done,
             "response.completed" => Self::End("completed"),
@@ -83,6 +85,13 @@ impl Decoder for Reply {
                 let item = self.item(found, kind, event.output_index, key)?;
                 item.refused |= matches!(step, Step::Refusal);
                 item.append(text.0, out);
+            }
+            Step::Arguments => {
+                let key = event.item_id.as_deref().unwrap_or_default();
+                let found = self.find(Kind::Call, event.output_index, key);
+                if let Some(item) = found.and_then(|at| self.items.get_mut(at)) {
+                    item.fill(event.arguments.unwrap_or_default().0, out);
+                }
             }
             Step::Added => {
                 self.adopt(None, event.output_index, &event.item.ok_or_else(|| missing("item"))?)?;

@@ -130,6 +130,7 @@ async fn any_call_that_a_model_wrote_goes_back_in_a_valid_form() {
     let calls = [
         ToolUse::new("same", "functions.first", r#"{"path":"a"#),
         ToolUse::new("a:b", "", "[1]"),
+        ToolUse::new("", "first", r#"{"n":1e999}"#),
         ToolUse::new("x".repeat(100), "é".repeat(100), r#"{"half":"\ud83d"}"#),
     ];
     let image = Block::image_data("image/bmp", [1].as_slice());
@@ -145,9 +146,9 @@ async fn any_call_that_a_model_wrote_goes_back_in_a_valid_form() {
         .for_each(|m| request.messages.push(m));
     for protocol in Protocol::ALL {
         let text = body(protocol, request.clone()).await.unwrap().to_string();
-        assert_eq!(text.matches("invalid_arguments").count(), 6, "{text}");
-        assert_eq!(text.matches("image/bmp").count(), 6, "{text}");
-        assert_eq!(text.matches("JVBERg==").count(), 6, "{text}");
+        assert_eq!(text.matches("invalid_arguments").count(), 8, "{text}");
+        assert_eq!(text.matches("image/bmp").count(), 8, "{text}");
+        assert_eq!(text.matches("JVBERg==").count(), 8, "{text}");
     }
 }
 

@@ -106,7 +106,9 @@ async fn responses_without_indexes_finds_calls_by_id_and_notices_the_limit() {
     let added = |id| json!({"type": "response.output_item.added", "item": item(id)});
     let delta = |id, text| json!({"type": "response.function_call_arguments.delta", "item_id": id, "delta": text});
     let end = json!({"type": "response.completed", "response": {"usage": {"output_tokens": 16}}});
-    let events = [added("a"), added("b"), delta("a", "{}"), delta("b", "{\"cut"), end];
+    let whole =
+        json!({"type": "response.function_call_arguments.done", "item_id": "a", "arguments": "{}"});
+    let events = [added("a"), added("b"), whole, delta("b", "{\"cut"), end];
     let mock = agentkit_mock::Mock::script([stream(events)]);
     let request = rig::with_options(rig::MODEL, agentkit::QueryOptions::new().max_tokens(16));
     let outcome = rig::call(&rig::provider(Protocol::Responses, &mock), request).await;

@@ -5,8 +5,6 @@ use std::{
     collections::{HashSet, VecDeque},
 };
 
-use serde::de::IgnoredAny;
-
 use super::stable_hash;
 use crate::{ToolResult, ToolUse};
 
@@ -97,17 +95,10 @@ pub fn call_name(call: &ToolUse) -> Cow<'_, str> {
 /// The call's arguments as the text of a JSON object. Anything else that the model wrote is
 /// wrapped in one, so that it can see its mistake.
 pub fn call_arguments(call: &ToolUse) -> Cow<'_, str> {
-    let is_json = |text: &str| {
-        // Skipping checks neither surrogate escapes nor depth, and servers refuse both.
-        if text.contains("\\u") || text.bytes().filter(|b| matches!(b, b'[' | b'{')).count() > 100 {
-            serde_json::from_str::<serde_json::Value>(text).is_ok()
-        } else {
-            serde_json::from_str::<IgnoredAny>(text).is_ok()
-        }
-    };
     match call.arguments.trim() {
         "" | "null" => "{}".into(),
-        text if text.starts_with('{') && is_json(text) => text.into(),
+        // A check of the syntax alone would pass half a surrogate pair, or the number 1e999.
+        text if call.input().is_ok_and(|input| input.is_object()) => text.into(),
         text => serde_json::json!({ "invalid_arguments": text }).to_string().into(),
     }
 }
