@@ -1,0 +1,53 @@
+//! The tools in an agent's loop.
+
+use agentkit_core::{
+    Agent, Event, EventStream, json,
+    testing::{ScriptedProvider, ScriptedReply},
+};
+
+use crate::fixture::Fixture;
+
+fn turn(f: &Fixture, calls: ScriptedReply) -> EventStream {
+    let provider = ScriptedProvider::new([calls, ScriptedReply::text("Done.")]);
+    Agent::builder().provider(provider).tools(f.workspace.tools()).build().unwrap().stream("Go")
+}
+
+#[tokio::test]
+async fn the_edits_of_one_reply_all_land_in_order() {
+    let f = Fixture::new();
+    let edit = |old, new| json!({"path": "a", "old_string": old, "new_string": new});
+    for _ in 0..100 {
+        let calls =
+            ScriptedReply::tool_call("Write", json!({"path": "a", "content": "one\ntwo\n"}))
+                .and_tool_call("Edit", edit("one", "1"))
+                .and_tool_call("Edit", edit("two", "2"))
+                .and_tool_call("Read", json!({"path": "a"}))
+                .and_tool_call("Edit", edit("1\n2", "1\n2\n3"));
+        let summary = turn(&f, calls).finish().await.unwrap();
+        let read = summary.messages.iter().flat_map(|message| message.tool_results()).nth(3);
+        assert_eq!(read.unwrap().text(), "1\t1\n2\t2");
+        assert_eq!(f.text("a"), "1\n2\n3\n");
+    }
+}
+
+#[tokio::test]
+async fn output_arrives_as_progress_while_the_command_runs() {
+    let f = Fixture::new();
+    // Each part waits until the one before was seen. The first ends inside a character.
+    let command = r"printf 'a\344\270'; until [ -e a ]; do sleep 0.01; done
+                    printf '\255b'; until [ -e 中b ]; do sleep 0.01; done";
+    let input = json!({"command": command, "timeout_secs": 30});
+    let mut events = turn(&f, ScriptedReply::tool_call("Bash", input));
+    let mut seen = Vec::new();
+    while let Some(event) = events.next().await {
+        match event.unwrap() {
+            Event::ToolProgress { text, .. } => {
+                f.put(&text, "");
+                seen.push(text);
+            }
+            Event::ToolResult { tool_result, .. } => seen.push(tool_result.text().into()),
+            _ => {}
+        }
+    }
+    assert_eq!(seen, ["a", "中b", "a中b\n[exit code 0]"]);
+}
