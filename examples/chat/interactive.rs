@@ -1,0 +1,161 @@
+//! The prompt, and its commands.
+
+use agentkit::{Error, ErrorKind, QueryOptions, Result, Role, Session};
+
+use crate::{
+    conversation::Conversation,
+    setup::Options,
+    terminal::{Style, Typed, glance, notice, read_line},
+};
+
+const LISTED_SESSIONS: usize = 20;
+const HELP: &str = "\
+/sessions     list the latest sessions
+/resume N|ID  switch to one of them
+/fork [TURN]  go on in a copy of this session, as it is now or was after that turn
+/new          start an empty session
+/retry        continue a turn that failed or whose process died
+/quit         leave; so does Ctrl-D
+Ctrl-C stops a turn and keeps the conversation.";
+
+struct Prompt<'a> {
+    conversation: &'a mut Conversation,
+    /// What the up arrow brings back.
+    typed: Vec<String>,
+    /// The ids that `/sessions` last numbered.
+    listed: Vec<String>,
+}
+
+pub(crate) async fn run(conversation: &mut Conversation, options: &Options) -> Result<()> {
+    let model =
+        options.model.clone().or(conversation.session.info().await?.model).unwrap_or_default();
+    let place = match &options.root {
+        Some(root) => format!("working in {}", root.display()),
+        None => "no tools (add --root DIR)".to_owned(),
+    };
+    notice(Style::Dim, &format!("{model} · {place} · /help lists the commands"));
+    let mut prompt = Prompt { conversation, typed: Vec::new(), listed: Vec::new() };
+    prompt.recall().await?;
+    let mut outcome = if options.resume { prompt.conversation.resume().await } else { Ok(()) };
+    loop {
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::Cancelled => {
+                notice(Style::Yellow, "[stopped]")
+            }
+            Err(error) => notice(Style::Red, &format!("error: {error}")),
+            Ok(()) => {}
+        }
+        if prompt.conversation.session.pending().await.is_ok_and(|turn| turn.is_some()) {
+            notice(
+                Style::Yellow,
+                "A turn is unfinished. /retry continues it; a new prompt sets it aside.",
+            );
+        }
+        notice(Style::Plain, "");
+        let line = loop {
+            match read_line("> ".into(), prompt.typed.clone()).await? {
+                Typed::Line(line) if line.trim().is_empty() => {}
+                Typed::Line(line) if !matches!(line.trim(), "/quit" | "/exit") => break line,
+                Typed::CtrlC => notice(Style::Dim, "Ctrl-D or /quit leaves."),
+                _ => return Ok(()),
+            }
+        };
+        prompt.typed.push(line.clone());
+        outcome = prompt.obey(line.trim()).await;
+    }
+}
+
+impl Prompt<'_> {
+    async fn obey(&mut self, line: &str) -> Result<()> {
+        let Conversation { agent, session, .. } = &*self.conversation;
+        let (command, argument) = line.split_once(' ').map_or((line, ""), |(c, a)| (c, a.trim()));
+        let next = match (command, argument) {
+            ("/help", _) => {
+                notice(Style::Plain, HELP);
+                return Ok(());
+            }
+            ("/retry", _) => return self.conversation.resume().await,
+            ("/sessions", _) | ("/resume", "") => return self.list().await,
+            ("/resume", id) => {
+                let numbered =
+                    id.parse().ok().and_then(|n: usize| self.listed.get(n.checked_sub(1)?));
+                agent.resume_session(numbered.map_or(id, String::as_str)).await?
+            }
+            ("/fork", "") => session.fork().await?,
+            ("/fork", turn) => {
+                session
+                    .fork_at(turn.parse().map_err(|_| mistake("/fork takes a turn's number"))?)
+                    .await?
+            }
+            ("/new", _) => agent.create_session(QueryOptions::new()).await?,
+            // A prompt may begin with a path.
+            _ if command.rfind('/') == Some(0) => {
+                return Err(mistake(&format!("there is no command {command}")));
+            }
+            _ => {
+                self.conversation.set_aside().await?;
+                return self.conversation.ask(line).await;
+            }
+        };
+        let previous = std::mem::replace(&mut self.conversation.session, next);
+        notice(
+            Style::Dim,
+            &format!("Now in session {}; left {}.", self.conversation.session.id(), previous.id()),
+        );
+        previous.close().await;
+        self.recall().await
+    }
+
+    /// Shows where the session left off, and puts its prompts on the up arrow.
+    async fn recall(&mut self) -> Result<()> {
+        let history = self.conversation.session.history().await?;
+        let prompts = prompts(&self.conversation.session).await?;
+        if let Some(last) = prompts.last() {
+            notice(Style::Dim, &format!("Turn {}: {}", prompts.len(), glance(last, 64)));
+        }
+        if let Some(reply) = history.last().filter(|message| message.role == Role::Assistant) {
+            notice(Style::Dim, &format!("  │ {}", glance(reply.text().trim(), 72)));
+        }
+        let unknown: Vec<_> = prompts.into_iter().filter(|p| !self.typed.contains(p)).collect();
+        self.typed.extend(unknown);
+        Ok(())
+    }
+
+    async fn list(&mut self) -> Result<()> {
+        let Conversation { agent, session: current, .. } = &*self.conversation;
+        self.listed.clear();
+        for row in agent.list_sessions(None, LISTED_SESSIONS).await? {
+            let read = async { prompts(&agent.resume_session(&row.session_id).await?).await };
+            let subject = match read.await.as_deref() {
+                Ok([]) => "(empty)".to_owned(),
+                Ok([.., last]) => glance(last, 34),
+                Err(error) => format!("(error: {error})"),
+            };
+            let age = match row.updated_at.elapsed().unwrap_or_default().as_secs() / 60 {
+                minutes @ ..120 => format!("{minutes} min"),
+                minutes @ ..2880 => format!("{} h", minutes / 60),
+                minutes => format!("{} d", minutes / 1440),
+            };
+            let mark = if row.session_id == current.id() { '*' } else { ' ' };
+            let number = self.listed.len() + 1;
+            notice(
+                Style::Plain,
+                &format!("{mark}{number:2}  {:26} {age:>7}  {subject}", row.session_id),
+            );
+            self.listed.push(row.session_id);
+        }
+        notice(Style::Dim, "/resume N switches to one.");
+        Ok(())
+    }
+}
+
+async fn prompts(session: &Session) -> Result<Vec<String>> {
+    let history = session.history().await?;
+    let from_user =
+        history.iter().filter(|m| m.role == Role::User && m.tool_results().next().is_none());
+    Ok(from_user.map(|message| message.text()).collect())
+}
+
+fn mistake(what: &str) -> Error {
+    Error::new(ErrorKind::InvalidRequest, format!("{what}; see /help"))
+}

@@ -1,0 +1,121 @@
+//! A coding agent for the terminal, on agentkit's public API. See `docs/chat.md`.
+//!
+//! `cargo run --example chat -- --root .`
+
+mod approval;
+mod conversation;
+mod interactive;
+mod setup;
+mod terminal;
+mod transcript;
+
+use std::io::{self, BufRead, IsTerminal};
+
+use agentkit::{Error, ErrorKind, Result};
+use clap::Parser;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{
+    conversation::Conversation,
+    setup::Options,
+    terminal::{Style, notice, write_json},
+};
+
+#[tokio::main]
+async fn main() {
+    let json = std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json");
+    let outcome = match Options::try_parse() {
+        Ok(options) => run(options).await,
+        Err(usage) if json && usage.use_stderr() => Err(Error::new(
+            ErrorKind::Config,
+            usage.to_string().trim_start_matches("error: ").trim(),
+        )),
+        Err(usage) => usage.exit(),
+    };
+    if let Err(error) = &outcome {
+        report(error, json);
+    }
+    // Returning would wait for a thread that may still be reading standard input.
+    std::process::exit(i32::from(outcome.is_err()));
+}
+
+fn report(error: &Error, json: bool) {
+    #[derive(serde::Serialize)]
+    #[serde(tag = "type", rename = "error")]
+    struct Line<'a> {
+        #[serde(flatten)]
+        error: &'a Error,
+    }
+    if json {
+        let _ = write_json(&Line { error });
+    } else if !terminal::is_closed_pipe(error) {
+        notice(Style::Red, &format!("error: {error}"));
+    }
+}
+
+async fn run(options: Options) -> Result<()> {
+    let interactive = options.prompts.is_empty()
+        && !options.json
+        && io::stdin().is_terminal()
+        && io::stdout().is_terminal();
+    let mut conversation = Conversation::open(&options).await?;
+    let work = async {
+        if interactive {
+            return interactive::run(&mut conversation, &options).await;
+        }
+        if options.resume {
+            conversation.resume().await?;
+        }
+        if options.prompts.is_empty() {
+            return ask_each_line(&conversation).await;
+        }
+        for prompt in &options.prompts {
+            conversation.ask(prompt).await?;
+        }
+        Ok(())
+    };
+    // Dropping the work kills a running command, which dying of the signal would leave behind.
+    let outcome = tokio::select! {
+        outcome = work => outcome,
+        () = received(SignalKind::terminate()) => Err(stopped_by("SIGTERM")),
+        () = received(SignalKind::hangup()), if io::stdin().is_terminal() => Err(stopped_by("SIGHUP")),
+    };
+    conversation.close().await;
+    outcome
+}
+
+async fn ask_each_line(conversation: &Conversation) -> Result<()> {
+    let (sender, mut lines) = tokio::sync::mpsc::channel(1);
+    std::thread::spawn(move || {
+        agentkit_examples::decoded(io::stdin())
+            .lines()
+            .try_for_each(|line| sender.blocking_send(line))
+    });
+    loop {
+        let line = tokio::select! {
+            line = lines.recv() => line,
+            () = received(SignalKind::interrupt()) => return Err(stopped_by("Ctrl-C")),
+        };
+        match line {
+            Some(Ok(line)) if line.trim().is_empty() => {}
+            Some(Ok(line)) => conversation.ask(&line).await?,
+            Some(Err(cause)) => {
+                let message = format!("cannot read standard input as UTF-8 text: {cause}");
+                return Err(Error::new(ErrorKind::InvalidRequest, message));
+            }
+            None => return Ok(()),
+        }
+    }
+}
+
+/// Waits for a signal. If it cannot be caught, it keeps its usual effect.
+async fn received(kind: SignalKind) {
+    match signal(kind) {
+        Ok(mut signal) => drop(signal.recv().await),
+        Err(_) => std::future::pending().await,
+    }
+}
+
+fn stopped_by(cause: &str) -> Error {
+    Error::new(ErrorKind::Cancelled, format!("stopped by {cause}"))
+}

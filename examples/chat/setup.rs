@@ -1,0 +1,110 @@
+//! The command line, and the agent that it describes.
+
+use std::{path::PathBuf, sync::Arc};
+
+use agentkit::{
+    Agent, Compaction, Error, ErrorKind, Provider, QueryOptions, Result, SessionManager,
+    provider::{ProviderInfo, ProviderStream, Request},
+    tools::{Bash, Workspace},
+};
+use tokio::sync::Notify;
+
+use crate::approval::Approver;
+
+const INSTRUCTIONS: &str = "You are a coding agent. Use the tools to work on files. Be brief.";
+
+/// A coding agent for the terminal.
+///
+/// The model comes from AGENTKIT_BACKEND, AGENTKIT_API_KEY, AGENTKIT_BASE_URL and AGENTKIT_MODEL,
+/// in the environment or in ./.env.
+#[derive(clap::Parser)]
+#[command(name = "chat")]
+pub(crate) struct Options {
+    /// Each is a turn of one session. With none, chat is interactive, or reads one a line
+    #[arg(value_name = "PROMPT")]
+    pub(crate) prompts: Vec<String>,
+    /// Print one JSON event a line
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// The workspace; turns on Read, Grep, Glob, Write, Edit and Bash
+    #[arg(long, value_name = "DIR")]
+    pub(crate) root: Option<PathBuf>,
+    /// Allow only these tools
+    #[arg(long, value_name = "A,B", value_delimiter = ',', requires = "root")]
+    tools: Option<Vec<String>>,
+    /// Approve every call
+    #[arg(long)]
+    yes: bool,
+    /// Run commands with no network and no writes outside the root (needs bubblewrap)
+    #[arg(long, requires = "root")]
+    sandbox: bool,
+    /// Keep sessions in sqlite:PATH or postgres://...; turns are then resumable
+    #[arg(long, value_name = "URL")]
+    pub(crate) store: Option<String>,
+    /// Resume this session, or create it
+    #[arg(long, value_name = "ID")]
+    pub(crate) session: Option<String>,
+    /// First continue the session's unfinished turn, if it has one
+    #[arg(long, requires_all = ["store", "session"])]
+    pub(crate) resume: bool,
+    /// The model, also for a session that began with another
+    #[arg(long, value_name = "NAME")]
+    pub(crate) model: Option<String>,
+    /// The model's context window, where the backend does not know it
+    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u64).range(1024..))]
+    context_window: Option<u64>,
+}
+
+/// `interrupt` is notified when the user presses Ctrl-C at an approval prompt.
+pub(crate) async fn agent(options: &Options, interrupt: Arc<Notify>) -> Result<Agent> {
+    let environment = agentkit_examples::environment()
+        .map_err(|error| Error::new(ErrorKind::Config, format!("{error:#}")))?;
+    let provider = agentkit::load_provider(&environment)?;
+    let mut agent = Agent::builder()
+        .provider(WithWindow(provider, options.context_window))
+        .compaction(Compaction::new());
+    if let Some(model) = &options.model {
+        agent = agent.model(model);
+    }
+    if let Some(root) = &options.root {
+        let mut workspace = Workspace::open(root)?;
+        if let Some(tokens @ ..40_000) = options.context_window {
+            // As many bytes as the window has tokens fill about a quarter of it.
+            workspace = workspace.max_output_bytes(tokens as usize);
+        }
+        agent = agent
+            .instructions(INSTRUCTIONS)
+            .workspace(root)
+            .tools(workspace.file_tools())
+            .tool(Bash::new(&workspace).sandbox(options.sandbox));
+        if !options.yes {
+            let approver = Arc::new(Approver::new(workspace, interrupt));
+            agent = agent.approver(move |request| Arc::clone(&approver).decide(request));
+        }
+    }
+    if let Some(names) = &options.tools {
+        let names = names.iter().map(|name| name.trim()).filter(|name| !name.is_empty());
+        agent = agent.options(QueryOptions::new().allowed_tools(names));
+    }
+    let sessions = match &options.store {
+        Some(url) => SessionManager::new(agentkit::store::open(url).await?),
+        None => SessionManager::default(),
+    };
+    // Resumable in memory too, so that the model hears what a stopped turn's tools have done.
+    agent.session_manager(sessions.resumable(true)).build()
+}
+
+/// Any backend, with the context window that the user gave.
+struct WithWindow(Arc<dyn Provider>, Option<u64>);
+
+impl Provider for WithWindow {
+    fn describe(&self, model: Option<&str>) -> ProviderInfo {
+        let mut info = self.0.describe(model);
+        info.context_window = self.1.or(info.context_window);
+        info
+    }
+
+    fn generate(&self, request: Request) -> ProviderStream {
+        self.0.generate(request)
+    }
+}

@@ -1,0 +1,150 @@
+//! Shows a turn's events to a person.
+
+use std::io::{self, IsTerminal};
+
+use agentkit::{Event, Result, StopReason, ToolResult, ToolUse, Usage, Value};
+
+use crate::terminal::{Style, erase, glance, write};
+
+const RESULT_LINES: usize = 4;
+const WIDTH: usize = 72;
+
+#[derive(Default)]
+pub(crate) struct Transcript {
+    /// The style of the text that has left the cursor inside a line.
+    open_line: Option<Style>,
+    /// The columns of a note that the next output replaces.
+    status: usize,
+    /// The calls of the latest reply.
+    calls: Vec<ToolUse>,
+}
+
+impl Transcript {
+    pub(crate) fn show(&mut self, event: &Event) -> Result<()> {
+        match event {
+            Event::MessageStart { .. } => {
+                self.calls.clear();
+                self.status("waiting for the model")
+            }
+            Event::TextDelta { text, .. } => self.stream(Style::Plain, text),
+            Event::ThinkingDelta { text, .. } => self.stream(Style::Thinking, text),
+            Event::ToolInputDelta { name, .. } => self.status(&format!("preparing {name}")),
+            Event::ToolUse { tool_use, .. } => {
+                self.calls.push(tool_use.clone());
+                self.line(Style::Cyan, &format!("● {}", describe(tool_use)))
+            }
+            Event::ToolProgress { text, .. } => {
+                self.status(text.trim_end().rsplit(['\n', '\r']).next().unwrap_or_default())
+            }
+            Event::ToolResult { tool_result, .. } => self.result(tool_result),
+            Event::MessageStop { stop_reason: reason, .. }
+                if ![StopReason::END_TURN, StopReason::TOOL_USE, StopReason::PAUSE_TURN]
+                    .contains(reason) =>
+            {
+                self.line(Style::Yellow, &format!("[the reply stopped: {reason}]"))
+            }
+            Event::Retry { delay, discard_partial, error, .. } => {
+                let again =
+                    if *discard_partial { "starting the reply again" } else { "trying again" };
+                self.line(Style::Yellow, &format!("[{error}; {again} in {delay:.1?}]"))
+            }
+            Event::Compaction { summarized_messages: count, .. } => self
+                .line(Style::Dim, &format!("[summarised {count} earlier messages to make room]")),
+            Event::ApprovalRequest { tool_use, .. } => {
+                let name = &tool_use.name;
+                self.line(
+                    Style::Yellow,
+                    &format!("[{name} awaits approval in the program that began this turn]"),
+                )
+            }
+            Event::TurnEnd { usage, .. } => self.line(Style::Dim, &tokens(usage)),
+            _ => self.end_line(),
+        }
+    }
+
+    fn stream(&mut self, style: Style, text: &str) -> Result<()> {
+        if self.open_line != Some(style) {
+            self.end_line()?;
+        }
+        if !text.is_empty() {
+            self.open_line = (!text.ends_with('\n')).then_some(style);
+        }
+        write(style, &text.replace('\r', ""))
+    }
+
+    fn line(&mut self, style: Style, text: &str) -> Result<()> {
+        self.end_line()?;
+        write(style, text)?;
+        write(Style::Plain, "\n")
+    }
+
+    fn status(&mut self, text: &str) -> Result<()> {
+        self.end_line()?;
+        if !io::stdout().is_terminal() {
+            return Ok(());
+        }
+        let text = format!("  … {}", glance(&text.replace('\t', " "), WIDTH / 2));
+        // No character has more columns than bytes, and Ctrl-C echoes as two.
+        self.status = (text.len() + 2).min(WIDTH + 6);
+        write(Style::Dim, &text)
+    }
+
+    fn end_line(&mut self) -> Result<()> {
+        if self.status > 0 {
+            erase(std::mem::take(&mut self.status))?;
+        }
+        self.open_line.take().map_or(Ok(()), |_| write(Style::Plain, "\n"))
+    }
+
+    /// The first lines and the last, where tools put exit codes and notes.
+    fn result(&mut self, result: &ToolResult) -> Result<()> {
+        let call = self.calls.iter().find(|call| call.id == result.tool_use_id);
+        if call.is_none() || self.calls.len() > 1 {
+            self.line(Style::Dim, &format!("  {}", call.map_or(result.name.clone(), describe)))?;
+        }
+        let text = result.text();
+        let mut lines: Vec<_> = text
+            .lines()
+            .map(|line| glance(line, if result.is_error { 3 * WIDTH } else { WIDTH }))
+            .collect();
+        if lines.len() > RESULT_LINES + 2 {
+            let hidden = RESULT_LINES..lines.len() - 1;
+            lines.splice(hidden.clone(), [format!("… {} more lines", hidden.len())]);
+        }
+        let style = if result.is_error { Style::Red } else { Style::Dim };
+        lines
+            .iter()
+            .try_for_each(|line| self.line(style, &format!("  │ {}", line.replace('\t', "  "))))
+    }
+}
+
+/// A turn that fails leaves the cursor at the start of a line too.
+impl Drop for Transcript {
+    fn drop(&mut self) {
+        let _ = self.end_line();
+    }
+}
+
+/// Such as `Grep fn main src`.
+fn describe(call: &ToolUse) -> String {
+    let input = call.input().unwrap_or_default();
+    let subjects =
+        ["command", "pattern", "path", "glob"].map(|name| input.get(name).and_then(Value::as_str));
+    let subject = subjects.into_iter().flatten().collect::<Vec<_>>().join(" ");
+    format!(
+        "{} {}",
+        call.name,
+        glance(if subject.is_empty() { &call.arguments } else { &subject }, WIDTH)
+    )
+}
+
+fn tokens(usage: &Usage) -> String {
+    let counts = [
+        (usage.input_tokens, "in"),
+        (usage.cache_read_input_tokens, "of them from cache"),
+        (usage.output_tokens, "out"),
+    ];
+    let parts: Vec<_> =
+        counts.iter().filter_map(|(n, what)| Some(format!("{} {what}", (*n)?))).collect();
+    format!("[tokens: {}]", if parts.is_empty() { "not reported".into() } else { parts.join(", ") })
+}
