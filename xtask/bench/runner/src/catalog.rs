@@ -31,6 +31,7 @@ impl Client {
 pub const CLIENTS: &[Client] = &[
     Client::new(FLOOR_DISCARD, "floor-discard", &Backend::ALL),
     Client::new(FLOOR_PARSE, "floor-parse", &Backend::ALL),
+    Client::new(AGENTKIT, "p-agentkit", &Backend::ALL),
     Client::new("async-openai", "p-async-openai", &[Backend::Openai, Backend::OpenaiChat]),
     Client::new("genai", "p-genai", &Backend::ALL),
     Client::new("rig", "p-rig", &Backend::ALL),
@@ -47,8 +48,9 @@ pub enum Kind {
     Compare(Comparison),
     /// A binary of this workspace gets the server's URL as its argument, and prints
     /// `common::Figure`s. It fails if its results are wrong.
-    #[allow(dead_code, reason = "used only while the table has such a row")]
     Program(&'static str),
+    /// A package of the main workspace, and its `cargo bench` target, which prints its own report.
+    Package(&'static str, &'static str),
     CrateCount,
 }
 
@@ -127,6 +129,32 @@ pub const WORKLOADS: &[Workload] = &[
         }),
     },
     Workload { name: "crates", title: "Unique crates in the build", kind: Kind::CrateCount },
+    Workload {
+        name: "sessions",
+        title: "10,000 concurrent sessions, 3 tool rounds each",
+        kind: Kind::Program("many-sessions"),
+    },
+    Workload { name: "turns", title: "100,000 short turns", kind: Kind::Program("many-turns") },
+    Workload {
+        name: "reader",
+        title: "A slow reader of a fast stream",
+        kind: Kind::Program("slow-reader"),
+    },
+    Workload {
+        name: "store",
+        title: "Commit, fork and resume as a session grows",
+        kind: Kind::Package("agentkit-store", "store"),
+    },
+    Workload {
+        name: "tools",
+        title: "Grep beside ripgrep; Read and Bash on 2 GB",
+        kind: Kind::Package("agentkit-tools", "tools"),
+    },
+    Workload {
+        name: "extract",
+        title: "The extract example on 100,000 documents",
+        kind: Kind::Package("agentkit-examples", "extract"),
+    },
 ];
 
 const fn large(
