@@ -8,6 +8,9 @@ use std::{
 use agentkit::{Environment, Event, EventStream, StopReason, TurnSummary};
 use anyhow::{Context, Result, anyhow};
 
+#[cfg(doctest)]
+include!(concat!(env!("OUT_DIR"), "/pages.rs"));
+
 const MAX_ENV_BYTES: u64 = 1 << 20;
 
 /// Reads UTF-8, or UTF-16 that begins with its mark, and drops the mark.

@@ -11,10 +11,12 @@ mod postgres;
 mod process;
 
 mod command {
+    pub(crate) mod api;
     pub(crate) mod bench;
     pub(crate) mod demo;
     pub(crate) mod live;
     pub(crate) mod model;
+    pub(crate) mod outside;
     pub(crate) mod test;
 }
 
@@ -28,6 +30,10 @@ use clap::Parser;
 enum Task {
     /// Run every check: format, clippy, tests, docs and features. Needs no key and no model
     Test,
+    /// Check that the public API has not broken or grown unlisted
+    Api(command::api::Options),
+    /// Build and run four new crates that depend on agentkit from outside the checkout
+    Outside,
     /// Have an agent answer a question about a file, on the configured backend or a local model
     Demo(command::demo::Options),
     /// Run a tool loop and a resumed and a forked session on a real model
@@ -41,6 +47,8 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test => command::test::run(),
+        Task::Api(options) => command::api::run(&options),
+        Task::Outside => command::outside::run(),
         Task::Demo(options) => command::demo::run(&options),
         Task::Live(options) => command::live::run(&options),
         Task::Model(options) => command::model::run(&options),

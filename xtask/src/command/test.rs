@@ -1,6 +1,7 @@
 //! `cargo xtask test`: every check that needs no key and no model, cheapest first.
 
-use std::env;
+use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -9,7 +10,7 @@ use crate::process::{self, cargo};
 use crate::{hosted, postgres};
 
 /// Workspaces of their own, with heavy dependencies. Only their format is checked here.
-const SIDE_WORKSPACES: [&str; 3] = ["xtask/bench", "xtask/fuzz", "xtask/outside"];
+const SIDE_WORKSPACES: [&str; 2] = ["xtask/bench", "xtask/fuzz"];
 const PROVIDERS: [&str; 3] = ["agentkit-claude", "agentkit-openai", "agentkit-openai-chat"];
 
 pub(crate) fn run() -> Result<()> {
@@ -63,7 +64,12 @@ fn check_format() -> Result<()> {
             process::run(&mut cargo(&format!("fmt --all --check --manifest-path {manifest}")))?;
         }
     }
-    Ok(())
+    let mut rustfmt = Command::new("rustfmt");
+    rustfmt.args(["--check", "--edition", "2024"]);
+    for program in fs::read_dir(process::root().join("xtask/outside"))? {
+        rustfmt.arg(program?.path());
+    }
+    process::run(&mut rustfmt)
 }
 
 /// Cargo's arguments for each published crate with no feature, and with each feature alone.
