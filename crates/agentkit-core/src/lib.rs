@@ -40,7 +40,7 @@ mod options;
 mod output;
 pub mod provider;
 mod query;
-pub mod schema;
+mod schema;
 mod session;
 pub mod store;
 mod sync;

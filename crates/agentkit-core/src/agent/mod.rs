@@ -85,12 +85,6 @@ impl Agent {
     }
 }
 
-impl From<&Agent> for Agent {
-    fn from(agent: &Agent) -> Self {
-        agent.clone()
-    }
-}
-
 impl fmt::Debug for Agent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Agent")

@@ -15,6 +15,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::{
     Journal, SessionManager,
     format::{Claim, Committed, Lane, Step},
+    log::log_end,
     manager::STORE_TIMEOUT,
 };
 use crate::{
@@ -249,8 +250,7 @@ impl Holder {
     fn adopt(&mut self, snapshot: Snapshot) -> Result<()> {
         let Snapshot { revision, journal, .. } = snapshot;
         let claim = Journal::new(&self.key, journal).claim()?;
-        let same_log =
-            (revision.epoch, revision.log_len) == (self.revision.epoch, self.revision.log_len);
+        let same_log = log_end(revision) == log_end(self.revision);
         if !same_log || claim.is_none_or(|claim| claim.owner != self.owner) {
             return Err(self.lost());
         }

@@ -211,6 +211,11 @@ impl SessionRecord {
     }
 }
 
+/// What two revisions share exactly when their logs are the same.
+pub(super) fn log_end(revision: Revision) -> (u64, u64) {
+    (revision.epoch, revision.log_len)
+}
+
 fn damaged(fault: &str) -> Error {
     Error::new(ErrorKind::Store, fault)
 }

@@ -63,7 +63,7 @@ struct Handle {
     lazy: bool,
     closed: AtomicBool,
     /// What has been read so far, so that a turn reads only what is new.
-    log: tokio::sync::Mutex<Option<Box<Log>>>,
+    log: Mutex<Option<Box<Log>>>,
     local: Mutex<Local>,
 }
 
@@ -225,7 +225,7 @@ impl Session {
     pub async fn close(&self) {
         self.0.closed.store(true, Ordering::SeqCst);
         lease::settled(&self.0.key).await;
-        *self.0.log.lock().await = None;
+        *lock(&self.0.log) = None;
     }
 
     /// The session's own options. A model of another provider would only fail, so it gives way.

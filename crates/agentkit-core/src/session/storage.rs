@@ -7,10 +7,12 @@ use super::{
     format::{Committed, Header, Lane, Step, to_entries},
     journal::in_progress,
     lease::{self, Opening},
+    log::log_end,
 };
 use crate::{
     Error, ErrorKind, ModelCall, QueryOptions, Result, StopReason, Usage,
-    store::{Edit, Entry, Expect, Revision, Write},
+    store::{Edit, Entry, Expect, Revision, Snapshot, Write},
+    sync::lock,
     turn::Progress,
 };
 
@@ -33,19 +35,31 @@ impl Session {
             return Err(Error::new(ErrorKind::SessionClosed, message));
         }
         lease::settled(&self.0.key).await;
+        // No lock is held during the read: a stream that is left unpolled would block its handle.
+        let mut since = lock(&self.0.log).as_ref().map(|log| log.revision);
+        loop {
+            let snapshot = self.read(since).await?;
+            let mut cached = lock(&self.0.log);
+            let unchanged = cached.as_ref().map(|log| log_end(log.revision)) == since.map(log_end);
+            // If another call moved the cache meanwhile, a whole read settles it.
+            if since.take().is_none() || unchanged {
+                let log = Log::update(&mut cached, &self.0.key, &snapshot)?;
+                return look(log, Journal::new(&self.0.key, snapshot.journal));
+            }
+        }
+    }
+
+    async fn read(&self, since: Option<Revision>) -> Result<Snapshot> {
         let (store, key) = (self.manager().store(), &self.0.key);
-        let mut cached = self.0.log.lock().await;
-        let snapshot = match store.read(key, cached.as_ref().map(|log| log.revision)).await {
+        match store.read(key, since).await {
             Err(error) if error.kind() == ErrorKind::SessionNotFound && self.0.lazy => {
                 match Box::pin(self.write_header(QueryOptions::default())).await {
-                    Err(error) if error.kind() != ErrorKind::Conflict => return Err(error),
-                    _ => store.read(key, None).await?,
+                    Err(error) if error.kind() != ErrorKind::Conflict => Err(error),
+                    _ => store.read(key, None).await,
                 }
             }
-            read => read?,
-        };
-        let log = Log::update(&mut cached, key, &snapshot)?;
-        look(log, Journal::new(key, snapshot.journal))
+            read => read,
+        }
     }
 
     pub(crate) async fn load(&self) -> Result<()> {
@@ -54,7 +68,8 @@ impl Session {
 
     pub(crate) async fn create(&self, options: QueryOptions) -> Result<()> {
         self.local().truncator.clone_from(&options.context_truncator);
-        *self.0.log.lock().await = Some(self.write_header(options).await?);
+        let log = self.write_header(options).await?;
+        *lock(&self.0.log) = Some(log);
         Ok(())
     }
 
@@ -160,9 +175,8 @@ impl Held {
         async move {
             written?.await?;
             // The handle need not read and parse what it has just written.
-            if let Ok(mut cached) = session.0.log.try_lock()
-                && let Some(log) = cached.as_mut()
-                && (log.revision.epoch, log.revision.log_len) == (base.epoch, base.log_len)
+            if let Some(log) = lock(&session.0.log).as_mut()
+                && log_end(log.revision) == log_end(base)
             {
                 items.into_iter().for_each(|item| log.apply(item));
             }

@@ -172,7 +172,7 @@ async fn the_next_turn_waits_for_a_dropped_turns_commit_or_release() {
     let session = new_session(&agent).await;
 
     let mut in_lease = session.stream("dropped while taking the lease");
-    assert!(in_lease.next().now_or_never().is_none());
+    tokio::time::timeout(Duration::from_millis(1), in_lease.next()).await.unwrap_err();
     drop(in_lease);
     let mut in_commit = session.stream("a");
     until(&mut in_commit, "text_delta").await;
@@ -182,4 +182,17 @@ async fn the_next_turn_waits_for_a_dropped_turns_commit_or_release() {
 
     session.stream("b").finish().await.unwrap();
     assert_eq!(texts(&session.history().await.unwrap()), ["a", "re: a", "b", "re: b"]);
+}
+
+#[tokio::test]
+async fn a_stream_left_in_mid_read_neither_blocks_its_handle_nor_confuses_it() {
+    let agent = agent_on(FaultyStore::new(|_| Fault::None), &echo(), &Counter::default());
+    let session = new_session(&agent).await;
+    let other = agent.resume_session(session.id()).await.unwrap();
+    other.stream("a").finish().await.unwrap();
+    let mut parked = session.stream("c");
+    assert!(parked.next().now_or_never().is_none());
+    session.stream("b").finish().await.unwrap();
+    assert_eq!(parked.finish().await.unwrap().turn_id, 3);
+    assert_eq!(texts(&session.history().await.unwrap()).join(" "), "a re: a b re: b c re: c");
 }

@@ -200,7 +200,9 @@ impl SessionStore for FaultyStore {
 
     async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
         self.require(true)?;
-        self.inner.read(key, since).await
+        let snapshot = self.inner.read(key, since).await;
+        tokio::task::yield_now().await;
+        snapshot
     }
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
