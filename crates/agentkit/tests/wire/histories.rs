@@ -44,8 +44,15 @@ const ODD_IDS: [&str; 4] = [
     "chatcmpl-tool-0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef",
 ];
 
-const ODD_ARGUMENTS: [&str; 5] =
-    ["", "[]", r#"{"text":"#, r#"{"text":"a"}{"text":"b"}"#, "{\"text\":\"a raw\nline end\"}"];
+const ODD_ARGUMENTS: [&str; 7] = [
+    "",
+    "[]",
+    r#"{"text":"#,
+    r#"{"text":"a"}{"text":"b"}"#,
+    r#"{"text":"half a pair \ud83d"}"#,
+    r#"{"text":1e999}"#,
+    "{\"text\":\"a raw\nline end\"}",
+];
 
 /// A reply that follows from the request's size alone, so that a seed replays whatever the ports.
 fn random_reply(request: &Request) -> Reply {
