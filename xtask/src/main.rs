@@ -14,6 +14,7 @@ mod command {
     pub(crate) mod api;
     pub(crate) mod bench;
     pub(crate) mod demo;
+    pub(crate) mod fuzz;
     pub(crate) mod live;
     pub(crate) mod model;
     pub(crate) mod outside;
@@ -42,6 +43,8 @@ enum Task {
     Model(command::model::Options),
     /// Measure agentkit beside its peers and two floors
     Bench(command::bench::Options),
+    /// Fuzz the three stream decoders with cargo-fuzz
+    Fuzz(command::fuzz::Options),
 }
 
 fn main() -> ExitCode {
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Task::Live(options) => command::live::run(&options),
         Task::Model(options) => command::model::run(&options),
         Task::Bench(options) => command::bench::run(&options),
+        Task::Fuzz(options) => command::fuzz::run(&options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
