@@ -197,6 +197,7 @@ fn mistral(request: &Request) -> Verdict {
     for message in request.messages() {
         no_unknown(message, "role content tool_calls tool_call_id name prefix", "messages[].")?;
         let role = string(&message["role"]);
+        // A recording shows a Ministral model taking this order.
         require!(
             40,
             (previous, role) != ("tool", "user") || request.model().starts_with("ministral"),
