@@ -52,7 +52,8 @@ pub(super) struct Pool {
     tls: MakeRustlsConnect,
     permits: Semaphore,
     idle: Mutex<Vec<(Connection, Instant)>>,
-    timeout_ms: u128,
+    /// The statements that begin a transaction.
+    begin: String,
 }
 
 impl Pool {
@@ -62,36 +63,41 @@ impl Pool {
         size: usize,
         timeout: Duration,
     ) -> Self {
-        let permits = Semaphore::new(size);
-        Self { driver, tls, permits, idle: Mutex::default(), timeout_ms: timeout.as_millis() }
-    }
-
-    /// Begins a transaction that holds `lock`. The server's limits free the lock of a frozen client.
-    pub(super) async fn begin(&self, Lock(lock): Lock) -> Outcome<Call<'_>> {
-        let limit = self.timeout_ms;
-        let opening = format!(
+        let limit = timeout.as_millis();
+        // The limits free the locks of a frozen client. Where one session fills most of the table,
+        // the planner would scan all of it to read another.
+        let begin = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED;
              SET LOCAL statement_timeout = {limit};
              SET LOCAL idle_in_transaction_session_timeout = {limit};
-             SELECT set_config('synchronous_commit', 'on', true)
-                 WHERE current_setting('synchronous_commit') = 'off';
-             SELECT pg_advisory_xact_lock({lock})"
+             SET LOCAL enable_seqscan = off;
+             SET LOCAL jit = off"
         );
-        self.call(&opening, true).await
+        let permits = Semaphore::new(size);
+        Self { driver, tls, permits, idle: Mutex::default(), begin }
     }
 
-    /// Waits until no transaction holds `lock`, and does not keep it. A read after a write that
-    /// lost its connection thus sees that write's final outcome.
+    /// Begins a transaction that holds `lock`.
+    pub(super) async fn begin(&self, Lock(lock): Lock) -> Outcome<Call<'_>> {
+        let begin = &self.begin;
+        self.call(&format!(
+            "{begin}; SELECT pg_advisory_xact_lock({lock});
+             SELECT set_config('synchronous_commit', 'on', true)
+                 WHERE current_setting('synchronous_commit') = 'off'"
+        ))
+        .await
+    }
+
+    /// Begins a transaction once no other holds `lock`, without keeping it. A read after a write
+    /// that lost its connection thus sees that write's final outcome.
     pub(super) async fn after_writers(&self, Lock(lock): Lock) -> Outcome<Call<'_>> {
-        let limit = self.timeout_ms;
-        let opening = format!(
-            "SET LOCAL statement_timeout = {limit}; SELECT pg_advisory_xact_lock_shared({lock})"
-        );
-        self.call(&opening, false).await
+        let begin = &self.begin;
+        self.call(&format!("{begin}; SELECT pg_advisory_xact_lock_shared({lock}); COMMIT; {begin}"))
+            .await
     }
 
     /// `opening` changes no data, so it can be sent again when a pooled connection proves dead.
-    async fn call(&self, opening: &str, in_transaction: bool) -> Outcome<Call<'_>> {
+    async fn call(&self, opening: &str) -> Outcome<Call<'_>> {
         let permit = self.permits.acquire().await?;
         let connection = match self.take_idle() {
             Some(old) if old.client.batch_execute(opening).await.is_ok() => old,
@@ -101,7 +107,7 @@ impl Pool {
                 new
             }
         };
-        Ok(Call { pool: self, connection, in_transaction, _permit: permit })
+        Ok(Call { pool: self, connection, _permit: permit })
     }
 
     fn take_idle(&self) -> Option<Connection> {
@@ -129,7 +135,6 @@ impl Pool {
 pub(super) struct Call<'a> {
     pool: &'a Pool,
     connection: Connection,
-    in_transaction: bool,
     _permit: SemaphorePermit<'a>,
 }
 
@@ -138,7 +143,6 @@ impl Call<'_> {
     pub(super) async fn end<T>(self, outcome: Outcome<T>) -> Outcome<T> {
         match &outcome {
             Err(fault) if fault.is::<tokio_postgres::Error>() => return outcome,
-            _ if !self.in_transaction => {}
             Ok(_) => self.batch_execute("COMMIT").await?,
             Err(_) if self.batch_execute("ROLLBACK").await.is_ok() => {}
             Err(_) => return outcome,

@@ -1,4 +1,4 @@
-//! The store's calls in PostgreSQL's SQL. Those that write run in a transaction, under the
+//! The store's calls in PostgreSQL's SQL. Each runs in a transaction, and those that write hold the
 //! session's lock. Parameters name their types, which saves the round trip of preparing.
 
 use agentkit_core::store::{Fork, ListedSession, Revision, SessionKey, Snapshot, Write};
@@ -60,8 +60,8 @@ pub(super) async fn read(
     since: Option<Revision>,
 ) -> Outcome<Snapshot> {
     let [epoch, _, log_len] = since.map_or([0; 3], rows::columns);
-    // One statement sees one moment. The last arm is `Revision::log_start`. With plain bounds in
-    // each arm the planner uses the index, so that a read costs what is new.
+    // One statement sees one moment. The last arm is `Revision::log_start`. Each arm is one
+    // range of the index, so that a read costs what is new.
     let found = db
         .query_typed(
             "SELECT id, epoch, sequence, log_len, journal_len,

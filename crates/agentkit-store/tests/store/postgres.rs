@@ -36,6 +36,29 @@ async fn the_store_lives_beside_an_applications_tables() {
 }
 
 #[tokio::test]
+async fn no_call_scans_a_table_that_one_session_fills() {
+    let Some(database) = Database::postgres().await else { return };
+    let store = PostgresStore::builder(&database.url).max_connections(1).open().await.unwrap();
+    let long = store.write(&key("long"), append(&["x"; 5000])).await.unwrap();
+    database.execute("ANALYZE agentkit_entries").await;
+    let short = store.write(&key("short"), append(&["x"])).await.unwrap();
+    for (id, since) in [("short", None), ("short", Some(short)), ("long", Some(long))] {
+        store.read(&key(id), since).await.unwrap();
+    }
+    store.delete(&key("short")).await.unwrap();
+
+    // A connection reports its counts when it closes, at the latest.
+    drop(store);
+    let count = async |what: &str| {
+        let table = "pg_stat_user_tables WHERE relid = 'agentkit_entries'::regclass";
+        database.number(&format!("SELECT {what} FROM {table}")).await
+    };
+    let reported = async { while count("n_tup_del").await == 0 {} };
+    tokio::time::timeout(Duration::from_secs(120), reported).await.unwrap();
+    assert!(count("seq_tup_read + idx_tup_fetch").await < 100);
+}
+
+#[tokio::test]
 async fn a_silent_server_runs_into_the_time_limit() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = silent.local_addr().unwrap();
