@@ -6,10 +6,14 @@
 mod database;
 #[path = "../support/postgres.rs"]
 mod postgres_server;
+#[path = "../fixtures/sample.rs"]
+mod sample;
 
 mod conformance;
 mod damage;
+mod fixtures;
 mod opening;
 mod postgres;
+mod sessions;
 mod sqlite;
 mod tls;

@@ -190,7 +190,9 @@ impl Server {
     }
 
     pub fn program(name: &str) -> PathBuf {
-        PROGRAMS.as_deref().unwrap_or(Path::new("")).join(name)
+        // The folder on PATH may hold links to only some of the programs.
+        let initdb = PROGRAMS.as_ref().unwrap().join("initdb");
+        initdb.canonicalize().unwrap_or(initdb).with_file_name(name)
     }
 
     fn try_start(&self) -> bool {

@@ -1,0 +1,11 @@
+//! Sessions in real processes, which call a strict model server through a real provider.
+
+mod approval;
+mod content;
+mod crash;
+mod disk;
+mod outage;
+mod race;
+mod takeover;
+mod worker;
+mod world;
