@@ -13,6 +13,8 @@ mod process;
 mod command {
     pub(crate) mod api;
     pub(crate) mod bench;
+    pub(crate) mod browser;
+    pub(crate) mod crash;
     pub(crate) mod demo;
     pub(crate) mod fuzz;
     pub(crate) mod live;
@@ -35,6 +37,10 @@ enum Task {
     Api(command::api::Options),
     /// Build and run four new crates that depend on agentkit from outside the checkout
     Outside,
+    /// Test the `server` example's page in headless Chromium, and save screenshots
+    Browser,
+    /// Kill processes in mid-turn 200 times on each database, and check what the store kept
+    Crash(command::crash::Options),
     /// Have an agent answer a question about a file, on the configured backend or a local model
     Demo(command::demo::Options),
     /// Run a tool loop and a resumed and a forked session on a real model
@@ -52,6 +58,8 @@ fn main() -> ExitCode {
         Task::Test => command::test::run(),
         Task::Api(options) => command::api::run(&options),
         Task::Outside => command::outside::run(),
+        Task::Browser => command::browser::run(),
+        Task::Crash(options) => command::crash::run(&options),
         Task::Demo(options) => command::demo::run(&options),
         Task::Live(options) => command::live::run(&options),
         Task::Model(options) => command::model::run(&options),

@@ -1,0 +1,48 @@
+//! The example as a running process.
+
+use std::{fs, process::Stdio, time::Duration};
+
+use agentkit_mock::Mock;
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+    time::{sleep, timeout},
+};
+
+/// Only a test that has hung waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Replica {
+    /// `http://127.0.0.1:PORT`
+    pub url: String,
+    _process: Child,
+    /// Its working directory, where the default store and the notes go.
+    pub folder: TempDir,
+}
+
+impl Replica {
+    pub async fn start(model: &Mock, arguments: &[&str]) -> Self {
+        let folder = TempDir::new().unwrap();
+        let mut command = Command::new(crate::program::example("server"));
+        command.args(["--port", "0"]).args(arguments).current_dir(&folder).env_clear();
+        command.env("AGENTKIT_BASE_URL", model.url()).env("AGENTKIT_MODEL", "test-model");
+        let mut process = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+        let mut lines = BufReader::new(process.stdout.as_mut().unwrap()).lines();
+        let line = timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().unwrap();
+        Self { url: line.strip_prefix("Listening on ").unwrap().into(), _process: process, folder }
+    }
+
+    pub fn notes(&self) -> String {
+        fs::read_to_string(self.folder.path().join("notes.txt")).unwrap_or_default()
+    }
+}
+
+pub async fn until(what: &str, condition: impl AsyncFn() -> bool) {
+    let wait = async {
+        while !condition().await {
+            sleep(Duration::from_millis(20)).await;
+        }
+    };
+    timeout(PATIENCE, wait).await.unwrap_or_else(|_| panic!("never saw {what}"));
+}
