@@ -1,6 +1,7 @@
 //! What the examples share: `.env`, text input in any common encoding, and printing a turn.
 
 use std::{
+    cell::Cell,
     fs::File,
     io::{self, BufRead, BufReader, Read, Write},
 };
@@ -11,12 +12,26 @@ use anyhow::{Context, Result, anyhow};
 #[cfg(doctest)]
 include!(concat!(env!("OUT_DIR"), "/pages.rs"));
 
-const MAX_ENV_BYTES: u64 = 1 << 20;
+const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 /// Reads UTF-8, or UTF-16 that begins with its mark, and drops the mark.
 pub fn decoded(input: impl Read) -> impl BufRead {
     let mut builder = encoding_rs_io::DecodeReaderBytesBuilder::new();
     BufReader::new(builder.utf8_passthru(true).strip_bom(true).build(input))
+}
+
+/// A small file's text, [`decoded`] and with `\n` for every line end.
+///
+/// # Errors
+/// If it cannot be read, is over 1 MiB or is in another encoding.
+pub fn read_text(file: impl Read) -> Result<String> {
+    let mut bytes = Vec::new();
+    decoded(file).take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
+    anyhow::ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is larger than 1 MiB");
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text =
+        text.context("it is not UTF-8, or UTF-16 with a byte order mark; save it as UTF-8")?;
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// The process's variables over those of `./.env`.
@@ -35,23 +50,32 @@ pub fn environment() -> Result<Environment> {
 }
 
 fn variables(file: File) -> Result<Vec<(String, String)>> {
-    let mut bytes = Vec::new();
-    decoded(file).take(MAX_ENV_BYTES + 1).read_to_end(&mut bytes)?;
-    anyhow::ensure!(bytes.len() as u64 <= MAX_ENV_BYTES, "it is larger than 1 MiB");
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text =
-        text.context("it is not UTF-8, or UTF-16 with a byte order mark; save it as UTF-8")?;
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let parsed = dotenvy::from_read_iter(text.as_bytes()).collect::<Result<_, _>>();
-    parsed.map_err(|error| match error {
-        // The parser's own message quotes the line, which can hold a key.
-        dotenvy::Error::LineParse(line, _) => {
-            let before = text.find(line.trim_end()).and_then(|at| text.get(..at)).unwrap_or("");
-            let number = before.matches('\n').count() + 1;
+    let text = read_text(file)?;
+    let unread = Cell::new(text.as_bytes());
+    let (mut variables, mut good) = (Vec::new(), 0);
+    for variable in dotenvy::from_read_iter(ByteByByte(&unread)) {
+        // The parser's own message has no line number, and quotes the line, which can hold a key.
+        variables.push(variable.map_err(|_| {
+            let filler = |line: &&str| line.trim().is_empty() || line.trim().starts_with('#');
+            let (before, after) = text.split_at_checked(good).unwrap_or_default();
+            let number = before.lines().count() + after.lines().take_while(filler).count() + 1;
             anyhow!("line {number} is not NAME=value; put a value with spaces in quotes")
-        }
-        other => other.into(),
-    })
+        })?);
+        good = text.len() - unread.get().len();
+    }
+    Ok(variables)
+}
+
+/// Lets no buffer read ahead, so what is left tells how far a parser has come.
+struct ByteByByte<'a>(&'a Cell<&'a [u8]>);
+
+impl Read for ByteByByte<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut unread = self.0.get();
+        let length = (&mut unread).take(1).read(buffer)?;
+        self.0.set(unread);
+        Ok(length)
+    }
 }
 
 /// Prints the reply as it streams, and each tool call and result on a line of its own.
@@ -87,6 +111,6 @@ pub async fn print_turn(mut events: EventStream) -> Result<TurnSummary> {
 }
 
 /// Without the control characters through which a model could command the terminal.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.chars().filter(|c| !c.is_control() || matches!(c, '\n' | '\t')).collect()
 }

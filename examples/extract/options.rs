@@ -1,0 +1,54 @@
+//! The command line.
+
+use std::{
+    num::{NonZeroU16, NonZeroU32},
+    path::PathBuf,
+};
+
+/// Extracts a JSON value from each document.
+///
+/// Reads lines of {"id":...,"text":"..."} from standard input, and writes a line for each with its
+/// "value" or "error". The AGENTKIT_* variables or .env choose the model.
+#[derive(clap::Parser)]
+#[command(name = "extract")]
+pub(crate) struct Options {
+    /// The JSON Schema of the value
+    #[arg(long, value_name = "FILE")]
+    pub(crate) schema: PathBuf,
+    /// Append to this file in place of standard output, and skip the ids that have a value there
+    #[arg(long, value_name = "FILE")]
+    pub(crate) output: Option<PathBuf>,
+    /// More for the model to know about the job
+    #[arg(long, value_name = "TEXT")]
+    pub(crate) instructions: Option<String>,
+    /// The most documents in flight
+    #[arg(long, value_name = "N", default_value = "8")]
+    pub(crate) concurrency: NonZeroU16,
+    /// The most requests in any minute
+    #[arg(long, value_name = "N")]
+    pub(crate) requests_per_minute: Option<NonZeroU32>,
+    /// The most tokens in any minute
+    #[arg(long, value_name = "N")]
+    pub(crate) tokens_per_minute: Option<NonZeroU32>,
+    /// The most tokens of one reply, reasoning included
+    #[arg(long, value_name = "N", default_value = "4096")]
+    pub(crate) max_tokens: NonZeroU32,
+    /// Spend at most this many tokens in this run
+    #[arg(long, value_name = "N", conflicts_with = "cap_money")]
+    pub(crate) cap_tokens: Option<u64>,
+    /// Spend at most this much in this run, in the currency of the prices
+    #[arg(long, value_name = "AMOUNT", requires_all = ["input_price", "output_price"])]
+    pub(crate) cap_money: Option<f64>,
+    /// The price of a million input tokens
+    #[arg(long, value_name = "PRICE", requires = "cap_money")]
+    pub(crate) input_price: Option<f64>,
+    /// The price of a million output tokens
+    #[arg(long, value_name = "PRICE", requires = "cap_money")]
+    pub(crate) output_price: Option<f64>,
+    /// How often a document starts again after a server or network failure; 429s do not count
+    #[arg(long, value_name = "N", default_value = "3")]
+    pub(crate) retries: u32,
+    /// Stop sending when the server has failed this many documents in a row
+    #[arg(long, value_name = "N", default_value = "20")]
+    pub(crate) max_failures: NonZeroU32,
+}
