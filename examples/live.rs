@@ -35,8 +35,9 @@ fn builder() -> Result<AgentBuilder> {
 async fn tool_loop() -> Result<()> {
     println!("-- tool loop");
     let read = FunctionTool::typed("Read", "Reads a file.", |file: File, _| async move {
-        match file.path.as_str() {
-            "notes.txt" => Ok("The release code name is Marigold."),
+        // A small model likes to invent a folder.
+        match file.path.rsplit('/').next() {
+            Some("notes.txt") => Ok("The release code name is Marigold."),
             _ => Err("There is no such file. The only file is notes.txt.".into()),
         }
     });
