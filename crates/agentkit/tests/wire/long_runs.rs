@@ -17,7 +17,7 @@ on_each_protocol!(
     an_overflow_that_shrinking_cannot_cure_is_an_error,
 );
 
-const WINDOW: u64 = 6000;
+const WINDOW: u64 = 8000;
 const TASK: &str = "Count the sheep.";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -105,7 +105,7 @@ async fn an_unknown_window_is_learnt_from_overflows(protocol: Protocol) {
             "it shrank early"
         );
 
-        // The resumed session has to learn the window again, from a history of four times its size.
+        // The resumed session has to learn the window again, from a history of three times its size.
         let resumed = open(agent(&rig, policy, 1500)).await;
         assert_eq!(finish(resumed.stream("And the goats?")).await.text, "Done.");
     }
