@@ -42,6 +42,28 @@ struct Tally {
     committed_turns: usize,
 }
 
+/// A pause after some of a worker's reports. Counting those spreads the kills over a turn however
+/// busy the machine is.
+struct Moment {
+    counts_side_effects_only: bool,
+    reports: u32,
+    pause: Duration,
+}
+
+impl Moment {
+    fn choose(random: &mut fastrand::Rng) -> Self {
+        let (counts_side_effects_only, reports, most_micros) = match random.u32(..8) {
+            // While the store is opened, or an earlier turn is recovered.
+            0 => (false, 0, 8000),
+            // Between a side effect and the record of its result.
+            1 | 2 => (true, random.u32(..6), 1000),
+            _ => (false, random.u32(..MOST_EVENTS), 8000),
+        };
+        let pause = Duration::from_micros(random.u64(..most_micros));
+        Self { counts_side_effects_only, reports, pause }
+    }
+}
+
 async fn kill_again_and_again(database: Database, resumable: bool, runs: u32) -> Tally {
     let mut random = fastrand::Rng::with_seed(setting("AGENTKIT_CRASH_SEED", 1));
     let mut world = World::new(database);
@@ -52,11 +74,8 @@ async fn kill_again_and_again(database: Database, resumable: bool, runs: u32) ->
         world.setup.session = format!("from {first}");
         let (mut acknowledged, mut committed) = (Vec::new(), Vec::new());
         for run in first..runs.min(first + RUNS_PER_SESSION) {
-            // Counting events spreads the kills over a turn however busy the machine is. Some
-            // come at once, while the store is opened or an earlier turn is recovered.
-            let events = if random.u32(..8) == 0 { 0 } else { random.u32(..MOST_EVENTS) };
-            let pause = Duration::from_micros(random.u64(..8000));
-            acknowledged.extend(run_and_kill(&world, &format!("buy {run}"), events, pause).await);
+            let moment = Moment::choose(&mut random);
+            acknowledged.extend(run_and_kill(&world, &format!("buy {run}"), moment).await);
 
             let session = world.setup.session().await.unwrap();
             committed = check(&world, &session, &acknowledged, &committed).await;
@@ -85,7 +104,7 @@ async fn kill_again_and_again(database: Database, resumable: bool, runs: u32) ->
 }
 
 /// Gives the prompts of the turns whose last `message_stop` the process reported.
-async fn run_and_kill(world: &World, prefix: &str, events: u32, pause: Duration) -> Vec<String> {
+async fn run_and_kill(world: &World, prefix: &str, moment: Moment) -> Vec<String> {
     let mut worker = Worker::start(&world.setup);
     worker.send(Order::Loop(prefix.into())).await;
     let (mut seen, mut acknowledged) = (0, Vec::new());
@@ -95,13 +114,16 @@ async fn run_and_kill(world: &World, prefix: &str, events: u32, pause: Duration)
             let text = report["message"]["content"][1]["text"].as_str().unwrap();
             acknowledged.push(text.strip_prefix("done ").unwrap().to_owned());
         }
-        if seen == events {
-            thread::sleep(pause);
+        if moment.counts_side_effects_only && report["type"] != "side_effect" {
+            continue;
+        }
+        if seen == moment.reports {
+            thread::sleep(moment.pause);
             worker.signal(Signal::SIGKILL);
         }
         seen += 1;
     }
-    assert!(seen > events, "the worker died by itself");
+    assert!(seen > moment.reports, "the worker died by itself");
     acknowledged
 }
 

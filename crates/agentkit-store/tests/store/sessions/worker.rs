@@ -153,7 +153,8 @@ impl Setup {
                 sleep(Duration::from_millis(1)).await;
                 let mut file = fs::File::options().create(true).append(true).open(effects)?;
                 file.write_all(format!("{item}\n").as_bytes())?;
-                sleep(Duration::from_millis(1)).await;
+                report(json!({"type": "side_effect"}));
+                sleep(Duration::from_millis(5)).await;
                 Ok(format!("charged {item}"))
             }
         });
