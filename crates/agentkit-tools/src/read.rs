@@ -23,8 +23,8 @@ const MAX_COUNTED_BYTES: u64 = 64 << 20;
 
 const PARAMETERS: &[Parameter] = &[
     FILE_PATH,
-    optional("offset", "integer", "First line to show. Default 1"),
-    optional("limit", "integer", "Most lines to show. Default 2000"),
+    optional("offset", "integer", "Optional. First line to show"),
+    optional("limit", "integer", "Optional. Most lines to show. Default 2000"),
 ];
 
 /// `Read {path, offset?, limit?}`: a page of numbered lines, or an image as an image block.
@@ -43,8 +43,10 @@ impl Read {
 #[async_trait]
 impl Tool for Read {
     fn definition(&self) -> ToolDefinition {
-        input::definition("Read", "Read a text file, with line numbers, or an image.", PARAMETERS)
-            .read_only()
+        // The example makes a small model less apt to ask for one line and answer from that.
+        let description = "Read a text file, with line numbers, or an image. Usually give only \
+                           the path: {\"path\": \"README.md\"}";
+        input::definition("Read", description, PARAMETERS).read_only()
     }
 
     async fn call(&self, input: Value, _: ToolContext) -> Result<ToolOutput> {

@@ -124,11 +124,22 @@ impl Workspace {
         match real.strip_prefix(&self.root) {
             Ok(inside) if inside.as_os_str().is_empty() => Ok(Place(".".into())),
             Ok(inside) => Ok(Place(inside.into())),
-            Err(_) => Err(ToolError::new(format!(
-                "{name} is outside the workspace, or a link that leads out of it. Give a path \
-                 relative to the workspace, with no leading / or .."
-            ))),
+            Err(_) => {
+                let cure = match self.likely_meant(given) {
+                    Some(meant) => {
+                        format!("Call again with {} if you meant that.", meant.display())
+                    }
+                    None => "Give a path relative to the workspace, with no leading / or ..".into(),
+                };
+                Err(format!("{name} is outside the workspace, or a link out of it. {cure}").into())
+            }
         }
+    }
+
+    /// The longest end of `given` that exists in the root, since models invent absolute paths.
+    fn likely_meant<'a>(&self, given: &'a Path) -> Option<&'a Path> {
+        let mut rest = given.components();
+        std::iter::from_fn(|| rest.next().map(|_| rest.as_path())).find(|end| self.dir.exists(end))
     }
 
     /// Opens a file for reading. It does not wait, even if a pipe has just taken the file's place.

@@ -103,6 +103,7 @@ async fn what_is_not_text_gets_a_clear_word() {
         ("src", "src is a directory. Give a file's path. src has: a.rs, x/"),
         ("src/y/c.rs", "src/y/c.rs does not exist. src has: a.rs, x/"),
         ("b.out", "b.out does not exist. The workspace has: a.out, a.pdf,"),
+        ("/no-such-project/src/a.rs", "Call again with src/a.rs if you meant that."),
         ("pipe", "pipe is a pipe, socket or device"),
         ("loop", "loop of links"),
     ] {
