@@ -12,45 +12,45 @@ use tokio::sync::Notify;
 use crate::approval::Approver;
 
 const INSTRUCTIONS: &str = "You are a coding agent. Use the tools to work on files. Be brief.";
+const VARIABLES: &str =
+    "The model comes from AGENTKIT_BACKEND, AGENTKIT_API_KEY, AGENTKIT_BASE_URL and
+AGENTKIT_MODEL, in the environment or in ./.env.";
 
 /// A coding agent for the terminal.
-///
-/// The model comes from AGENTKIT_BACKEND, AGENTKIT_API_KEY, AGENTKIT_BASE_URL and AGENTKIT_MODEL,
-/// in the environment or in ./.env.
 #[derive(clap::Parser)]
-#[command(name = "chat")]
+#[command(name = "chat", after_help = VARIABLES)]
 pub(crate) struct Options {
-    /// Each is a turn of one session. With none, chat is interactive, or reads one a line
+    /// A turn each. With none, type them or pipe in one a line
     #[arg(value_name = "PROMPT")]
     pub(crate) prompts: Vec<String>,
     /// Print one JSON event a line
     #[arg(long)]
     pub(crate) json: bool,
-    /// The workspace; turns on Read, Grep, Glob, Write, Edit and Bash
+    /// Work in this directory, with the built-in tools
     #[arg(long, value_name = "DIR")]
     pub(crate) root: Option<PathBuf>,
-    /// Allow only these tools
+    /// Allow only some of Read,Grep,Glob,Write,Edit,Bash
     #[arg(long, value_name = "A,B", value_delimiter = ',', requires = "root")]
     tools: Option<Vec<String>>,
     /// Approve every call
     #[arg(long)]
     yes: bool,
-    /// Run commands with no network and no writes outside the root (needs bubblewrap)
+    /// Give Bash no network or writes outside the root
     #[arg(long, requires = "root")]
     sandbox: bool,
-    /// Keep sessions in sqlite:PATH or postgres://...; turns are then resumable
+    /// Keep sessions in sqlite:PATH or postgres://...
     #[arg(long, value_name = "URL")]
     pub(crate) store: Option<String>,
     /// Resume this session, or create it
     #[arg(long, value_name = "ID")]
     pub(crate) session: Option<String>,
-    /// First continue the session's unfinished turn, if it has one
+    /// First continue the session's unfinished turn
     #[arg(long, requires_all = ["store", "session"])]
     pub(crate) resume: bool,
-    /// The model, also for a session that began with another
+    /// The model, also for a session begun with another
     #[arg(long, value_name = "NAME")]
     pub(crate) model: Option<String>,
-    /// The model's context window, where the backend does not know it
+    /// The model's window, if the backend lacks it
     #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u64).range(1024..))]
     context_window: Option<u64>,
 }
