@@ -21,8 +21,6 @@ use crate::{ids::Id, options::Options, results::Record};
 /// How long one document goes on being retried.
 const PATIENCE: Duration = Duration::from_secs(3600);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
-/// Claude's surcharge on input that it writes to its cache.
-const CACHE_WRITE_FACTOR: f64 = 1.25;
 
 pub(crate) struct Extractor {
     agent: Agent,
@@ -175,6 +173,6 @@ fn budget(options: &Options, model: &str) -> Result<Option<Budget>> {
     else {
         return Ok(options.cap_tokens.map(Budget::tokens));
     };
-    let price = Price::per_million(input, output).cache_write(input * CACHE_WRITE_FACTOR);
+    let price = Price::per_million(input, output);
     Ok(Some(Budget::money(cap, [(model, price)])?))
 }

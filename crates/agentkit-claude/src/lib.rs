@@ -122,7 +122,7 @@ impl ClaudeBuilder {
 
     /// Sets headers, proxy, retries and limits.
     pub fn http(mut self, options: HttpOptions) -> Self {
-        self.settings.http = options;
+        self.settings.http = Some(options);
         self
     }
 
@@ -165,9 +165,9 @@ impl ClaudeBuilder {
             _ => "/v1/messages",
         });
         let protocol = Messages { host: base.host(), version, betas, prompt_caching };
-        let auth = settings.api_key.map(|key| ("x-api-key", key));
+        let auth = settings.api_key.take().map(|key| ("x-api-key", key));
         Ok(Claude {
-            endpoint: Endpoint::new(url, auth, settings.http, protocol)?,
+            endpoint: Endpoint::new(url, auth, settings.http(), protocol)?,
             model: settings.model.unwrap_or_else(|| DEFAULT_MODEL.into()),
             context_window: settings.context_window,
         })

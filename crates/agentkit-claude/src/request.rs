@@ -79,7 +79,10 @@ impl Protocol for Messages {
         head.append(&mut preamble);
         Writer(&mut head).list("messages");
 
-        let marks = sent.cache_points.into_iter().flatten().filter(|_| caching);
+        // One document in and one value out is never continued, and a cache write costs extra.
+        let one_shot =
+            request.output.is_some() && request.tools.is_empty() && request.messages.len() == 1;
+        let marks = sent.cache_points.into_iter().flatten().filter(|_| caching && !one_shot);
         let note = Note { prefix: sent.hash, restarted: rejected.is_some(), waiting: Vec::new() };
         let decoder = Reply::new(Origin::new(NAME, &self.host, &request.model), note);
         let attempt = Attempt::new(pieces(head, messages, marks), decoder);

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Deserializer, Serializer, de, ser};
+use serde::{Deserialize, Deserializer, Serializer, de};
 use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
 /// Stands in for a longer limit, so that adding it to the time cannot overflow.
@@ -16,12 +16,14 @@ pub(crate) fn since_epoch() -> Duration {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
 }
 
-/// Writes RFC 3339, for `#[serde(with = "crate::clock")]`.
+/// Writes RFC 3339, for `#[serde(with = "crate::clock")]`. It cannot fail: a time outside the
+/// years 1970 to 9999, which only a broken clock gives, is written as 1970.
 pub(crate) fn serialize<S: Serializer>(at: &SystemTime, out: S) -> Result<S::Ok, S::Error> {
-    let elapsed = at.duration_since(SystemTime::UNIX_EPOCH).map_err(ser::Error::custom)?;
-    let nanos = i128::try_from(elapsed.as_nanos()).map_err(ser::Error::custom)?;
-    let at = OffsetDateTime::from_unix_timestamp_nanos(nanos).map_err(ser::Error::custom)?;
-    out.serialize_str(&at.format(&Rfc3339).map_err(ser::Error::custom)?)
+    let text = || {
+        let nanos = at.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_nanos().try_into().ok()?;
+        OffsetDateTime::from_unix_timestamp_nanos(nanos).ok()?.format(&Rfc3339).ok()
+    };
+    out.serialize_str(text().as_deref().unwrap_or("1970-01-01T00:00:00Z"))
 }
 
 pub(crate) fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<SystemTime, D::Error> {

@@ -5,7 +5,11 @@ use std::{collections::BTreeMap, fmt};
 /// A set of environment variables. Providers are configured from one, so that a test or a `.env`
 /// file never has to change the process's own.
 #[derive(Clone, Default)]
-pub struct Environment(BTreeMap<String, String>);
+pub struct Environment {
+    variables: BTreeMap<String, String>,
+    #[cfg(feature = "http")]
+    http: crate::http::HttpOptions,
+}
 
 impl Environment {
     /// No variables.
@@ -25,25 +29,39 @@ impl Environment {
     /// Sets a variable.
     #[must_use]
     pub fn with(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.0.insert(name.into(), value.into());
+        self.variables.insert(name.into(), value.into());
         self
+    }
+
+    /// Sets the retries, limits, headers and proxy of whichever backend is loaded from this
+    /// environment. A provider's builder that is given its own keeps those.
+    #[cfg(feature = "http")]
+    #[must_use]
+    pub fn with_http(self, http: crate::http::HttpOptions) -> Self {
+        Self { http, ..self }
+    }
+
+    /// What [`with_http`](Self::with_http) set, else the defaults.
+    #[cfg(feature = "http")]
+    pub fn http(&self) -> &crate::http::HttpOptions {
+        &self.http
     }
 
     /// A variable's value, trimmed. An empty one counts as unset.
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
+        self.variables.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }
 }
 
 impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Environment {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(variables: I) -> Self {
-        Self(variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+        variables.into_iter().fold(Self::new(), |all, (name, value)| all.with(name, value))
     }
 }
 
 /// Shows the names only, since values can be keys.
 impl fmt::Debug for Environment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_set().entries(self.0.keys()).finish()
+        f.debug_set().entries(self.variables.keys()).finish()
     }
 }

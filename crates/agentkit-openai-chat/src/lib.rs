@@ -122,7 +122,7 @@ impl OpenAiChatBuilder {
 
     /// Sets headers, proxy, retries and limits.
     pub fn http(mut self, options: HttpOptions) -> Self {
-        self.settings.http = options;
+        self.settings.http = Some(options);
         self
     }
 
@@ -155,10 +155,10 @@ impl OpenAiChatBuilder {
         };
         let local = server.is_none() && base.is_loopback();
         let default_model = table.default_model.or(local.then_some(server::ANY_MODEL));
-        let auth = settings.api_key.map(|key| (table.key_header, key));
+        let auth = settings.api_key.take().map(|key| (table.key_header, key));
         let protocol = Completions { host: base.host(), server };
         Ok(OpenAiChat {
-            endpoint: Endpoint::new(url, auth, settings.http, protocol)?,
+            endpoint: Endpoint::new(url, auth, settings.http(), protocol)?,
             model: settings.model.or(default_model.map(str::to_owned)),
             context_window: settings.context_window,
         })

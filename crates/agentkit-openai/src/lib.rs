@@ -112,7 +112,7 @@ impl OpenAiBuilder {
 
     /// Sets headers, proxy, retries and limits.
     pub fn http(mut self, options: HttpOptions) -> Self {
-        self.settings.http = options;
+        self.settings.http = Some(options);
         self
     }
 
@@ -136,9 +136,9 @@ impl OpenAiBuilder {
             path if path.ends_with("/responses") => "",
             _ => "/responses",
         });
-        let auth = settings.api_key.map(|key| ("authorization", key));
+        let auth = settings.api_key.take().map(|key| ("authorization", key));
         Ok(OpenAi {
-            endpoint: Endpoint::new(url, auth, settings.http, Responses { host: base.host() })?,
+            endpoint: Endpoint::new(url, auth, settings.http(), Responses { host: base.host() })?,
             model: settings.model.unwrap_or_else(|| DEFAULT_MODEL.into()),
             context_window: settings.context_window,
         })

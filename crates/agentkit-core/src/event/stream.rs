@@ -1,7 +1,7 @@
 //! Turns the loop, an ordinary future, into a stream that its reader drives.
 //!
-//! The loop puts an event into a slot and yields; the reader takes it out. So there is no queue,
-//! task or channel between the socket and the reader, and a slow reader slows the turn.
+//! The loop puts an event into a slot and yields; the reader takes it out. So no event passes
+//! through a queue or another task, and a slow reader slows the turn.
 
 use std::{
     fmt,

@@ -9,6 +9,7 @@ mod endpoint;
 mod failure;
 mod key;
 mod options;
+mod read_ahead;
 mod reader;
 mod retry;
 mod url;

@@ -13,12 +13,11 @@ use std::{
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
-use http_body::Body;
 use reqwest::{Response, Version};
 use sse_stream::SseByteStream;
 use tokio::time::{Instant, Sleep};
 
-use super::{Decoder, HttpOptions, endpoint::from_response, retry};
+use super::{Decoder, HttpOptions, endpoint::from_response, read_ahead::ReadAhead, retry};
 use crate::{Error, ErrorKind, Result, error, provider::ProviderEvent};
 
 /// How much larger than its content a stream may be: framing, and events that repeat the content.
@@ -35,7 +34,7 @@ struct Meter {
 
 struct MeteredBody {
     first: Option<Bytes>,
-    body: reqwest::Body,
+    body: ReadAhead,
     meter: Arc<Meter>,
     max_event_bytes: usize,
     max_stream_bytes: usize,
@@ -57,8 +56,8 @@ impl Stream for MeteredBody {
         }
         let chunk = match self.first.take() {
             Some(first) => first,
-            None => match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
-                Some(Ok(frame)) => frame.into_data().unwrap_or_default(),
+            None => match ready!(self.body.poll_next_unpin(cx)) {
+                Some(Ok(chunk)) => chunk,
                 Some(Err(cause)) => return Poll::Ready(Some(Err(connection_broke(cause)))),
                 None => return Poll::Ready(None),
             },
@@ -104,7 +103,7 @@ impl Reader {
             version: response.version(),
             events: SseByteStream::new(MeteredBody {
                 first: Some(first),
-                body: response.into(),
+                body: ReadAhead::new(response.into()),
                 meter: meter.clone(),
                 max_event_bytes: options.max_event_bytes,
                 max_stream_bytes: options.max_reply_bytes.saturating_mul(STREAM_OVERHEAD),

@@ -124,7 +124,8 @@ impl EventStream {
         self.run_for(&schema, |value| crate::schema::deserialize(&value)).await
     }
 
-    /// Runs the turn for a JSON value that fits a schema given at run time.
+    /// Runs the turn for a JSON value that fits a schema given at run time. A `Value` holds numbers
+    /// of 64 bits; for longer ones ask for strings, or read the turn's text.
     ///
     /// # Errors
     /// `InvalidOutput` if no answer was valid or the output limit cut it, and `Refused`; both keep

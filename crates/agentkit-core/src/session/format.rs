@@ -207,6 +207,11 @@ pub(crate) struct Decided {
     pub(crate) decision: Decision,
 }
 
+/// The entry of a turn. Its strings, integers and times always serialise.
+pub(crate) fn turn_entry(turn: TurnRecord) -> Entry {
+    Entry::deferred("turn", VERSION, move || serde_json::to_vec(&turn).unwrap_or_default())
+}
+
 pub(crate) fn to_entries<'a, L: Lane + 'a>(
     items: impl IntoIterator<Item = &'a L>,
 ) -> Result<Vec<Entry>> {

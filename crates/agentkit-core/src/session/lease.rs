@@ -10,7 +10,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use tokio::sync::{mpsc, oneshot, watch};
+use futures::{StreamExt, channel::mpsc};
+use tokio::sync::{oneshot, watch};
 
 use super::{
     Journal, SessionManager,
@@ -59,6 +60,7 @@ type Envelope = Box<(Order, oneshot::Sender<Result<()>>)>;
 pub(crate) struct Lease {
     pub(crate) owner: String,
     key: SessionKey,
+    /// Never holds more than one, since each order is awaited.
     orders: mpsc::UnboundedSender<Envelope>,
     task: watch::Receiver<()>,
 }
@@ -71,7 +73,7 @@ impl Lease {
         revision: Revision,
         opening: Opening,
     ) -> Result<Self> {
-        let (orders, inbox) = mpsc::unbounded_channel();
+        let (orders, inbox) = mpsc::unbounded();
         let (alive, task) = watch::channel(());
         let lease = Self { owner: ids::ulid(), key: key.clone(), orders, task };
         let holder = Holder {
@@ -111,7 +113,7 @@ impl Lease {
             _ => ErrorKind::Store,
         };
         let (reply, result) = oneshot::channel();
-        let _ = self.orders.send(Box::new((order, reply)));
+        let _ = self.orders.unbounded_send(Box::new((order, reply)));
         async move {
             let stopped = |_| Err(Error::new(kind, "the task that writes the session has stopped"));
             result.await.unwrap_or_else(stopped)
@@ -161,7 +163,7 @@ impl Holder {
         loop {
             tokio::select! {
                 biased;
-                envelope = inbox.recv() => match envelope {
+                envelope = inbox.next() => match envelope {
                     Some(envelope) => if !Box::pin(self.obey(envelope)).await { return },
                     None => break,
                 },

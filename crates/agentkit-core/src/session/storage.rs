@@ -4,14 +4,14 @@ use std::{sync::atomic::Ordering, time::SystemTime};
 
 use super::{
     Journal, Lease, Log, SESSION_STATE_VERSION, Session, SessionUsageSummary, TurnRecord,
-    format::{Committed, Header, Lane, Step, to_entries},
+    format::{Committed, Header, Lane, Step, to_entries, turn_entry},
     journal::in_progress,
     lease::{self, Opening},
     log::log_end,
 };
 use crate::{
     Error, ErrorKind, ModelCall, QueryOptions, Result, StopReason, Usage,
-    store::{Edit, Entry, Expect, Revision, Snapshot, Write},
+    store::{Edit, Expect, Revision, Snapshot, Write},
     sync::lock,
     turn::Progress,
 };
@@ -170,15 +170,18 @@ impl Held {
             attempt: lease.owner.clone(),
         };
         let summary = progress.new_summary().cloned().map(Committed::Compaction);
-        let items: Vec<_> = summary.into_iter().chain([Committed::Turn(Box::new(turn))]).collect();
-        let written = to_entries(&items).map(|entries: Vec<Entry>| lease.commit(entries));
+        let written = to_entries(&summary).map(|mut entries| {
+            entries.push(turn_entry(turn.clone()));
+            lease.commit(entries)
+        });
         async move {
             written?.await?;
             // The handle need not read and parse what it has just written.
             if let Some(log) = lock(&session.0.log).as_mut()
                 && log_end(log.revision) == log_end(base)
             {
-                items.into_iter().for_each(|item| log.apply(item));
+                let items = summary.into_iter().chain([Committed::Turn(Box::new(turn))]);
+                items.for_each(|item| log.apply(item));
             }
             Ok(())
         }

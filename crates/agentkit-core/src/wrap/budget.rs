@@ -37,9 +37,10 @@ pub struct Price {
 }
 
 impl Price {
-    /// Prices of input and output. Cache reads and writes cost as much as input, until set.
+    /// Prices of input and output. Until set, a cache read costs as much as input and a cache write
+    /// 1.25 times that, since Claude requests write to the cache by default.
     pub fn per_million(input: f64, output: f64) -> Self {
-        Self { input, output, cache_read: input, cache_write: input }
+        Self { input, output, cache_read: input, cache_write: input * 1.25 }
     }
 
     /// The price of input that is read from the prompt cache.
@@ -48,7 +49,7 @@ impl Price {
         Self { cache_read: per_million, ..self }
     }
 
-    /// The price of input that is written to the prompt cache. Set it where that costs extra.
+    /// The price of input that is written to the prompt cache.
     #[must_use]
     pub fn cache_write(self, per_million: f64) -> Self {
         Self { cache_write: per_million, ..self }
@@ -151,7 +152,8 @@ impl Budget {
         Self { image_tokens: tokens, ..self }
     }
 
-    /// A provider whose calls this budget pays for. Give it to sub-agents too.
+    /// A provider whose calls this budget pays for. Give it to sub-agents too. With a
+    /// [`Limiter`](crate::Limiter), put the budget outside, so that no call skips a 429's pause.
     ///
     /// Its calls fail with `Config` if their worst case has no bound: when neither `max_tokens`
     /// nor the provider limits the reply, or a PDF goes to a model whose window is not known.

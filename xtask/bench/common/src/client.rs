@@ -26,6 +26,8 @@ static STREAMS_WITH_TEXT: AtomicUsize = AtomicUsize::new(0);
 pub enum Mode {
     /// Time one conversation
     Cpu,
+    /// Time one conversation on a spawned task, as a server would run it
+    CpuOnTask,
     /// Hold many streams open and read the resident set
     Memory,
 }
@@ -96,9 +98,12 @@ where
         converse().await.context("the warm-up failed")?;
     }
     let report = match args.mode {
-        Mode::Cpu => {
+        Mode::Cpu | Mode::CpuOnTask => {
             let before = usage::cpu_ms();
-            let text = converse().await?;
+            let text = match args.mode {
+                Mode::CpuOnTask => tokio::spawn(converse()).await??,
+                _ => converse().await?,
+            };
             Report::Cpu { ms: usage::cpu_ms() - before, text, tool_calls: tool::calls() }
         }
         Mode::Memory => hold_open(converse).await?,

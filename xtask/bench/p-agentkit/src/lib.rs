@@ -10,7 +10,7 @@ use common::{API_KEY, Backend, PROMPT, Route, Scenario, Text, tool};
 pub fn builder(backend: Backend, base_url: &str) -> AgentBuilder {
     let environment = Environment::new()
         .with("AGENTKIT_BACKEND", backend.name())
-        .with("AGENTKIT_BASE_URL", base_url)
+        .with("AGENTKIT_BASE_URL", format!("{base_url}/v1"))
         .with("AGENTKIT_API_KEY", API_KEY);
     Agent::builder().environment(environment).model(backend.model())
 }

@@ -49,8 +49,8 @@ pub enum Kind {
     /// A binary of this workspace gets the server's URL as its argument, and prints
     /// `common::Figure`s. It fails if its results are wrong.
     Program(&'static str),
-    /// A package of the main workspace, and its `cargo bench` target, which prints its own report.
-    Package(&'static str, &'static str),
+    /// A `cargo bench` target of the main workspace, which prints its own report.
+    CargoBench(&'static str),
     CrateCount,
 }
 
@@ -76,6 +76,18 @@ pub const WORKLOADS: &[Workload] = &[
             floor: FLOOR_PARSE,
             only: None,
             targets: &[Target::TimesFloor(1.3), Target::BelowEveryPeer],
+        }),
+    },
+    // Read in `main`, every chunk costs the floors and the peers a trip through the scheduler.
+    Workload {
+        name: "delta-task",
+        title: "CPU per text delta, read on a spawned task",
+        kind: Kind::Compare(Comparison {
+            scenario: Scenario::Text(100_000),
+            measure: Measure::CpuPerDeltaOnTask,
+            floor: FLOOR_PARSE,
+            only: None,
+            targets: &[Target::BelowEveryPeer],
         }),
     },
     Workload {
@@ -143,17 +155,17 @@ pub const WORKLOADS: &[Workload] = &[
     Workload {
         name: "store",
         title: "Commit, fork and resume as a session grows",
-        kind: Kind::Package("agentkit-store", "store"),
+        kind: Kind::CargoBench("store"),
     },
     Workload {
         name: "tools",
         title: "Grep beside ripgrep; Read and Bash on 2 GB",
-        kind: Kind::Package("agentkit-tools", "tools"),
+        kind: Kind::CargoBench("tools"),
     },
     Workload {
         name: "extract",
         title: "The extract example on 100,000 documents",
-        kind: Kind::Package("agentkit-examples", "extract"),
+        kind: Kind::CargoBench("extract"),
     },
 ];
 

@@ -20,6 +20,7 @@ pub struct Comparison {
 pub enum Measure {
     Cpu,
     CpuPerDelta,
+    CpuPerDeltaOnTask,
     MemoryPerStream,
     Connections,
 }
@@ -28,7 +29,7 @@ impl Measure {
     pub fn unit(self) -> &'static str {
         match self {
             Self::Cpu => "ms",
-            Self::CpuPerDelta => "µs",
+            Self::CpuPerDelta | Self::CpuPerDeltaOnTask => "µs",
             Self::MemoryPerStream => "KB",
             Self::Connections => "connections",
         }
@@ -148,7 +149,11 @@ impl Comparison {
     fn sample(&self, server: &Server, client: &Client, backend: Backend, run: u64) -> Result<f64> {
         let warm_up = self.measure != Measure::Connections;
         let url = format!("{}{}", server.url(), Route { scenario: self.scenario, warm_up, run });
-        let mode = if self.measure == Measure::MemoryPerStream { "memory" } else { "cpu" };
+        let mode = match self.measure {
+            Measure::MemoryPerStream => "memory",
+            Measure::CpuPerDeltaOnTask => "cpu-on-task",
+            _ => "cpu",
+        };
         let mut command = process::sibling(client.program)?;
         // No key or proxy of the user's reaches a client.
         command.env_clear().args([backend.name(), &url, mode]);
@@ -157,7 +162,7 @@ impl Comparison {
         self.check(client, &report, &traffic)?;
         Ok(match (report, self.measure) {
             (_, Measure::Connections) => traffic.connections as f64,
-            (Report::Cpu { ms, .. }, Measure::CpuPerDelta) => {
+            (Report::Cpu { ms, .. }, Measure::CpuPerDelta | Measure::CpuPerDeltaOnTask) => {
                 ms * 1e3 / self.expected_text().deltas as f64
             }
             (Report::Cpu { ms, .. }, _) => ms,

@@ -108,10 +108,10 @@ fn run(
             let figures = output.lines().map(serde_json::from_str);
             report.figures(workload, &figures.collect::<Result<Vec<Figure>, _>>()?);
         }
-        Kind::Package(package, bench) => {
+        Kind::CargoBench(bench) => {
             anyhow::ensure!(!options.json, "it has no JSON form; leave out --json");
             println!("\n{}: {}", workload.name, workload.title);
-            process::cargo_bench(package, bench)?;
+            process::cargo_bench(bench)?;
         }
         Kind::CrateCount => report.figures(workload, &crates::count()?),
     }

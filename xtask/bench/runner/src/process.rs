@@ -33,11 +33,12 @@ pub fn output(command: &mut Command) -> Result<String> {
 }
 
 /// Runs a benchmark of the main workspace, which writes to our own output.
-pub fn cargo_bench(package: &str, bench: &str) -> Result<()> {
+pub fn cargo_bench(bench: &str) -> Result<()> {
     let root =
         env::var_os("AGENTKIT_REPOSITORY").context("run this through `cargo xtask bench`")?;
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.args(["bench", "--quiet", "--all-features", "--package", package, "--bench", bench]);
+    // The whole workspace, so that all its benchmarks share one build of the dependencies.
+    cargo.args(["bench", "--quiet", "--workspace", "--all-features", "--bench", bench]);
     let status = cargo.current_dir(root).status().context("cannot start cargo")?;
     ensure!(status.success(), "cargo bench failed ({status})");
     Ok(())

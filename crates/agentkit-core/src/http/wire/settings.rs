@@ -30,12 +30,17 @@ pub struct Settings {
     /// The context window of every model, in tokens.
     pub context_window: Option<u64>,
     /// The connection's settings.
-    pub http: HttpOptions,
+    pub http: Option<HttpOptions>,
     /// Fills what is unset.
     pub environment: Environment,
 }
 
 impl Settings {
+    /// The builder's own connection settings, else the environment's.
+    pub fn http(&self) -> HttpOptions {
+        self.http.as_ref().unwrap_or(self.environment.http()).clone()
+    }
+
     /// Fills `api_key` and `model` from the environment, checks all, and gives the base URL.
     ///
     /// # Errors
