@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use agentkit::{
-    Agent, Compaction, Error, ErrorKind, Provider, QueryOptions, Result, SessionManager,
+    Agent, Compaction, Decision, Error, ErrorKind, Provider, QueryOptions, Result, SessionManager,
     provider::{ProviderInfo, ProviderStream, Request},
     tools::{Bash, Workspace},
 };
@@ -77,7 +77,10 @@ pub(crate) async fn agent(options: &Options, interrupt: Arc<Notify>) -> Result<A
             .workspace(root)
             .tools(workspace.file_tools())
             .tool(Bash::new(&workspace).sandbox(options.sandbox));
-        if !options.yes {
+        if options.yes {
+            // With no approver at all, a resumed turn that began with one would be suspended.
+            agent = agent.approver(|_| async { Decision::Allow });
+        } else {
             let approver = Arc::new(Approver::new(workspace, interrupt));
             agent = agent.approver(move |request| Arc::clone(&approver).decide(request));
         }

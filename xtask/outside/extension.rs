@@ -117,6 +117,12 @@ impl http::Decoder for Minimal {
 #[tokio::main]
 async fn main() -> Result<()> {
     agentkit::testing::check_store(&MapStore::default()).await?;
+    let url = http::BaseUrl::parse("http://127.0.0.1:9")?.join("/never-called");
+    http::Endpoint::new(url, None, http::HttpOptions::new(), Minimal)?;
+    let attempt =
+        http::Protocol::prepare(&Minimal, &Request::new("m", [Message::user("a")]), None)?;
+    assert_eq!(attempt.body(), b"a");
+
     agentkit::register_provider("Parrot", |_| Ok(Parrot));
     let agent = Agent::builder()
         .environment(Environment::new().with("AGENTKIT_BACKEND", "parrot"))

@@ -65,7 +65,7 @@ impl Claude {
     /// # Errors
     /// As [`ClaudeBuilder::build`].
     pub fn from_env() -> Result<Self> {
-        Self::builder().environment(&Environment::from_process()).build()
+        Self::builder().environment(Environment::from_process()).build()
     }
 }
 
@@ -74,7 +74,7 @@ impl Provider for Claude {
         let model = model.unwrap_or(&self.model);
         let known = Model::find(model);
         let mut info = ProviderInfo::new(NAME, Some(model));
-        info.span_name = Some("anthropic");
+        info.span_name = Some("anthropic".into());
         info.context_window = self.context_window.or(known.and_then(|known| known.context_window));
         info.max_output_tokens = Some(models::default_max_tokens(known));
         info
@@ -128,8 +128,8 @@ impl ClaudeBuilder {
 
     /// Fills what is left unset from `AGENTKIT_API_KEY` or else `ANTHROPIC_API_KEY`,
     /// `AGENTKIT_BASE_URL` or else `ANTHROPIC_BASE_URL`, and `AGENTKIT_MODEL`.
-    pub fn environment(mut self, environment: &Environment) -> Self {
-        self.settings.environment = environment.clone();
+    pub fn environment(mut self, environment: Environment) -> Self {
+        self.settings.environment = environment;
         self
     }
 

@@ -122,6 +122,8 @@ struct Details {
     retry_after: Option<Duration>,
     request_id: Option<String>,
     retryable: Option<bool>,
+    /// No connection was made, so nothing can have been billed.
+    unsent: bool,
     usage: Option<Usage>,
     ledger: Vec<ModelCall>,
     raw_output: Option<String>,
@@ -138,6 +140,7 @@ impl Error {
             retry_after: None,
             request_id: None,
             retryable: None,
+            unsent: false,
             usage: None,
             ledger: Vec::new(),
             raw_output: None,
@@ -254,6 +257,16 @@ impl Error {
         self.0.usage = Some(Usage::sum(&ledger)).filter(|usage| *usage != Usage::default());
         self.0.ledger = ledger;
         self
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn with_unsent(mut self, unsent: bool) -> Self {
+        self.0.unsent = unsent;
+        self
+    }
+
+    pub(crate) fn is_unsent(&self) -> bool {
+        self.0.unsent
     }
 
     pub(crate) fn with_raw_output(mut self, text: String) -> Self {

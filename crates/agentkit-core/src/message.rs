@@ -5,6 +5,10 @@ use std::{borrow::Cow, fmt, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::{Error, ErrorKind, Result};
+
+const LOOP_FORMAT: &str = "agentkit.loop";
+
 /// Who wrote a message. Tool results are the user's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -68,9 +72,15 @@ impl Message {
         })
     }
 
-    /// Whether the user wrote this, rather than tools.
-    pub(crate) fn is_prompt(&self) -> bool {
-        self.role == Role::User && self.tool_results().next().is_none()
+    /// A user message that the loop wrote, marked so that no truncator takes it for the task.
+    pub(crate) fn from_loop(text: String) -> Self {
+        Self { native: Some(Native::new(LOOP_FORMAT, "{}")), ..Self::user(text) }
+    }
+
+    /// Whether the user wrote this, rather than a model, tools or the loop.
+    pub fn is_prompt(&self) -> bool {
+        let is_loops = self.native.as_ref().is_some_and(|native| native.format == LOOP_FORMAT);
+        self.role == Role::User && !is_loops && self.tool_results().next().is_none()
     }
 
     /// The tool results, in order.
@@ -346,11 +356,16 @@ impl ToolUse {
     /// The input, parsed. Empty arguments and `null` mean `{}`.
     ///
     /// # Errors
-    /// If the arguments are not JSON. They are never completed by guessing.
-    pub fn input(&self) -> Result<Value, serde_json::Error> {
+    /// `InvalidOutput` if the arguments are not JSON. They are never completed by guessing.
+    pub fn input(&self) -> Result<Value> {
         match self.arguments.trim() {
             "" | "null" => Ok(Value::Object(serde_json::Map::new())),
-            text => serde_json::from_str(text),
+            text => serde_json::from_str(text).map_err(|fault| {
+                Error::new(
+                    ErrorKind::InvalidOutput,
+                    format!("the arguments are not valid JSON ({fault})"),
+                )
+            }),
         }
     }
 }

@@ -98,7 +98,7 @@ impl Usage {
 }
 
 /// One row of a turn's ledger: one call to a model, and what was reported for it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ModelCall {
     /// Agent names, from the turn's own agent down to the sub-agent that made the call.

@@ -64,7 +64,7 @@ impl OpenAiChat {
     /// # Errors
     /// As [`OpenAiChatBuilder::build`].
     pub fn from_env() -> Result<Self> {
-        Self::builder().environment(&Environment::from_process()).build()
+        Self::builder().environment(Environment::from_process()).build()
     }
 }
 
@@ -73,7 +73,7 @@ impl Provider for OpenAiChat {
         let model = model.or(self.model.as_deref());
         let limits = model.and_then(Model::find).and_then(|known| known.limits);
         let mut info = ProviderInfo::new(NAME, model);
-        info.span_name = Some("openai");
+        info.span_name = Some("openai".into());
         info.context_window = self.context_window.or(limits.map(|limits| limits.context));
         info.max_output_tokens = limits.map(|limits| limits.output);
         info
@@ -128,8 +128,8 @@ impl OpenAiChatBuilder {
 
     /// Fills what is left unset from `AGENTKIT_API_KEY` or else `OPENAI_API_KEY`,
     /// `AGENTKIT_BASE_URL` or else `OPENAI_BASE_URL`, and `AGENTKIT_MODEL`.
-    pub fn environment(mut self, environment: &Environment) -> Self {
-        self.settings.environment = environment.clone();
+    pub fn environment(mut self, environment: Environment) -> Self {
+        self.settings.environment = environment;
         self
     }
 
@@ -147,7 +147,7 @@ impl OpenAiChatBuilder {
         let Self { mut settings, server } = self;
         let base = settings.resolve(OPENAI)?;
         let server = server.or_else(|| Server::recognize(&base));
-        let table = server.unwrap_or_default();
+        let table = server.clone().unwrap_or_default();
         let url = match base.path() {
             "" => base.join(table.path).join("/chat/completions"),
             path if path.ends_with("/chat/completions") => base.clone(),
@@ -155,7 +155,7 @@ impl OpenAiChatBuilder {
         };
         let local = server.is_none() && base.is_loopback();
         let default_model = table.default_model.or(local.then_some(server::ANY_MODEL));
-        let auth = settings.api_key.take().map(|key| (table.key_header, key));
+        let auth = settings.api_key.take().map(|key| (&*table.key_header, key));
         let protocol = Completions { host: base.host(), server };
         Ok(OpenAiChat {
             endpoint: Endpoint::new(url, auth, settings.http(), protocol)?,

@@ -139,7 +139,7 @@ fn tool_choice(server: &Server, choice: &ToolChoice, thinks: bool) -> Result<Val
         ToolChoice::Tool(name) if server.named_tool_choice => {
             Ok(json!({ "type": "function", "function": { "name": name } }))
         }
-        ToolChoice::Required | ToolChoice::Tool(_) => Ok(server.required_choice.into()),
+        ToolChoice::Required | ToolChoice::Tool(_) => Ok(server.required_choice.as_ref().into()),
         mode => Ok(json!(mode)),
     }
 }

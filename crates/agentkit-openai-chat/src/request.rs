@@ -26,7 +26,7 @@ pub(crate) struct Completions {
 
 impl Protocol for Completions {
     fn prepare(&self, request: &Request, _: Option<&Error>) -> Result<Attempt> {
-        let server = self.server.unwrap_or_else(|| {
+        let server = self.server.clone().unwrap_or_else(|| {
             if models::is_from_openai(&request.model) {
                 Server::openai()
             } else {
@@ -71,7 +71,7 @@ impl Protocol for Completions {
         }
 
         let origin = Origin::new(NAME, &self.host, &request.model);
-        let fresh = Encoder::new(origin.clone(), server);
+        let fresh = Encoder::new(origin.clone(), server.clone());
         request.messages.last().map_or(Ok(()), |prompt| fresh.check_prompt(prompt))?;
         let messages = request.encode_messages(fresh, |_, bytes| bytes)?;
         if messages.is_empty() {

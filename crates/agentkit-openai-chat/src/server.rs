@@ -1,5 +1,7 @@
 //! How servers that speak Chat Completions differ.
 
+use std::borrow::Cow;
+
 use agentkit_core::http::BaseUrl;
 
 use crate::{DEFAULT_MODEL, OPENAI};
@@ -11,13 +13,13 @@ pub(crate) const ANY_MODEL: &str = "default";
 /// and change what differs: `Server::vllm().images(false)`.
 ///
 /// Only requests depend on it. Replies are read the same way from every server.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Server {
     pub(crate) path: &'static str,
     pub(crate) default_model: Option<&'static str>,
-    pub(crate) key_header: &'static str,
-    pub(crate) required_choice: &'static str,
+    pub(crate) key_header: Cow<'static, str>,
+    pub(crate) required_choice: Cow<'static, str>,
     pub(crate) reasoning: Reasoning,
     pub(crate) max_completion_tokens: bool,
     pub(crate) stream_options: bool,
@@ -56,7 +58,7 @@ impl Default for Server {
 macro_rules! switches {
     ($($(#[$doc:meta])+ $name:ident,)+) => {$(
         $(#[$doc])+
-        pub const fn $name(self, yes: bool) -> Self {
+        pub fn $name(self, yes: bool) -> Self {
             Self { $name: yes, ..self }
         }
     )+};
@@ -65,12 +67,12 @@ macro_rules! switches {
 impl Server {
     /// What most servers take. An unknown host gets this, except for OpenAI's own models, which
     /// are taken to be behind a gateway and get [`openai`](Self::openai).
-    pub const fn generic() -> Self {
+    pub fn generic() -> Self {
         Self {
             path: "/v1",
             default_model: None,
-            key_header: "authorization",
-            required_choice: "required",
+            key_header: "authorization".into(),
+            required_choice: "required".into(),
             reasoning: Reasoning::Effort,
             max_completion_tokens: false,
             stream_options: true,
@@ -88,7 +90,7 @@ impl Server {
     }
 
     /// OpenAI; chosen for `api.openai.com`.
-    pub const fn openai() -> Self {
+    pub fn openai() -> Self {
         Self { default_model: Some(DEFAULT_MODEL), ..Self::generic() }
             .max_completion_tokens(true)
             .prompt_cache_key(true)
@@ -96,28 +98,33 @@ impl Server {
     }
 
     /// Azure OpenAI, where the model is the deployment's name; chosen for `*.azure.com`.
-    pub const fn azure() -> Self {
-        Self { path: "/openai/v1", default_model: None, key_header: "api-key", ..Self::openai() }
-            .pdfs(false)
+    pub fn azure() -> Self {
+        Self {
+            path: "/openai/v1",
+            default_model: None,
+            key_header: "api-key".into(),
+            ..Self::openai()
+        }
+        .pdfs(false)
     }
 
     /// llama.cpp's server; chosen for port 8080 on this machine.
-    pub const fn llama_cpp() -> Self {
+    pub fn llama_cpp() -> Self {
         Self { default_model: Some(ANY_MODEL), ..Self::vllm() }.named_tool_choice(false)
     }
 
     /// vLLM; chosen for port 8000 on this machine.
-    pub const fn vllm() -> Self {
+    pub fn vllm() -> Self {
         Self::generic().pdfs(false).json_with_tools(false)
     }
 
     /// Ollama; chosen for port 11434 and for `ollama.com`.
-    pub const fn ollama() -> Self {
+    pub fn ollama() -> Self {
         Self::vllm().strict_tools(false)
     }
 
     /// DeepSeek; chosen for `api.deepseek.com`.
-    pub const fn deepseek() -> Self {
+    pub fn deepseek() -> Self {
         Self { reasoning: Reasoning::Switched, ..Self::generic() }
             .images(false)
             .pdfs(false)
@@ -125,18 +132,18 @@ impl Server {
     }
 
     /// OpenRouter; chosen for `openrouter.ai`.
-    pub const fn openrouter() -> Self {
+    pub fn openrouter() -> Self {
         Self { path: "/api/v1", reasoning: Reasoning::Object, ..Self::generic() }
     }
 
     /// Groq; chosen for `api.groq.com`.
-    pub const fn groq() -> Self {
+    pub fn groq() -> Self {
         Self { path: "/openai/v1", ..Self::generic() }.json_with_tools(false)
     }
 
     /// Mistral; chosen for `*.mistral.ai`.
-    pub const fn mistral() -> Self {
-        Self { required_choice: "any", ..Self::generic() }
+    pub fn mistral() -> Self {
+        Self { required_choice: "any".into(), ..Self::generic() }
             .stream_options(false)
             .json_with_tools(false)
             .short_call_ids(true)
@@ -144,19 +151,19 @@ impl Server {
     }
 
     /// Gemini's compatible endpoint; chosen for `generativelanguage.googleapis.com`.
-    pub const fn gemini() -> Self {
+    pub fn gemini() -> Self {
         Self { path: "/v1beta/openai", reasoning: Reasoning::Signed, ..Self::generic() }
             .json_with_tools(false)
     }
 
     /// Sets the header that carries the key. In `authorization` it goes as a bearer token.
-    pub const fn key_header(self, name: &'static str) -> Self {
-        Self { key_header: name, ..self }
+    pub fn key_header(self, name: impl Into<String>) -> Self {
+        Self { key_header: name.into().into(), ..self }
     }
 
     /// Sets the server's word for the tool choice `required`.
-    pub const fn required_choice(self, word: &'static str) -> Self {
-        Self { required_choice: word, ..self }
+    pub fn required_choice(self, word: impl Into<String>) -> Self {
+        Self { required_choice: word.into().into(), ..self }
     }
 
     switches! {

@@ -58,7 +58,7 @@ impl OpenAi {
     /// # Errors
     /// As [`OpenAiBuilder::build`].
     pub fn from_env() -> Result<Self> {
-        Self::builder().environment(&Environment::from_process()).build()
+        Self::builder().environment(Environment::from_process()).build()
     }
 }
 
@@ -118,8 +118,8 @@ impl OpenAiBuilder {
 
     /// Fills what is left unset from `AGENTKIT_API_KEY` or else `OPENAI_API_KEY`,
     /// `AGENTKIT_BASE_URL` or else `OPENAI_BASE_URL`, and `AGENTKIT_MODEL`.
-    pub fn environment(mut self, environment: &Environment) -> Self {
-        self.settings.environment = environment.clone();
+    pub fn environment(mut self, environment: Environment) -> Self {
+        self.settings.environment = environment;
         self
     }
 

@@ -14,13 +14,19 @@ type Loader = Arc<dyn Fn(&Environment) -> Result<Arc<dyn Provider>> + Send + Syn
 static LOADERS: LazyLock<RwLock<BTreeMap<String, Loader>>> = LazyLock::new(|| {
     let built_in: [(&str, Loader); _] = [
         #[cfg(feature = "claude")]
-        ("claude", loader(|env| crate::Claude::builder().environment(env).build())),
+        ("claude", loader(|env| crate::Claude::builder().environment(env.clone()).build())),
         #[cfg(feature = "openai")]
-        ("openai", loader(|env| crate::OpenAi::builder().environment(env).build())),
+        ("openai", loader(|env| crate::OpenAi::builder().environment(env.clone()).build())),
         #[cfg(feature = "openai")]
-        ("openai-responses", loader(|env| crate::OpenAi::builder().environment(env).build())),
+        (
+            "openai-responses",
+            loader(|env| crate::OpenAi::builder().environment(env.clone()).build()),
+        ),
         #[cfg(feature = "openai-chat")]
-        ("openai-chat", loader(|env| crate::OpenAiChat::builder().environment(env).build())),
+        (
+            "openai-chat",
+            loader(|env| crate::OpenAiChat::builder().environment(env.clone()).build()),
+        ),
     ];
     RwLock::new(built_in.into_iter().map(|(name, loader)| (name.to_owned(), loader)).collect())
 });

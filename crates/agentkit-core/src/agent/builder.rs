@@ -28,7 +28,8 @@ pub struct AgentBuilder<A = Agent> {
 }
 
 impl<A: From<Agent>> AgentBuilder<A> {
-    /// A builder that calls `fallback` for a provider if it is given none.
+    /// For the `agentkit` crate: a builder that calls `fallback` if it is given no provider.
+    #[doc(hidden)]
     pub fn with_fallback(fallback: fn(&Environment) -> Result<Arc<dyn Provider>>) -> Self {
         let settings = Settings {
             id: DEFAULT_AGENT_ID.into(),

@@ -5,7 +5,7 @@ use std::{fmt::Write, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::{ContextLimits, estimate_tokens, fit_results, is_cut_point, prompt_of};
-use crate::{BlockKind, History, Message, Role, text};
+use crate::{Block, BlockKind, History, Message, Role, text};
 
 /// The most of one tool input or result that the summariser reads.
 const MAX_TOOL_BYTES: usize = 4000;
@@ -24,7 +24,7 @@ const INSTRUCTIONS: &str = "You summarise the earlier part of a conversation, so
 /// While the context window is not known it waits for the server to report an overflow.
 #[derive(Clone, Debug, Default)]
 pub struct Compaction {
-    max_tokens: Option<u64>,
+    max_message_tokens: Option<u64>,
     pub(crate) model: Option<String>,
     instructions: Option<Arc<str>>,
 }
@@ -37,8 +37,8 @@ impl Compaction {
 
     /// Also keeps the messages under this many estimated tokens.
     #[must_use]
-    pub fn max_tokens(self, tokens: u64) -> Self {
-        Self { max_tokens: Some(tokens), ..self }
+    pub fn max_message_tokens(self, tokens: u64) -> Self {
+        Self { max_message_tokens: Some(tokens), ..self }
     }
 
     /// Has another model of the same provider write the summaries.
@@ -58,7 +58,7 @@ impl Compaction {
     }
 
     pub(crate) fn room(&self, limits: &ContextLimits) -> Option<u64> {
-        limits.capped(self.max_tokens)
+        limits.capped(self.max_message_tokens)
     }
 }
 
@@ -82,8 +82,11 @@ impl Summary {
         let mut view = History::new();
         if let Some(Self { covers, text }) = summary {
             let prompt = prompt_of(history, *covers).filter(|prompt| prompt < covers);
-            view.extend(prompt.and_then(|prompt| history.get(prompt)).cloned());
-            view.push(Message::user(format!("Summary of the conversation so far:\n\n{text}")));
+            // One message with the prompt, so that a truncator keeps both or neither.
+            let prompt = prompt.and_then(|prompt| history.get(prompt));
+            let blocks = prompt.into_iter().flat_map(|prompt| prompt.content.iter().cloned());
+            let summary = Block::text(format!("Summary of the conversation so far:\n\n{text}"));
+            view.push(Message::new(Role::User, blocks).with(summary));
         }
         let rest = history.iter_from(summary.map_or(0, |summary| summary.covers));
         view.extend(rest.map(|message| fit_results(message, room.unwrap_or(u64::MAX))));

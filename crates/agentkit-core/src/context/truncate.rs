@@ -48,7 +48,7 @@ impl ContextTruncator for SlidingWindowTruncator {
 /// While the window is not known it cuts nothing, until the server reports an overflow.
 #[derive(Clone, Debug, Default)]
 pub struct TokenTruncator {
-    max_tokens: Option<u64>,
+    max_message_tokens: Option<u64>,
 }
 
 impl TokenTruncator {
@@ -59,8 +59,8 @@ impl TokenTruncator {
 
     /// Also keeps the messages under this many estimated tokens.
     #[must_use]
-    pub fn max_tokens(self, tokens: u64) -> Self {
-        Self { max_tokens: Some(tokens) }
+    pub fn max_message_tokens(self, tokens: u64) -> Self {
+        Self { max_message_tokens: Some(tokens) }
     }
 }
 
@@ -81,7 +81,7 @@ impl Kept {
 
 impl ContextTruncator for TokenTruncator {
     fn truncate(&self, messages: &History, limits: &ContextLimits) -> History {
-        let Some(room) = limits.capped(self.max_tokens) else { return messages.clone() };
+        let Some(room) = limits.capped(self.max_message_tokens) else { return messages.clone() };
         let messages: History = messages.iter().map(|message| fit_results(message, room)).collect();
         let mut before = vec![0];
         for message in messages.iter() {

@@ -215,7 +215,7 @@ impl Shared {
         let kind = if error.is_timeout() { ErrorKind::Timeout } else { ErrorKind::Transport };
         let error = error.without_url();
         let message = format!("the request to {:?} failed: {}", self.url, error::chain(&error));
-        Error::new(kind, message).with_source(error)
+        Error::new(kind, message).with_unsent(error.is_connect()).with_source(error)
     }
 
     /// Makes an error fit to show: no secrets, and of bounded length.

@@ -54,6 +54,7 @@ impl BaseUrl {
     }
 
     /// Whether the host is this machine.
+    #[doc(hidden)]
     pub fn is_loopback(&self) -> bool {
         let host = self.0.host_str().unwrap_or_default().trim_matches(['[', ']']);
         host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())

@@ -22,8 +22,12 @@ pub(crate) struct Expectation {
 }
 
 impl Expectation {
-    /// For a typed turn that is resumed as a plain stream, where the type is no longer known.
-    pub(crate) fn any_json(format: Arc<OutputFormat>) -> Self {
+    /// For a typed turn that is resumed as a plain stream, where only its schema is known.
+    pub(crate) fn stored(format: Arc<OutputFormat>) -> Self {
+        #[cfg(feature = "json-schema")]
+        if let Ok(schema) = OutputSchema::new(format.schema.clone()) {
+            return Self { format, check: Arc::new(move |reply| schema.read(reply).map(drop)) };
+        }
         Self { format, check: Arc::new(|reply| parse(reply).map(drop)) }
     }
 }

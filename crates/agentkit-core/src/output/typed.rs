@@ -45,7 +45,7 @@ impl OutputSchema {
         Ok(Self { format: Arc::new(format), checker: Arc::new(checker), wrapped })
     }
 
-    fn read(&self, reply: &Message) -> Result<Value, String> {
+    pub(super) fn read(&self, reply: &Message) -> Result<Value, String> {
         let mut value = parse(reply)?;
         drop_added_nulls(&mut value, &self.format.schema);
         if self.wrapped {

@@ -39,13 +39,13 @@ impl<P: Provider + ?Sized> Provider for Arc<P> {
 pub type ProviderStream = Pin<Box<dyn Stream<Item = Result<ProviderEvent>> + Send + 'static>>;
 
 /// What a provider knows about itself and a model. Unknown values are `None`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ProviderInfo {
     /// The provider's name: the key of its vendor options, and the name in the ledger.
     pub name: String,
     /// The value of `gen_ai.provider.name` in spans, such as `anthropic`, if it is not `name`.
-    pub span_name: Option<&'static str>,
+    pub span_name: Option<String>,
     /// The model that was asked about, else the default model.
     pub model: Option<String>,
     /// The model's context window, in tokens.

@@ -173,6 +173,8 @@ pub(crate) struct Start {
     pub(crate) output: Option<Arc<OutputFormat>>,
     /// False if the turn is stored only because it was suspended.
     pub(crate) resumable: bool,
+    /// Whether the agent that began it had an approver.
+    pub(crate) reviewed: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

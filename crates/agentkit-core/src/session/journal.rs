@@ -50,7 +50,7 @@ impl<'a> Journal<'a> {
     }
 
     pub(super) fn has_turn(&self) -> bool {
-        !self.entries.iter().all(is_lease)
+        self.entries.iter().any(|entry| entry.is_required() && !is_lease(entry))
     }
 
     pub(crate) fn require_no_turn(&self) -> Result<()> {

@@ -24,8 +24,9 @@ pub(crate) struct Log {
     pub(super) base_usage: SessionUsageSummary,
     /// The turns since the last fork.
     pub(super) turns: Vec<TurnRecord>,
-    /// Each turn's id, inherited ones too, with the log's length after it.
+    /// Where it can be forked: 0 and each turn's id, inherited ones too, with the log's length then.
     pub(super) turn_ends: Vec<(u64, u64)>,
+    last_turn_id: u64,
     unknown: Vec<Entry>,
 }
 
@@ -100,7 +101,8 @@ impl Log {
             created_at: header.created_at,
             base_usage: header.base_usage,
             turns: Vec::new(),
-            turn_ends: Vec::new(),
+            turn_ends: vec![(0, 1)],
+            last_turn_id: header.base_usage.turn_count,
             unknown: Vec::new(),
         }))
     }
@@ -117,6 +119,7 @@ impl Log {
                 self.updated_at = self.updated_at.max(turn.committed_at);
                 self.history.extend(turn.messages().cloned());
                 self.turn_ends.push((turn.turn_id, self.revision.log_len));
+                self.last_turn_id = turn.turn_id;
                 self.turns.push(*turn);
             }
             Committed::Compaction(summary) => self.summary = Some(summary),
@@ -125,13 +128,16 @@ impl Log {
                 self.parent_id = Some(fork.parent_id);
                 (self.created_at, self.updated_at) = (fork.created_at, fork.created_at);
             }
-            Committed::History(history) => (self.history, self.summary) = (history, None),
+            Committed::History(history) => {
+                (self.history, self.summary) = (history, None);
+                // An earlier state would lack what the edit added, and have what it removed.
+                self.turn_ends.clear();
+            }
         }
     }
 
     pub(crate) fn next_turn_id(&self) -> u64 {
-        let last = self.turn_ends.last().map_or(self.base_usage.turn_count, |(id, _)| *id);
-        last.saturating_add(1)
+        self.last_turn_id.saturating_add(1)
     }
 
     pub(super) fn state(&self) -> SessionState {

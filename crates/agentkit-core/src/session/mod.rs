@@ -116,9 +116,7 @@ impl Session {
 
     /// The history and the options.
     pub async fn state(&self) -> Result<SessionState> {
-        let mut state = self.view(|log, _| Ok(log.state())).await?;
-        state.options.context_truncator = self.local().truncator.clone();
-        Ok(state)
+        self.view(|log, _| Ok(SessionState { options: self.options_of(log), ..log.state() })).await
     }
 
     /// Ids, model, times and usage.
@@ -192,11 +190,10 @@ impl Session {
     /// A fork of the session as it was right after this turn, or for 0 before its first.
     ///
     /// # Errors
-    /// `InvalidRequest` if there is no such turn.
+    /// `InvalidRequest` if there is no such turn, or the history was rewritten after it.
     pub async fn fork_at(&self, turn_id: u64) -> Result<Session> {
         self.fork_after(|log| match log.turn_ends.iter().find(|(id, _)| *id == turn_id) {
             Some((_, end)) => Ok(*end),
-            None if turn_id == 0 => Ok(1),
             None => Err(Error::invalid_request(format!(
                 "{} has no turn {turn_id} to fork at; its last is {}",
                 self.0.key,

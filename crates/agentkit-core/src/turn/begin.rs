@@ -52,6 +52,7 @@ struct Basis {
     expectation: Option<Expectation>,
     progress: Progress,
     ledger: Vec<ModelCall>,
+    reviewed: bool,
 }
 
 pub(super) async fn begin(
@@ -86,6 +87,7 @@ impl Launch {
             expectation: self.expectation.clone(),
             progress: Progress::new(history, None, &Arc::new(query.input.clone())),
             ledger: Vec::new(),
+            reviewed: false,
         };
         self.build(basis, link)
     }
@@ -105,6 +107,7 @@ impl Launch {
             options: query.options.clone(),
             output: self.expectation.as_ref().map(|expectation| expectation.format.clone()),
             resumable: self.agent.0.settings.sessions.resumable,
+            reviewed: self.agent.0.settings.approver.is_some(),
         };
         let steps = || vec![Step::Start(Box::new(start.clone()))];
         let prepare = |log: &Log, journal: &Journal| {
@@ -157,7 +160,7 @@ impl Launch {
     }
 
     fn basis(&self, session: &Session, log: &Log, start: &Start, progress: Progress) -> Basis {
-        let stored = || start.output.clone().map(Expectation::any_json);
+        let stored = || start.output.clone().map(Expectation::stored);
         Basis {
             turn_id: log.next_turn_id(),
             instructions: log.settings.instructions.clone(),
@@ -165,6 +168,7 @@ impl Launch {
             expectation: self.expectation.clone().or_else(stored),
             progress,
             ledger: Vec::new(),
+            reviewed: start.reviewed,
         }
     }
 
@@ -201,6 +205,7 @@ impl Launch {
             request,
             expectation: basis.expectation,
             progress: basis.progress,
+            reviewed: basis.reviewed || agent.settings.approver.is_some(),
             recorder: None,
             learned_room,
         }))

@@ -7,7 +7,7 @@ use crate::{
     Compaction, ContextLimits, Error, ErrorKind, Event, History, Message, QueryOptions, Result,
     StopReason,
     context::{BYTES_PER_TOKEN, Size, Summary, estimate_tokens, transcript},
-    provider::Request,
+    provider::{Reply, Request},
     session::format::Step,
     text,
 };
@@ -127,12 +127,7 @@ impl Turn {
                 }
                 result => result?,
             };
-            let (summary, stop_reason) = (reply.message.text(), reply.stop_reason);
-            if summary.trim().is_empty() || stop_reason == StopReason::REFUSAL {
-                let message = format!("the model wrote no summary for compaction ({stop_reason})");
-                return Err(Error::new(ErrorKind::InvalidOutput, message));
-            }
-            so_far = Some(text::head_and_tail(summary.trim(), summary_bytes).into_owned());
+            so_far = Some(summary_of(&reply, summary_bytes)?);
             rest = later.to_owned();
             if rest.is_empty() {
                 break;
@@ -155,11 +150,14 @@ impl Turn {
         let prompt = format!(
             "{}<conversation>\n{piece}\n</conversation>\nSummarise all of the above in at most {} words.",
             earlier.unwrap_or_default(),
-            (summary_bytes / 10).clamp(10, 2000)
+            summary_words(summary_bytes)
         );
         let ours = &self.request.options;
+        // A limit that suits the turn's replies may be too low for a summary.
+        let needed = (3 * summary_words(summary_bytes))
+            .min(self.provider.max_output_tokens.unwrap_or(u32::MAX));
         let mut options = QueryOptions {
-            max_tokens: ours.max_tokens,
+            max_tokens: ours.max_tokens.map(|limit| limit.max(needed)),
             tags: ours.tags.clone(),
             ..QueryOptions::new()
         };
@@ -172,4 +170,25 @@ impl Turn {
         request.options = Arc::new(options);
         Box::new(request)
     }
+}
+
+/// The length to ask for, well within `bytes`.
+fn summary_words(bytes: usize) -> u32 {
+    (bytes / 10).clamp(10, 2000) as u32
+}
+
+/// The summary stands for all before it from now on, so one that broke off early will not do.
+fn summary_of(reply: &Reply, bytes: usize) -> Result<String> {
+    let (text, stop_reason) = (reply.message.text(), &reply.stop_reason);
+    let ran_on = *stop_reason == StopReason::MAX_TOKENS
+        && text.split_whitespace().count() >= summary_words(bytes) as usize;
+    if text.trim().is_empty() || (*stop_reason != StopReason::END_TURN && !ran_on) {
+        let message = format!(
+            "the model wrote no whole summary for compaction ({stop_reason}); raise `max_tokens`, \
+             or name another model in `Compaction`"
+        );
+        return Err(Error::new(ErrorKind::InvalidOutput, message));
+    }
+    let note = if ran_on { "\n[The summary was cut here.]" } else { "" };
+    Ok(format!("{}{note}", text::head_and_tail(text.trim(), bytes)))
 }

@@ -38,10 +38,10 @@ impl Recorder {
         durable: bool,
         steps: impl FnOnce() -> Vec<Step>,
     ) -> Self {
-        let (mode, unsaved) = match turn.agent.0.settings.approver {
-            _ if durable => (Mode::Durable, Vec::new()),
-            Some(_) => (Mode::OnSuspension, steps()),
-            None => (Mode::CommitOnly, Vec::new()),
+        let (mode, unsaved) = match (durable, turn.reviewed) {
+            (true, _) => (Mode::Durable, Vec::new()),
+            (false, true) => (Mode::OnSuspension, steps()),
+            (false, false) => (Mode::CommitOnly, Vec::new()),
         };
         Self { held, mode, unsaved, saved_rows: lock(&turn.scope.ledger).len() }
     }

@@ -39,6 +39,8 @@ struct Turn {
     request: Request,
     expectation: Option<Expectation>,
     progress: Progress,
+    /// Whether its calls need approval, which lasts through a resume by any agent.
+    reviewed: bool,
     /// `None` for a stateless call.
     recorder: Option<Recorder>,
     /// The room for messages that overflows have shown.
@@ -75,7 +77,8 @@ pub(crate) async fn run(launch: Box<Launch>, link: Arc<Link>) -> Result<TurnSumm
 impl Turn {
     async fn run_to_end(&mut self) -> Result<Ending> {
         let max_turns = self.request.options.max_turns.unwrap_or(DEFAULT_MAX_TURNS);
-        for round_trip in 1..=max_turns {
+        // A resumed turn goes on counting. One that is resumed at its limit gets as many again.
+        for round_trip in self.progress.replies % max_turns + 1..=max_turns {
             if !self.progress.calls.is_empty()
                 && let Some(approval) = Box::pin(self.run_tools()).await?
             {
@@ -104,7 +107,7 @@ impl Turn {
                 let prompt = format!(
                     "Your answer is not valid: {fault}\nReply with only the corrected JSON."
                 );
-                self.record([step, Step::Prompt(Arc::new(Message::user(prompt)))]).await?;
+                self.record([step, Step::Prompt(Arc::new(Message::from_loop(prompt)))]).await?;
             }
             // The commit stores it.
             Next::Finish => _ = self.progress.apply(step),

@@ -22,6 +22,7 @@ pub(crate) struct Progress {
     /// The latest reply's calls, until all are answered.
     pub(super) calls: Vec<Call>,
     pub(super) stop_reason: Option<StopReason>,
+    pub(super) replies: u32,
     pub(super) output_retries: u32,
 }
 
@@ -56,6 +57,7 @@ impl Progress {
             summary_is_new: false,
             calls: Vec::new(),
             stop_reason: None,
+            replies: 0,
             output_retries: 0,
         }
     }
@@ -74,6 +76,7 @@ impl Progress {
                     result: None,
                 });
                 self.calls = calls.collect();
+                self.replies = self.replies.saturating_add(1);
                 self.stop_reason = Some(reply.stop_reason);
                 self.history.push(reply.message);
                 between_calls

@@ -78,6 +78,7 @@ impl Turn {
         };
         let decision = match (&call.decision, &self.agent.0.settings.approver) {
             (Some(decided), _) => decided.clone(),
+            (None, None) if self.reviewed => Decision::Suspend,
             (None, None) => Decision::Allow,
             (None, Some(approver)) => {
                 let asked = approver(ApprovalRequest {
@@ -123,9 +124,7 @@ impl Turn {
             format!("There is no tool named `{name}`. The tools are: {}.", self.tools.names())
         })?;
         let mut input = call.tool_use.input().map_err(|fault| {
-            format!(
-                "The arguments are not valid JSON ({fault}). Call again with a whole JSON object."
-            )
+            format!("The call was not run: {fault}. Call again with a whole JSON object.")
         })?;
         if !input.is_object() {
             return Err("The arguments must be a JSON object. Call again with one.".into());

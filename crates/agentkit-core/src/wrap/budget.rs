@@ -177,7 +177,9 @@ impl Budget {
     }
 
     fn price(&self, model: &str) -> Result<Price> {
-        let Some(prices) = &self.prices else { return Ok(Price::per_million(1.0, 1.0)) };
+        let Some(prices) = &self.prices else {
+            return Ok(Price::per_million(1.0, 1.0).cache_write(1.0));
+        };
         let missing = || Error::config(format!("the budget has no price for `{model}`; add one"));
         prices.get(model).copied().ok_or_else(missing)
     }

@@ -31,13 +31,13 @@ pub(super) struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    /// Whether it failed before a model saw it: in our own checks, or with an HTTP error.
+    /// Whether it failed before a model saw it: in our checks, in connecting, or with an HTTP error.
     pub(super) fn was_turned_away(&self) -> bool {
         use crate::ErrorKind::{Cancelled, LimitExceeded, Protocol, Timeout, Transport};
         let in_doubt = [Timeout, Transport, Protocol, LimitExceeded, Cancelled];
         let refused = |error: &Error| match error.status() {
             Some(status) => status >= 300,
-            None => !in_doubt.contains(&error.kind()),
+            None => error.is_unsent() || !in_doubt.contains(&error.kind()),
         };
         !self.has_content && self.usage.is_zero() && self.error.is_some_and(refused)
     }

@@ -7,8 +7,10 @@ use std::{
     time::Duration,
 };
 
+use futures::FutureExt;
 use tokio::{
     sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    task::JoinSet,
     time::Instant,
 };
 
@@ -132,7 +134,17 @@ impl Limiter {
         Ok(Some(window.expired + window.attempts.len() - 1))
     }
 
-    async fn wait_for_turn(&self, tokens: u64) -> Ticket {
+    /// Waits in a task, since a stream that is not polled would hold up everyone behind it.
+    async fn wait_for_turn(&self, tokens: u64) -> Option<Ticket> {
+        if let Some(ticket) = self.queue(tokens).now_or_never() {
+            return Some(ticket);
+        }
+        let (limiter, mut task) = (self.clone(), JoinSet::new());
+        task.spawn(async move { limiter.queue(tokens).await });
+        task.join_next().await?.ok()
+    }
+
+    async fn queue(&self, tokens: u64) -> Ticket {
         let slot = match &self.slots {
             Some((_, slots)) => slots.clone().acquire_owned().await.ok(),
             None => None,
@@ -168,11 +180,17 @@ impl Gate for Limiter {
             let reply = request.options.max_tokens.unwrap_or(DEFAULT_REPLY_TOKENS);
             Size::of_request(request).estimated_tokens() + u64::from(reply)
         });
-        tokio::time::timeout(self.max_wait, self.wait_for_turn(tokens)).await.map_err(|_| {
-            let message =
-                format!("the call waited {:?} for the limiter; raise its limits", self.max_wait);
-            Error::new(ErrorKind::RateLimited, message)
-        })
+        tokio::time::timeout(self.max_wait, self.wait_for_turn(tokens))
+            .await
+            .ok()
+            .flatten()
+            .ok_or_else(|| {
+                let message = format!(
+                    "the call waited {:?} for the limiter; raise its limits",
+                    self.max_wait
+                );
+                Error::new(ErrorKind::RateLimited, message)
+            })
     }
 
     fn settle(&self, ticket: Ticket, attempt: &Attempt<'_>) {

@@ -103,3 +103,21 @@ async fn a_stateless_turn_cannot_be_suspended() {
     fails(agent.stream("go").finish().await, ErrorKind::Unsupported, "use a session");
     assert_eq!(runs.get(), 0);
 }
+
+#[tokio::test]
+async fn an_agent_with_no_approver_runs_only_what_is_decided_and_max_turns_still_holds() {
+    let (manager, runs) = (SessionManager::default(), Counter::default());
+    let provider = ScriptedProvider::from_fn(|_| call("pay").and_tool_call("pay", json!({})));
+    let query = Query::new("go").options(QueryOptions::new().max_turns(3));
+    let mut outcome =
+        asking(&manager, &provider, &runs).default_session().stream(query).finish().await;
+    let worker =
+        builder(&provider).tool(runs.tool("pay")).session_manager(manager).build().unwrap();
+    for _ in 0..4 {
+        let denial = Resume::new()
+            .decide(outcome.unwrap().approval.unwrap().id, Decision::Deny("no".into()));
+        outcome = worker.default_session().resume_turn(denial).finish().await;
+    }
+    fails(outcome, ErrorKind::MaxTurnsExceeded, "3 round trips");
+    assert_eq!((runs.get(), provider.requests().len()), (0, 3));
+}

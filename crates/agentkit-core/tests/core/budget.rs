@@ -63,7 +63,9 @@ async fn only_what_is_known_is_given_back() {
     };
     let reserved = charge(Say::text("no usage")).await;
     assert!(reserved > 102.0);
-    assert_eq!(charge(Say::text("a").usage(Usage::new(10, 2))).await, 12.0);
+    let mut cached = Usage::new(10, 2);
+    cached.cache_creation_input_tokens = Some(8);
+    assert_eq!(charge(Say::text("a").usage(cached)).await, 12.0);
     assert_eq!(charge(Say::text("a").then_fail(broken())).await, reserved);
     assert_eq!(charge(Say::text("a").then_stall()).await, reserved);
     assert_eq!(charge(Say::text("a").usage(Usage::new(10, 1)).then_fail(broken())).await, 110.0);
@@ -94,7 +96,10 @@ async fn a_call_that_cannot_be_bounded_or_paid_is_never_sent() {
     let tokens = |cap| Budget::tokens(cap).wrap(provider.clone());
     let priced = Budget::money(1.0, [("other", Price::per_million(1.0, 1.0))]).unwrap();
     let pdf = Message::user("read").with(Block::pdf_url("https://example.com/a.pdf"));
+    let picture = Message::user("look").with(Block::image_url("https://example.com/a.png"));
+    let dear_images = Budget::tokens(9999).image_tokens(9900).wrap(provider.clone());
     for (agent, input, kind, words) in [
+        (capped(dear_images), picture, ErrorKind::BudgetExceeded, "could cost 10204"),
         (
             capped(tokens(100)),
             Message::user("hi"),

@@ -32,8 +32,8 @@ fn conversation(seed: u64) -> Vec<History> {
 
 #[track_caller]
 fn assert_sendable(whole: &History, sent: &History) {
-    assert!(is_prompt(sent.get(0).unwrap()));
-    let newest_prompt = whole.iter().rfind(|message| is_prompt(message)).unwrap();
+    assert!(sent.get(0).unwrap().is_prompt());
+    let newest_prompt = whole.iter().rfind(|message| message.is_prompt()).unwrap();
     assert!(sent.iter().any(|message| message == newest_prompt) && sent.last() == whole.last());
     for (before, after) in sent.iter().zip(sent.iter().skip(1)) {
         assert!(
@@ -59,7 +59,8 @@ fn a_sliding_window_of_any_size_is_sendable() {
 #[test]
 fn the_token_truncator_fits_keeps_the_task_and_cuts_rarely() {
     for seed in 0..5 {
-        let (truncator, requests) = (TokenTruncator::new().max_tokens(3000), conversation(seed));
+        let (truncator, requests) =
+            (TokenTruncator::new().max_message_tokens(3000), conversation(seed));
         let (mut earlier, mut cuts) = (History::new(), 0);
         for whole in &requests {
             let sent = truncator.truncate(whole, &ContextLimits::default());
@@ -114,8 +115,8 @@ async fn compaction_between_steps_is_paid_for_and_survives_resume_and_fork() {
     assert!(summaries.iter().all(|request| request.model == "cheap" && request.tools.is_empty()));
     assert!(last(summaries[1]).text().contains("<earlier_summary>\nWhat happened."));
     assert_eq!(
-        texts(&requests.last().unwrap().messages)[..2],
-        ["the task", "Summary of the conversation so far:\n\nWhat happened."]
+        texts(&requests.last().unwrap().messages)[0],
+        "the taskSummary of the conversation so far:\n\nWhat happened."
     );
 
     let session = agent.default_session();
@@ -218,4 +219,31 @@ async fn a_truncator_that_parts_a_call_from_its_result_is_caught() {
     }
     let agent = builder(&stepper(&["a"])).options(QueryOptions::new().context_truncator(LastOnly));
     fails(agent.build().unwrap().stream("go").finish().await, ErrorKind::Config, "truncator");
+}
+
+#[tokio::test]
+async fn a_truncator_after_compaction_keeps_the_task_and_the_summary() {
+    let (provider, big) = small_model(20);
+    let window = QueryOptions::new().context_truncator(SlidingWindowTruncator::new(3));
+    let agent = builder(&provider)
+        .tool(big)
+        .options(window)
+        .compaction(Compaction::new().max_message_tokens(1500));
+    agent.build().unwrap().stream("the task").finish().await.unwrap();
+    let first = texts(&provider.requests().last().unwrap().messages).remove(0);
+    assert!(first.starts_with("the task") && first.ends_with("What happened."));
+}
+
+#[tokio::test]
+async fn a_summary_has_room_of_its_own_and_is_refused_if_it_breaks_off() {
+    let provider = script([Say::text("It began").stop_reason(StopReason::MAX_TOKENS)]);
+    let agent =
+        builder(&provider).compaction(Compaction::new().max_message_tokens(3000)).build().unwrap();
+    let long = QueryOptions::new().history(conversation(3).pop().unwrap()).max_tokens(20);
+    fails(
+        agent.stream(Query::new("go").options(long)).finish().await,
+        ErrorKind::InvalidOutput,
+        "no whole summary",
+    );
+    assert_eq!(provider.requests()[0].options.max_tokens, Some(675));
 }

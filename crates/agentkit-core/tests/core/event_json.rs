@@ -50,7 +50,7 @@ async fn every_event_has_its_fixed_form() {
 #[tokio::test]
 async fn compaction_and_completion_have_their_fixed_form() {
     let agent = builder(&ScriptedProvider::from_fn(|_| Say::text("Short.")))
-        .compaction(Compaction::new().max_tokens(200));
+        .compaction(Compaction::new().max_message_tokens(200));
     let earlier = [Message::user("x".repeat(500)), Message::assistant("y".repeat(200))];
     let seen = events(
         agent

@@ -105,3 +105,18 @@ async fn a_fallback_moves_on_for_the_chosen_kinds_and_not_behind_the_readers_bac
     let daring = Fallback::new(failing(Overloaded, "half")).retry_partial_replies(true);
     assert_eq!(run(daring).await, (Some(true), Ok("scripted true, spare false".into())));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_stream_that_no_one_polls_holds_up_no_one() {
+    let agent = Agent::builder()
+        .provider(Limiter::new().requests_per_minute(1).wrap(echo()))
+        .build()
+        .unwrap();
+    let begin = Instant::now();
+    agent.stream("first").finish().await.unwrap();
+    let mut stalled = agent.stream("second");
+    until(&mut stalled, "message_start").await;
+    tokio::time::timeout(Duration::from_secs(1), stalled.next()).await.unwrap_err();
+    agent.stream("third").finish().await.unwrap();
+    assert_eq!(begin.elapsed().as_secs(), 120);
+}

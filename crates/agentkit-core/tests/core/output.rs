@@ -148,3 +148,35 @@ async fn a_suspended_typed_turn_gives_its_value_on_resume() {
     let resumed = session.resume_turn(Resume::new().decide(id, Decision::Allow));
     assert_eq!(resumed.output::<Verdict>().await.unwrap().value.answer, 3);
 }
+
+#[tokio::test]
+async fn asking_again_never_displaces_the_task() {
+    for size in 1..6 {
+        let provider = script([call("a"), Say::text("Sure!"), Say::text(VALID)]);
+        let window = QueryOptions::new().context_truncator(SlidingWindowTruncator::new(size));
+        builder(&provider)
+            .options(window)
+            .build()
+            .unwrap()
+            .stream("task")
+            .output::<Verdict>()
+            .await
+            .unwrap();
+        let sent = texts(&provider.requests()[2].messages);
+        assert_eq!((sent[0].as_str(), sent[sent.len() - 2].as_str()), ("task", "Sure!"));
+    }
+}
+
+#[tokio::test]
+async fn a_typed_turn_that_is_resumed_as_a_plain_one_still_obeys_its_schema() {
+    let agent = builder(&script([call("a"), Say::text("{}"), Say::text(VALID)]))
+        .tool(Counter::default().tool("a"));
+    let session =
+        agent.approver(|_| async { Decision::Suspend }).build().unwrap().default_session();
+    session.stream("go").output::<Verdict>().await.unwrap_err();
+    let id = session.pending().await.unwrap().unwrap().approval.unwrap().id;
+    assert_eq!(
+        session.resume_turn(Resume::new().decide(id, Decision::Allow)).finish().await.unwrap().text,
+        VALID
+    );
+}

@@ -59,6 +59,8 @@ async fn an_update_can_redact_and_a_live_handle_sees_it() {
     assert_eq!(session.stream("three").finish().await.unwrap().turn_id, 3);
     assert_eq!(texts(&session.history().await.unwrap()), ["two", "re: two", "three", "re: three"]);
     assert!(!session.export().await.unwrap().contains("secret"));
+    fails(session.fork_at(2).await, ErrorKind::InvalidRequest, "no turn 2");
+    assert_eq!(session.fork_at(3).await.unwrap().history().await.unwrap().len(), 4);
 
     let mut running = session.stream("four");
     until(&mut running, "message_start").await;
@@ -87,6 +89,10 @@ async fn an_unknown_optional_entry_survives_a_rewrite_a_fork_and_an_export() {
     let (store, agent, session) = stored(&["one"]).await;
     let future = Entry::new("bookmark", 7, false, vec![0, 255]);
     append(&store, &session, future.clone()).await;
+    store
+        .write(&key(&session), Write::new(Expect::Any).journal(Edit::Append(vec![future.clone()])))
+        .await
+        .unwrap();
     session.stream("two").finish().await.unwrap();
     store.atomic_update(&key(&session), |_| Ok(())).await.unwrap();
     let fork = session.fork().await.unwrap();

@@ -111,6 +111,7 @@ async fn a_model_of_another_provider_gives_way() {
     for agent in [&first, &other, &first] {
         say(&agent.default_session(), &["hi"]).await;
     }
+    assert_eq!(other.default_session().state().await.unwrap().options.model, None);
     assert_eq!(
         provider.requests().iter().map(|r| &r.model).collect::<Vec<_>>(),
         ["big", "other-default", "big"]

@@ -32,14 +32,10 @@ pub fn echo() -> ScriptedProvider {
 /// Calls these tools, one a reply, and then says "done". It keeps no state, so it can be resumed.
 pub fn stepper(tools: &'static [&'static str]) -> ScriptedProvider {
     ScriptedProvider::from_fn(move |request| {
-        let this_turn = request.messages.iter().rev().take_while(|m| !is_prompt(m));
+        let this_turn = request.messages.iter().rev().take_while(|m| !m.is_prompt());
         let step = this_turn.filter(|message| message.role == Role::Assistant).count();
         tools.get(step).map_or(Say::text("all done"), |name| call(name)).usage(Usage::new(10, 2))
     })
-}
-
-pub fn is_prompt(message: &Message) -> bool {
-    message.role == Role::User && message.tool_results().next().is_none()
 }
 
 pub fn last(request: &Request) -> &Message {

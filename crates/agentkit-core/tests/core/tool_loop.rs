@@ -104,6 +104,13 @@ async fn every_kind_of_bad_call_is_answered_in_order() {
     assert_eq!(answers[8..], [("3".to_owned(), false)]);
 }
 
+#[tokio::test(start_paused = true)]
+async fn the_agents_tool_timeout_applies_where_a_tool_has_none() {
+    let agent = builder(&stepper(&["a"])).tool(Counter::default().hanging_tool("a"));
+    let turn = agent.tool_timeout(Duration::from_secs(7)).build().unwrap().stream("go").finish();
+    assert!(results(&turn.await.unwrap().messages)[0].0.contains("stopped after 7s"));
+}
+
 #[tokio::test]
 async fn a_call_is_answered_even_with_no_tools() {
     let turn = builder(&stepper(&["ghost"])).build().unwrap().stream("go").finish().await.unwrap();

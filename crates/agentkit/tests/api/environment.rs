@@ -157,3 +157,12 @@ fn debug_shows_no_key() {
         assert!(!shown.contains("secret"), "{shown}");
     }
 }
+
+#[tokio::test]
+async fn an_environments_http_options_reach_every_backend() {
+    for backend in ["claude", "openai", "openai-chat"] {
+        let (mock, http) = (server(), agentkit::http::HttpOptions::new().header("x-team", "blue"));
+        let agent = agent_in(pointing_at(&mock, backend).with_http(http));
+        assert_eq!(request_of(&agent, &mock).await.header("x-team"), Some("blue"));
+    }
+}

@@ -30,7 +30,7 @@ async fn names_are_trimmed_and_case_blind_and_claude_is_the_default() {
 
 #[test]
 fn an_unknown_name_lists_the_known_ones() {
-    register_provider("listed", |env| OpenAiChat::builder().environment(env).build());
+    register_provider("listed", |env| OpenAiChat::builder().environment(env.clone()).build());
     let error = Agent::builder().environment(pointing_at(&server(), "gpt")).build().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Config);
     assert_has(error.message(), "\"gpt\" is unknown; set AGENTKIT_BACKEND");
@@ -63,7 +63,10 @@ async fn a_registered_loader_gets_the_environment_and_can_be_replaced() {
     let mock = server();
     let environment = pointing_at(&mock, "ACME").with("ACME_TOKEN", "t-1");
     register_provider(" Acme ", |env| {
-        OpenAiChat::builder().api_key(env.get("ACME_TOKEN").unwrap()).environment(env).build()
+        OpenAiChat::builder()
+            .api_key(env.get("ACME_TOKEN").unwrap())
+            .environment(env.clone())
+            .build()
     });
     let first = agent_in(environment.clone());
     assert_eq!(request_of(&first, &mock).await.header("authorization"), Some("Bearer t-1"));

@@ -154,3 +154,15 @@ async fn a_recorded_session_replays_event_for_event_without_its_server() {
         assert_has(error.message(), "record it again");
     }
 }
+
+#[tokio::test]
+async fn a_budget_charges_nothing_when_no_connection_is_made() {
+    // Bound but not listening, so the port is ours and refuses.
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let url = format!("http://{}", socket.local_addr().unwrap());
+    let claude = agentkit::Claude::builder().base_url(url).http(quick()).build().unwrap();
+    let budget = Budget::tokens(1_000_000);
+    let error = agent_with_clock(budget.wrap(claude)).stream("Hi").finish().await.unwrap_err();
+    assert_eq!((error.kind(), budget.spent()), (ErrorKind::Transport, 0.0));
+}

@@ -12,9 +12,11 @@ use crate::rig;
 fn from(protocol: Protocol, variables: &[(&str, &str)]) -> Result<Arc<dyn Provider>> {
     let environment: Environment = variables.iter().copied().collect();
     Ok(match protocol {
-        Protocol::Claude => Arc::new(Claude::builder().environment(&environment).build()?),
-        Protocol::Responses => Arc::new(OpenAi::builder().environment(&environment).build()?),
-        Protocol::Chat => Arc::new(OpenAiChat::builder().environment(&environment).build()?),
+        Protocol::Claude => Arc::new(Claude::builder().environment(environment.clone()).build()?),
+        Protocol::Responses => {
+            Arc::new(OpenAi::builder().environment(environment.clone()).build()?)
+        }
+        Protocol::Chat => Arc::new(OpenAiChat::builder().environment(environment.clone()).build()?),
     })
 }
 

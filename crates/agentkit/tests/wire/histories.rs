@@ -152,9 +152,8 @@ async fn random_history(servers: &[(Rig, Agent)], seed: u64, truncates: bool) ->
             0 if truncates => {
                 options.context_truncator(SlidingWindowTruncator::new(random.usize(1..9)))
             }
-            1 if truncates => {
-                options.context_truncator(TokenTruncator::new().max_tokens(random.u64(100..2000)))
-            }
+            1 if truncates => options
+                .context_truncator(TokenTruncator::new().max_message_tokens(random.u64(100..2000))),
             2 if truncates => {
                 options.allowed_tools(random.choice([&["echo"][..], &[]]).unwrap().to_vec())
             }

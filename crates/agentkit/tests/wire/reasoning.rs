@@ -256,7 +256,7 @@ async fn a_thinking_budget_survives_the_loss_of_the_turns_first_step() {
     let budget = || QueryOptions::new().budget_tokens(2000);
     for (options, compacts) in [
         (budget().context_truncator(SlidingWindowTruncator::new(5)), false),
-        (budget().context_truncator(TokenTruncator::new().max_tokens(500)), false),
+        (budget().context_truncator(TokenTruncator::new().max_message_tokens(500)), false),
         (budget(), true),
     ] {
         let mock = Mock::answer(|request| {
@@ -270,7 +270,7 @@ async fn a_thinking_budget_survives_the_loss_of_the_turns_first_step() {
         let rig = Rig::on(Protocol::Claude, mock).model("claude-haiku-4-5");
         let mut agent = rig.builder().options(options);
         if compacts {
-            agent = agent.compaction(Compaction::new().max_tokens(500));
+            agent = agent.compaction(Compaction::new().max_message_tokens(500));
         }
         finish(agent.build().unwrap().stream("Go")).await;
     }

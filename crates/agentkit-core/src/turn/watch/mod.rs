@@ -154,7 +154,8 @@ impl CallWatch {
     /// An attempt that the server turned away cost nothing, and gets no row.
     fn charge_failed(&mut self, error: &Error) {
         self.usage.merge(error.usage().unwrap_or_default());
-        let may_be_billed = matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Timeout);
+        let may_be_billed =
+            matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Timeout) && !error.is_unsent();
         if self.has_content || may_be_billed || self.usage != Usage::default() {
             self.charge(true);
         }

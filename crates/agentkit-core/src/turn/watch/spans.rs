@@ -134,7 +134,7 @@ pub(super) fn ended(
 }
 
 fn provider_name(turn: &Turn) -> &str {
-    turn.provider.span_name.unwrap_or(&turn.provider.name)
+    turn.provider.span_name.as_ref().unwrap_or(&turn.provider.name)
 }
 
 /// One JSON object, since a span's field names are fixed when it is compiled.
