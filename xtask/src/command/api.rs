@@ -65,12 +65,32 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 /// An item a line. Of the auto traits, only those that programs lean on are promised.
 fn listing(json: &Path) -> Result<String> {
     let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build()?;
-    let incidental =
-        ["::Freeze for", "::UnsafeUnpin for", "UnwindSafe for", "::StructuralPartialEq for"];
+    let incidental = ["Freeze for", "UnsafeUnpin for", "UnwindSafe for", "StructuralPartialEq for"];
     let mut seen = BTreeSet::new();
-    let items = api.items().map(|item| format!("{item}\n"));
+    let items = api.items().map(|item| shortened(&item.to_string()) + "\n");
     let promised = items.filter(|item| !incidental.iter().any(|words| item.contains(words)));
     Ok(promised.filter(|item| seen.insert(item.clone())).collect())
+}
+
+/// Only the item itself keeps its path. Those of the types that it mentions name private modules,
+/// which are free to move.
+fn shortened(item: &str) -> String {
+    let own_from = if item.starts_with("impl") { item.rfind(" for ").unwrap_or(0) } else { 0 };
+    let (mut line, mut read, mut own_seen) = (String::new(), 0, false);
+    for word in item.split_inclusive(|c: char| !c.is_alphanumeric() && !"_:".contains(c)) {
+        let is_own = !own_seen && read >= own_from && word.starts_with("agentkit");
+        let mut rest = word;
+        while let Some((module, later)) = rest.split_once("::")
+            && !is_own
+            && module.starts_with(char::is_lowercase)
+            && later.starts_with(char::is_alphabetic)
+        {
+            rest = later;
+        }
+        line += rest;
+        (read, own_seen) = (read + word.len(), own_seen || is_own);
+    }
+    line
 }
 
 /// The promised items that are gone or changed, and the items that are new.
@@ -85,6 +105,15 @@ fn compare<'a>(promised: &'a str, present: &'a str) -> (Vec<&'a str>, Vec<&'a st
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn an_item_keeps_its_own_path_only() {
+        let item =
+            "pub fn agentkit::store::open(&str) -> agentkit_core::error::Result<std::fs::File>";
+        assert_eq!(super::shortened(item), "pub fn agentkit::store::open(&str) -> Result<File>");
+        let item = "impl agentkit_core::tool::Tool for agentkit_tools::Read";
+        assert_eq!(super::shortened(item), "impl Tool for agentkit_tools::Read");
+    }
+
     #[test]
     fn a_changed_signature_is_a_break_and_a_new_item_is_not() {
         let (broken, added) = super::compare("fn a()\nfn b(u8)\n", "fn a()\nfn b(u16)\nfn c()\n");

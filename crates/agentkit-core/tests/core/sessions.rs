@@ -226,3 +226,20 @@ async fn an_export_imports_whole_and_a_damaged_one_is_refused() {
     );
     fails(agent.resume_session("new").await, ErrorKind::SessionNotFound, "");
 }
+
+#[tokio::test]
+async fn every_call_can_run_on_a_spawned_task() {
+    let agent = builder(&script([Say::text("{\"value\":1}")])).build().unwrap();
+    let task = tokio::spawn(async move {
+        let session = agent.open_session("a", QueryOptions::new()).await?;
+        session.set_options(QueryOptions::new()).await?;
+        session.refresh_instructions().await?;
+        let value = session.stream("go").output::<u8>().await?.value;
+        session.keep_pending().await.unwrap_err();
+        session.discard_pending().await?;
+        let json = session.fork_at(1).await?.export().await?;
+        agent.import_session(&json, Some("b")).await?.close().await;
+        Result::<_>::Ok((value, agent.list_sessions(None, 9).await?.len()))
+    });
+    assert_eq!(task.await.unwrap().unwrap(), (1, 3));
+}
