@@ -1,6 +1,6 @@
 //! Runs the benchmarks and reports on them. `cargo xtask bench` builds and starts it.
 //!
-//! Wrong output from any client fails the run. A missed target is only marked.
+//! Wrong output from any client of a comparison fails the run. A missed target is only marked.
 
 mod catalog;
 mod chart;
@@ -111,7 +111,7 @@ fn run(
         Kind::CargoBench(bench) => {
             anyhow::ensure!(!options.json, "it has no JSON form; leave out --json");
             println!("\n{}: {}", workload.name, workload.title);
-            process::cargo_bench(bench)?;
+            report.own_report(process::cargo_bench(bench)?);
         }
         Kind::CrateCount => report.figures(workload, &crates::count()?),
     }

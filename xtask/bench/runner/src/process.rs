@@ -32,16 +32,16 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(text)
 }
 
-/// Runs a benchmark of the main workspace, which writes to our own output.
-pub fn cargo_bench(bench: &str) -> Result<()> {
+/// Runs a benchmark of the main workspace, which writes to our own output. False if it failed or
+/// missed a target.
+pub fn cargo_bench(bench: &str) -> Result<bool> {
     let root =
         env::var_os("AGENTKIT_REPOSITORY").context("run this through `cargo xtask bench`")?;
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     // The whole workspace, so that all its benchmarks share one build of the dependencies.
     cargo.args(["bench", "--quiet", "--workspace", "--all-features", "--bench", bench]);
     let status = cargo.current_dir(root).status().context("cannot start cargo")?;
-    ensure!(status.success(), "cargo bench failed ({status})");
-    Ok(())
+    Ok(status.success())
 }
 
 /// A child process that is killed when this value is dropped.

@@ -88,6 +88,11 @@ impl Report {
         println!();
     }
 
+    /// Counts a benchmark that has printed its own figures as one target.
+    pub fn own_report(&mut self, met: bool) {
+        println!("  all its targets: {}\n", self.verdict(Some(met)));
+    }
+
     pub fn summary(&self) {
         if !self.json {
             let count = |wanted| self.verdicts.iter().filter(|verdict| **verdict == wanted).count();
