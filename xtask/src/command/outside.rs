@@ -73,7 +73,20 @@ impl Project {
         let stranger =
             tree.lines().find(|line| line.starts_with("agentkit") && !line.contains('/'));
         ensure!(stranger.is_none(), "{stranger:?} does not come from this repository");
-        Ok(Self(folder.to_owned()))
+        let project = Self(folder.to_owned());
+        process::run(&mut project.cargo("clippy -- -D warnings")?)?;
+        Ok(project)
+    }
+
+    /// With the workspace's profile and folder, so that its builds of the dependencies are reused.
+    fn cargo(&self, arguments: &str) -> Result<Command> {
+        let target = process::metadata(&process::root())?["target_directory"].clone();
+        let mut command = cargo(arguments);
+        command
+            .current_dir(&self.0)
+            .env("CARGO_TARGET_DIR", target.as_str().context("cargo names no target folder")?)
+            .env("CARGO_PROFILE_DEV_DEBUG", "false");
+        Ok(command)
     }
 
     fn expect(&self, backend: &str, expected: &str) -> Result<()> {
@@ -81,13 +94,8 @@ impl Project {
             Some(tool) if request.results().is_empty() => Reply::new().call(tool, json!({})),
             _ => Reply::new().text(ANSWER),
         });
-        // The workspace's profile and folder, so that its builds of the dependencies are reused.
-        let target = process::metadata(&process::root())?["target_directory"].clone();
-        let mut run = cargo("run");
-        run.current_dir(&self.0)
-            .env("CARGO_TARGET_DIR", target.as_str().context("cargo names no target folder")?)
-            .env("CARGO_PROFILE_DEV_DEBUG", "false")
-            .envs([("AGENTKIT_BACKEND", backend), ("AGENTKIT_BASE_URL", &server.url())])
+        let mut run = self.cargo("run")?;
+        run.envs([("AGENTKIT_BACKEND", backend), ("AGENTKIT_BASE_URL", &server.url())])
             .envs([("AGENTKIT_MODEL", "test-model"), ("AGENTKIT_API_KEY", "test-key")]);
         let printed = text_of(&mut run)?;
         ensure!(
