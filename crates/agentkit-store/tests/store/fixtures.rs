@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, fs, path::Path, sync::Arc};
 
 use agentkit_claude::Claude;
 use agentkit_core::{
-    Decision, History, MemoryStore, Message, Resume, SessionStore,
-    store::{Entry, SessionKey},
+    Decision, ErrorKind, History, MemoryStore, Message, Resume, SessionStore,
+    store::{Entry, SessionKey, SessionStoreExt},
 };
 use agentkit_mock::{Item, Mock, Reply};
 
@@ -57,6 +57,9 @@ async fn check_and_continue(store: Arc<dyn SessionStore>, lease: &[&str]) {
                    tool_start tool_result";
     assert_eq!(kinds(&lanes.journal), journal.split(' ').chain(lease.iter().copied()).collect());
 
+    let stored = store.get(&SessionKey::new(AGENT, SESSION)).await.unwrap();
+    assert_eq!(stored.state.options.model.as_deref(), Some("model-2"));
+
     let model = Mock::script([Reply::new().text(r#"{"total": 2}"#), Reply::new().text("Bye.")]);
     let provider = Claude::builder().base_url(model.url()).api_key("key").model("test-model");
     let agent = sample::builder(store).provider(provider.build().unwrap()).build().unwrap();
@@ -68,10 +71,8 @@ async fn check_and_continue(store: Arc<dyn SessionStore>, lease: &[&str]) {
     let history: History =
         sample::first_turn().into_iter().chain([added]).chain(sample::second_turn()).collect();
     assert_eq!(state.history, history);
-    assert_eq!(
-        (state.options.model.as_deref(), state.options.max_tokens),
-        (Some("model-2"), Some(4000))
-    );
+    // The stored model is another provider's, so it gives way.
+    assert_eq!((state.options.model.as_deref(), state.options.max_tokens), (None, Some(4000)));
     assert_eq!(state.options.tags["tenant"], "acme");
     let info = session.info().await.unwrap();
     assert_eq!(info.parent_id.as_deref(), Some("parent"));
@@ -99,7 +100,8 @@ async fn check_and_continue(store: Arc<dyn SessionStore>, lease: &[&str]) {
             .any(|item| matches!(item, Item::User(text) if text.contains(SUMMARY)))
     );
     assert_eq!(session.stream("Thanks.").finish().await.unwrap().turn_id, 4);
-    let fork = session.fork_at(1).await.unwrap();
-    assert_eq!(fork.history().await.unwrap(), History::from(sample::first_turn()));
+    assert_eq!(session.fork_at(2).await.unwrap().history().await.unwrap(), history);
+    // The history was rewritten after the first turn.
+    assert_eq!(session.fork_at(1).await.unwrap_err().kind(), ErrorKind::InvalidRequest);
     model.assert_valid();
 }
