@@ -6,6 +6,7 @@
 mod cache;
 mod conda;
 mod hosted;
+mod inputs;
 mod local_model;
 mod postgres;
 mod process;
@@ -32,7 +33,7 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Run every check: format, clippy, tests, docs and features. Needs no key and no model
-    Test,
+    Test(command::test::Options),
     /// Check that the public API has not broken or grown unlisted
     Api(command::api::Options),
     /// Build and run four new crates that depend on agentkit from outside the checkout
@@ -55,7 +56,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
-        Task::Test => command::test::run(),
+        Task::Test(options) => command::test::run(&options),
         Task::Api(options) => command::api::run(&options),
         Task::Outside => command::outside::run(),
         Task::Browser => command::browser::run(),

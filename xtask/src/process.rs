@@ -1,5 +1,6 @@
 //! Running cargo and other programs.
 
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -51,6 +52,21 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
     eprintln!("$ {}", describe(command));
     let status = command.status().with_context(|| cannot_start(command))?;
     require_success(command, status)
+}
+
+/// As [`run`], and also returns the standard output that it shows.
+pub(crate) fn run_and_read(command: &mut Command) -> Result<String> {
+    eprintln!("$ {}", describe(command));
+    let mut child = Running::start(command.stdout(Stdio::piped()))?;
+    let mut output = String::new();
+    for line in child.0.stdout.take().into_iter().flat_map(|pipe| BufReader::new(pipe).split(b'\n'))
+    {
+        let line = String::from_utf8_lossy(&line?).into_owned() + "\n";
+        print!("{line}");
+        output += &line;
+    }
+    require_success(command, child.0.wait()?)?;
+    Ok(output)
 }
 
 /// A child process that is killed when this value is dropped.

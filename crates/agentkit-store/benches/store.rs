@@ -81,20 +81,17 @@ async fn main() -> ExitCode {
     };
     met &= measure("SQLite", sqlite, file_bytes).await;
 
-    if let Some((small, Schema { url, .. })) = Schema::new().await.zip(Schema::new().await) {
-        let small = PostgresStore::open(small.url).await.unwrap();
-        let postgres = [small, PostgresStore::open(&url).await.unwrap()];
-        let table_bytes = async || {
-            let db = connect(&url).await;
-            db.batch_execute("VACUUM FULL ANALYZE agentkit_entries, agentkit_sessions")
-                .await
-                .unwrap();
-            let size = "SELECT pg_total_relation_size('agentkit_entries')
+    let (small, Schema { url, .. }) = (Schema::create().await, Schema::create().await);
+    let small = PostgresStore::open(small.url).await.unwrap();
+    let postgres = [small, PostgresStore::open(&url).await.unwrap()];
+    let table_bytes = async || {
+        let db = connect(&url).await;
+        db.batch_execute("VACUUM FULL ANALYZE agentkit_entries, agentkit_sessions").await.unwrap();
+        let size = "SELECT pg_total_relation_size('agentkit_entries')
                             + pg_total_relation_size('agentkit_sessions')";
-            db.query_one(size, &[]).await.unwrap().get::<_, i64>(0) as f64
-        };
-        met &= measure("PostgreSQL", postgres, table_bytes).await;
-    }
+        db.query_one(size, &[]).await.unwrap().get::<_, i64>(0) as f64
+    };
+    met &= measure("PostgreSQL", postgres, table_bytes).await;
     if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 

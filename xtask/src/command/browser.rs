@@ -13,5 +13,7 @@ pub(crate) fn run() -> Result<()> {
     )?;
     // `--all-targets` leaves out a test that does not run by default.
     process::run(&mut cargo(&format!("clippy {SELECTION} --test browser -- -D warnings")))?;
-    process::run(&mut cargo(&format!("test {SELECTION} --test browser -- --show-output")))
+    process::run(&mut cargo(&format!(
+        "test {SELECTION} --test browser -- --include-ignored --show-output"
+    )))
 }

@@ -16,7 +16,7 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let mut tests = process::cargo("test --workspace --all-features --test store");
-    tests.args(["--", "crash::", "--show-output"]);
+    tests.args(["--", "crash::", "--include-ignored", "--show-output"]);
     tests.env("AGENTKIT_CRASH_RUNS", options.runs.to_string());
     tests.env("AGENTKIT_CRASH_SEED", options.seed.to_string());
     match postgres::find_or_install() {

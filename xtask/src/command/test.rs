@@ -1,11 +1,14 @@
 //! `cargo xtask test`: every check that needs no key and no model, cheapest first.
 
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
 use std::process::Command;
-use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
 
+use crate::inputs::{Ignored, Inputs};
 use crate::process::{self, cargo};
 use crate::{hosted, postgres};
 
@@ -13,36 +16,68 @@ use crate::{hosted, postgres};
 const SIDE_WORKSPACES: [&str; 2] = ["xtask/bench", "xtask/fuzz"];
 const PROVIDERS: [&str; 3] = ["agentkit-claude", "agentkit-openai", "agentkit-openai-chat"];
 
-pub(crate) fn run() -> Result<()> {
-    let mut tests = cargo("test --workspace --all-features --no-fail-fast");
-    for name in hosted::VARIABLES.map(|(name, _)| name) {
-        tests.env_remove(name);
-    }
-    let mut warning = None;
-    match postgres::find_or_install() {
-        Ok(programs) => {
-            eprintln!("The store's tests use the PostgreSQL in {}.", programs.display());
-            tests.env(postgres::BIN_VARIABLE, programs);
-        }
-        Err(_) if env::var_os(postgres::URL_VARIABLE).is_some_and(|url| !url.is_empty()) => {
-            eprintln!("The store's tests use the server in {}.", postgres::URL_VARIABLE);
-        }
-        Err(error) => {
-            let problem = format!(
-                "PostgreSQL is missing and could not be installed: {error:#}. Install its server, \
-                 or set {} to a database that the tests may write to",
-                postgres::URL_VARIABLE
-            );
-            ensure!(!env::var("CI").is_ok_and(|value| value == "true"), problem);
-            let text = format!("\nWARNING: THE POSTGRESQL STORE IS NOT TESTED.\n{problem}.\n");
-            eprintln!("{text}");
-            warning = Some(text);
-        }
-    }
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Run only the test binaries: no lint, doc test or build of a lone feature
+    #[arg(long)]
+    only_tests: bool,
+    /// Fail if a test lacks its input, such as PostgreSQL or the recordings
+    #[arg(long)]
+    all_inputs: bool,
+}
 
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let programs = postgres::find_or_install();
+    let inputs = Inputs::find(&programs);
+    if options.all_inputs {
+        inputs.require_all()?;
+    }
+    if !options.only_tests {
+        check_sources()?;
+    }
+    let lacking = run_tests(&inputs, programs.ok().as_deref(), options.only_tests)?;
+    if !options.only_tests {
+        check_docs_and_features()?;
+    }
+    eprintln!("All checks that ran have passed.");
+    for (input, count) in lacking {
+        eprintln!("NOT RUN: {count} test(s), for lack of {input}.");
+    }
+    Ok(())
+}
+
+fn check_sources() -> Result<()> {
     check_format()?;
-    process::run(&mut cargo("clippy --workspace --all-targets --all-features -- -D warnings"))?;
-    process::run(&mut tests)?;
+    process::run(&mut cargo("clippy --workspace --all-targets --all-features -- -D warnings"))
+}
+
+/// Runs the ordinary tests, and then the ignored ones whose input is here. Returns how many tests
+/// lack each of the other inputs.
+fn run_tests(
+    inputs: &Inputs,
+    postgres: Option<&Path>,
+    skip_docs: bool,
+) -> Result<BTreeMap<String, usize>> {
+    let tests = |arguments: &str| {
+        let mut tests =
+            cargo(&format!("test --workspace --all-features --no-fail-fast {arguments}"));
+        for (name, _) in hosted::VARIABLES {
+            tests.env_remove(name);
+        }
+        tests.envs(postgres.map(|programs| (postgres::BIN_VARIABLE, programs)));
+        tests
+    };
+    let mut ordinary = tests(if skip_docs { "--tests" } else { "" });
+    // The names of the ignored tests are read from this format.
+    let output = process::run_and_read(ordinary.args(["--", "--format=pretty", "--color=never"]))?;
+    let Ignored { runnable, lacking } = inputs.sort_ignored(&output)?;
+    if !runnable.is_empty() {
+        process::run(tests("--tests -- --ignored --exact").args(runnable))?;
+    }
+    Ok(lacking)
+}
+
+fn check_docs_and_features() -> Result<()> {
     process::run(
         cargo("doc --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "-D warnings"),
     )?;
@@ -52,7 +87,6 @@ pub(crate) fn run() -> Result<()> {
     for selection in lone_features(&process::metadata(&process::root())?)? {
         process::run(&mut cargo(&format!("clippy {selection} -- -D warnings")))?;
     }
-    eprintln!("All checks passed.{}", warning.unwrap_or_default());
     Ok(())
 }
 

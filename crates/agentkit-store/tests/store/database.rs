@@ -22,10 +22,9 @@ macro_rules! on_both {
             }
 
             #[tokio::test]
+            #[ignore = "needs PostgreSQL"]
             async fn postgres() {
-                if let Some(database) = Database::postgres().await {
-                    super::$name(database).await;
-                }
+                super::$name(Database::postgres().await).await;
             }
         }
     )+};
@@ -44,8 +43,8 @@ impl Database {
         database
     }
 
-    pub async fn postgres() -> Option<Self> {
-        Some(Self::at(Schema::new().await?.url))
+    pub async fn postgres() -> Self {
+        Self::at(Schema::create().await.url)
     }
 
     pub fn at(url: String) -> Self {

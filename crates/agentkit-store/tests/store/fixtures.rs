@@ -27,8 +27,9 @@ async fn the_sqlite_file_is_read_and_continued() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL"]
 async fn the_postgres_dump_is_read_and_continued() {
-    let Some(Schema { name, url }) = Schema::new().await else { return };
+    let Schema { name, url } = Schema::create().await;
     let database = Database::at(url);
     let dump = String::from_utf8(fixture("v1.sql")).unwrap().replace(SCHEMA, &name);
     database.execute(&format!("DROP SCHEMA {name}; {dump}")).await;

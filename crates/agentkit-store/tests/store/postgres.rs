@@ -13,12 +13,13 @@ const TABLES: &str =
     "SELECT count(*) FROM information_schema.tables WHERE table_schema = current_schema()";
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL"]
 async fn another_programs_tables_are_left_untouched() {
     for (table, words) in [
         ("agentkit_sessions", "has agentkit_sessions but not the rest"),
         ("agentkit_schema", "agentkit_schema gives no schema version"),
     ] {
-        let Some(database) = Database::postgres().await else { return };
+        let database = Database::postgres().await;
         database.execute(&format!("CREATE TABLE {table} AS SELECT 7::bigint AS n")).await;
         fails(try_open(&database.url).await, ErrorKind::Store, words);
         assert_eq!(database.number(TABLES).await, 1);
@@ -27,8 +28,9 @@ async fn another_programs_tables_are_left_untouched() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL"]
 async fn the_store_lives_beside_an_applications_tables() {
-    let Some(database) = Database::postgres().await else { return };
+    let database = Database::postgres().await;
     database.execute("CREATE TABLE sessions (id int)").await;
     let store = PostgresStore::open(&database.url).await.unwrap();
     assert_eq!(database.number(TABLES).await, 4);
@@ -36,8 +38,9 @@ async fn the_store_lives_beside_an_applications_tables() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL"]
 async fn no_call_scans_a_table_that_one_session_fills() {
-    let Some(database) = Database::postgres().await else { return };
+    let database = Database::postgres().await;
     let store = PostgresStore::builder(&database.url).max_connections(1).open().await.unwrap();
     let long = store.write(&key("long"), append(&["x"; 5000])).await.unwrap();
     database.execute("ANALYZE agentkit_entries").await;
@@ -69,8 +72,9 @@ async fn a_silent_server_runs_into_the_time_limit() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL"]
 async fn a_read_waits_for_the_commit_of_a_write_that_was_given_up() {
-    let Some(database) = Database::postgres().await else { return };
+    let database = Database::postgres().await;
     let store = database.open().await;
     database
         .execute(
@@ -91,8 +95,9 @@ async fn a_read_waits_for_the_commit_of_a_write_that_was_given_up() {
 }
 
 #[tokio::test]
+#[ignore = "needs a PostgreSQL installation"]
 async fn the_pool_is_bounded_and_reconnects_and_commits_are_durable() {
-    let Some(server) = Server::start() else { return };
+    let server = Server::start();
     server.configure("synchronous_commit = off\nwal_writer_delay = 10s");
     server.configure("default_transaction_isolation = serializable");
     server.crash();

@@ -42,8 +42,9 @@ fn make_certificates(folder: &Path) {
 }
 
 #[tokio::test]
+#[ignore = "needs a PostgreSQL installation"]
 async fn each_mode_checks_what_libpq_checks() {
-    let Some(server) = Server::start() else { return };
+    let server = Server::start();
     let folder = tempfile::tempdir().unwrap();
     make_certificates(folder.path());
     let file = |name: &str| fs::read(folder.path().join(name)).unwrap();

@@ -4,7 +4,7 @@
 
 use std::{
     env, fs,
-    io::{Write, stderr},
+    io::Write,
     net::TcpListener,
     os::unix::{
         fs::{MetadataExt, PermissionsExt, chown},
@@ -39,15 +39,6 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// Says so past the test harness's capture, and fails in CI.
-fn missing<T>(cure: &str) -> Option<T> {
-    let test = thread::current().name().unwrap_or("a test").to_owned();
-    let text = format!("NOT TESTED, FOR LACK OF POSTGRESQL: {test}. {cure}.");
-    assert!(variable("CI").as_deref() != Some("true"), "{text}");
-    let _ = writeln!(stderr(), "\nWARNING: {text}");
-    None
-}
-
 /// An empty schema, for one test, on a server that the process shares.
 pub struct Schema {
     pub name: String,
@@ -56,17 +47,26 @@ pub struct Schema {
 }
 
 impl Schema {
+    /// As [`Self::create`], or `None` if this machine has no PostgreSQL.
     pub async fn new() -> Option<Self> {
-        static SHARED: LazyLock<Option<Server>> = LazyLock::new(Server::start);
-        let server = match variable("AGENTKIT_TEST_PG_URL") {
-            _ if PROGRAMS.is_some() => SHARED.as_ref()?.url(),
-            Some(url) => url,
-            None => return missing("Install its server, or set AGENTKIT_TEST_PG_URL"),
+        if PROGRAMS.is_none() && variable("AGENTKIT_TEST_PG_URL").is_none() {
+            return None;
+        }
+        Some(Self::create().await)
+    }
+
+    /// A test that calls this is marked `#[ignore = "needs PostgreSQL"]`.
+    pub async fn create() -> Self {
+        static SHARED: LazyLock<Server> = LazyLock::new(Server::start);
+        let server = match *PROGRAMS {
+            Some(_) => SHARED.url(),
+            None => variable("AGENTKIT_TEST_PG_URL")
+                .expect("install PostgreSQL's server, or set AGENTKIT_TEST_PG_URL"),
         };
         let name = format!("agentkit_test_{:016x}", fastrand::u64(..));
         connect(&server).await.batch_execute(&format!("CREATE SCHEMA {name}")).await.unwrap();
         let separator = if server.contains('?') { '&' } else { '?' };
-        Some(Self { url: format!("{server}{separator}options=-csearch_path%3D{name}"), name })
+        Self { url: format!("{server}{separator}options=-csearch_path%3D{name}"), name }
     }
 }
 
@@ -127,12 +127,10 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start() -> Option<Self> {
-        let Some(programs) = &*PROGRAMS else {
-            return missing(
-                "It needs a server of its own: install one, or set AGENTKIT_TEST_PG_BIN",
-            );
-        };
+    /// A test that calls this is marked `#[ignore = "needs a PostgreSQL installation"]`.
+    pub fn start() -> Self {
+        let programs =
+            PROGRAMS.as_ref().expect("install PostgreSQL's server, or set AGENTKIT_TEST_PG_BIN");
         let folder = tempfile::Builder::new().prefix("agentkit-pg-").tempdir().unwrap().keep();
         let user = User::choose(&folder, programs);
         user.own(&folder);
@@ -155,7 +153,7 @@ impl Server {
             server.try_start()
         });
         assert!(started, "PostgreSQL did not start:\n{}", server.log());
-        Some(server)
+        server
     }
 
     pub fn url(&self) -> String {

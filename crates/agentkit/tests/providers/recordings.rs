@@ -11,22 +11,25 @@ use crate::rig::{self, Outcome, call, strings};
 const SPLITS: u64 = 3;
 
 #[tokio::test]
+#[ignore = "needs recordings"]
 async fn claude_streams() {
     replay_all(Protocol::Claude).await;
 }
 
 #[tokio::test]
+#[ignore = "needs recordings"]
 async fn responses_streams() {
     replay_all(Protocol::Responses).await;
 }
 
 #[tokio::test]
+#[ignore = "needs recordings"]
 async fn chat_streams() {
     replay_all(Protocol::Chat).await;
 }
 
 async fn replay_all(protocol: Protocol) {
-    let Some(cases) = rig::recordings(protocol.backend()) else { return };
+    let cases = rig::recorded(protocol.backend());
     let mut followed = 0;
     for case in &cases {
         println!("{}", case.display());

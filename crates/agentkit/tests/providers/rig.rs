@@ -1,4 +1,4 @@
-use std::{io::Write, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use agentkit::{
     Block, Claude, Message, OpenAi, OpenAiChat, Provider, QueryOptions, Result, Role,
@@ -85,21 +85,20 @@ pub async fn sent(provider: &dyn Provider, mock: &Mock, request: Request) -> Res
     end.map(|_| mock.last().json.clone())
 }
 
-/// The folders of the recordings under `path`, or `None` if there are no recordings here.
-pub fn recordings(path: &str) -> Option<Vec<PathBuf>> {
-    let Some(root) = std::env::var_os("AGENTKIT_STREAMS") else {
-        // Written past the test harness, which would hide it.
-        let note = format!("SKIPPED: AGENTKIT_STREAMS is unset, so `{path}` was not replayed\n");
-        std::io::stderr().write_all(note.as_bytes()).unwrap();
-        return None;
-    };
-    assert!(!root.is_empty(), "AGENTKIT_STREAMS is set but empty");
-    let folder = PathBuf::from(root).join(path);
+/// The folders of the recordings under `path`. A test that calls this is ignored by default.
+pub fn recorded(path: &str) -> Vec<PathBuf> {
+    let root = std::env::var_os("AGENTKIT_STREAMS").filter(|root| !root.is_empty());
+    let folder = PathBuf::from(root.expect("set AGENTKIT_STREAMS to the recordings")).join(path);
     let entries = std::fs::read_dir(&folder).unwrap_or_else(|e| panic!("{folder:?}: {e}"));
     let mut cases: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
     assert!(!cases.is_empty(), "{folder:?} holds no recording");
     cases.sort();
-    Some(cases)
+    cases
+}
+
+/// As [`recorded`], or `None` if there are no recordings here.
+pub fn recordings(path: &str) -> Option<Vec<PathBuf>> {
+    std::env::var_os("AGENTKIT_STREAMS").map(|_| recorded(path))
 }
 
 pub fn read_json(path: PathBuf) -> Option<Value> {

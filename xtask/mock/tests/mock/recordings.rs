@@ -1,10 +1,15 @@
 //! The rules against requests that the vendors' own servers judged. `AGENTKIT_STREAMS` names the
-//! folder of recordings; without it there is nothing to check.
+//! folder of recordings.
 
 use std::path::{Path, PathBuf};
 
 use agentkit_mock::{Dialect, Protocol, Request, check};
 use serde_json::Value;
+
+fn recordings() -> PathBuf {
+    let root = std::env::var_os("AGENTKIT_STREAMS").filter(|root| !root.is_empty());
+    root.expect("set AGENTKIT_STREAMS to the recordings").into()
+}
 
 fn read(path: &Path) -> Option<Value> {
     // Some recordings have placeholders for call ids, which Mistral would refuse for their form.
@@ -31,10 +36,10 @@ fn cases(folder: &Path, meta: &str) -> Vec<(Protocol, Dialect, PathBuf)> {
 }
 
 #[test]
+#[ignore = "needs recordings"]
 fn requests_that_the_vendors_answered_pass() {
-    let Some(root) = std::env::var_os("AGENTKIT_STREAMS") else { return };
     let (mut checked, mut refused) = (0, Vec::new());
-    for (protocol, dialect, case) in cases(root.as_ref(), "expected.json") {
+    for (protocol, dialect, case) in cases(&recordings(), "expected.json") {
         for file in ["request.json", "next_request.json"].map(|name| case.join(name)) {
             let Some(body) = read(&file) else { continue };
             checked += 1;
@@ -49,8 +54,8 @@ fn requests_that_the_vendors_answered_pass() {
 }
 
 #[test]
+#[ignore = "needs recordings"]
 fn requests_that_the_vendors_refused_for_a_known_rule_are_refused() {
-    let Some(root) = std::env::var_os("AGENTKIT_STREAMS") else { return };
     let known = [
         ("input_schema", 7),
         ("effort level", 12),
@@ -62,7 +67,7 @@ fn requests_that_the_vendors_refused_for_a_known_rule_are_refused() {
         ("Thinking mode", 38),
     ];
     let mut checked = 0;
-    for (protocol, dialect, case) in cases(&Path::new(&root).join("errors"), "meta.json") {
+    for (protocol, dialect, case) in cases(&recordings().join("errors"), "meta.json") {
         let error = std::fs::read_to_string(case.join("body")).unwrap();
         let Some((_, rule)) = known.iter().find(|(words, _)| error.contains(words)) else {
             continue;

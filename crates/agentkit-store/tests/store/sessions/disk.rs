@@ -1,12 +1,6 @@
 //! SQLite with no room, or no permission, to write.
 
-use std::{
-    env, fs,
-    io::{Write, stderr},
-    os::unix::fs::PermissionsExt,
-    path::Path,
-    time::Duration,
-};
+use std::{env, fs, os::unix::fs::PermissionsExt, path::Path, time::Duration};
 
 use agentkit_core::{Value, json};
 use agentkit_mock::Reply;
@@ -69,6 +63,7 @@ async fn a_file_that_may_not_grow_loses_nothing() {
 }
 
 #[tokio::test]
+#[ignore = "needs unshare"]
 async fn a_full_disk_loses_nothing() {
     let mut world = World::new(Database::sqlite());
     world.setup.lease = Duration::from_secs(5);
@@ -82,10 +77,8 @@ async fn a_full_disk_loses_nothing() {
         command.arg(&disk).arg(program);
         command
     };
-    if !on_disk(Path::new("true")).output().await.is_ok_and(|output| output.status.success()) {
-        let _ = writeln!(stderr(), "\nWARNING: A FULL DISK IS NOT TESTED: it needs `unshare -rm`.");
-        return;
-    }
+    let probe = on_disk(Path::new("true")).output().await;
+    assert!(probe.as_ref().is_ok_and(|output| output.status.success()), "unshare -rm: {probe:?}");
     let mut worker = Worker::through(on_disk(&env::current_exe().unwrap()), &world.setup);
     let order = |make: fn(_) -> Order| {
         let filler = disk.join("filler");

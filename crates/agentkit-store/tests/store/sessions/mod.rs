@@ -8,4 +8,4 @@ mod outage;
 mod race;
 mod takeover;
 mod worker;
-mod world;
+pub mod world;

@@ -22,13 +22,13 @@ struct Scene {
 }
 
 impl Scene {
-    async fn new() -> Option<Self> {
-        let server = Server::start()?;
+    async fn new() -> Self {
+        let server = Server::start();
         let mut world = World::new(Database::at(server.url()));
         let mut worker = Worker::start(&world.setup);
         assert_eq!(worker.turn("first").await, done("first"));
         worker.send(Order::Turn("held".into())).await;
-        Some(Self { worker, answer: world.held().await, world, server })
+        Self { worker, answer: world.held().await, world, server }
     }
 
     async fn until_a_backend_waits_for(&self, event: &str) {
@@ -51,8 +51,9 @@ impl Scene {
 }
 
 #[tokio::test]
+#[ignore = "needs a PostgreSQL installation"]
 async fn a_restart_between_two_writes_goes_unnoticed() {
-    let Some(mut scene) = Scene::new().await else { return };
+    let mut scene = Scene::new().await;
     scene.server.crash();
     scene.server.start_again();
     scene.answer.send(charge(Reply::new(), "item")).unwrap();
@@ -62,8 +63,9 @@ async fn a_restart_between_two_writes_goes_unnoticed() {
 }
 
 #[tokio::test]
+#[ignore = "needs a PostgreSQL installation"]
 async fn an_outage_in_mid_turn_is_a_store_error_and_starts_no_tool() {
-    let Some(mut scene) = Scene::new().await else { return };
+    let mut scene = Scene::new().await;
     scene.server.crash();
     scene.answer.send(charge(Reply::new(), "item")).unwrap();
     assert_eq!(scene.worker.outcome().await["kind"], "store");
@@ -76,8 +78,9 @@ async fn an_outage_in_mid_turn_is_a_store_error_and_starts_no_tool() {
 }
 
 #[tokio::test]
+#[ignore = "needs a PostgreSQL installation"]
 async fn an_outage_at_the_commit_is_commit_unknown() {
-    let Some(mut scene) = Scene::new().await else { return };
+    let mut scene = Scene::new().await;
     scene.server.crash();
     scene.answer.send(Reply::new().text("done held")).unwrap();
     assert_eq!(scene.worker.outcome().await["kind"], "commit_unknown");
@@ -86,8 +89,9 @@ async fn an_outage_at_the_commit_is_commit_unknown() {
 }
 
 #[tokio::test]
+#[ignore = "needs a PostgreSQL installation"]
 async fn a_commit_cut_off_before_it_was_durable_is_sent_again() {
-    let Some(scene) = Scene::new().await else { return };
+    let scene = Scene::new().await;
     let blocker = connect(&scene.server.url()).await;
     blocker.batch_execute("BEGIN; LOCK TABLE agentkit_entries").await.unwrap();
     scene.answer.send(Reply::new().text("done held")).unwrap();
@@ -98,8 +102,9 @@ async fn a_commit_cut_off_before_it_was_durable_is_sent_again() {
 }
 
 #[tokio::test]
+#[ignore = "needs a PostgreSQL installation"]
 async fn a_commit_that_was_durable_but_not_acknowledged_is_found() {
-    let Some(scene) = Scene::new().await else { return };
+    let scene = Scene::new().await;
     // A commit now reaches the disk, and then waits for a standby that never comes.
     scene.server.configure("synchronous_standby_names = 'absent'");
     scene.server.crash();
