@@ -1,6 +1,9 @@
-//! `cargo xtask api`: compares the public API with its listing in `api/`.
+//! `cargo xtask api`: compares the public API with its listings.
+//!
+//! `api/released/` lists what was released, and no command writes there. `api/` lists the present
+//! API, so that each addition shows in a review.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
@@ -10,7 +13,7 @@ use crate::process::{self, cargo};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Add new items to the listing. No option removes or changes one
+    /// Rewrite the listing of the present API. No option removes or changes a released item
     #[arg(long)]
     update: bool,
 }
@@ -34,31 +37,49 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         .env("RUSTDOCFLAGS", "-Z unstable-options --output-format json");
     process::run(rustdoc.env("CARGO_TARGET_DIR", &target))?;
 
-    let mut faults = Vec::new();
+    let mut present = BTreeMap::new();
     for entry in fs::read_dir(root.join("crates"))? {
         let name = entry?.file_name().to_string_lossy().into_owned();
         let json = target.join("doc").join(name.replace('-', "_")).with_extension("json");
-        let present = listing(&json).with_context(|| {
+        let items = listing(&json).with_context(|| {
             format!("cannot read rustdoc's JSON; use Rust {}", env!("CARGO_PKG_RUST_VERSION"))
         })?;
-        let path = root.join("api").join(&name).with_extension("txt");
-        let promised = fs::read_to_string(&path).unwrap_or_default();
-        let (broken, added) = compare(&promised, &present);
-        faults.extend(broken.iter().map(|item| format!("BROKEN    {item}")));
-        if !options.update {
-            faults.extend(added.iter().map(|item| format!("not listed {item}")));
-        } else if broken.is_empty() {
-            fs::create_dir_all(root.join("api"))?;
-            fs::write(path, present)?;
-        }
+        present.insert(format!("{name}.txt"), items);
+    }
+    check(&root.join("api"), &present, options.update)?;
+    eprintln!("The public API keeps every released item and matches its listing.");
+    Ok(())
+}
+
+/// Compares each crate's `present` listing, by its file name, with the files in `folder`.
+fn check(folder: &Path, present: &BTreeMap<String, String>, update: bool) -> Result<()> {
+    let mut broken = Vec::new();
+    for file in fs::read_dir(folder.join("released")).context("cannot read api/released")? {
+        let file = file?;
+        let items = present.get(&*file.file_name().to_string_lossy()).map_or("", String::as_str);
+        broken.extend(missing(&fs::read_to_string(file.path())?, items));
     }
     ensure!(
-        faults.is_empty(),
-        "the public API differs from api/:\n{}\nRestore what is broken. For additions, run \
-         `cargo xtask api --update`",
-        faults.join("\n")
+        broken.is_empty(),
+        "these released items are gone or changed; restore them:\n{}",
+        broken.join("\n")
     );
-    eprintln!("The public API matches its listing.");
+
+    let mut differences = Vec::new();
+    for (name, items) in present {
+        let path = folder.join(name);
+        if update {
+            fs::write(&path, items)?;
+        }
+        let listed = fs::read_to_string(path).unwrap_or_default();
+        differences.extend(missing(&listed, items).iter().map(|item| format!("- {item}")));
+        differences.extend(missing(items, &listed).iter().map(|item| format!("+ {item}")));
+    }
+    ensure!(
+        differences.is_empty(),
+        "the unreleased API differs from api/; if that is meant, run `cargo xtask api --update`:\n{}",
+        differences.join("\n")
+    );
     Ok(())
 }
 
@@ -93,30 +114,76 @@ fn shortened(item: &str) -> String {
     line
 }
 
-/// The promised items that are gone or changed, and the items that are new.
-fn compare<'a>(promised: &'a str, present: &'a str) -> (Vec<&'a str>, Vec<&'a str>) {
-    let (promised, present) =
-        (BTreeSet::from_iter(promised.lines()), BTreeSet::from_iter(present.lines()));
-    (
-        promised.difference(&present).copied().collect(),
-        present.difference(&promised).copied().collect(),
-    )
+/// The items of `listing` that `other` lacks.
+fn missing(listing: &str, other: &str) -> Vec<String> {
+    // A listing begins with its crate's root module.
+    let name = listing.lines().next().unwrap_or_default().trim_start_matches("pub mod ");
+    let other: BTreeSet<_> =
+        other.lines().map(|item| without_foreign_modules(item, name)).collect();
+    let is_missing = |item: &&str| !other.contains(&without_foreign_modules(item, name));
+    listing.lines().filter(is_missing).map(Into::into).collect()
+}
+
+/// An impl on a type of another agentkit crate names the private module that defines the type, as
+/// in `agentkit_core::agent::Agent`. That module is free to move, so it is left out.
+fn without_foreign_modules(item: &str, own_crate: &str) -> String {
+    let words = item.split_inclusive(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
+    let shorten = |word: &str| {
+        let segments: Vec<_> = word.split("::").collect();
+        let type_at = segments.iter().position(|segment| segment.starts_with(char::is_uppercase));
+        match type_at {
+            Some(type_at) if segments[0].starts_with("agentkit") && segments[0] != own_crate => {
+                [&segments[..1], &segments[type_at..]].concat().join("::")
+            }
+            _ => word.to_owned(),
+        }
+    };
+    words.map(shorten).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
     fn an_item_keeps_its_own_path_only() {
         let item =
             "pub fn agentkit::store::open(&str) -> agentkit_core::error::Result<std::fs::File>";
-        assert_eq!(super::shortened(item), "pub fn agentkit::store::open(&str) -> Result<File>");
+        assert_eq!(shortened(item), "pub fn agentkit::store::open(&str) -> Result<File>");
         let item = "impl agentkit_core::tool::Tool for agentkit_tools::Read";
-        assert_eq!(super::shortened(item), "impl Tool for agentkit_tools::Read");
+        assert_eq!(shortened(item), "impl Tool for agentkit_tools::Read");
     }
 
     #[test]
-    fn a_changed_signature_is_a_break_and_a_new_item_is_not() {
-        let (broken, added) = super::compare("fn a()\nfn b(u8)\n", "fn a()\nfn b(u16)\nfn c()\n");
-        assert_eq!((broken, added), (vec!["fn b(u8)"], vec!["fn b(u16)", "fn c()"]));
+    fn only_another_crates_modules_may_move() {
+        let released = "pub mod agentkit\npub fn agentkit_core::agent::Agent::from(Agent) -> Self\n\
+                        pub struct agentkit::store::Row\n";
+        assert_eq!(missing(released, &released.replace("::agent::", "::a::b::")), [""; 0]);
+        assert_eq!(missing(released, &released.replace("::from", "::into")).len(), 1);
+        assert_eq!(missing(released, &released.replace("::store::", "::storage::")).len(), 1);
+    }
+
+    #[test]
+    fn an_update_reshapes_unreleased_items_and_never_released_ones() {
+        let folder = tempfile::tempdir().unwrap();
+        let (listed, released) =
+            (folder.path().join("a.txt"), folder.path().join("released/a.txt"));
+        fs::create_dir(folder.path().join("released")).unwrap();
+        fs::write(&released, "fn old(u8)\n").unwrap();
+        fs::write(&listed, "fn old(u8)\nfn new()\n").unwrap();
+        let run = |items: &str, update| {
+            let present = BTreeMap::from([("a.txt".to_owned(), items.to_owned())]);
+            check(folder.path(), &present, update).map_err(|error| error.to_string())
+        };
+
+        let reshaped = "fn old(u8)\nfn new(u8)\n";
+        assert!(run(reshaped, false).unwrap_err().ends_with("- fn new()\n+ fn new(u8)"));
+        run(reshaped, true).unwrap();
+        run(reshaped, false).unwrap();
+
+        assert!(run("fn old(u16)\n", true).unwrap_err().ends_with("restore them:\nfn old(u8)"));
+        assert!(check(folder.path(), &BTreeMap::new(), true).is_err(), "a crate is gone");
+        assert_eq!(fs::read_to_string(listed).unwrap(), reshaped);
+        assert_eq!(fs::read_to_string(released).unwrap(), "fn old(u8)\n");
     }
 }
