@@ -8,12 +8,15 @@ mod database;
 mod postgres_server;
 #[path = "../fixtures/sample.rs"]
 mod sample;
+#[path = "../fixtures/0.1.0/scene.rs"]
+mod scene;
 
 mod conformance;
 mod damage;
 mod fixtures;
 mod opening;
 mod postgres;
+mod release;
 mod sessions;
 mod sqlite;
 mod tls;
