@@ -7,6 +7,7 @@ mod cache;
 mod conda;
 mod hosted;
 mod inputs;
+mod layers;
 mod local_model;
 mod postgres;
 mod process;

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use agentkit_core::{
     Block, BlockKind, Media, Message, Result, Role, ToolResult,
-    http::wire::{self, CallIds, IdFormat, Members, Writer, stable_hash},
     provider::MessageEncoder,
+    wire::{self, CallIds, IdFormat, Members, Writer, stable_hash},
 };
 
 use crate::replay::{self, BLOCK_FORMAT, Note, Withheld};

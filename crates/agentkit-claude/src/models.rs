@@ -2,7 +2,7 @@
 
 use agentkit_core::{
     Effort::{self, High, Low, Max, Medium, XHigh},
-    http::wire::is_model,
+    wire::is_model,
 };
 
 #[derive(Clone, Copy)]

@@ -2,8 +2,8 @@
 
 use agentkit_core::{
     Effort, Result, ToolChoice,
-    http::wire::{self, Vendor, unsupported},
     provider::Request,
+    wire::{self, Vendor, unsupported},
 };
 use serde_json::{Value, json};
 

@@ -2,11 +2,9 @@
 
 use agentkit_core::{
     Error, ErrorKind, Origin, Result,
-    http::{
-        Attempt, Protocol,
-        wire::{self, Vendor, Writer, stable_hash},
-    },
+    http::{Attempt, Protocol},
     provider::{Encoded, Request},
+    wire::{self, Vendor, Writer, stable_hash},
 };
 use serde_json::{Value, json};
 

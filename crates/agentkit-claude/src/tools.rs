@@ -2,7 +2,7 @@
 
 use agentkit_core::{
     ToolDefinition,
-    http::wire::{Subset, Writer, is_simple_pattern, tool_schema},
+    wire::{Subset, Writer, is_simple_pattern, tool_schema},
 };
 use serde_json::Value;
 

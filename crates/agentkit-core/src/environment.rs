@@ -1,6 +1,6 @@
 //! Environment variables as a value.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
 /// A set of environment variables. Providers are configured from one, so that a test or a `.env`
 /// file never has to change the process's own.
@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, fmt};
 pub struct Environment {
     variables: BTreeMap<String, String>,
     #[cfg(feature = "http")]
-    http: crate::http::HttpOptions,
+    http: crate::http::options::HttpOptions,
 }
 
 impl Environment {
@@ -37,13 +37,13 @@ impl Environment {
     /// environment. A provider's builder that is given its own keeps those.
     #[cfg(feature = "http")]
     #[must_use]
-    pub fn with_http(self, http: crate::http::HttpOptions) -> Self {
+    pub fn with_http(self, http: crate::http::options::HttpOptions) -> Self {
         Self { http, ..self }
     }
 
     /// What [`with_http`](Self::with_http) set, else the defaults.
     #[cfg(feature = "http")]
-    pub fn http(&self) -> &crate::http::HttpOptions {
+    pub fn http(&self) -> &crate::http::options::HttpOptions {
         &self.http
     }
 
@@ -59,9 +59,8 @@ impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Environment {
     }
 }
 
-/// Shows the names only, since values can be keys.
-impl fmt::Debug for Environment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_set().entries(self.variables.keys()).finish()
-    }
-}
+// Shows the names only, since values can be keys.
+debug_as!(Environment, |environment, f| f
+    .debug_set()
+    .entries(environment.variables.keys())
+    .finish());

@@ -24,63 +24,70 @@
 //! | `schemars` | That, and tools and output whose schemas come from Rust types |
 //! | `testing` | A scripted provider, record and replay, and the conformance suite for stores |
 
+// The modules form layers; ARCHITECTURE.md shows them, and `cargo xtask test` checks the imports.
+#[macro_use]
+mod util;
+
 mod agent;
-mod approval;
-mod clock;
 mod context;
+mod data;
 mod environment;
-mod error;
 mod event;
-mod history;
+mod hook;
 #[cfg(feature = "http")]
 pub mod http;
-mod ids;
-mod message;
-mod options;
 mod output;
+mod persist;
 pub mod provider;
-mod query;
 mod schema;
-mod session;
-pub mod store;
-mod sync;
+mod state;
+mod storage;
 pub mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod text;
 mod tool;
 mod turn;
-mod usage;
+#[cfg(feature = "http")]
+#[doc(hidden)]
+pub mod wire;
 mod wrap;
+
+/// The contract of a session store.
+///
+/// A store keeps opaque entries in two lanes under one revision. The **log** holds what is
+/// committed; the **journal** holds the turn in flight. Only core reads the entries, so new
+/// features never change the trait.
+pub mod store {
+    pub use crate::{persist::ext::SessionStoreExt, storage::memory::MemoryStore, storage::*};
+}
 
 pub use async_trait::async_trait;
 pub use serde_json::{Value, json};
 
-#[cfg(feature = "json-schema")]
-pub use self::output::{Output, OutputSchema};
-pub use self::{
-    agent::{Agent, AgentBuilder},
-    approval::{ApprovalRequest, Decision, PendingApproval},
-    context::{
-        Compaction, ContextLimits, ContextTruncator, SlidingWindowTruncator, TokenTruncator,
-    },
-    environment::Environment,
-    error::{Error, ErrorKind, Result},
-    event::{CancelHandle, Event, EventStream, Outcome, TurnSummary},
-    history::History,
-    message::{
-        Block, BlockKind, Media, Message, Native, Origin, Role, StopReason, ToolResult, ToolUse,
-    },
-    options::{Effort, QueryOptions, ToolChoice},
-    provider::Provider,
-    query::Query,
-    session::{
-        PendingTurn, Resume, SESSION_STATE_VERSION, Session, SessionInfo, SessionManager,
-        SessionRecord, SessionState, SessionUsageSummary, TurnRecord,
-    },
-    store::{MemoryStore, SessionStore},
-    telemetry::Telemetry,
-    tool::{FunctionTool, Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, agent_tool},
-    usage::{ModelCall, Usage},
-    wrap::{Budget, Fallback, Limiter, Price},
+pub use self::agent::{Agent, builder::AgentBuilder, session::Session, sub_agent::agent_tool};
+pub use self::context::compaction::Compaction;
+pub use self::context::truncate::{SlidingWindowTruncator, TokenTruncator};
+pub use self::data::approval::{Decision, PendingApproval};
+pub use self::data::error::{Error, ErrorKind, Result};
+pub use self::data::message::{
+    Block, BlockKind, Media, Message, Native, Origin, Role, StopReason, ToolResult, ToolUse,
 };
+pub use self::data::options::{Effort, QueryOptions, ToolChoice};
+pub use self::data::truncator::{ContextLimits, ContextTruncator};
+pub use self::data::usage::{ModelCall, Usage};
+pub use self::data::{definition::ToolDefinition, history::History, query::Query};
+pub use self::event::{Event, Outcome, TurnSummary};
+pub use self::persist::record::{
+    SESSION_STATE_VERSION, SessionInfo, SessionRecord, SessionState, SessionUsageSummary,
+    TurnRecord,
+};
+pub use self::persist::{manager::SessionManager, pending::PendingTurn};
+pub use self::storage::{SessionStore, memory::MemoryStore};
+pub use self::tool::{Tool, ToolError, ToolOutput, function::FunctionTool, scope::ToolContext};
+pub use self::turn::{resume::Resume, stream::CancelHandle, stream::EventStream};
+pub use self::wrap::{budget::Budget, budget::Price, fallback::Fallback, limiter::Limiter};
+pub use self::{
+    environment::Environment, hook::ApprovalRequest, provider::Provider, telemetry::Telemetry,
+};
+#[cfg(feature = "json-schema")]
+pub use self::{output::schema::OutputSchema, turn::typed::Output};

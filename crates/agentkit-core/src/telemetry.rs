@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use crate::{Error, ModelCall, Outcome, StopReason, ToolUse, Usage, provider::Request};
+use crate::data::{
+    error::Error, message::StopReason, message::ToolUse, usage::ModelCall, usage::Usage,
+};
+use crate::event::Outcome;
+use crate::provider::Request;
 
 /// Hears of every model call, tool call and turn when it ends, by failure and cancellation too.
 ///

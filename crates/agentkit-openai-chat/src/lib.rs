@@ -26,11 +26,9 @@ mod server;
 
 use agentkit_core::{
     Environment, Provider, Result,
-    http::{
-        ApiKey, Endpoint, HttpOptions,
-        wire::{Settings, Variables},
-    },
+    http::{ApiKey, Endpoint, HttpOptions},
     provider::{ProviderInfo, ProviderStream, Request},
+    wire::{Settings, Variables},
 };
 
 pub use crate::server::Server;

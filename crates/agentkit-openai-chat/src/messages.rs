@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use agentkit_core::{
     Block, BlockKind, Media, Message, Origin, Result, Role, ToolResult,
-    http::wire::{self, CallIds, IdFormat, Members, Writer, unsupported},
     provider::MessageEncoder,
+    wire::{self, CallIds, IdFormat, Members, Writer, unsupported},
 };
 
 use crate::{

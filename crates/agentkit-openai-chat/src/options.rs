@@ -2,8 +2,8 @@
 
 use agentkit_core::{
     Effort, Result, ToolChoice,
-    http::wire::{Vendor, unsupported},
     provider::Request,
+    wire::{Vendor, unsupported},
 };
 use serde_json::{Value, json};
 

@@ -2,11 +2,9 @@
 
 use agentkit_core::{
     Error, Origin, Result, ToolChoice, ToolDefinition,
-    http::{
-        Attempt, Protocol,
-        wire::{self, Vendor, Writer},
-    },
+    http::{Attempt, Protocol},
     provider::{OutputFormat, Request},
+    wire::{self, Vendor, Writer},
 };
 use serde_json::{Value, json};
 

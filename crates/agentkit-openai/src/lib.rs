@@ -20,11 +20,9 @@ mod request;
 
 use agentkit_core::{
     Environment, Provider, Result,
-    http::{
-        ApiKey, Endpoint, HttpOptions,
-        wire::{Settings, Variables},
-    },
+    http::{ApiKey, Endpoint, HttpOptions},
     provider::{ProviderInfo, ProviderStream, Request},
+    wire::{Settings, Variables},
 };
 
 use crate::{models::Model, request::Responses};

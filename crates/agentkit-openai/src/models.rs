@@ -3,7 +3,7 @@
 use agentkit_core::{
     Effort::{self, High, Low, Max, Medium, Minimal, XHigh},
     Result,
-    http::wire::{Subset, is_model, is_simple_pattern, unsupported},
+    wire::{Subset, is_model, is_simple_pattern, unsupported},
 };
 
 #[derive(Clone, Copy)]

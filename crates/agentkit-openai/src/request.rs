@@ -2,11 +2,9 @@
 
 use agentkit_core::{
     Error, ErrorKind, Message, Origin, Result, ToolChoice, ToolDefinition,
-    http::{
-        Attempt, Protocol,
-        wire::{self, Vendor, Writer, unsupported},
-    },
+    http::{Attempt, Protocol},
     provider::Request,
+    wire::{self, Vendor, Writer, unsupported},
 };
 use serde_json::{Value, json};
 

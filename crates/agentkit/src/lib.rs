@@ -31,6 +31,9 @@
 //! | `testing` | A scripted provider, record and replay, and the conformance suite for stores |
 
 mod registry;
+/// Hides the helpers for provider crates that the glob below would export from core.
+#[allow(hidden_glob_reexports)]
+mod wire {}
 
 use std::ops::Deref;
 

@@ -47,6 +47,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 fn check_sources() -> Result<()> {
+    crate::layers::check()?;
     check_format()?;
     process::run(&mut cargo("clippy --workspace --all-targets --all-features -- -D warnings"))
 }

@@ -7,11 +7,9 @@ use std::collections::VecDeque;
 
 use agentkit_core::{
     Error, ErrorKind, Message, Origin, Result, Role, StopReason, Usage,
-    http::{
-        Decoder, error_from_body, malformed_event,
-        wire::{self, Members},
-    },
+    http::{Decoder, error_from_body, malformed_event},
     provider::ProviderEvent,
+    wire::{self, Members},
 };
 
 use self::{

@@ -4,11 +4,16 @@ use std::{fmt, marker::PhantomData, path::PathBuf, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 
-use super::{Agent, Parts, Settings, workspace};
-use crate::{
-    ApprovalRequest, Compaction, Decision, Environment, Error, Provider, QueryOptions, Result,
-    SessionManager, Telemetry, Tool, session::check_id, tool::ToolSet,
-};
+use super::Agent;
+use crate::context::compaction::Compaction;
+use crate::data::{approval::Decision, error::Error, error::Result, options::QueryOptions};
+use crate::environment::Environment;
+use crate::hook::ApprovalRequest;
+use crate::persist::{manager::SessionManager, manager::check_id};
+use crate::provider::Provider;
+use crate::telemetry::Telemetry;
+use crate::tool::{Tool, set::ToolSet};
+use crate::turn::{config::AgentConfig, config::AgentSettings, instructions};
 
 /// Part of every stored session's key, so it can never change.
 const DEFAULT_AGENT_ID: &str = "default";
@@ -18,7 +23,7 @@ type Loader = fn(&Environment) -> Result<Arc<dyn Provider>>;
 /// Builds an [`Agent`]. `A` lets the `agentkit` crate return its own agent from the same builder.
 #[must_use]
 pub struct AgentBuilder<A = Agent> {
-    settings: Settings,
+    settings: AgentSettings,
     model: Option<String>,
     provider: Option<Arc<dyn Provider>>,
     tools: Vec<Arc<dyn Tool>>,
@@ -31,7 +36,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
     /// For the `agentkit` crate: a builder that calls `fallback` if it is given no provider.
     #[doc(hidden)]
     pub fn with_fallback(fallback: fn(&Environment) -> Result<Arc<dyn Provider>>) -> Self {
-        let settings = Settings {
+        let settings = AgentSettings {
             id: DEFAULT_AGENT_ID.into(),
             name: None,
             instructions: None,
@@ -185,14 +190,15 @@ impl<A: From<Agent>> AgentBuilder<A> {
         if settings.max_parallel_tools == 0 {
             return Err(Error::config("`max_parallel_tools` is 0; use 1 to run calls in order"));
         }
-        settings.workspace = settings.workspace.as_deref().map(workspace::resolve).transpose()?;
+        settings.workspace =
+            settings.workspace.as_deref().map(instructions::resolve).transpose()?;
         let tools = ToolSet::new(self.tools)?;
         tools.allowed_by(&settings.options)?;
         let provider = match self.provider {
             Some(provider) => provider,
             None => (self.fallback)(&self.environment.unwrap_or_else(Environment::from_process))?,
         };
-        Ok(Agent(Arc::new(Parts { provider, tools, settings })).into())
+        Ok(Agent(Arc::new(AgentConfig { provider, tools, settings })).into())
     }
 }
 

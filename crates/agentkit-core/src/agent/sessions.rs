@@ -1,11 +1,10 @@
 //! An agent's sessions: creating, finding, listing and removing them.
 
-use super::Agent;
-use crate::{
-    ErrorKind, QueryOptions, Result, Session, ids,
-    session::{self, check_id},
-    store::{ListedSession, SessionKey},
-};
+use super::{Agent, session::Session};
+use crate::data::{error::Error, error::ErrorKind, error::Result, options::QueryOptions};
+use crate::persist::{export::parse_export, manager::check_id};
+use crate::storage::{ListedSession, SessionKey};
+use crate::util::ids;
 
 /// Part of a stored session's key, so it can never change.
 const DEFAULT_SESSION_ID: &str = "default";
@@ -16,7 +15,7 @@ impl Agent {
     /// # Errors
     /// `Config` or `InvalidRequest` for bad options or unreadable workspace files; `Store`.
     pub async fn create_session(&self, options: QueryOptions) -> Result<Session> {
-        let session = Session::handle(self, self.key(&ids::ulid())?, false);
+        let session = Session::handle(self, self.key(&ids::ulid())?);
         session.create(options).await?;
         Ok(session)
     }
@@ -28,7 +27,7 @@ impl Agent {
     /// As [`create_session`](Self::create_session) and [`resume_session`](Self::resume_session),
     /// less `SessionNotFound`.
     pub async fn open_session(&self, id: &str, options: QueryOptions) -> Result<Session> {
-        let session = Session::handle(self, self.key(id)?, false);
+        let session = Session::handle(self, self.key(id)?);
         session.load_or_create(options).await?;
         Ok(session)
     }
@@ -39,14 +38,14 @@ impl Agent {
     /// `SessionNotFound`; `Store` if the store fails or the session is damaged; `Unsupported` if a
     /// later release wrote something that this one must understand and does not.
     pub async fn resume_session(&self, id: &str) -> Result<Session> {
-        let session = Session::handle(self, self.key(id)?, false);
-        session.load().await?;
+        let session = Session::handle(self, self.key(id)?);
+        session.stored.load().await?;
         Ok(session)
     }
 
     /// The session whose id is `default`. It is loaded or created when it is first used.
     pub fn default_session(&self) -> Session {
-        Session::handle(self, SessionKey::new(self.id(), DEFAULT_SESSION_ID), true)
+        Session::lazy(self, SessionKey::new(self.id(), DEFAULT_SESSION_ID))
     }
 
     /// Lists up to `limit` sessions, the most recently changed first. For the next page, pass the
@@ -78,14 +77,13 @@ impl Agent {
     /// `InvalidRequest` if the JSON is not a whole export; `Unsupported` if it needs a later
     /// release; `Conflict` if the id is taken; `Store`.
     pub async fn import_session(&self, json: &str, id: Option<&str>) -> Result<Session> {
-        let (exported_id, write) =
-            session::parse_export(json).map_err(|error| match error.kind() {
-                ErrorKind::Store => crate::Error::invalid_request(error.message()),
-                _ => error,
-            })?;
+        let (exported_id, write) = parse_export(json).map_err(|error| match error.kind() {
+            ErrorKind::Store => Error::invalid_request(error.message()),
+            _ => error,
+        })?;
         let key = self.key(id.unwrap_or(&exported_id))?;
         self.0.settings.sessions.store().write(&key, write).await?;
-        Ok(Session::handle(self, key, false))
+        Ok(Session::handle(self, key))
     }
 
     fn key(&self, session_id: &str) -> Result<SessionKey> {

@@ -1,7 +1,7 @@
 //! The built-in truncators.
 
-use super::{ContextLimits, ContextTruncator, fit_results, is_cut_point, prompt_of};
-use crate::History;
+use super::{fit_results, is_cut_point, prompt_of};
+use crate::data::{history::History, truncator::ContextLimits, truncator::ContextTruncator};
 
 /// Sends the newest `max_messages` messages.
 ///
@@ -41,9 +41,9 @@ impl ContextTruncator for SlidingWindowTruncator {
 /// Drops the oldest messages when the conversation outgrows the context window.
 ///
 /// It keeps the conversation's first prompt and the one that is being worked on, and never parts a
-/// call from its result. Each cut frees half of the room, and where it falls depends only on the
+/// call from its result. Each cut frees half of the token budget, and where it falls depends only on the
 /// history, so the requests between two cuts extend each other and hit the prompt cache, after a
-/// resume too. A tool result larger than half of the room loses its middle.
+/// resume too. A tool result larger than half of the token budget loses its middle.
 ///
 /// While the window is not known it cuts nothing, until the server reports an overflow.
 #[derive(Clone, Debug, Default)]
@@ -81,8 +81,11 @@ impl Kept {
 
 impl ContextTruncator for TokenTruncator {
     fn truncate(&self, messages: &History, limits: &ContextLimits) -> History {
-        let Some(room) = limits.capped(self.max_message_tokens) else { return messages.clone() };
-        let messages: History = messages.iter().map(|message| fit_results(message, room)).collect();
+        let Some(token_budget) = limits.capped(self.max_message_tokens) else {
+            return messages.clone();
+        };
+        let messages: History =
+            messages.iter().map(|message| fit_results(message, token_budget)).collect();
         let mut before = vec![0];
         for message in messages.iter() {
             before.push(before.last().unwrap_or(&0) + limits.estimate(message));
@@ -91,12 +94,12 @@ impl ContextTruncator for TokenTruncator {
         let size = |kept: Kept, end: usize| {
             kept.prompts().map(|index| span(index, index + 1)).sum::<u64>() + span(kept.cut, end)
         };
-        let first = prompt_of(&messages, 0).filter(|_| span(0, 1) <= room / 4);
+        let first = prompt_of(&messages, 0).filter(|_| span(0, 1) <= token_budget / 4);
 
         // Replays the conversation's growth, so that every earlier cut falls where it fell before.
         let mut kept = Kept { first, ..Kept::default() };
         for end in 1..=messages.len() {
-            if size(kept, end) <= room {
+            if size(kept, end) <= token_budget {
                 continue;
             }
             for cut in (kept.cut + 1..end).filter(|index| is_cut_point(&messages, *index)) {
@@ -106,7 +109,7 @@ impl ContextTruncator for TokenTruncator {
                     _ => prompt_of(&messages, cut),
                 };
                 kept = Kept { first, prompt, cut };
-                if size(kept, end) <= room / 2 {
+                if size(kept, end) <= token_budget / 2 {
                     break;
                 }
             }

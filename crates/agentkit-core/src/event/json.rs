@@ -5,10 +5,14 @@ use std::{sync::Arc, time::Duration};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use crate::{Block, BlockKind, Message, Role, ToolResult, ToolUse, clock};
+use crate::data::{
+    message::Block, message::BlockKind, message::Message, message::Role, message::ToolResult,
+    message::ToolUse,
+};
+use crate::util::clock;
 
 #[derive(Serialize)]
-struct Call<'a> {
+struct ToolUseJson<'a> {
     id: &'a str,
     name: &'a str,
     /// A string, if the model did not write JSON.
@@ -34,18 +38,18 @@ enum Content<'a> {
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Shown<'a> {
     ToolUse {
-        tool_use: Call<'a>,
+        tool_use: ToolUseJson<'a>,
     },
     ServerToolUse {
-        server_tool_use: Call<'a>,
+        server_tool_use: ToolUseJson<'a>,
     },
     #[serde(untagged)]
     AsStored(&'a BlockKind),
 }
 
-fn call(call: &ToolUse) -> Call<'_> {
+fn call(call: &ToolUse) -> ToolUseJson<'_> {
     let input = call.input().unwrap_or_else(|_| call.arguments.as_str().into());
-    Call { id: &call.id, name: &call.name, input }
+    ToolUseJson { id: &call.id, name: &call.name, input }
 }
 
 fn shown(block: &Block) -> Shown<'_> {

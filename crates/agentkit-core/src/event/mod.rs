@@ -1,16 +1,14 @@
 //! What a turn tells its reader.
 
 mod json;
-mod stream;
 
 use std::{sync::Arc, time::Duration};
 
 use serde::Serialize;
 
-pub(crate) use self::stream::Link;
-pub use self::stream::{CancelHandle, EventStream};
-use crate::{
-    Error, History, Message, ModelCall, PendingApproval, StopReason, ToolResult, ToolUse, Usage,
+use crate::data::{
+    approval::PendingApproval, error::Error, history::History, message::Message,
+    message::StopReason, message::ToolResult, message::ToolUse, usage::ModelCall, usage::Usage,
 };
 
 /// One step of a turn. Match variants with `..`.
@@ -177,7 +175,7 @@ pub enum Outcome {
     Suspended,
 }
 
-/// A whole turn; see [`EventStream::finish`].
+/// A whole turn; see [`EventStream::finish`](crate::EventStream::finish).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TurnSummary {

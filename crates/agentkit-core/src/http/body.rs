@@ -1,15 +1,11 @@
 //! A request body of shared pieces.
 
-use std::{
-    convert::Infallible,
-    pin::Pin,
-    task::{Context, Poll},
-};
+use std::{convert::Infallible, pin::Pin, task::Context, task::Poll};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 
-use crate::provider::Encoded;
+use crate::provider::encoded::Encoded;
 
 struct Pieces(std::vec::IntoIter<Bytes>);
 

@@ -1,27 +1,18 @@
 //! One model call: its attempts, one after another, as a single stream.
 
-use std::{
-    pin::Pin,
-    sync::Arc,
-    task::{Context, Poll, ready},
-    time::Duration,
-};
+use std::{pin::Pin, sync::Arc, task::Context, task::Poll, task::ready, time::Duration};
 
 use futures::{FutureExt, Stream, future::BoxFuture};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    endpoint::Shared,
-    reader::{Reader, call_timed_out, idle_timed_out},
-    retry,
+    reader::Reader, reader::call_timed_out, reader::idle_timed_out, retry, transport::Transport,
 };
-use crate::{
-    Error, Result, Usage,
-    provider::{ProviderEvent, Request},
-};
+use crate::data::{error::Error, error::Result, usage::Usage};
+use crate::provider::{ProviderEvent, Request};
 
-pub(super) struct Call {
-    endpoint: Arc<Shared>,
+pub(super) struct HttpCall {
+    transport: Arc<Transport>,
     request: Request,
     state: State,
     /// Set by the first poll, since the stream is lazy.
@@ -43,10 +34,10 @@ enum State {
     Ended,
 }
 
-impl Call {
-    pub(super) fn new(endpoint: Arc<Shared>, request: Request) -> Self {
+impl HttpCall {
+    pub(super) fn new(transport: Arc<Transport>, request: Request) -> Self {
         Self {
-            endpoint,
+            transport,
             request,
             state: State::Due(None),
             deadline: None,
@@ -59,18 +50,18 @@ impl Call {
     }
 
     fn open(&self, due: Option<Instant>, deadline: Instant) -> Result<BoxFuture<'static, Opened>> {
-        let attempt = self.endpoint.protocol.prepare(&self.request, self.rejected.as_ref())?;
-        let endpoint = self.endpoint.clone();
+        let attempt = self.transport.protocol.prepare(&self.request, self.rejected.as_ref())?;
+        let transport = self.transport.clone();
         Ok(async move {
             if let Some(due) = due {
                 tokio::time::sleep_until(due).await;
             }
-            let options = &endpoint.options;
+            let options = &transport.options;
             let idle_until = Instant::now() + options.idle_timeout;
             let mut key = None;
             let opening = async {
-                key = endpoint.key().await?;
-                endpoint.open(attempt, key.as_deref()).await.map(Box::new)
+                key = transport.key().await?;
+                transport.open(attempt, key.as_deref()).await.map(Box::new)
             };
             let opened = timeout_at(idle_until.min(deadline), opening).await.unwrap_or_else(|_| {
                 Err(if idle_until < deadline { idle_timed_out } else { call_timed_out }(options))
@@ -82,8 +73,8 @@ impl Call {
 
     /// Turns a failed attempt into a retry event, or into the call's error.
     fn fail(&mut self, error: Error, deadline: Instant) -> Result<ProviderEvent> {
-        let Shared { options, protocol, .. } = &*self.endpoint;
-        let mut error = self.endpoint.scrub(error, self.key.as_deref());
+        let Transport { options, protocol, .. } = &*self.transport;
+        let mut error = self.transport.scrub(error, self.key.as_deref());
         if let Some(mut usage) = self.usage.take() {
             usage.normalize();
             error = error.with_usage(*usage);
@@ -114,7 +105,7 @@ impl Call {
             ProviderEvent::Usage(usage) => self.usage.get_or_insert_default().merge(**usage),
             ProviderEvent::Done(_) => {
                 if let State::Reading(reader) = std::mem::replace(&mut self.state, State::Ended) {
-                    self.endpoint.recycle(reader);
+                    self.transport.recycle(reader);
                 }
             }
             _ => self.delivered = true,
@@ -122,17 +113,17 @@ impl Call {
     }
 }
 
-impl Stream for Call {
+impl Stream for HttpCall {
     type Item = Result<ProviderEvent>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let call = self.get_mut();
-        let limit = call.endpoint.options.call_timeout;
+        let limit = call.transport.options.call_timeout;
         let deadline = *call.deadline.get_or_insert_with(|| Instant::now() + limit);
         let error = loop {
             match &mut call.state {
                 State::Reading(reader) => {
-                    match ready!(reader.poll_event(cx, &call.endpoint.options, deadline)) {
+                    match ready!(reader.poll_event(cx, &call.transport.options, deadline)) {
                         Ok(event) => {
                             call.note(&event);
                             return Poll::Ready(Some(Ok(event)));

@@ -4,7 +4,7 @@
 
 use serde_json::Value;
 
-use crate::{Error, ErrorKind};
+use crate::data::{error::Error, error::ErrorKind};
 
 /// Far more than is shown in the end, so that a secret is removed before the last cut.
 const MAX_QUOTED_BYTES: usize = 64 << 10;

@@ -1,10 +1,10 @@
 //! API keys, and keeping them out of errors.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use futures::{FutureExt, future::BoxFuture};
 
-use crate::{Error, Result};
+use crate::data::{error::Error, error::Result};
 
 /// A shorter secret, such as a local server's placeholder `x`, would match ordinary words.
 const SHORTEST_SECRET: usize = 6;
@@ -56,11 +56,7 @@ impl From<String> for ApiKey {
     }
 }
 
-impl fmt::Debug for ApiKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("ApiKey(..)")
-    }
-}
+debug_as!(ApiKey, |_, f| f.write_str("ApiKey(..)"));
 
 /// Removes secrets that a server echoed. It runs before a message is shortened, so that no cut
 /// leaves half of one behind.

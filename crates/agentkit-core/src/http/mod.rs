@@ -7,14 +7,13 @@ mod body;
 mod call;
 mod endpoint;
 mod failure;
-mod key;
-mod options;
+pub(crate) mod key;
+pub(crate) mod options;
 mod read_ahead;
 mod reader;
 mod retry;
-mod url;
-#[doc(hidden)]
-pub mod wire;
+mod transport;
+pub(crate) mod url;
 
 use std::collections::VecDeque;
 
@@ -25,10 +24,8 @@ pub use self::{
     options::HttpOptions,
     url::BaseUrl,
 };
-use crate::{
-    Error, Result,
-    provider::{Encoded, ProviderEvent, Request},
-};
+use crate::data::{error::Error, error::Result};
+use crate::provider::{ProviderEvent, Request, encoded::Encoded};
 
 /// A wire protocol: how a [`Request`] is written and its answer read.
 pub trait Protocol: Send + Sync + 'static {
@@ -101,8 +98,8 @@ impl Attempt {
     }
 }
 
-impl std::fmt::Debug for Attempt {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Attempt({} bytes)", self.body.iter().map(|piece| piece.len()).sum::<usize>())
-    }
-}
+debug_as!(Attempt, |attempt, f| write!(
+    f,
+    "Attempt({} bytes)",
+    attempt.body.iter().map(|piece| piece.len()).sum::<usize>()
+));

@@ -1,11 +1,12 @@
 //! The settings of a provider's connection.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
-use crate::clock::LONGEST_WAIT;
+use crate::util::clock::LONGEST_WAIT;
 
 /// Headers, proxy, certificates, retries, and limits on time and size. All limits are on by default.
 #[derive(Clone)]
+#[must_use]
 pub struct HttpOptions {
     pub(super) headers: Vec<(String, String)>,
     pub(super) proxy: Option<String>,
@@ -49,7 +50,6 @@ impl HttpOptions {
     }
 
     /// Sends this header with every request, in place of the provider's own of that name.
-    #[must_use]
     pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.headers.push((name.into(), value.into()));
         self
@@ -57,93 +57,79 @@ impl HttpOptions {
 
     /// Sends every request through this HTTP or HTTPS proxy. Without it, the system's proxy
     /// settings apply to all hosts but loopback.
-    #[must_use]
     pub fn proxy(self, url: impl Into<String>) -> Self {
         Self { proxy: Some(url.into()), ..self }
     }
 
     /// Trusts the certificates in this PEM text, beside the system's.
-    #[must_use]
     pub fn root_certificates(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.root_certificates.push(pem.into());
         self
     }
 
     /// The longest wait for a connection, TLS included. By default 10 seconds.
-    #[must_use]
     pub fn connect_timeout(self, limit: Duration) -> Self {
         Self { connect_timeout: limit.min(LONGEST_WAIT), ..self }
     }
 
     /// The longest that the server may be silent. By default 5 minutes, since a model can reason
     /// that long without a word. Time in which the reader does not poll is not counted.
-    #[must_use]
     pub fn idle_timeout(self, limit: Duration) -> Self {
         Self { idle_timeout: limit.min(LONGEST_WAIT), ..self }
     }
 
     /// The longest that one model call may take, its retries included. By default 1 hour.
-    #[must_use]
     pub fn call_timeout(self, limit: Duration) -> Self {
         Self { call_timeout: limit.min(LONGEST_WAIT), ..self }
     }
 
     /// How often a failed call is sent again. By default 2.
-    #[must_use]
     pub fn max_retries(self, retries: u32) -> Self {
         Self { max_retries: retries, ..self }
     }
 
     /// The wait before the first retry, by default 0.5 seconds. It doubles with each retry up to
     /// 16 times this, less up to a quarter of jitter. A delay that the server names replaces it.
-    #[must_use]
     pub fn first_retry_delay(self, delay: Duration) -> Self {
         Self { first_retry_delay: delay.min(LONGEST_WAIT), ..self }
     }
 
     /// The longest `Retry-After` that is waited out, by default 2 minutes. A longer one fails at
     /// once, and the error carries it.
-    #[must_use]
     pub fn max_retry_after(self, limit: Duration) -> Self {
         Self { max_retry_after: limit.min(LONGEST_WAIT), ..self }
     }
 
     /// Also retries a stream that broke after content reached the reader, who must then obey the
     /// `retry` event's `discard_partial`. Off by default.
-    #[must_use]
     pub fn retry_partial_replies(self, retry: bool) -> Self {
         Self { retry_partial_replies: retry, ..self }
     }
 
     /// The largest server-sent event. By default 32 MiB.
-    #[must_use]
     pub fn max_event_bytes(self, limit: usize) -> Self {
         Self { max_event_bytes: limit, ..self }
     }
 
     /// The most text, thinking and tool input in one reply, by default 32 MiB. The stream as a
     /// whole, framing included, may be 8 times this.
-    #[must_use]
     pub fn max_reply_bytes(self, limit: usize) -> Self {
         Self { max_reply_bytes: limit, ..self }
     }
 
     /// The largest body of an error response. By default 1 MiB.
-    #[must_use]
     pub fn max_error_bytes(self, limit: usize) -> Self {
         Self { max_error_bytes: limit, ..self }
     }
 }
 
-/// Leaves out header values and the proxy's URL, which can hold secrets.
-impl fmt::Debug for HttpOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HttpOptions")
-            .field("headers", &self.headers.iter().map(|(name, _)| name).collect::<Vec<_>>())
-            .field("connect_timeout", &self.connect_timeout)
-            .field("idle_timeout", &self.idle_timeout)
-            .field("call_timeout", &self.call_timeout)
-            .field("max_retries", &self.max_retries)
-            .finish_non_exhaustive()
-    }
-}
+// Leaves out header values and the proxy's URL, which can hold secrets.
+debug_as!(HttpOptions, |options, f| {
+    f.debug_struct("HttpOptions")
+        .field("headers", &options.headers.iter().map(|(name, _)| name).collect::<Vec<_>>())
+        .field("connect_timeout", &options.connect_timeout)
+        .field("idle_timeout", &options.idle_timeout)
+        .field("call_timeout", &options.call_timeout)
+        .field("max_retries", &options.max_retries)
+        .finish_non_exhaustive()
+});

@@ -1,14 +1,8 @@
 //! Reads one response: bytes to server-sent events to provider events, within the limits.
 
 use std::{
-    collections::VecDeque,
-    pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    task::{Context, Poll, ready},
-    time::Duration,
+    collections::VecDeque, pin::Pin, sync::Arc, sync::atomic::AtomicUsize,
+    sync::atomic::Ordering::Relaxed, task::Context, task::Poll, task::ready, time::Duration,
 };
 
 use bytes::Bytes;
@@ -17,8 +11,9 @@ use reqwest::{Response, Version};
 use sse_stream::SseByteStream;
 use tokio::time::{Instant, Sleep};
 
-use super::{Decoder, HttpOptions, endpoint::from_response, read_ahead::ReadAhead, retry};
-use crate::{Error, ErrorKind, Result, error, provider::ProviderEvent};
+use super::{Decoder, options::HttpOptions, read_ahead::ReadAhead, retry};
+use crate::data::{error, error::Error, error::ErrorKind, error::Result};
+use crate::provider::ProviderEvent;
 
 /// How much larger than its content a stream may be: framing, and events that repeat the content.
 const STREAM_OVERHEAD: usize = 8;
@@ -252,4 +247,11 @@ pub(super) fn idle_timed_out(options: &HttpOptions) -> Error {
 pub(super) fn call_timed_out(options: &HttpOptions) -> Error {
     let message = format!("the model call outlasted `call_timeout` ({:?})", options.call_timeout);
     Error::new(ErrorKind::Timeout, message)
+}
+
+pub(super) fn from_response(error: Error, status: u16, request_id: Option<&str>) -> Error {
+    match request_id {
+        Some(id) => error.with_status(status).with_request_id(id),
+        None => error.with_status(status),
+    }
 }

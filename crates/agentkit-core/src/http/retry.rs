@@ -4,8 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use reqwest::header::HeaderMap;
 
-use super::HttpOptions;
-use crate::{Error, ErrorKind, clock::LONGEST_WAIT, ids};
+use super::options::HttpOptions;
+use crate::data::{error::Error, error::ErrorKind};
+use crate::util::{clock::LONGEST_WAIT, ids};
 
 const REQUEST_ID_HEADERS: [&str; 4] =
     ["request-id", "x-request-id", "apim-request-id", "mistral-correlation-id"];

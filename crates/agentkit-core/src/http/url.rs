@@ -1,10 +1,8 @@
 //! Base URLs.
 
-use std::fmt;
-
 use reqwest::Url;
 
-use crate::{Error, Result};
+use crate::data::{error::Error, error::Result};
 
 /// A checked `http` or `https` URL. `Debug` leaves out its query, which can hold a key.
 #[derive(Clone, PartialEq, Eq)]
@@ -61,8 +59,4 @@ impl BaseUrl {
     }
 }
 
-impl fmt::Debug for BaseUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}://{}{}", self.0.scheme(), self.host(), self.path())
-    }
-}
+debug_as!(BaseUrl, |url, f| write!(f, "{}://{}{}", url.0.scheme(), url.host(), url.path()));

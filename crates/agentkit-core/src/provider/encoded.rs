@@ -1,16 +1,12 @@
 //! Keeps a turn's encoded messages, so that each round encodes only what is new.
 
-use std::{
-    any::Any,
-    fmt,
-    ops::Deref,
-    sync::{Arc, Mutex},
-};
+use std::{any::Any, ops::Deref, sync::Arc, sync::Mutex};
 
 use bytes::Bytes;
 
 use super::Request;
-use crate::{History, Message, Result, sync::lock};
+use crate::data::{error::Result, history::History, message::Message};
+use crate::util::sync::lock;
 
 /// Writes messages in a wire format, one after another; see [`Request::encode_messages`].
 ///
@@ -63,11 +59,7 @@ impl From<&'static str> for Encoded {
 #[derive(Clone, Default)]
 pub(super) struct PrefixCache(Arc<Mutex<Option<Box<dyn Any + Send>>>>);
 
-impl fmt::Debug for PrefixCache {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
-    }
-}
+debug_as!(PrefixCache, |_, f| f.write_str(".."));
 
 struct Prefix<E> {
     encoder: E,

@@ -3,7 +3,7 @@
 //! Behaviour is added by wrapping: a budget, a limiter and a fallback are all providers that hold
 //! a provider.
 
-mod encoded;
+pub(crate) mod encoded;
 
 use std::{pin::Pin, sync::Arc, time::Duration};
 
@@ -11,7 +11,10 @@ use futures::Stream;
 use serde_json::Value;
 
 pub use self::encoded::{Encoded, MessageEncoder};
-use crate::{Error, History, Message, QueryOptions, Result, StopReason, ToolDefinition, Usage};
+use crate::data::{
+    definition::ToolDefinition, error::Error, error::Result, estimate::Size, history::History,
+    message::Message, message::StopReason, options::QueryOptions, usage::Usage,
+};
 
 /// A source of model replies.
 pub trait Provider: Send + Sync + 'static {
@@ -103,6 +106,28 @@ impl Request {
             cache_key: None,
             prefix: encoded::PrefixCache::default(),
         }
+    }
+
+    /// The size of the request without its messages.
+    pub(crate) fn preamble_size(&self) -> Size {
+        let mut size = Size::default();
+        size.add_text(self.instructions.as_deref().unwrap_or_default());
+        for tool in self.tools.iter() {
+            for text in [&tool.name, &tool.description, &tool.input_schema.to_string()] {
+                size.add_text(text);
+            }
+        }
+        let output = self.output.iter().map(|format| &format.schema);
+        for json in output.chain(self.options.vendor.values()) {
+            size.add_text(&json.to_string());
+        }
+        size
+    }
+
+    pub(crate) fn size(&self) -> Size {
+        let mut size = self.preamble_size();
+        self.messages.iter().for_each(|message| size.add_message(message));
+        size
     }
 }
 

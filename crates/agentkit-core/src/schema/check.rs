@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::text;
+use crate::util::text;
 
 const SCHEMA_URL: &str = "agentkit:///schema";
 const MAX_FAULT_BYTES: usize = 2000;

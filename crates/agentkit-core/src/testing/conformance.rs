@@ -5,10 +5,11 @@ use std::{collections::BTreeSet, fmt::Debug, task::Poll, time::Duration};
 use futures::future::{self, BoxFuture, join_all};
 use tokio::time::{sleep, timeout};
 
-use crate::{
-    Error, ErrorKind, Result, ids,
-    store::{Edit, Entry, Expect, Fork, Revision, SessionKey, SessionStore, Snapshot, Write},
+use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::storage::{
+    Edit, Entry, Expect, Fork, Revision, SessionKey, SessionStore, Snapshot, Write,
 };
+use crate::util::ids;
 
 const CHECK_LIMIT: Duration = Duration::from_secs(300);
 const RACERS: usize = 8;

@@ -1,24 +1,18 @@
 //! Records a real provider's calls to a file, and replays them.
 
 use std::{
-    fmt,
-    fs::{self, File},
-    io::Write,
-    path::{Path, PathBuf},
-    sync::{Arc, Mutex},
-    time::Duration,
+    fmt, fs, fs::File, io::Write, path::Path, path::PathBuf, sync::Arc, sync::Mutex, time::Duration,
 };
 
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{
-    Error, ErrorKind, Provider, QueryOptions, Result, Usage, clock,
-    provider::{ProviderEvent, ProviderInfo, ProviderStream, Reply, Request},
-    sync::lock,
-    text,
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, options::QueryOptions, usage::Usage,
 };
+use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Reply, Request};
+use crate::util::{clock, sync::lock, text};
 
 const FORMAT: &str = "agentkit-recording";
 const VERSION: u32 = 1;
@@ -207,11 +201,10 @@ impl Provider for RecordingProvider {
     }
 }
 
-impl fmt::Debug for RecordingProvider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("RecordingProvider").field(&self.file.0).finish()
-    }
-}
+debug_as!(RecordingProvider, |provider, f| f
+    .debug_tuple("RecordingProvider")
+    .field(&provider.file.0)
+    .finish());
 
 /// Answers from a file that [`RecordingProvider`] wrote, at once and with no network.
 ///
@@ -307,8 +300,7 @@ impl Provider for ReplayProvider {
     }
 }
 
-impl fmt::Debug for ReplayProvider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ReplayProvider").field(&self.0.path).finish()
-    }
-}
+debug_as!(ReplayProvider, |provider, f| f
+    .debug_tuple("ReplayProvider")
+    .field(&provider.0.path)
+    .finish());

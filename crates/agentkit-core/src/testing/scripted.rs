@@ -1,20 +1,16 @@
 //! A provider that follows a script.
 
-use std::{
-    collections::VecDeque,
-    fmt,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::VecDeque, sync::Arc, sync::Mutex, time::Duration};
 
 use futures::{StreamExt, stream};
 use serde_json::Value;
 
-use crate::{
-    Block, BlockKind, Error, Message, Origin, Provider, Role, StopReason, ToolUse, Usage,
-    provider::{ProviderEvent, ProviderInfo, ProviderStream, Request},
-    sync::lock,
+use crate::data::{
+    error::Error, message::Block, message::BlockKind, message::Message, message::Origin,
+    message::Role, message::StopReason, message::ToolUse, usage::Usage,
 };
+use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Request};
+use crate::util::sync::lock;
 
 const NAME: &str = "scripted";
 
@@ -92,11 +88,11 @@ impl Provider for ScriptedProvider {
     }
 }
 
-impl fmt::Debug for ScriptedProvider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ScriptedProvider({} requests)", lock(&self.requests).len())
-    }
-}
+debug_as!(ScriptedProvider, |provider, f| write!(
+    f,
+    "ScriptedProvider({} requests)",
+    lock(&provider.requests).len()
+));
 
 /// One reply of a [`ScriptedProvider`]. Text streams word by word; usage is unreported until set.
 #[derive(Clone, Debug)]

@@ -1,12 +1,13 @@
 //! Tools made of closures.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use serde_json::Value;
 
-use super::{Tool, ToolContext, ToolDefinition, ToolError, ToolOutput};
+use super::{Tool, ToolError, ToolOutput, scope::ToolContext};
+use crate::data::definition::ToolDefinition;
 
 type Handler =
     dyn Fn(Value, ToolContext) -> BoxFuture<'static, Result<ToolOutput, ToolError>> + Send + Sync;
@@ -23,6 +24,7 @@ type Handler =
 /// .read_only();
 /// ```
 #[derive(Clone)]
+#[must_use]
 pub struct FunctionTool {
     definition: ToolDefinition,
     handler: Arc<Handler>,
@@ -42,12 +44,13 @@ impl FunctionTool {
         O: Into<ToolOutput>,
         F: Future<Output = Result<O, ToolError>> + Send + 'static,
     {
-        let schema = crate::schema::of::<I>();
+        let schema = crate::schema::check::of::<I>();
         // A schema that the checker cannot compile still has its type to check the input.
-        let checker = crate::schema::Checker::new(&schema).ok();
+        let checker = crate::schema::check::Checker::new(&schema).ok();
         Self::raw(name, description, schema, move |input, context| {
             let checked = checker.as_ref().map_or(Ok(()), |checker| checker.check(&input));
-            let parsed = crate::schema::deserialize(&input).and_then(|i| checked.map(|()| i));
+            let parsed =
+                crate::schema::check::deserialize(&input).and_then(|i| checked.map(|()| i));
             let call = parsed.map(|input| handler(input, context)).map_err(|fault| {
                 ToolError::new(format!("Invalid input: {fault}. Correct it and call again."))
             });
@@ -75,21 +78,18 @@ impl FunctionTool {
     }
 
     /// Marks the tool as free of side effects; see [`ToolDefinition`].
-    #[must_use]
     pub fn read_only(mut self) -> Self {
         self.definition.read_only = true;
         self
     }
 
     /// Asks the provider to hold the model to the schema.
-    #[must_use]
     pub fn strict(mut self) -> Self {
         self.definition.strict = true;
         self
     }
 
     /// Sets the longest that a call may take, in place of the agent's `tool_timeout`.
-    #[must_use]
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.definition.timeout = Some(limit);
         self
@@ -107,8 +107,7 @@ impl Tool for FunctionTool {
     }
 }
 
-impl fmt::Debug for FunctionTool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("FunctionTool").field(&self.definition.name).finish()
-    }
-}
+debug_as!(FunctionTool, |tool, f| f
+    .debug_tuple("FunctionTool")
+    .field(&tool.definition.name)
+    .finish());

@@ -1,23 +1,18 @@
 //! Tools: what a model can call.
 
-mod agent;
-mod context;
-mod function;
-mod set;
+pub(crate) mod function;
+pub(crate) mod scope;
+pub(crate) mod set;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
 use serde_json::Value;
 
-pub use self::{agent::agent_tool, context::ToolContext, function::FunctionTool};
-pub(crate) use self::{
-    context::{Extensions, Scope},
-    set::ToolSet,
-};
-use crate::{Block, ErrorKind, error};
+use crate::data::{definition::ToolDefinition, error, error::ErrorKind, message::Block};
+use crate::tool::scope::ToolContext;
 
-/// Something that a model can call. For a closure, use [`FunctionTool`].
+/// Something that a model can call. For a closure, use [`FunctionTool`](crate::FunctionTool).
 #[async_trait]
 pub trait Tool: Send + Sync + 'static {
     /// How the tool is shown to the model. An agent asks once, when it is built.
@@ -42,49 +37,6 @@ impl<T: Tool + ?Sized> Tool for Arc<T> {
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError> {
         (**self).call(input, context).await
-    }
-}
-
-/// A tool's name, purpose and input.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct ToolDefinition {
-    /// From 1 to 64 ASCII letters, digits, `_` and `-`.
-    pub name: String,
-    /// Tells the model what the tool does and when to use it.
-    pub description: String,
-    /// A JSON Schema of `"type": "object"`. Properties are sent in their declared order.
-    pub input_schema: Value,
-    /// Whether calls have no side effects. Such calls run beside each other, and run again
-    /// after a crash.
-    pub read_only: bool,
-    /// Whether the provider is asked to hold the model to the schema.
-    pub strict: bool,
-    /// The longest that a call may take, in place of the agent's `tool_timeout`.
-    pub timeout: Option<Duration>,
-}
-
-impl ToolDefinition {
-    /// A tool that may have side effects.
-    pub fn new(
-        name: impl Into<String>,
-        description: impl Into<String>,
-        input_schema: Value,
-    ) -> Self {
-        Self {
-            name: name.into(),
-            description: description.into(),
-            input_schema,
-            read_only: false,
-            strict: false,
-            timeout: None,
-        }
-    }
-
-    /// Marks the tool as free of side effects.
-    #[must_use]
-    pub fn read_only(self) -> Self {
-        Self { read_only: true, ..self }
     }
 }
 
@@ -129,7 +81,7 @@ impl From<Value> for ToolOutput {
 /// A tool's failure. `?` makes one from any error, `anyhow`'s included.
 #[derive(Clone, Debug)]
 pub struct ToolError {
-    message: String,
+    pub(crate) message: String,
     /// The kind of error that ends the turn.
     pub(crate) fatal: Option<ErrorKind>,
 }

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Tool, ToolDefinition};
-use crate::{Error, QueryOptions, Result, ToolChoice};
+use super::Tool;
+use crate::data::{
+    definition::ToolDefinition, error::Error, error::Result, options::QueryOptions,
+    options::ToolChoice,
+};
 
 /// The longest name that all three protocols take.
 const MAX_NAME_LEN: usize = 64;
@@ -35,6 +38,11 @@ impl ToolSet {
 
     pub(crate) fn find(&self, name: &str) -> Option<(&Arc<dyn Tool>, &ToolDefinition)> {
         self.tools.iter().zip(&*self.definitions).find(|(_, definition)| definition.name == name)
+    }
+
+    /// An unknown name has none, since its call only gets an error result.
+    pub(crate) fn has_side_effects(&self, name: &str) -> bool {
+        self.find(name).is_some_and(|(_, definition)| !definition.read_only)
     }
 
     pub(crate) fn names(&self) -> String {

@@ -6,18 +6,20 @@ use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use serde_json::Value;
 use tracing::Instrument;
 
-use super::{
-    Turn,
-    progress::{Call, OUTCOME_UNKNOWN, Started},
-    watch::ToolWatch,
+use super::{running::Turn, watch::ToolWatch};
+use crate::data::{
+    approval::Decision, approval::PendingApproval, error::Error, error::ErrorKind, error::Result,
+    message::Block, message::ToolResult, message::ToolUse, options::ToolChoice,
 };
-use crate::{
-    ApprovalRequest, Block, Decision, Error, ErrorKind, Event, PendingApproval, Result, StopReason,
-    Tool, ToolChoice, ToolContext, ToolError, ToolOutput, ToolResult, ToolUse, ids,
-    output::drop_added_nulls,
-    session::format::{Answered, Step, Suspended, ToolStart},
-    sync::lock,
+use crate::event::Event;
+use crate::hook::ApprovalRequest;
+use crate::output::nulls::drop_added_nulls;
+use crate::state::{
+    step::Answered, step::Step, step::Suspended, step::ToolStart, turn_state::OUTCOME_UNKNOWN,
+    turn_state::OpenCall, turn_state::Started,
 };
+use crate::tool::{Tool, ToolError, ToolOutput, scope::ToolContext};
+use crate::util::{ids, sync::lock};
 
 const APPROVAL_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
@@ -38,45 +40,29 @@ struct Work {
 }
 
 impl Turn {
-    /// Returns the question if a call suspends the turn.
-    pub(super) async fn run_tools(&mut self) -> Result<Option<PendingApproval>> {
-        while let Some(batch) = self.next_batch() {
-            let mut jobs = Vec::new();
-            for (index, call) in batch {
-                let Some(job) = self.review(index, &call).await else {
-                    self.run_jobs(jobs).await?;
-                    return self.suspend(index, call).await.map(Some);
-                };
-                jobs.push(job);
-            }
-            self.run_jobs(jobs).await?;
+    /// Answers the calls at these positions, up to the first that must wait for a decision.
+    pub(super) async fn run_tools(&mut self, batch: Vec<usize>) -> Result<()> {
+        let mut jobs = Vec::new();
+        for index in batch {
+            let Some(call) = self.state.calls.get(index).cloned() else { continue };
+            let Some(job) = self.review(index, &call).await else {
+                self.run_jobs(jobs).await?;
+                return self.ask_for_decision(index, call.tool_use).await;
+            };
+            jobs.push(job);
         }
-        Ok(None)
+        self.run_jobs(jobs).await
     }
 
-    /// The first open call, and if it has no side effects, its neighbours that have none.
-    fn next_batch(&self) -> Option<Vec<(usize, Call)>> {
-        let is_harmless = |call: &Call| {
-            self.tools.find(&call.tool_use.name).is_none_or(|(_, definition)| definition.read_only)
-        };
-        let mut open = self.progress.calls.iter().enumerate().filter(|(_, c)| c.result.is_none());
-        let first = open.next()?;
-        let rest = open.take_while(|(_, call)| is_harmless(first.1) && is_harmless(call));
-        Some([first].into_iter().chain(rest).map(|(index, call)| (index, call.clone())).collect())
-    }
-
-    /// `None` if the call must wait for a decision.
-    async fn review(&self, index: usize, call: &Call) -> Option<Job> {
-        if call.awaiting.is_some() {
-            return None;
-        }
+    /// Returns `None` if the call must wait for a decision.
+    async fn review(&self, index: usize, call: &OpenCall) -> Option<Job> {
         let tool_use = call.tool_use.clone();
         let context = ToolContext::new(self.scope.clone(), tool_use.id.clone());
         let mut work = match self.check(call) {
             Ok(work) => work,
             Err(why) => return Some(Job { index, tool_use, context, work: Err(why) }),
         };
-        let decision = match (&call.decision, &self.agent.0.settings.approver) {
+        let decision = match (&call.decision, &self.agent.settings.approver) {
             (Some(decided), _) => decided.clone(),
             (None, None) if self.reviewed => Decision::Suspend,
             (None, None) => Decision::Allow,
@@ -106,22 +92,21 @@ impl Turn {
         Some(Job { index, tool_use, context, work })
     }
 
-    fn check(&self, call: &Call) -> Result<Work, String> {
+    fn check(&self, call: &OpenCall) -> Result<Work, String> {
         let name = &call.tool_use.name;
-        let found = self.tools.find(name);
-        let still_harmless = found.is_none_or(|(_, definition)| definition.read_only);
-        if call
-            .started
-            .is_some_and(|as_what| as_what == Started::WithSideEffects || !still_harmless)
-        {
+        // A read-only call runs again after a crash, unless its tool has gained side effects since.
+        let has_effect = |started| {
+            started == Started::WithSideEffects || self.rules.tools.has_side_effects(name)
+        };
+        if call.started.is_some_and(has_effect) {
             return Err(OUTCOME_UNKNOWN.into());
         }
-        // Some servers ignore the choice.
+        // Some servers ignore `tool_choice`.
         if self.request.options.tool_choice == Some(ToolChoice::None) {
             return Err("Tools are switched off for this turn. Answer in plain words.".into());
         }
-        let (tool, definition) = found.ok_or_else(|| {
-            format!("There is no tool named `{name}`. The tools are: {}.", self.tools.names())
+        let (tool, definition) = self.rules.tools.find(name).ok_or_else(|| {
+            format!("There is no tool named `{name}`. The tools are: {}.", self.rules.tools.names())
         })?;
         let mut input = call.tool_use.input().map_err(|fault| {
             format!("The call was not run: {fault}. Call again with a whole JSON object.")
@@ -137,22 +122,18 @@ impl Turn {
             input,
             input_changed: false,
             read_only: definition.read_only,
-            timeout: definition.timeout.unwrap_or(self.agent.0.settings.tool_timeout),
+            timeout: definition.timeout.unwrap_or(self.agent.settings.tool_timeout),
         })
     }
 
-    async fn suspend(&mut self, index: usize, call: Call) -> Result<PendingApproval> {
+    async fn ask_for_decision(&mut self, index: usize, tool_use: ToolUse) -> Result<()> {
         if self.recorder.is_none() {
             let message =
                 "the approver suspended a stateless turn, which nothing can store; use a session";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        if let Some(asked_before) = call.awaiting {
-            return Ok(asked_before);
-        }
-        let approval = PendingApproval { id: ids::ulid(), tool_use: call.tool_use };
-        self.record([Step::Suspend(Suspended { call: index, approval: approval.clone() })]).await?;
-        Ok(approval)
+        let approval = PendingApproval { id: ids::ulid(), tool_use };
+        self.record([Step::Suspend(Suspended { call: index, approval })]).await
     }
 
     async fn run_jobs(&mut self, jobs: Vec<Job>) -> Result<()> {
@@ -160,8 +141,10 @@ impl Turn {
             Some(ToolStart { call: job.index, read_only: job.work.as_ref().ok()?.read_only })
         });
         let starts: Vec<ToolStart> = starts.collect();
-        if starts.iter().any(|start| !start.read_only) {
-            self.prove_lease().await?;
+        if starts.iter().any(|start| !start.read_only)
+            && let Some(recorder) = &self.recorder
+        {
+            recorder.check_lease().await?;
         }
         if !starts.is_empty() {
             self.record(starts.into_iter().map(Step::ToolStart)).await?;
@@ -169,9 +152,10 @@ impl Turn {
 
         let (mut waiting, mut running) = (jobs.into_iter(), FuturesUnordered::new());
         loop {
-            let free = self.agent.0.settings.max_parallel_tools - running.len();
+            let free = self.agent.settings.max_parallel_tools - running.len();
             for job in waiting.by_ref().take(free) {
-                let watch = ToolWatch::start(self, &job.tool_use, &job.context);
+                let watch =
+                    ToolWatch::start(self.reporter(), &self.span, &job.tool_use, &job.context);
                 let span = watch.span.clone();
                 running.push(job.run(watch).instrument(span));
             }
@@ -190,31 +174,12 @@ impl Turn {
             let turn_id = self.scope.turn_id;
             let notes = std::mem::take(&mut *lock(&self.scope.progress));
             for (tool_use_id, text) in notes {
-                self.link.emit(Event::ToolProgress { turn_id, tool_use_id, text }).await;
+                self.slot.emit(Event::ToolProgress { turn_id, tool_use_id, text }).await;
             }
             if let Some(Answered { result, .. }) = answered {
-                self.link.emit(Event::ToolResult { turn_id, tool_result: result }).await;
+                self.slot.emit(Event::ToolResult { turn_id, tool_result: result }).await;
             }
         }
-    }
-
-    /// Answers the calls of a reply that did not finish, none of which may run.
-    pub(super) fn refuse_unfinished_calls(&mut self, stop_reason: &StopReason) -> Vec<Event> {
-        let why = if *stop_reason == StopReason::MAX_TOKENS {
-            "The call was not run: the output limit cut the reply. Call again with less input."
-                .into()
-        } else {
-            format!("The call was not run: the reply stopped with `{stop_reason}`.")
-        };
-        let events = self.progress.calls.iter().map(|call| {
-            let context = ToolContext::new(self.scope.clone(), call.tool_use.id.clone());
-            let tool_result = ToolResult::error(&call.tool_use, &why);
-            ToolWatch::start(self, &call.tool_use, &context).finish(&tool_result, ErrorKind::Tool);
-            Event::ToolResult { turn_id: self.scope.turn_id, tool_result }
-        });
-        let events = events.collect();
-        self.progress.refuse_calls(|_| why.clone());
-        events
     }
 }
 

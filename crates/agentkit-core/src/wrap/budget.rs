@@ -1,21 +1,13 @@
 //! A spending cap that holds under concurrency.
 
-use std::{
-    collections::BTreeMap,
-    fmt,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, sync::Mutex, time::Duration};
 
 use tokio::sync::Notify;
 
-use super::gate::{Attempt, Gate, Gated};
-use crate::{
-    Error, ErrorKind, Provider, Result, Usage,
-    context::Size,
-    provider::{ProviderInfo, Request},
-    sync::lock,
-};
+use super::{gate::Attempt, gate::Gate, gate::Gated};
+use crate::data::{error::Error, error::ErrorKind, error::Result, usage::Usage};
+use crate::provider::{Provider, ProviderInfo, Request};
+use crate::util::sync::lock;
 
 /// Money is counted in whole billionths, so that sums are exact.
 const UNITS_PER_MONEY: f64 = 1e9;
@@ -29,6 +21,7 @@ const MAX_WAIT: Duration = Duration::from_secs(3600);
 
 /// What a model's tokens cost, per million, in any currency.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
 pub struct Price {
     input: f64,
     output: f64,
@@ -44,13 +37,11 @@ impl Price {
     }
 
     /// The price of input that is read from the prompt cache.
-    #[must_use]
     pub fn cache_read(self, per_million: f64) -> Self {
         Self { cache_read: per_million, ..self }
     }
 
     /// The price of input that is written to the prompt cache.
-    #[must_use]
     pub fn cache_write(self, per_million: f64) -> Self {
         Self { cache_write: per_million, ..self }
     }
@@ -185,7 +176,7 @@ impl Budget {
     }
 
     fn worst_input_tokens(&self, request: &Request, to: &ProviderInfo) -> Result<u64> {
-        let size = Size::of_request(request);
+        let size = request.size();
         if size.documents > 0 {
             return to.context_window.ok_or_else(|| {
                 Error::config("a budget bounds a PDF by the model's window; set `context_window`")
@@ -283,8 +274,9 @@ impl Gate for Budget {
     }
 }
 
-impl fmt::Debug for Budget {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Budget({} of {} spent)", self.spent(), self.shown(self.cap))
-    }
-}
+debug_as!(Budget, |budget, f| write!(
+    f,
+    "Budget({} of {} spent)",
+    budget.spent(),
+    budget.shown(budget.cap)
+));

@@ -1,13 +1,11 @@
 //! Another provider or model when one fails.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 
-use crate::{
-    Error, ErrorKind, Provider, Result,
-    provider::{ProviderEvent, ProviderInfo, ProviderStream, Request, Retry},
-};
+use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Request, Retry};
 
 /// A provider that moves on to the next when one fails, after that one's own retries.
 ///
@@ -15,6 +13,7 @@ use crate::{
 /// the provider that answered, and reasoning returns only to the one that wrote it. The options go
 /// to all unchanged, and context is sized for the first.
 #[derive(Clone)]
+#[must_use]
 pub struct Fallback {
     first: Arc<dyn Provider>,
     others: Vec<(Arc<dyn Provider>, String)>,
@@ -35,7 +34,6 @@ impl Fallback {
     }
 
     /// Adds a provider and model to try next.
-    #[must_use]
     pub fn or(mut self, provider: impl Provider, model: impl Into<String>) -> Self {
         self.others.push((Arc::new(provider), model.into()));
         self
@@ -43,14 +41,12 @@ impl Fallback {
 
     /// The kinds of error that move on. By default `RateLimited`, `Overloaded`, `Quota`, `Timeout`
     /// and `Transport`.
-    #[must_use]
     pub fn on(self, kinds: impl IntoIterator<Item = ErrorKind>) -> Self {
         Self { kinds: kinds.into_iter().collect(), ..self }
     }
 
     /// Also moves on after content has reached the reader, who must then obey the `retry` event's
     /// `discard_partial`. Off by default.
-    #[must_use]
     pub fn retry_partial_replies(self, retry: bool) -> Self {
         Self { after_content: retry, ..self }
     }
@@ -62,7 +58,7 @@ impl Provider for Fallback {
     }
 
     fn generate(&self, request: Request) -> ProviderStream {
-        let call = Call {
+        let call = FallbackCall {
             events: self.first.generate(request.clone()),
             chain: self.clone(),
             tried: 0,
@@ -77,7 +73,7 @@ impl Provider for Fallback {
     }
 }
 
-struct Call {
+struct FallbackCall {
     chain: Fallback,
     request: Request,
     events: ProviderStream,
@@ -86,7 +82,7 @@ struct Call {
     has_content: bool,
 }
 
-impl Call {
+impl FallbackCall {
     fn pass_on(&mut self, event: Result<ProviderEvent>) -> Result<ProviderEvent> {
         match &event {
             Ok(ProviderEvent::Retry(_)) => self.has_content = false,
@@ -113,12 +109,10 @@ impl Call {
     }
 }
 
-impl fmt::Debug for Fallback {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let models: Vec<&String> = self.others.iter().map(|(_, model)| model).collect();
-        f.debug_struct("Fallback")
-            .field("then", &models)
-            .field("on", &self.kinds)
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(Fallback, |fallback, f| {
+    let models: Vec<&String> = fallback.others.iter().map(|(_, model)| model).collect();
+    f.debug_struct("Fallback")
+        .field("then", &models)
+        .field("on", &fallback.kinds)
+        .finish_non_exhaustive()
+});

@@ -5,10 +5,8 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 
-use crate::{
-    Error, Provider, Result, Usage,
-    provider::{ProviderEvent, ProviderInfo, ProviderStream, Request},
-};
+use crate::data::{error::Error, error::ErrorKind, error::Result, usage::Usage};
+use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Request};
 
 pub(super) trait Gate: Clone + Send + Sync + 'static {
     type Pass: Send;
@@ -33,7 +31,7 @@ pub(super) struct Attempt<'a> {
 impl Attempt<'_> {
     /// Whether it failed before a model saw it: in our checks, in connecting, or with an HTTP error.
     pub(super) fn was_turned_away(&self) -> bool {
-        use crate::ErrorKind::{Cancelled, LimitExceeded, Protocol, Timeout, Transport};
+        use ErrorKind::{Cancelled, LimitExceeded, Protocol, Timeout, Transport};
         let in_doubt = [Timeout, Transport, Protocol, LimitExceeded, Cancelled];
         let refused = |error: &Error| match error.status() {
             Some(status) => status >= 300,
@@ -49,7 +47,7 @@ pub(super) struct Gated<G> {
     pub(super) inner: Arc<dyn Provider>,
 }
 
-struct Call<G: Gate> {
+struct GatedCall<G: Gate> {
     gate: G,
     request: Request,
     to: ProviderInfo,
@@ -66,7 +64,7 @@ impl<G: Gate> Provider for Gated<G> {
 
     fn generate(&self, request: Request) -> ProviderStream {
         let inner = self.inner.clone();
-        let call = Box::new(Call {
+        let call = Box::new(GatedCall {
             gate: self.gate.clone(),
             to: inner.describe(Some(&request.model)),
             request: request.clone(),
@@ -86,7 +84,7 @@ impl<G: Gate> Provider for Gated<G> {
     }
 }
 
-impl<G: Gate> Call<G> {
+impl<G: Gate> GatedCall<G> {
     async fn next(&mut self) -> Option<Result<ProviderEvent>> {
         if self.pass.is_none() {
             match self.gate.admit(&self.request, &self.to).await {

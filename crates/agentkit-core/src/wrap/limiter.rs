@@ -1,26 +1,16 @@
 //! Shared limits on concurrency, requests and tokens.
 
-use std::{
-    collections::VecDeque,
-    fmt,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::VecDeque, sync::Arc, sync::Mutex, time::Duration};
 
 use futures::FutureExt;
 use tokio::{
-    sync::{Notify, OwnedSemaphorePermit, Semaphore},
-    task::JoinSet,
-    time::Instant,
+    sync::Notify, sync::OwnedSemaphorePermit, sync::Semaphore, task::JoinSet, time::Instant,
 };
 
-use super::gate::{Attempt, Gate, Gated};
-use crate::{
-    Error, ErrorKind, Provider, Result,
-    context::Size,
-    provider::{ProviderInfo, Request},
-    sync::lock,
-};
+use super::{gate::Attempt, gate::Gate, gate::Gated};
+use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::provider::{Provider, ProviderInfo, Request};
+use crate::util::sync::lock;
 
 const MINUTE: Duration = Duration::from_secs(60);
 /// The pause after a 429 that names no delay.
@@ -35,6 +25,7 @@ const DEFAULT_REPLY_TOKENS: u32 = 1024;
 /// Each attempt, a retry too, waits its turn in order of arrival. When one gets a 429, all wait
 /// for its `Retry-After`: a second if it has none, and at most 2 minutes.
 #[derive(Clone)]
+#[must_use]
 pub struct Limiter {
     slots: Option<(usize, Arc<Semaphore>)>,
     requests_per_minute: Option<usize>,
@@ -79,14 +70,12 @@ impl Limiter {
     }
 
     /// The most calls in flight. One that waits for its tools holds no place.
-    #[must_use]
     pub fn concurrency(self, calls: usize) -> Self {
         let slots = Semaphore::new(calls.min(Semaphore::MAX_PERMITS));
         Self { slots: Some((calls, Arc::new(slots))), ..self }
     }
 
     /// The most requests that start in any 60 seconds.
-    #[must_use]
     pub fn requests_per_minute(self, requests: usize) -> Self {
         Self { requests_per_minute: Some(requests), ..self }
     }
@@ -94,13 +83,11 @@ impl Limiter {
     /// The most tokens of the requests that start in any 60 seconds. A request counts as its
     /// estimated input plus `max_tokens` until its usage is reported. One that is over the limit
     /// by itself goes alone.
-    #[must_use]
     pub fn tokens_per_minute(self, tokens: u64) -> Self {
         Self { tokens_per_minute: Some(tokens), ..self }
     }
 
     /// The longest that an attempt waits, before it fails with `RateLimited`. By default 1 hour.
-    #[must_use]
     pub fn max_wait(self, limit: Duration) -> Self {
         Self { max_wait: limit, ..self }
     }
@@ -178,7 +165,7 @@ impl Gate for Limiter {
         }
         let tokens = self.tokens_per_minute.map_or(0, |_| {
             let reply = request.options.max_tokens.unwrap_or(DEFAULT_REPLY_TOKENS);
-            Size::of_request(request).estimated_tokens() + u64::from(reply)
+            request.size().estimated_tokens() + u64::from(reply)
         });
         tokio::time::timeout(self.max_wait, self.wait_for_turn(tokens))
             .await
@@ -216,12 +203,10 @@ impl Gate for Limiter {
     }
 }
 
-impl fmt::Debug for Limiter {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Limiter")
-            .field("concurrency", &self.slots.as_ref().map(|(calls, _)| calls))
-            .field("requests_per_minute", &self.requests_per_minute)
-            .field("tokens_per_minute", &self.tokens_per_minute)
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(Limiter, |limiter, f| {
+    f.debug_struct("Limiter")
+        .field("concurrency", &limiter.slots.as_ref().map(|(calls, _)| calls))
+        .field("requests_per_minute", &limiter.requests_per_minute)
+        .field("tokens_per_minute", &limiter.tokens_per_minute)
+        .finish_non_exhaustive()
+});

@@ -1,12 +1,6 @@
 //! Providers that wrap providers.
 
-mod budget;
-mod fallback;
+pub(crate) mod budget;
+pub(crate) mod fallback;
 mod gate;
-mod limiter;
-
-pub use self::{
-    budget::{Budget, Price},
-    fallback::Fallback,
-    limiter::Limiter,
-};
+pub(crate) mod limiter;

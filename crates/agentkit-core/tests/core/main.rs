@@ -15,6 +15,7 @@ mod replay;
 mod resumable;
 mod sessions;
 mod spans;
+mod strict;
 mod support;
 mod telemetry;
 mod tool_loop;

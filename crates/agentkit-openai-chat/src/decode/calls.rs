@@ -4,11 +4,9 @@ use std::collections::VecDeque;
 
 use agentkit_core::{
     Block, Native, Result, ToolUse,
-    http::{
-        malformed_event,
-        wire::{self, Text},
-    },
+    http::malformed_event,
     provider::ProviderEvent,
+    wire::{self, Text},
 };
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
@@ -17,10 +15,10 @@ use super::chunk::Fragment;
 use crate::BLOCK_FORMAT;
 
 #[derive(Default)]
-pub(super) struct Calls(Vec<Call>);
+pub(super) struct Calls(Vec<PartialToolCall>);
 
 #[derive(Default)]
-struct Call {
+struct PartialToolCall {
     index: Option<i64>,
     /// The id as the server sent it.
     given_id: String,
@@ -46,7 +44,8 @@ impl Calls {
             }
             json => Text(json.into()),
         };
-        let in_place = |call: &Call| index.is_none() || call.index.is_none() || call.index == index;
+        let in_place =
+            |call: &PartialToolCall| index.is_none() || call.index.is_none() || call.index == index;
         let by_id = self.0.iter().rposition(|c| !id.is_empty() && c.given_id == id && in_place(c));
         let latest = by_id.or_else(|| self.0.iter().rposition(in_place));
         let continued = latest.filter(|at| {
@@ -55,10 +54,11 @@ impl Calls {
         let at = continued.unwrap_or(self.0.len());
         if continued.is_none() {
             wire::room_for_block(at)?;
-            self.0.push(Call { index, ..Call::default() });
+            self.0.push(PartialToolCall { index, ..PartialToolCall::default() });
         }
-        let lacks_id =
-            |call: &Call| call.id.is_empty() || (call.given_id.is_empty() && !id.is_empty());
+        let lacks_id = |call: &PartialToolCall| {
+            call.id.is_empty() || (call.given_id.is_empty() && !id.is_empty())
+        };
         let new_id =
             self.0.get(at).is_some_and(lacks_id).then(|| {
                 wire::unique_call_id(id, at, |id| self.0.iter().any(|call| call.id == id))
@@ -92,7 +92,7 @@ impl Calls {
     }
 
     pub(super) fn into_blocks(self) -> impl Iterator<Item = Block> {
-        let is_real = |call: &Call| !call.name.is_empty() || !call.arguments.is_empty();
+        let is_real = |call: &PartialToolCall| !call.name.is_empty() || !call.arguments.is_empty();
         self.0.into_iter().filter(is_real).map(|call| {
             let mut block = Block::tool_use(ToolUse::new(call.id, call.name, call.arguments));
             block.native = (call.extra_content)
@@ -102,7 +102,7 @@ impl Calls {
     }
 }
 
-impl Call {
+impl PartialToolCall {
     fn is_whole(&self) -> bool {
         self.arguments.trim_end().ends_with('}') && is_json(&self.arguments)
     }

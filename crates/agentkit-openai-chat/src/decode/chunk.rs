@@ -4,7 +4,7 @@ use std::{borrow::Cow, fmt};
 
 use agentkit_core::{
     Usage,
-    http::wire::{List, Members, Text},
+    wire::{List, Members, Text},
 };
 use serde::{
     Deserialize, Deserializer,

@@ -8,11 +8,9 @@ use std::{borrow::Cow, collections::VecDeque};
 
 use agentkit_core::{
     Block, Error, ErrorKind, Message, Native, Origin, Result, Role, StopReason, Usage,
-    http::{
-        Decoder, error_from_body, malformed_event,
-        wire::{self, List, Members},
-    },
+    http::{Decoder, error_from_body, malformed_event},
     provider::ProviderEvent,
+    wire::{self, List, Members},
 };
 use serde::de::IgnoredAny;
 

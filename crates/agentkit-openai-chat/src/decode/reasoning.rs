@@ -4,8 +4,8 @@ use std::{borrow::Cow, collections::VecDeque};
 
 use agentkit_core::{
     Block, Native, Result,
-    http::wire::{self, Members, Writer},
     provider::ProviderEvent,
+    wire::{self, Members, Writer},
 };
 use serde_json::value::RawValue;
 

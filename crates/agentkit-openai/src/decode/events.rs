@@ -2,7 +2,7 @@
 
 use agentkit_core::{
     Usage,
-    http::wire::{List, Members, Text},
+    wire::{List, Members, Text},
 };
 use serde::Deserialize;
 use serde_json::value::RawValue;

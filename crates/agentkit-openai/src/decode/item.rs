@@ -4,8 +4,8 @@ use std::{borrow::Cow, collections::VecDeque};
 
 use agentkit_core::{
     Block, Native, ToolUse,
-    http::wire::{List, Members},
     provider::ProviderEvent,
+    wire::{List, Members},
 };
 use serde_json::value::RawValue;
 

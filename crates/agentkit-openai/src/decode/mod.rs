@@ -7,11 +7,9 @@ use std::collections::VecDeque;
 
 use agentkit_core::{
     Message, Native, Origin, Result, Role, StopReason, ToolUse, Usage,
-    http::{
-        Decoder, error_from_body, malformed_event,
-        wire::{self, Members},
-    },
+    http::{Decoder, error_from_body, malformed_event},
     provider::ProviderEvent,
+    wire::{self, Members},
 };
 
 use self::{

@@ -317,6 +317,3 @@ pub fn is_simple_pattern(pattern: &Value) -> bool {
             && !pattern.as_bytes().windows(2).any(special)
     })
 }
-
-#[cfg(test)]
-mod tests;

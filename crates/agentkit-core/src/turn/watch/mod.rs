@@ -7,52 +7,71 @@ use std::{sync::Arc, time::Instant};
 
 use tracing::Span;
 
-use super::{Input, Launch, Turn, model::Purpose};
-use crate::{
-    Agent, Error, ErrorKind, ModelCall, QueryOptions, Result, Telemetry, ToolContext, ToolResult,
-    ToolUse, TurnSummary, Usage,
-    provider::{Reply, Request, Retry},
-    telemetry::{ProviderCallReport, ToolExecutionReport, TurnInfo, TurnReport},
-    tool::Scope,
+use super::config::AgentConfig;
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, message::ToolResult, message::ToolUse,
+    usage::ModelCall, usage::Usage,
 };
+use crate::event::TurnSummary;
+use crate::provider::{ProviderInfo, Reply, Request, Retry};
+use crate::telemetry::{ProviderCallReport, Telemetry, ToolExecutionReport, TurnInfo, TurnReport};
+use crate::tool::{scope::Scope, scope::ToolContext};
 
-fn info(scope: &Scope) -> TurnInfo<'_> {
-    let Scope { agent_id, session_id, turn_id, tags, .. } = scope;
-    TurnInfo { agent_id, session_id: session_id.as_deref(), turn_id: *turn_id, tags }
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Reply,
+    /// A summary for compaction. The reader sees none of its events.
+    Summary,
 }
 
-fn tell(agent: &Agent, report: impl Fn(&dyn Telemetry)) {
-    agent.0.settings.telemetry.iter().for_each(|telemetry| report(&**telemetry));
+/// Who hears of a turn, and what they are told about it.
+#[derive(Clone)]
+pub(super) struct Reporter {
+    pub(super) agent: Arc<AgentConfig>,
+    pub(super) scope: Arc<Scope>,
+}
+
+impl Reporter {
+    fn turn_info(&self) -> TurnInfo<'_> {
+        let Scope { agent_id, session_id, turn_id, tags, .. } = &*self.scope;
+        TurnInfo { agent_id, session_id: session_id.as_deref(), turn_id: *turn_id, tags }
+    }
+
+    fn tell(&self, report: impl Fn(&dyn Telemetry)) {
+        self.agent.settings.telemetry.iter().for_each(|telemetry| report(&**telemetry));
+    }
+
+    fn traces_content(&self) -> bool {
+        self.agent.settings.trace_content
+    }
 }
 
 pub(super) struct TurnWatch {
-    agent: Agent,
-    scope: Arc<Scope>,
+    reporter: Reporter,
     span: Span,
-    /// `None` once it has reported.
+    /// When the turn started. Every watch takes this out when it reports, so it reports once.
     started: Option<Instant>,
 }
 
 impl TurnWatch {
-    pub(super) fn start(launch: &Launch) -> Self {
-        let own = match &launch.input {
-            Input::New(query) => query.options.tags.clone(),
-            Input::Resume(_) => Default::default(),
-        };
-        let tags = launch.agent.0.settings.options.tags.clone().into_iter().chain(own).collect();
-        let scope = Arc::new(launch.scope(0, &QueryOptions { tags, ..QueryOptions::new() }));
-        let span = spans::turn(&launch.agent, &scope);
-        Self { agent: launch.agent.clone(), scope, span, started: Some(Instant::now()) }
+    pub(super) fn start(reporter: Reporter) -> Self {
+        Self { span: spans::turn(&reporter.scope), reporter, started: Some(Instant::now()) }
     }
 
-    pub(super) fn began(&mut self, turn: &mut Turn) {
-        self.scope = turn.scope.clone();
-        turn.span = self.span.clone();
-        spans::turn_began(turn);
+    /// Notes what is known once the turn has its number and model, and returns its span.
+    pub(super) fn began(
+        &mut self,
+        reporter: Reporter,
+        provider: &ProviderInfo,
+        model: &str,
+    ) -> Span {
+        spans::turn_began(&self.span, &reporter.scope, provider, model);
+        self.reporter = reporter;
+        self.span.clone()
     }
 
     pub(super) fn fail(mut self, error: Error) -> Error {
-        let error = error.with_ledger(self.scope.ledger());
+        let error = error.with_ledger(self.reporter.scope.ledger());
         self.report(Err(&error));
         error
     }
@@ -71,7 +90,7 @@ impl TurnWatch {
         let Some(started) = self.started.take() else { return };
         let ledger = result.map_or_else(Error::ledger, |summary| &summary.ledger);
         let report = TurnReport {
-            turn: info(&self.scope),
+            turn: self.reporter.turn_info(),
             duration: started.elapsed(),
             outcome: result.ok().map(|summary| summary.outcome),
             stop_reason: result.ok().map(|summary| &summary.stop_reason),
@@ -79,44 +98,55 @@ impl TurnWatch {
             ledger,
             error: result.err(),
         };
-        spans::ended(&self.span, &self.agent, report.usage, report.stop_reason, report.error);
-        tell(&self.agent, |telemetry| telemetry.on_turn_complete(&report));
+        spans::ended(
+            &self.span,
+            self.reporter.traces_content(),
+            report.usage,
+            report.stop_reason,
+            report.error,
+        );
+        self.reporter.tell(|telemetry| telemetry.on_turn_complete(&report));
     }
 }
 
 impl Drop for TurnWatch {
     fn drop(&mut self) {
         if self.started.is_some() {
-            self.report(Err(&Error::cancelled().with_ledger(self.scope.ledger())));
+            self.report(Err(&Error::cancelled().with_ledger(self.reporter.scope.ledger())));
         }
     }
 }
 
 pub(super) struct CallWatch {
-    agent: Agent,
-    scope: Arc<Scope>,
+    reporter: Reporter,
     pub(super) span: Span,
     pub(super) request: Box<Request>,
     started: Option<Instant>,
     purpose: Purpose,
-    /// Of the present attempt.
+    /// The provider, model, usage and content of the present attempt.
     provider: String,
     model: String,
     pub(super) usage: Usage,
     pub(super) has_content: bool,
-    /// Of all attempts that have ended.
+    /// The usage of all attempts that have ended.
     total: Usage,
 }
 
 impl CallWatch {
-    pub(super) fn start(turn: &Turn, request: Box<Request>, purpose: Purpose) -> Self {
+    pub(super) fn start(
+        reporter: Reporter,
+        parent: &Span,
+        provider: &ProviderInfo,
+        request: Box<Request>,
+        purpose: Purpose,
+    ) -> Self {
+        let (scope, content) = (&reporter.scope, reporter.traces_content());
         Self {
-            agent: turn.agent.clone(),
-            scope: turn.scope.clone(),
-            span: spans::model_call(turn, &request),
+            span: spans::model_call(parent, scope, content, provider, &request),
+            reporter,
             started: Some(Instant::now()),
             purpose,
-            provider: turn.provider.name.clone(),
+            provider: provider.name.clone(),
             model: request.model.clone(),
             request,
             usage: Usage::default(),
@@ -165,7 +195,7 @@ impl CallWatch {
         let row = ModelCall::new(&self.provider, &self.model, std::mem::take(&mut self.usage));
         self.has_content = false;
         self.total.accumulate(row.usage);
-        self.scope.charge(ModelCall {
+        self.reporter.scope.charge(ModelCall {
             partial,
             compaction: self.purpose == Purpose::Summary,
             ..row
@@ -175,7 +205,7 @@ impl CallWatch {
     fn report(&mut self, result: Result<&Reply, &Error>) {
         let Some(started) = self.started.take() else { return };
         let report = ProviderCallReport {
-            turn: info(&self.scope),
+            turn: self.reporter.turn_info(),
             provider: &self.provider,
             model: &self.model,
             request: &self.request,
@@ -185,10 +215,16 @@ impl CallWatch {
             error: result.err(),
         };
         if let Ok(reply) = result {
-            spans::replied(&self.span, &self.agent, &self.model, reply);
+            spans::replied(&self.span, self.reporter.traces_content(), &self.model, reply);
         }
-        spans::ended(&self.span, &self.agent, report.usage, report.stop_reason, report.error);
-        tell(&self.agent, |telemetry| telemetry.on_provider_call(&report));
+        spans::ended(
+            &self.span,
+            self.reporter.traces_content(),
+            report.usage,
+            report.stop_reason,
+            report.error,
+        );
+        self.reporter.tell(|telemetry| telemetry.on_provider_call(&report));
     }
 }
 
@@ -203,7 +239,7 @@ impl Drop for CallWatch {
 }
 
 pub(super) struct ToolWatch {
-    agent: Agent,
+    reporter: Reporter,
     context: ToolContext,
     call: ToolUse,
     pub(super) span: Span,
@@ -211,19 +247,24 @@ pub(super) struct ToolWatch {
 }
 
 impl ToolWatch {
-    pub(super) fn start(turn: &Turn, call: &ToolUse, context: &ToolContext) -> Self {
+    pub(super) fn start(
+        reporter: Reporter,
+        parent: &Span,
+        call: &ToolUse,
+        context: &ToolContext,
+    ) -> Self {
         Self {
-            agent: turn.agent.clone(),
             context: context.clone(),
             call: call.clone(),
-            span: spans::tool_call(turn, call),
+            span: spans::tool_call(parent, &reporter.scope, reporter.traces_content(), call),
+            reporter,
             started: Some(Instant::now()),
         }
     }
 
     /// `kind` classes the result if it is an error.
     pub(super) fn finish(mut self, result: &ToolResult, kind: ErrorKind) {
-        spans::tool_returned(&self.span, &self.agent, result);
+        spans::tool_returned(&self.span, self.reporter.traces_content(), result);
         self.report(result.is_error.then(|| Error::new(kind, result.text())).as_ref());
     }
 
@@ -231,14 +272,14 @@ impl ToolWatch {
         let Some(started) = self.started.take() else { return };
         self.context.0.end();
         let report = ToolExecutionReport {
-            turn: info(&self.context.0.scope),
+            turn: self.reporter.turn_info(),
             call: &self.call,
             duration: started.elapsed(),
             is_error: error.is_some(),
             error,
         };
-        spans::ended(&self.span, &self.agent, Usage::default(), None, error);
-        tell(&self.agent, |telemetry| telemetry.on_tool_execution(&report));
+        spans::ended(&self.span, self.reporter.traces_content(), Usage::default(), None, error);
+        self.reporter.tell(|telemetry| telemetry.on_tool_execution(&report));
     }
 }
 

@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 use tracing::{Span, field::Empty, info_span};
 
-use crate::{
-    Agent, Block, BlockKind, Error, Message, StopReason, ToolResult, ToolUse, Usage,
-    provider::{Reply, Request},
-    tool::Scope,
-    turn::Turn,
+use crate::data::{
+    error::Error, message::Block, message::BlockKind, message::Message, message::StopReason,
+    message::ToolResult, message::ToolUse, usage::Usage,
 };
+use crate::provider::{ProviderInfo, Reply, Request};
+use crate::tool::scope::Scope;
 
 /// Declares the fields that every span has, beside its own.
 macro_rules! span {
@@ -34,78 +34,83 @@ macro_rules! span {
     };
 }
 
-pub(super) fn turn(agent: &Agent, scope: &Scope) -> Span {
+pub(super) fn turn(scope: &Scope) -> Span {
+    let name = scope.agent_path.last().map_or("", String::as_str);
     span!(
         parent: Span::current(), "invoke_agent", scope,
-        otel.name = format!("invoke_agent {}", agent.name()),
-        gen_ai.agent.id = agent.id(),
-        gen_ai.agent.name = agent.name(),
+        otel.name = format!("invoke_agent {name}"),
+        gen_ai.agent.id = scope.agent_id,
+        gen_ai.agent.name = name,
         gen_ai.provider.name = Empty,
         gen_ai.request.model = Empty,
         agentkit.turn.id = Empty,
     )
 }
 
-pub(super) fn turn_began(turn: &Turn) {
-    if turn.span.is_disabled() {
+pub(super) fn turn_began(span: &Span, scope: &Scope, provider: &ProviderInfo, model: &str) {
+    if span.is_disabled() {
         return;
     }
-    turn.span.record("gen_ai.provider.name", provider_name(turn));
-    turn.span.record("gen_ai.request.model", &turn.request.model);
-    turn.span.record("agentkit.turn.id", signed(turn.scope.turn_id));
-    turn.span.record("agentkit.tags", tags(&turn.scope));
+    span.record("gen_ai.provider.name", provider_name(provider));
+    span.record("gen_ai.request.model", model);
+    span.record("agentkit.turn.id", signed(scope.turn_id));
+    span.record("agentkit.tags", tags(scope));
 }
 
-pub(super) fn model_call(turn: &Turn, request: &Request) -> Span {
-    let content = turn.agent.0.settings.trace_content;
+pub(super) fn model_call(
+    parent: &Span,
+    scope: &Scope,
+    content: bool,
+    provider: &ProviderInfo,
+    request: &Request,
+) -> Span {
     let instructions = || request.instructions.as_deref().map(|text| part(&Block::text(text)));
     span!(
-        parent: &turn.span, "chat", &turn.scope,
+        parent: parent, "chat", scope,
         otel.name = format!("chat {}", request.model),
         otel.kind = "client",
-        gen_ai.provider.name = provider_name(turn),
+        gen_ai.provider.name = provider_name(provider),
         gen_ai.request.model = request.model,
         gen_ai.request.max_tokens = request.options.max_tokens.map(i64::from),
         gen_ai.request.temperature = request.options.temperature,
         gen_ai.output.type = request.output.as_ref().map(|_| "json"),
         gen_ai.system_instructions = content.then(instructions).flatten().map(|p| json!([p]).to_string()),
-        gen_ai.input.messages =
-            content.then(|| messages(request)),
+        gen_ai.input.messages = content.then(|| messages(request)),
         gen_ai.output.messages = Empty,
         gen_ai.response.model = Empty,
     )
 }
 
-pub(super) fn replied(span: &Span, agent: &Agent, model: &str, reply: &Reply) {
+pub(super) fn replied(span: &Span, content: bool, model: &str, reply: &Reply) {
     span.record("gen_ai.response.model", model);
-    if agent.0.settings.trace_content && !span.is_disabled() {
+    if content && !span.is_disabled() {
         let mut output = message(&reply.message);
         output["finish_reason"] = reply.stop_reason.as_str().into();
         span.record("gen_ai.output.messages", json!([output]).to_string());
     }
 }
 
-pub(super) fn tool_call(turn: &Turn, call: &ToolUse) -> Span {
+pub(super) fn tool_call(parent: &Span, scope: &Scope, content: bool, call: &ToolUse) -> Span {
     span!(
-        parent: &turn.span, "execute_tool", &turn.scope,
+        parent: parent, "execute_tool", scope,
         otel.name = format!("execute_tool {}", call.name),
         gen_ai.tool.name = call.name,
         gen_ai.tool.type = "function",
         gen_ai.tool.call.id = call.id,
-        gen_ai.tool.call.arguments = turn.agent.0.settings.trace_content.then_some(&call.arguments),
+        gen_ai.tool.call.arguments = content.then_some(&call.arguments),
         gen_ai.tool.call.result = Empty,
     )
 }
 
-pub(super) fn tool_returned(span: &Span, agent: &Agent, result: &ToolResult) {
-    if agent.0.settings.trace_content {
+pub(super) fn tool_returned(span: &Span, content: bool, result: &ToolResult) {
+    if content {
         span.record("gen_ai.tool.call.result", &*result.text());
     }
 }
 
 pub(super) fn ended(
     span: &Span,
-    agent: &Agent,
+    content: bool,
     usage: Usage,
     stop_reason: Option<&StopReason>,
     error: Option<&Error>,
@@ -127,14 +132,14 @@ pub(super) fn ended(
         span.record("error.type", error.kind().as_str());
         span.record("otel.status_code", "ERROR");
         // A server's or a tool's message can quote the content.
-        if agent.0.settings.trace_content {
+        if content {
             span.record("otel.status_description", error.message());
         }
     }
 }
 
-fn provider_name(turn: &Turn) -> &str {
-    turn.provider.span_name.as_ref().unwrap_or(&turn.provider.name)
+fn provider_name(provider: &ProviderInfo) -> &str {
+    provider.span_name.as_ref().unwrap_or(&provider.name)
 }
 
 /// One JSON object, since a span's field names are fixed when it is compiled.

@@ -1,0 +1,278 @@
+//! The handle on a conversation that a store keeps.
+
+use std::{sync::Arc, time::SystemTime};
+
+use super::Agent;
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
+    query::Query,
+};
+use crate::persist::{
+    format::Committed, format::Header, format::Lane, format::Settings, log::Log,
+    pending::PendingTurn, record::SESSION_STATE_VERSION, record::SessionInfo, record::SessionState,
+    record::SessionUsageSummary, record::TurnRecord, stored_session::StoredSession,
+};
+use crate::storage::{Edit, SessionKey};
+use crate::turn::{
+    launch::Input, launch::Launch, launch::history_is_the_sessions, resume::Resume,
+    stream::EventStream,
+};
+
+/// A handle on a stored conversation. Clones are the same handle.
+///
+/// **A turn that succeeds commits its history and usage; one that fails or is cancelled commits
+/// nothing.** One turn runs at a time, across handles and processes.
+///
+/// # Errors
+/// Every method that reads the store sees other handles' commits, and can fail with
+/// `SessionClosed`, `SessionNotFound` once the session is deleted, `Store`, or `Unsupported` if a
+/// later release wrote something that this one must understand.
+#[derive(Clone)]
+pub struct Session {
+    agent: Agent,
+    pub(super) stored: Arc<StoredSession>,
+}
+
+impl Session {
+    pub(super) fn handle(agent: &Agent, key: SessionKey) -> Self {
+        Self {
+            agent: agent.clone(),
+            stored: Arc::new(StoredSession::new(&agent.0.settings.sessions, key)),
+        }
+    }
+
+    /// A handle that creates its session when it is first used.
+    pub(super) fn lazy(agent: &Agent, key: SessionKey) -> Self {
+        let (mut stored, creator) =
+            (StoredSession::new(&agent.0.settings.sessions, key), agent.clone());
+        stored.first_header =
+            Some(Box::new(move || Box::pin(new_header(creator.clone(), QueryOptions::new()))));
+        Self { agent: agent.clone(), stored: Arc::new(stored) }
+    }
+
+    pub(super) async fn create(&self, options: QueryOptions) -> Result<()> {
+        self.stored.local().truncator.clone_from(&options.context_truncator);
+        self.stored.create(new_header(self.agent.clone(), options).await?).await
+    }
+
+    pub(super) async fn load_or_create(&self, options: QueryOptions) -> Result<()> {
+        self.agent.0.check_options(&options)?;
+        self.stored.local().truncator.clone_from(&options.context_truncator);
+        match self.stored.load().await {
+            Err(error) if error.kind() == ErrorKind::SessionNotFound => {}
+            loaded => return loaded,
+        }
+        match self.create(options).await {
+            Err(error) if error.kind() == ErrorKind::Conflict => self.stored.load().await,
+            created => created,
+        }
+    }
+
+    /// The session's id.
+    pub fn id(&self) -> &str {
+        &self.stored.key.session_id
+    }
+
+    /// Runs one turn after the history, and commits it before its last `MessageStop`.
+    ///
+    /// # Errors
+    /// Through the stream, and before any model call: `TurnInProgress` if another turn is running,
+    /// and `TurnPending` if one is unfinished. Later, `Conflict` if the session was taken over, and
+    /// `CommitUnknown` if the store failed so that the commit's outcome cannot be told.
+    pub fn stream(&self, query: impl Into<Query>) -> EventStream {
+        self.launch(Input::New(query.into()))
+    }
+
+    fn launch(&self, input: Input) -> EventStream {
+        EventStream::new(Launch::new(self.agent.0.clone(), Some(self.stored.clone()), input))
+    }
+
+    /// Every committed message, a parent's included.
+    pub async fn history(&self) -> Result<History> {
+        self.stored.view(|log, _| Ok(log.history.clone())).await
+    }
+
+    /// The turns committed on this session, not those of its parent.
+    pub async fn turns(&self) -> Result<Vec<TurnRecord>> {
+        self.stored.view(|log, _| Ok(log.turns.clone())).await
+    }
+
+    /// The history and the options.
+    pub async fn state(&self) -> Result<SessionState> {
+        self.stored
+            .view(|log, _| Ok(SessionState { options: self.options_of(log), ..log.state() }))
+            .await
+    }
+
+    /// Ids, model, times and usage.
+    pub async fn info(&self) -> Result<SessionInfo> {
+        self.stored
+            .view(|log, _| {
+                Ok(SessionInfo {
+                    session_id: self.id().to_owned(),
+                    agent_id: self.stored.key.agent_id.clone(),
+                    parent_id: log.parent_id.clone(),
+                    model: self.agent.0.model_for(&self.options_of(log)),
+                    created_at: log.created_at,
+                    updated_at: log.updated_at,
+                    direct_usage: SessionUsageSummary::default().plus(&log.turns),
+                    total_usage: log.base_usage.plus(&log.turns),
+                })
+            })
+            .await
+    }
+
+    /// Replaces the session's options for later turns. The model stays unless `options` name one.
+    /// To change one option, start from those of [`state`](Self::state).
+    ///
+    /// # Errors
+    /// `Config` for bad options, or ones with a history; `TurnInProgress`.
+    pub async fn set_options(&self, options: QueryOptions) -> Result<()> {
+        self.agent.0.check_options(&options)?;
+        if !options.history.is_empty() {
+            return Err(history_is_the_sessions());
+        }
+        self.change_settings(|log| {
+            let model = options.model.clone().or(self.options_of(log).model);
+            settings(
+                &self.agent,
+                QueryOptions { model, ..options.clone() },
+                log.settings.instructions.clone(),
+            )
+        })
+        .await?;
+        self.stored.local().truncator = options.context_truncator;
+        Ok(())
+    }
+
+    /// Replaces the instructions that the session was created with by the agent's and the
+    /// workspace's present ones. The next request misses the prompt cache.
+    ///
+    /// # Errors
+    /// `Config` if a workspace file cannot be read; `TurnInProgress`.
+    pub async fn refresh_instructions(&self) -> Result<()> {
+        let instructions = self.agent.0.read_instructions().await?;
+        self.change_settings(|log| Settings {
+            changed_at: SystemTime::now(),
+            instructions: instructions.clone(),
+            ..log.settings.clone()
+        })
+        .await
+    }
+
+    async fn change_settings(&self, settings: impl Fn(&Log) -> Settings) -> Result<()> {
+        self.stored
+            .change(|log, _| {
+                let entry = Committed::Settings(Box::new(settings(log))).to_entry()?;
+                Ok((Edit::Append(vec![entry]), Edit::Keep))
+            })
+            .await
+    }
+
+    /// A new session with a copy of the committed history, the options and the instructions.
+    /// This one's total usage becomes its base.
+    pub async fn fork(&self) -> Result<Session> {
+        self.fork_after(|log| Ok(log.revision.log_len)).await
+    }
+
+    /// A fork of the session as it was right after this turn, or for 0 before its first.
+    ///
+    /// # Errors
+    /// `InvalidRequest` if there is no such turn, or the history was rewritten after it.
+    pub async fn fork_at(&self, turn_id: u64) -> Result<Session> {
+        self.fork_after(|log| match log.turn_ends.iter().find(|(id, _)| *id == turn_id) {
+            Some((_, end)) => Ok(*end),
+            None => Err(Error::invalid_request(format!(
+                "{} has no turn {turn_id} to fork at; its last is {}",
+                self.stored.key,
+                log.next_turn_id() - 1
+            ))),
+        })
+        .await
+    }
+
+    async fn fork_after(&self, entries: impl Fn(&Log) -> Result<u64>) -> Result<Session> {
+        Ok(Self { agent: self.agent.clone(), stored: Arc::new(self.stored.fork(entries).await?) })
+    }
+
+    /// The whole session as JSON, a pending turn included, for
+    /// [`Agent::import_session`](crate::Agent::import_session).
+    pub async fn export(&self) -> Result<String> {
+        self.stored.export().await
+    }
+
+    /// The unfinished turn, if there is one.
+    pub async fn pending(&self) -> Result<Option<PendingTurn>> {
+        self.stored.pending().await
+    }
+
+    /// Goes on with the pending turn, from any process. Finished results are reused. A call that
+    /// started and did not finish runs again only if it is read-only; otherwise the model is told
+    /// that its outcome is unknown. The stream has the events from here on.
+    ///
+    /// # Errors
+    /// As [`stream`](Self::stream); `InvalidRequest` if no turn is pending, or if the decision
+    /// names a question that is not open.
+    pub fn resume_turn(&self, resume: Resume) -> EventStream {
+        self.launch(Input::Resume(resume))
+    }
+
+    /// Commits what the pending turn has finished, with the stop reason `interrupted`. Each call
+    /// without a result gets an error result that says whether it had started. Nothing runs.
+    ///
+    /// # Errors
+    /// `TurnInProgress`; `InvalidRequest` if no turn is pending; `Conflict`; `CommitUnknown`.
+    pub async fn keep_pending(&self) -> Result<()> {
+        self.stored.keep_pending().await
+    }
+
+    /// Forgets the pending turn, if there is one. What its tools did is not undone.
+    ///
+    /// # Errors
+    /// `TurnInProgress`.
+    pub async fn discard_pending(&self) -> Result<()> {
+        self.stored.change(|_, _| Ok((Edit::Keep, Edit::Replace(Vec::new())))).await
+    }
+
+    /// Closes this handle and its clones. The session stays in the store, to be resumed.
+    ///
+    /// A running turn goes on. This waits for a cancelled one to give back its lease, so call it
+    /// before the process exits.
+    pub async fn close(&self) {
+        self.stored.close().await;
+    }
+
+    fn options_of(&self, log: &Log) -> QueryOptions {
+        self.stored.options(log, &self.agent.0.provider.describe(None).name)
+    }
+}
+
+/// The settings to store for `options`, with the model that they would use today.
+fn settings(agent: &Agent, options: QueryOptions, instructions: Option<Arc<str>>) -> Settings {
+    Settings {
+        changed_at: SystemTime::now(),
+        instructions,
+        provider: Some(agent.0.provider.describe(None).name),
+        options: QueryOptions {
+            model: agent.0.model_for(&options),
+            context_truncator: None,
+            ..options
+        },
+    }
+}
+
+async fn new_header(agent: Agent, mut options: QueryOptions) -> Result<Header> {
+    agent.0.check_options(&options)?;
+    let history = std::mem::take(&mut options.history);
+    let settings = settings(&agent, options, agent.0.read_instructions().await?);
+    Ok(Header {
+        state_version: SESSION_STATE_VERSION,
+        created_at: settings.changed_at,
+        parent_id: None,
+        base_usage: SessionUsageSummary::default(),
+        history,
+        settings,
+    })
+}
+
+debug_as!(Session, |session, f| f.debug_tuple("Session").field(&session.id()).finish());

@@ -1,0 +1,48 @@
+//! What a model is told about a tool.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+/// A tool's name, purpose and input.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ToolDefinition {
+    /// From 1 to 64 ASCII letters, digits, `_` and `-`.
+    pub name: String,
+    /// Tells the model what the tool does and when to use it.
+    pub description: String,
+    /// A JSON Schema of `"type": "object"`. Properties are sent in their declared order.
+    pub input_schema: Value,
+    /// Whether calls have no side effects. Such calls run beside each other, and run again
+    /// after a crash.
+    pub read_only: bool,
+    /// Whether the provider is asked to hold the model to the schema.
+    pub strict: bool,
+    /// The longest that a call may take, in place of the agent's `tool_timeout`.
+    pub timeout: Option<Duration>,
+}
+
+impl ToolDefinition {
+    /// A tool that may have side effects.
+    pub fn new(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        input_schema: Value,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            description: description.into(),
+            input_schema,
+            read_only: false,
+            strict: false,
+            timeout: None,
+        }
+    }
+
+    /// Marks the tool as free of side effects.
+    #[must_use]
+    pub fn read_only(self) -> Self {
+        Self { read_only: true, ..self }
+    }
+}

@@ -1,0 +1,325 @@
+//! The one error type.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{usage::ModelCall, usage::Usage};
+
+/// A result whose error is agentkit's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Declares [`ErrorKind`] with the name of each kind beside it.
+macro_rules! error_kinds {
+    ($($(#[$doc:meta])* $kind:ident = $name:literal,)*) => {
+        /// What went wrong, in terms that are the same for every provider and store.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[non_exhaustive]
+        pub enum ErrorKind {
+            $($(#[$doc])* #[serde(rename = $name)] $kind,)*
+        }
+
+        impl ErrorKind {
+            /// The kind in snake case, as it is serialised: `rate_limited`.
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$kind => $name,)* }
+            }
+        }
+    };
+}
+
+error_kinds! {
+    /// Another turn is running on the session, in this process or another.
+    TurnInProgress = "turn_in_progress",
+    /// The session has an unfinished turn to resume, keep or discard first.
+    TurnPending = "turn_pending",
+    /// The store has no session with this id.
+    SessionNotFound = "session_not_found",
+    /// The session handle was closed.
+    SessionClosed = "session_closed",
+    /// The model still wanted to go on after `max_turns` round trips.
+    MaxTurnsExceeded = "max_turns_exceeded",
+    /// The turn was cancelled.
+    Cancelled = "cancelled",
+    /// The session changed under a conditional write, or already exists.
+    Conflict = "conflict",
+    /// The store failed in such a way that the commit may or may not have happened.
+    CommitUnknown = "commit_unknown",
+    /// A setting is missing or wrong.
+    Config = "config",
+    /// The input or request is not valid, by our check or the server's.
+    InvalidRequest = "invalid_request",
+    /// The server refused the key, or the key lacks a permission.
+    Auth = "auth",
+    /// The account is out of credit or over its spending limit. Waiting does not help.
+    Quota = "quota",
+    /// The server asks for fewer requests or tokens.
+    RateLimited = "rate_limited",
+    /// The server is overloaded or failed internally.
+    Overloaded = "overloaded",
+    /// The request does not fit the model's context window.
+    ContextOverflow = "context_overflow",
+    /// A time limit ran out.
+    Timeout = "timeout",
+    /// The connection failed, or the stream ended before its last event.
+    Transport = "transport",
+    /// The server's answer does not follow the protocol.
+    Protocol = "protocol",
+    /// A size limit was exceeded.
+    LimitExceeded = "limit_exceeded",
+    /// The call's worst case does not fit what is left of a budget.
+    BudgetExceeded = "budget_exceeded",
+    /// The model's output is not what was asked for.
+    InvalidOutput = "invalid_output",
+    /// The model or a content filter refused.
+    Refused = "refused",
+    /// A tool failed fatally.
+    Tool = "tool",
+    /// The store failed, or holds damaged data.
+    Store = "store",
+    /// The provider, model or store cannot do what was asked.
+    Unsupported = "unsupported",
+}
+
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// Any failure of agentkit. Branch on [`kind`](Self::kind); `Display` names the cause.
+///
+/// It serialises as `{"kind":"rate_limited","message":"..."}`, with `status`, `request_id`,
+/// `retry_after_ms` and `usage` where they are known.
+#[derive(Clone, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    status: Option<u16>,
+    retry_after: Option<Duration>,
+    request_id: Option<String>,
+    retryable: Option<bool>,
+    /// No connection was made, so nothing can have been billed.
+    unsent: bool,
+    usage: Option<Usage>,
+    ledger: Vec<ModelCall>,
+    raw_output: Option<String>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+impl Error {
+    /// An error of `kind`. The message should name the cause and the cure, and hold no secret.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            status: None,
+            retry_after: None,
+            request_id: None,
+            retryable: None,
+            unsent: false,
+            usage: None,
+            ledger: Vec::new(),
+            raw_output: None,
+            source: None,
+        }))
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The text that `Display` shows.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The HTTP status, if a server answered. It is 200 for a failure inside a stream.
+    pub fn status(&self) -> Option<u16> {
+        self.0.status
+    }
+
+    /// How long the server asked to wait, or how long another turn's lease still lasts.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after
+    }
+
+    /// The server's id for the request, to quote to the vendor.
+    pub fn request_id(&self) -> Option<&str> {
+        self.0.request_id.as_deref()
+    }
+
+    /// What providers reported before the failure. For a turn's error, the whole turn's spend.
+    pub fn usage(&self) -> Option<Usage> {
+        self.0.usage
+    }
+
+    /// The failed turn's model calls. A call whose stream broke is marked `partial`.
+    pub fn ledger(&self) -> &[ModelCall] {
+        &self.0.ledger
+    }
+
+    /// The model's last answer, when typed output failed.
+    pub fn raw_output(&self) -> Option<&str> {
+        self.0.raw_output.as_deref()
+    }
+
+    /// Whether sending the same thing again later may succeed.
+    pub fn is_retryable(&self) -> bool {
+        use ErrorKind::{Overloaded, RateLimited, Timeout, Transport, TurnInProgress};
+        let by_kind =
+            matches!(self.kind(), RateLimited | Overloaded | Timeout | Transport | TurnInProgress);
+        self.0.retryable.unwrap_or(by_kind)
+    }
+
+    /// Sets [`status`](Self::status).
+    #[must_use]
+    pub fn with_status(mut self, status: u16) -> Self {
+        self.0.status = Some(status);
+        self
+    }
+
+    /// Sets [`retry_after`](Self::retry_after).
+    #[must_use]
+    pub fn with_retry_after(mut self, delay: Duration) -> Self {
+        self.0.retry_after = Some(delay);
+        self
+    }
+
+    /// Sets [`request_id`](Self::request_id).
+    #[must_use]
+    pub fn with_request_id(mut self, id: impl Into<String>) -> Self {
+        self.0.request_id = Some(id.into());
+        self
+    }
+
+    /// Sets [`usage`](Self::usage).
+    #[must_use]
+    pub fn with_usage(mut self, usage: Usage) -> Self {
+        self.0.usage = Some(usage);
+        self
+    }
+
+    /// Overrides what the kind implies for [`is_retryable`](Self::is_retryable).
+    #[must_use]
+    pub fn with_retryable(mut self, retryable: bool) -> Self {
+        self.0.retryable = Some(retryable);
+        self
+    }
+
+    /// Sets the underlying error that `source()` returns.
+    #[must_use]
+    pub fn with_source(
+        mut self,
+        source: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Self {
+        self.0.source = Some(Arc::from(source.into()));
+        self
+    }
+
+    pub(crate) fn config(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
+    pub(crate) fn invalid_request(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidRequest, message)
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "the turn was cancelled")
+    }
+
+    pub(crate) fn with_ledger(mut self, ledger: Vec<ModelCall>) -> Self {
+        self.0.usage = Some(Usage::sum(&ledger)).filter(|usage| *usage != Usage::default());
+        self.0.ledger = ledger;
+        self
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn with_unsent(mut self, unsent: bool) -> Self {
+        self.0.unsent = unsent;
+        self
+    }
+
+    pub(crate) fn is_unsent(&self) -> bool {
+        self.0.unsent
+    }
+
+    pub(crate) fn with_raw_output(mut self, text: String) -> Self {
+        self.0.raw_output = Some(text);
+        self
+    }
+
+    /// Rewrites every text that a server could have put a secret in.
+    #[cfg(feature = "http")]
+    pub(crate) fn map_text(mut self, rewrite: impl Fn(&str) -> String) -> Self {
+        self.0.message = rewrite(&self.0.message);
+        self.0.request_id = self.0.request_id.as_deref().map(&rewrite);
+        self.0.source.take_if(|source| {
+            let shown = format!("{source} {source:?}");
+            rewrite(&shown) != shown
+        });
+        self
+    }
+}
+
+// `main` prints a returned error with `Debug`, so it stays short.
+debug_as!(Error, |error, f| {
+    let mut out = f.debug_struct("Error");
+    out.field("kind", &error.0.kind).field("message", &error.0.message);
+    if let Some(status) = &error.0.status {
+        out.field("status", status);
+    }
+    if let Some(id) = &error.0.request_id {
+        out.field("request_id", id);
+    }
+    if let Some(source) = &error.0.source {
+        out.field("source", source);
+    }
+    out.finish()
+});
+
+impl Serialize for Error {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Json<'a> {
+            kind: ErrorKind,
+            message: &'a str,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            status: Option<u16>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            request_id: Option<&'a str>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            retry_after_ms: Option<u64>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            usage: Option<Usage>,
+        }
+        Json {
+            kind: self.kind(),
+            message: self.message(),
+            status: self.status(),
+            request_id: self.request_id(),
+            retry_after_ms: self.retry_after().map(crate::util::clock::millis),
+            usage: self.usage(),
+        }
+        .serialize(serializer)
+    }
+}
+
+/// An error and its sources on one line, each said once.
+pub(crate) fn chain(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |error| error.source()).take(16) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}

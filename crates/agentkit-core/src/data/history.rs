@@ -1,0 +1,151 @@
+//! A list of messages that is cheap to clone and to extend.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{message::BlockKind, message::Message, message::Role};
+
+/// Messages per shared chunk: the most that a push to a shared history copies.
+const CHUNK: usize = 32;
+
+type Chunk = Arc<Vec<Arc<Message>>>;
+
+/// A list of messages. Clones share their messages, so cloning and pushing take constant time.
+#[derive(Clone, Default)]
+pub struct History {
+    full: Arc<Vec<Chunk>>,
+    tail: Chunk,
+}
+
+impl History {
+    /// An empty history.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The number of messages.
+    pub fn len(&self) -> usize {
+        self.full.len() * CHUNK + self.tail.len()
+    }
+
+    /// Whether there are no messages.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The message at `index`.
+    pub fn get(&self, index: usize) -> Option<&Arc<Message>> {
+        match self.full.get(index / CHUNK) {
+            Some(chunk) => chunk.get(index % CHUNK),
+            None => self.tail.get(index - self.full.len() * CHUNK),
+        }
+    }
+
+    /// The newest message.
+    pub fn last(&self) -> Option<&Arc<Message>> {
+        self.get(self.len().checked_sub(1)?)
+    }
+
+    /// The messages, oldest first. Collecting clones of them makes a history that shares them.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Arc<Message>> + Clone {
+        self.full.iter().chain([&self.tail]).flat_map(|chunk| chunk.iter())
+    }
+
+    /// Appends a message.
+    pub fn push(&mut self, message: impl Into<Arc<Message>>) {
+        Arc::make_mut(&mut self.tail).push(message.into());
+        if self.tail.len() == CHUNK {
+            Arc::make_mut(&mut self.full).push(std::mem::take(&mut self.tail));
+        }
+    }
+
+    /// The messages from `start` on, without walking the earlier ones.
+    pub(crate) fn iter_from(&self, start: usize) -> impl Iterator<Item = &Arc<Message>> {
+        (start..self.len()).filter_map(|index| self.get(index))
+    }
+
+    pub(crate) fn starts_with(&self, prefix: &History) -> bool {
+        let chunks = self.full.iter().zip(prefix.full.iter());
+        let shared = chunks.take_while(|(ours, theirs)| Arc::ptr_eq(ours, theirs)).count() * CHUNK;
+        let mut rest = self.iter_from(shared).zip(prefix.iter_from(shared));
+        prefix.len() <= self.len() && rest.all(|(a, b)| Arc::ptr_eq(a, b) || a == b)
+    }
+
+    /// Checks what every protocol demands: the message after a call begins with its result.
+    pub(crate) fn check_pairing(&self) -> Result<(), String> {
+        let mut open: Vec<&str> = Vec::new();
+        for (index, message) in self.iter().enumerate() {
+            for result in message.tool_results() {
+                let id = result.tool_use_id.as_str();
+                match open.iter().position(|open| *open == id) {
+                    Some(at) if message.role == Role::User => drop(open.remove(at)),
+                    _ => {
+                        return Err(format!("message {index} has a result for `{id}` but no call"));
+                    }
+                }
+            }
+            if let Some(id) = open.first() {
+                return Err(format!("message {index} lacks the result of the call `{id}`"));
+            }
+            let is_result = |kind: &BlockKind| matches!(kind, BlockKind::ToolResult { .. });
+            if message.content.iter().map(|b| &b.kind).skip_while(|k| is_result(k)).any(is_result) {
+                return Err(format!("message {index} has other blocks before its tool results"));
+            }
+            open.extend(message.tool_uses().map(|call| call.id.as_str()));
+            if !open.is_empty() && message.role != Role::Assistant {
+                return Err(format!("message {index} is the user's but calls a tool"));
+            }
+        }
+        open.first().map_or(Ok(()), |id| Err(format!("the last call, `{id}`, has no result")))
+    }
+}
+
+impl PartialEq for History {
+    fn eq(&self, other: &Self) -> bool {
+        self.len() == other.len() && self.starts_with(other)
+    }
+}
+
+debug_as!(History, |history, f| f.debug_list().entries(history.iter()).finish());
+
+impl<M: Into<Arc<Message>>> Extend<M> for History {
+    fn extend<I: IntoIterator<Item = M>>(&mut self, messages: I) {
+        messages.into_iter().for_each(|message| self.push(message));
+    }
+}
+
+impl<M: Into<Arc<Message>>> FromIterator<M> for History {
+    fn from_iter<I: IntoIterator<Item = M>>(messages: I) -> Self {
+        let mut history = Self::new();
+        history.extend(messages);
+        history
+    }
+}
+
+impl From<Vec<Message>> for History {
+    fn from(messages: Vec<Message>) -> Self {
+        messages.into_iter().collect()
+    }
+}
+
+impl<const N: usize> From<[Message; N]> for History {
+    fn from(messages: [Message; N]) -> Self {
+        messages.into_iter().collect()
+    }
+}
+
+impl Serialize for History {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        use serde::ser::SerializeSeq;
+        let mut list = serializer.serialize_seq(Some(self.len()))?;
+        self.iter().try_for_each(|message| list.serialize_element(message))?;
+        list.end()
+    }
+}
+
+impl<'de> Deserialize<'de> for History {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Vec::<Message>::deserialize(deserializer).map(Self::from)
+    }
+}

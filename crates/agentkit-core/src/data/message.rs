@@ -1,0 +1,447 @@
+//! Messages and their blocks. Their serde form loses nothing, and is what stores keep.
+
+use std::{borrow::Cow, fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{error::Error, error::ErrorKind, error::Result};
+
+const LOOP_FORMAT: &str = "agentkit.loop";
+
+/// Who wrote a message. Tool results are the user's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Role {
+    /// The user, or the application on their behalf.
+    User,
+    /// The model.
+    Assistant,
+}
+
+/// One message of a conversation. Serialising and deserialising it loses nothing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Message {
+    /// Who wrote it.
+    pub role: Role,
+    /// Its blocks, in order.
+    pub content: Vec<Block>,
+    /// Where an assistant message came from, set by the provider that answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+    /// What that provider needs to know later about the message as a whole.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub native: Option<Native>,
+}
+
+impl Message {
+    /// A message of any blocks.
+    pub fn new(role: Role, content: impl IntoIterator<Item = Block>) -> Self {
+        Self { role, content: content.into_iter().collect(), origin: None, native: None }
+    }
+
+    /// A user message of one text block.
+    pub fn user(text: impl Into<String>) -> Self {
+        Self::new(Role::User, [Block::text(text)])
+    }
+
+    /// An assistant message of one text block.
+    pub fn assistant(text: impl Into<String>) -> Self {
+        Self::new(Role::Assistant, [Block::text(text)])
+    }
+
+    /// Appends a block: `Message::user("What is this?").with(Block::image_url(url))`.
+    #[must_use]
+    pub fn with(mut self, block: Block) -> Self {
+        self.content.push(block);
+        self
+    }
+
+    /// The text blocks, joined with no separator.
+    pub fn text(&self) -> String {
+        self.content.iter().filter_map(Block::as_text).collect()
+    }
+
+    /// The calls of local tools, in order.
+    pub fn tool_uses(&self) -> impl Iterator<Item = &ToolUse> {
+        self.content.iter().filter_map(|block| match &block.kind {
+            BlockKind::ToolUse { tool_use } => Some(tool_use),
+            _ => None,
+        })
+    }
+
+    /// A user message that the loop wrote, marked so that no truncator takes it for the task.
+    pub(crate) fn from_loop(text: String) -> Self {
+        Self { native: Some(Native::new(LOOP_FORMAT, "{}")), ..Self::user(text) }
+    }
+
+    /// Whether the user wrote this, rather than a model, tools or the loop.
+    pub fn is_prompt(&self) -> bool {
+        let is_loops = self.native.as_ref().is_some_and(|native| native.format == LOOP_FORMAT);
+        self.role == Role::User && !is_loops && self.tool_results().next().is_none()
+    }
+
+    /// The tool results, in order.
+    pub fn tool_results(&self) -> impl Iterator<Item = &ToolResult> {
+        self.content.iter().filter_map(|block| match &block.kind {
+            BlockKind::ToolResult { tool_result } => Some(tool_result),
+            _ => None,
+        })
+    }
+}
+
+/// The provider, server and model that wrote a message. Reasoning returns only to its origin.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Origin {
+    /// The provider's name, such as `claude`.
+    pub provider: String,
+    /// The server's host, with its port if that is not the default.
+    pub host: String,
+    /// The model that was asked for.
+    pub model: String,
+}
+
+impl Origin {
+    /// An origin from its parts.
+    pub fn new(
+        provider: impl Into<String>,
+        host: impl Into<String>,
+        model: impl Into<String>,
+    ) -> Self {
+        Self { provider: provider.into(), host: host.into(), model: model.into() }
+    }
+}
+
+/// Vendor data that must go back verbatim: signatures, encrypted reasoning, item ids, citations.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Native {
+    /// Names the layout of `json`. A provider reads only the formats that it writes.
+    pub format: String,
+    /// JSON text.
+    pub json: String,
+}
+
+impl Native {
+    /// Native data in the named format.
+    pub fn new(format: impl Into<String>, json: impl Into<String>) -> Self {
+        Self { format: format.into(), json: json.into() }
+    }
+}
+
+/// A part of a message.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Block {
+    /// What the block holds.
+    #[serde(flatten)]
+    pub kind: BlockKind,
+    /// What its provider needs to send it back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub native: Option<Native>,
+}
+
+/// What a [`Block`] holds. Match variants with `..`, and build them with `Block`'s constructors.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum BlockKind {
+    /// Plain text.
+    #[non_exhaustive]
+    Text {
+        /// The text.
+        text: String,
+    },
+    /// An image.
+    #[non_exhaustive]
+    Image {
+        /// Its URL or bytes.
+        source: Media,
+    },
+    /// A PDF document.
+    #[non_exhaustive]
+    Document {
+        /// Its URL or bytes.
+        source: Media,
+    },
+    /// The model's reasoning, or a summary of it.
+    #[non_exhaustive]
+    Thinking {
+        /// The readable part, which can be empty.
+        thinking: String,
+    },
+    /// Reasoning that only its provider can read; the data is in the native slot.
+    #[non_exhaustive]
+    RedactedThinking,
+    /// A call of a local tool.
+    #[non_exhaustive]
+    ToolUse {
+        /// The call.
+        tool_use: ToolUse,
+    },
+    /// The answer to a call.
+    #[non_exhaustive]
+    ToolResult {
+        /// The result.
+        tool_result: ToolResult,
+    },
+    /// A call that the vendor's server ran itself. It never runs locally.
+    #[non_exhaustive]
+    ServerToolUse {
+        /// The call.
+        server_tool_use: ToolUse,
+    },
+    /// Any other vendor item, such as a server tool's result; the data is in the native slot.
+    #[non_exhaustive]
+    Opaque,
+}
+
+impl Block {
+    fn of(kind: BlockKind) -> Self {
+        Self { kind, native: None }
+    }
+
+    /// Plain text.
+    pub fn text(text: impl Into<String>) -> Self {
+        Self::of(BlockKind::Text { text: text.into() })
+    }
+
+    /// An image that the provider fetches.
+    pub fn image_url(url: impl Into<String>) -> Self {
+        Self::of(BlockKind::Image { source: Media::Url { url: url.into() } })
+    }
+
+    /// An image from its bytes, with a media type such as `image/png`.
+    pub fn image_data(media_type: impl Into<String>, data: impl Into<Arc<[u8]>>) -> Self {
+        let source = Media::Data { media_type: media_type.into(), data: data.into() };
+        Self::of(BlockKind::Image { source })
+    }
+
+    /// A PDF that the provider fetches.
+    pub fn pdf_url(url: impl Into<String>) -> Self {
+        Self::of(BlockKind::Document { source: Media::Url { url: url.into() } })
+    }
+
+    /// A PDF from its bytes.
+    pub fn pdf_data(data: impl Into<Arc<[u8]>>) -> Self {
+        let source = Media::Data { media_type: "application/pdf".into(), data: data.into() };
+        Self::of(BlockKind::Document { source })
+    }
+
+    /// Readable reasoning.
+    pub fn thinking(text: impl Into<String>) -> Self {
+        Self::of(BlockKind::Thinking { thinking: text.into() })
+    }
+
+    /// Reasoning that only its provider can read.
+    pub fn redacted_thinking(native: Native) -> Self {
+        Self::of(BlockKind::RedactedThinking).with_native(native)
+    }
+
+    /// A call of a local tool.
+    pub fn tool_use(tool_use: ToolUse) -> Self {
+        Self::of(BlockKind::ToolUse { tool_use })
+    }
+
+    /// The answer to a call.
+    pub fn tool_result(tool_result: ToolResult) -> Self {
+        Self::of(BlockKind::ToolResult { tool_result })
+    }
+
+    /// A call that the vendor's server ran.
+    pub fn server_tool_use(server_tool_use: ToolUse) -> Self {
+        Self::of(BlockKind::ServerToolUse { server_tool_use })
+    }
+
+    /// A vendor item that has no block of its own.
+    pub fn opaque(native: Native) -> Self {
+        Self::of(BlockKind::Opaque).with_native(native)
+    }
+
+    /// Sets the native slot.
+    #[must_use]
+    pub fn with_native(mut self, native: Native) -> Self {
+        self.native = Some(native);
+        self
+    }
+
+    /// Whether a user or a tool may send this.
+    pub(crate) fn is_content(&self) -> bool {
+        use BlockKind::{Document, Image, Text};
+        matches!(self.kind, Text { .. } | Image { .. } | Document { .. })
+    }
+
+    /// The text, if this is a text block.
+    pub fn as_text(&self) -> Option<&str> {
+        match &self.kind {
+            BlockKind::Text { text } => Some(text),
+            _ => None,
+        }
+    }
+}
+
+/// Where an image or document is. There is no file path: the library never reads one for you.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Media {
+    /// At a URL that the provider fetches.
+    #[non_exhaustive]
+    Url {
+        /// The URL.
+        url: String,
+    },
+    /// In the message.
+    #[non_exhaustive]
+    Data {
+        /// Such as `image/png`.
+        media_type: String,
+        /// The raw bytes; Base64 when serialised.
+        #[serde(with = "base64_text")]
+        data: Arc<[u8]>,
+    },
+}
+
+debug_as!(Media, |media, f| {
+    match media {
+        Media::Url { url } => write!(f, "Url({url:?})"),
+        Media::Data { media_type, data } => {
+            write!(f, "Data({media_type}, {} bytes)", data.len())
+        }
+    }
+});
+
+mod base64_text {
+    use std::sync::Arc;
+
+    use base64::{Engine, engine::general_purpose::STANDARD};
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub(super) fn serialize<S: Serializer>(data: &[u8], out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(&STANDARD.encode(data))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Arc<[u8]>, D::Error> {
+        STANDARD.decode(String::deserialize(input)?).map(Arc::from).map_err(de::Error::custom)
+    }
+}
+
+/// A model's call of a tool.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ToolUse {
+    /// Pairs the call with its result. Some servers reuse ids from one reply to the next.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    /// The input as the model wrote it, which need not be valid JSON.
+    pub arguments: String,
+}
+
+impl ToolUse {
+    /// A call whose input is the text `arguments`.
+    pub fn new(
+        id: impl Into<String>,
+        name: impl Into<String>,
+        arguments: impl Into<String>,
+    ) -> Self {
+        Self { id: id.into(), name: name.into(), arguments: arguments.into() }
+    }
+
+    /// The input, parsed. Empty arguments and `null` mean `{}`.
+    ///
+    /// # Errors
+    /// `InvalidOutput` if the arguments are not JSON. They are never completed by guessing.
+    pub fn input(&self) -> Result<Value> {
+        match self.arguments.trim() {
+            "" | "null" => Ok(Value::Object(serde_json::Map::new())),
+            text => serde_json::from_str(text).map_err(|fault| {
+                Error::new(
+                    ErrorKind::InvalidOutput,
+                    format!("the arguments are not valid JSON ({fault})"),
+                )
+            }),
+        }
+    }
+}
+
+/// The answer to a [`ToolUse`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ToolResult {
+    /// The id of the call.
+    pub tool_use_id: String,
+    /// The name of the tool.
+    pub name: String,
+    /// Text, image and document blocks.
+    pub content: Vec<Block>,
+    /// Whether the call failed.
+    pub is_error: bool,
+}
+
+impl ToolResult {
+    /// The successful result of `call`.
+    pub fn new(call: &ToolUse, content: impl IntoIterator<Item = Block>) -> Self {
+        Self {
+            tool_use_id: call.id.clone(),
+            name: call.name.clone(),
+            content: content.into_iter().collect(),
+            is_error: false,
+        }
+    }
+
+    /// The failure of `call`, with a message for the model.
+    pub fn error(call: &ToolUse, message: impl Into<String>) -> Self {
+        Self { is_error: true, ..Self::new(call, [Block::text(message)]) }
+    }
+
+    /// The text blocks, joined with newlines.
+    pub fn text(&self) -> Cow<'_, str> {
+        let parts: Vec<&str> = self.content.iter().filter_map(Block::as_text).collect();
+        match parts[..] {
+            [only] => Cow::Borrowed(only),
+            _ => Cow::Owned(parts.join("\n")),
+        }
+    }
+}
+
+/// Why a model stopped, in the same words for every provider. Other values can occur.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct StopReason(Cow<'static, str>);
+
+impl StopReason {
+    /// The reply is complete.
+    pub const END_TURN: Self = Self(Cow::Borrowed("end_turn"));
+    /// The model waits for the results of its calls.
+    pub const TOOL_USE: Self = Self(Cow::Borrowed("tool_use"));
+    /// The output limit or the end of the context window cut the reply.
+    pub const MAX_TOKENS: Self = Self(Cow::Borrowed("max_tokens"));
+    /// The model wrote a stop sequence.
+    pub const STOP_SEQUENCE: Self = Self(Cow::Borrowed("stop_sequence"));
+    /// The model or a content filter refused.
+    pub const REFUSAL: Self = Self(Cow::Borrowed("refusal"));
+    /// The server paused a long reply, and the loop continues it.
+    pub const PAUSE_TURN: Self = Self(Cow::Borrowed("pause_turn"));
+    /// The turn did not finish, and the caller kept its finished steps as history.
+    pub const INTERRUPTED: Self = Self(Cow::Borrowed("interrupted"));
+
+    /// A reason that has no constant.
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self(Cow::Owned(reason.into()))
+    }
+
+    /// The reason in snake case.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for StopReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

@@ -1,0 +1,12 @@
+//! Plain values that every layer above shares. Nothing here does I/O.
+
+pub(crate) mod approval;
+pub(crate) mod definition;
+pub(crate) mod error;
+pub(crate) mod estimate;
+pub(crate) mod history;
+pub(crate) mod message;
+pub(crate) mod options;
+pub(crate) mod query;
+pub(crate) mod truncator;
+pub(crate) mod usage;

@@ -1,0 +1,119 @@
+//! The input of a turn.
+
+use std::{any::Any, sync::Arc};
+
+use super::{
+    error::Error, error::Result, history::History, message::Block, message::BlockKind,
+    message::Media, message::Message, message::Role, options::QueryOptions,
+};
+
+/// The input of a turn: a text prompt or a user message, with options and context for tools.
+///
+/// `stream` also takes a plain string or [`Message`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Query {
+    pub(crate) input: Message,
+    pub(crate) options: QueryOptions,
+    pub(crate) extensions: Extensions,
+}
+
+impl Query {
+    /// A query of a text prompt or a user [`Message`].
+    pub fn new(input: impl Into<Query>) -> Self {
+        input.into()
+    }
+
+    /// Sets the options of this turn, which win over the session's and the agent's.
+    pub fn options(self, options: QueryOptions) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Adds a value that tools, the approver and sub-agents get by its type from
+    /// [`ToolContext::get`](crate::ToolContext::get). It is never stored or sent.
+    pub fn context(mut self, value: impl Any + Send + Sync) -> Self {
+        self.extensions.insert(value);
+        self
+    }
+
+    /// The options' history, followed by the input.
+    pub fn messages(&self) -> History {
+        let mut messages = self.options.history.clone();
+        messages.push(self.input.clone());
+        messages
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let blocks = &self.input.content;
+        let is_blank = |block: &Block| block.as_text().is_some_and(|text| text.trim().is_empty());
+        let fault = if self.input.role != Role::User {
+            "the input must be a user message; put assistant messages in `history`"
+        } else if blocks.iter().all(is_blank) {
+            "the prompt is empty; give some text, an image or a document"
+        } else if !blocks.iter().all(Block::is_content) {
+            "the input may hold only text, images and documents; put other blocks in `history`"
+        } else if let Some(fault) = blocks.iter().find_map(media_fault) {
+            fault
+        } else {
+            return self.options.check();
+        };
+        Err(Error::invalid_request(fault))
+    }
+}
+
+fn media_fault(block: &Block) -> Option<&'static str> {
+    let (BlockKind::Image { source } | BlockKind::Document { source }) = &block.kind else {
+        return None;
+    };
+    match source {
+        Media::Data { data, .. } if data.is_empty() => Some("an image or document has no bytes"),
+        Media::Url { url } => {
+            let scheme = url.split_once(':').map(|(scheme, _)| scheme.to_ascii_lowercase());
+            (!matches!(scheme.as_deref(), Some("http" | "https" | "data"))).then_some(
+                "the URL of an image or document must begin with http://, https:// or data:; \
+                 read a file yourself and pass its bytes",
+            )
+        }
+        Media::Data { .. } => None,
+    }
+}
+
+impl From<Message> for Query {
+    fn from(input: Message) -> Self {
+        Self { input, options: QueryOptions::default(), extensions: Extensions::default() }
+    }
+}
+
+impl From<String> for Query {
+    fn from(prompt: String) -> Self {
+        Message::user(prompt).into()
+    }
+}
+
+impl From<&String> for Query {
+    fn from(prompt: &String) -> Self {
+        Message::user(prompt).into()
+    }
+}
+
+impl From<&str> for Query {
+    fn from(prompt: &str) -> Self {
+        Message::user(prompt).into()
+    }
+}
+
+/// The caller's values for tools, one of each type. Later ones win.
+#[derive(Clone, Default)]
+pub(crate) struct Extensions(Vec<Arc<dyn Any + Send + Sync>>);
+
+impl Extensions {
+    pub(crate) fn insert(&mut self, value: impl Any + Send + Sync) {
+        self.0.push(Arc::new(value));
+    }
+
+    pub(crate) fn get<T: Any>(&self) -> Option<&T> {
+        self.0.iter().rev().find_map(|value| value.downcast_ref())
+    }
+}
+
+debug_as!(Extensions, |extensions, f| write!(f, "{} values", extensions.0.len()));

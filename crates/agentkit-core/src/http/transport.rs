@@ -1,0 +1,290 @@
+//! One URL with its key and connection pool: sends an attempt and opens its answer.
+
+use std::{collections::VecDeque, sync::Arc, sync::Mutex, time::Duration};
+
+use bytes::Bytes;
+use reqwest::{
+    Certificate, Client, Proxy, Response, StatusCode, Version,
+    header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
+    redirect::Policy,
+};
+use tokio::task::JoinHandle;
+
+use super::{
+    Attempt, Protocol, body, key, key::ApiKey, options::HttpOptions, reader::Reader,
+    reader::from_response, retry, url::BaseUrl,
+};
+use crate::data::{error, error::Error, error::ErrorKind, error::Result};
+use crate::provider::encoded::Encoded;
+use crate::util::{sync::lock, text};
+
+const MAX_REDIRECTS: usize = 3;
+const MAX_MESSAGE_BYTES: usize = 8 << 10;
+/// How long a call waits for the last one's connection, rather than open another. About the cost
+/// of a TLS handshake.
+const REUSE_WAIT: Duration = Duration::from_millis(50);
+const MAX_TRACKED_DRAINS: usize = 64;
+
+pub(super) struct Transport {
+    pub(super) url: BaseUrl,
+    client: Client,
+    headers: HeaderMap,
+    auth: Option<(HeaderName, ApiKey)>,
+    pub(super) options: HttpOptions,
+    pub(super) protocol: Box<dyn Protocol>,
+    /// Tasks that read the tail of a finished response, which frees its connection.
+    drains: Mutex<VecDeque<JoinHandle<()>>>,
+}
+
+impl Transport {
+    pub(super) fn new(
+        url: BaseUrl,
+        auth: Option<(&str, ApiKey)>,
+        options: HttpOptions,
+        protocol: impl Protocol,
+    ) -> Result<Self> {
+        let mut headers = HeaderMap::new();
+        for (name, value) in &options.headers {
+            headers.append(header_name(name)?, secret_value(name, value)?);
+        }
+        let auth = auth.map(|(name, key)| header_name(name).map(|name| (name, key))).transpose()?;
+        if let Some((name, key)) = &auth
+            && let Some(key) = key.fixed()
+        {
+            key_value(name, key)?;
+        }
+        Ok(Self {
+            client: client(&url, &options)?,
+            url,
+            headers,
+            auth,
+            options,
+            protocol: Box::new(protocol),
+            drains: Mutex::default(),
+        })
+    }
+
+    pub(super) async fn key(&self) -> Result<Option<Arc<str>>> {
+        match &self.auth {
+            Some((_, key)) => key.current().await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Sends the attempt and waits for the first bytes of a stream. The caller limits the time.
+    pub(super) async fn open(&self, attempt: Attempt, key: Option<&str>) -> Result<Reader> {
+        let Attempt { body, headers, decoder } = attempt;
+        let headers = self.headers(headers, key)?;
+        self.wait_for_connection().await;
+        let mut response = self.send(headers, body).await?;
+        let status = response.status();
+        let request_id = retry::request_id(response.headers());
+        let opened = match self.first_bytes(&mut response).await {
+            Ok(first) if status.is_success() && !is_document(&response, &first) => Ok(first),
+            Ok(first) => Err(self.rejection(&mut response, first).await),
+            // The status alone still tells what happened.
+            Err(_) if !status.is_success() => Err(self.protocol.error(status.as_u16(), "")),
+            Err(error) => Err(error),
+        };
+        match opened {
+            Ok(first) => Ok(Reader::new(response, first, request_id, decoder, &self.options)),
+            Err(error) => {
+                let error = retry::with_hints(error, response.headers());
+                Err(from_response(error, status.as_u16(), request_id.as_deref()))
+            }
+        }
+    }
+
+    fn headers(&self, own: Vec<(&'static str, String)>, key: Option<&str>) -> Result<HeaderMap> {
+        let mut headers = HeaderMap::new();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(ACCEPT, HeaderValue::from_static("text/event-stream, application/json"));
+        for (name, value) in own {
+            headers.append(header_name(name)?, secret_value(name, &value)?);
+        }
+        if let Some(((name, _), key)) = self.auth.as_ref().zip(key) {
+            headers.insert(name, key_value(name, key)?);
+        }
+        headers.extend(self.headers.clone());
+        Ok(headers)
+    }
+
+    /// Follows a redirect only within the origin, so that the key goes nowhere else.
+    async fn send(&self, headers: HeaderMap, pieces: Vec<Encoded>) -> Result<Response> {
+        let mut url = self.url.0.clone();
+        let mut redirects = 0;
+        loop {
+            let post = self.client.post(url.clone()).headers(headers.clone());
+            let response = post.body(body::of(&pieces)).send().await.map_err(|e| self.broken(e))?;
+            let status = response.status();
+            if !status.is_redirection() {
+                return Ok(response);
+            }
+            let target =
+                retry::header(response.headers(), "location").and_then(|l| url.join(l).ok());
+            let keeps_body =
+                matches!(status, StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);
+            match target {
+                Some(to)
+                    if keeps_body && to.origin() == url.origin() && redirects < MAX_REDIRECTS =>
+                {
+                    url = to;
+                    redirects += 1;
+                }
+                target => {
+                    let to = target.map_or("no URL".into(), |to| format!("{:?}", BaseUrl(to)));
+                    let message = format!(
+                        "{:?} redirects to {to}, which is not followed; if you trust it, make it \
+                         the base URL",
+                        self.url
+                    );
+                    return Err(Error::config(message).with_status(status.as_u16()));
+                }
+            }
+        }
+    }
+
+    async fn first_bytes(&self, response: &mut Response) -> Result<Bytes> {
+        loop {
+            match response.chunk().await.map_err(|error| self.broken(error))? {
+                Some(chunk) if chunk.is_empty() => {}
+                chunk => return Ok(chunk.unwrap_or_default()),
+            }
+        }
+    }
+
+    async fn rejection(&self, response: &mut Response, first: Bytes) -> Error {
+        let (status, limit) = (response.status().as_u16(), self.options.max_error_bytes);
+        let mut body = Vec::from(first);
+        while body.len() <= limit
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            body.extend_from_slice(&chunk);
+        }
+        let shown = String::from_utf8_lossy(&body);
+        let json = serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default();
+        if response.status().is_success() && json["error"].is_null() && json[0]["error"].is_null() {
+            let kind = retry::header(response.headers(), "content-type").unwrap_or("a document");
+            let message = format!(
+                "{:?} answered with {kind} in place of an event stream; check the base URL and \
+                 any proxy: {shown}",
+                self.url
+            );
+            return Error::new(ErrorKind::Protocol, message);
+        }
+        if body.len() > limit {
+            let message = format!(
+                "the server answered {status} with a body over `max_error_bytes` ({limit}): {shown}"
+            );
+            return Error::new(ErrorKind::LimitExceeded, message);
+        }
+        self.protocol.error(status, &shown)
+    }
+
+    fn broken(&self, error: reqwest::Error) -> Error {
+        let kind = if error.is_timeout() { ErrorKind::Timeout } else { ErrorKind::Transport };
+        let error = error.without_url();
+        let message = format!("the request to {:?} failed: {}", self.url, error::chain(&error));
+        Error::new(kind, message).with_unsent(error.is_connect()).with_source(error)
+    }
+
+    /// Makes an error fit to show: no secrets, and of bounded length.
+    pub(super) fn scrub(&self, error: Error, key: Option<&str>) -> Error {
+        let from_headers = self.options.headers.iter().filter(|(name, _)| is_secret_name(name));
+        let from_query: Vec<_> =
+            self.url.0.query_pairs().filter(|(name, _)| is_secret_name(name)).collect();
+        let secrets = from_headers
+            .filter_map(|(_, value)| value.split_whitespace().next_back())
+            .chain(from_query.iter().map(|(_, value)| value.as_ref()))
+            .chain(key);
+        key::redact(error, secrets)
+            .map_text(|text| text::head(text, MAX_MESSAGE_BYTES).into_owned())
+    }
+
+    /// Lets the reader finish its response in the background, so the reply does not wait for it.
+    pub(super) fn recycle(&self, reader: Box<Reader>) {
+        if reader.version() >= Version::HTTP_2 {
+            return;
+        }
+        let mut drains = lock(&self.drains);
+        if drains.len() == MAX_TRACKED_DRAINS {
+            drains.pop_front();
+        }
+        drains.push_back(tokio::spawn(reader.drain()));
+    }
+
+    async fn wait_for_connection(&self) {
+        let Some(drain) = lock(&self.drains).pop_back() else { return };
+        if !drain.is_finished() {
+            let _ = tokio::time::timeout(REUSE_WAIT, drain).await;
+        }
+        // The connection's own task hands it back to the pool.
+        tokio::task::yield_now().await;
+    }
+}
+
+/// Looks at the bytes too, since some servers label their event streams wrongly or not at all.
+fn is_document(response: &Response, first: &[u8]) -> bool {
+    let start = first.strip_prefix(b"\xef\xbb\xbf").unwrap_or(first).trim_ascii_start();
+    let label = retry::header(response.headers(), "content-type").unwrap_or_default();
+    matches!(start.first(), Some(b'<' | b'{' | b'[')) || label.starts_with("text/html")
+}
+
+fn is_secret_name(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    ["key", "auth", "token", "secret", "cookie", "pass", "sig"].iter().any(|w| name.contains(w))
+}
+
+fn header_name(name: &str) -> Result<HeaderName> {
+    HeaderName::try_from(name)
+        .map_err(|_| Error::config(format!("{name:?} is not a valid header name")))
+}
+
+fn secret_value(name: &str, value: &str) -> Result<HeaderValue> {
+    let parsed = HeaderValue::try_from(value).ok().filter(|_| value.is_ascii());
+    let mut value = parsed.ok_or_else(|| {
+        Error::config(format!(
+            "the key or value for the `{name}` header holds a line break or a character outside \
+             printable ASCII; copy it again"
+        ))
+    })?;
+    value.set_sensitive(is_secret_name(name));
+    Ok(value)
+}
+
+fn key_value(name: &HeaderName, key: &str) -> Result<HeaderValue> {
+    match name.as_str() {
+        _ if key.is_empty() => Err(Error::config("the API key is empty; set it or leave it out")),
+        "authorization" => secret_value("authorization", &format!("Bearer {key}")),
+        name => secret_value(name, key),
+    }
+}
+
+fn client(url: &BaseUrl, options: &HttpOptions) -> Result<Client> {
+    let invalid = |what: &'static str| {
+        move |error: reqwest::Error| {
+            Error::config(format!("{what}: {}", error::chain(&error.without_url())))
+        }
+    };
+    let mut builder = Client::builder()
+        .user_agent(concat!("agentkit/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(options.connect_timeout)
+        .redirect(Policy::none())
+        .retry(reqwest::retry::never());
+    if let Some(proxy) = &options.proxy {
+        builder = builder.proxy(Proxy::all(proxy).map_err(invalid("the proxy URL is not valid"))?);
+    } else if url.is_loopback() {
+        builder = builder.no_proxy();
+    }
+    let mut roots = Vec::new();
+    for pem in &options.root_certificates {
+        match Certificate::from_pem_bundle(pem) {
+            Ok(found) if !found.is_empty() => roots.extend(found),
+            _ => return Err(Error::config("`root_certificates` holds no PEM certificate")),
+        }
+    }
+    // A local plain server needs no trust store, which takes time to load and may be missing.
+    let plain = url.0.scheme() == "http" && url.is_loopback() && options.proxy.is_none();
+    builder = if plain { builder.tls_certs_only(roots) } else { builder.tls_certs_merge(roots) };
+    builder.build().map_err(invalid("the HTTP client could not be set up"))
+}

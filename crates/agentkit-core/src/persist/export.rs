@@ -1,0 +1,117 @@
+//! A session as one JSON document.
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::{journal::Journal, log::Log, stored_session::StoredSession};
+use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
+
+const FORMAT: &str = "agentkit-session";
+const VERSION: u32 = 1;
+
+#[derive(Deserialize)]
+struct Label {
+    format: String,
+    version: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Export<'a> {
+    format: String,
+    version: u32,
+    agent_id: String,
+    session_id: String,
+    #[serde(borrow)]
+    log: Vec<Exported<'a>>,
+    #[serde(borrow)]
+    journal: Vec<Exported<'a>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Exported<'a> {
+    kind: String,
+    version: u32,
+    required: bool,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    data: Option<&'a RawValue>,
+    /// In place of `data`, for an entry of another writer that is not JSON.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base64: Option<String>,
+}
+
+impl<'a> Exported<'a> {
+    fn new(entry: &'a Entry) -> Self {
+        let json = serde_json::from_slice::<Option<&RawValue>>(entry.data()).ok().flatten();
+        let data = json.filter(|json| json.get().len() == entry.data().len());
+        Self {
+            kind: entry.kind().to_owned(),
+            version: entry.version(),
+            required: entry.is_required(),
+            base64: data.is_none().then(|| STANDARD.encode(entry.data())),
+            data,
+        }
+    }
+
+    fn into_entry(self) -> Result<Entry> {
+        let decoded = self.base64.and_then(|text| STANDARD.decode(text).ok());
+        let data = self.data.map(|json| json.get().into()).or(decoded);
+        let data =
+            data.ok_or_else(|| not_an_export(format!("a `{}` entry has no data", self.kind)))?;
+        Ok(Entry::new(self.kind, self.version, self.required, data))
+    }
+}
+
+impl StoredSession {
+    pub(crate) async fn export(&self) -> Result<String> {
+        self.load().await?;
+        let key = &self.key;
+        let Snapshot { log, journal, .. } = self.manager.store().read(key, None).await?;
+        let journal = Journal::new(key, journal).into_steps();
+        let export = Export {
+            format: FORMAT.into(),
+            version: VERSION,
+            agent_id: key.agent_id.clone(),
+            session_id: key.session_id.clone(),
+            log: log.iter().map(Exported::new).collect(),
+            journal: journal.iter().map(Exported::new).collect(),
+        };
+        serde_json::to_string(&export).map_err(|fault| {
+            Error::new(ErrorKind::Store, format!("{key} cannot be exported: {fault}"))
+        })
+    }
+}
+
+/// The exported id, and the write that creates the session. It has been folded once, as a check.
+pub(crate) fn parse_export(json: &str) -> Result<(String, Write)> {
+    let json = json.trim_start_matches('\u{feff}');
+    let Label { format, version } = serde_json::from_str(json).map_err(not_an_export)?;
+    if format != FORMAT {
+        return Err(not_an_export(format!("its format is {format:?}")));
+    }
+    if version != VERSION {
+        let message = format!("the export has version {version}; upgrade agentkit to read it");
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    let export: Export = serde_json::from_str(json).map_err(not_an_export)?;
+    let entries = |lane: Vec<Exported>| -> Result<Vec<Entry>> {
+        lane.into_iter().map(Exported::into_entry).collect()
+    };
+    let (log, journal) = (entries(export.log)?, entries(export.journal)?);
+    let key = SessionKey::new(export.agent_id, export.session_id);
+    let snapshot = Snapshot::new(Revision::new(0, 0, log.len() as u64), log, journal);
+
+    let mut folded = None;
+    let folded = Log::update(&mut folded, &key, &snapshot)?;
+    folded.history.check_pairing().map_err(not_an_export)?;
+    let journal = Journal::new(&key, snapshot.journal);
+    journal.recover(folded)?;
+    let write = Write::new(Expect::Absent).log(Edit::Append(snapshot.log));
+    let write = write.journal(Edit::Append(journal.into_steps()));
+    Ok((key.session_id, write))
+}
+
+fn not_an_export(fault: impl std::fmt::Display) -> Error {
+    Error::invalid_request(format!("this is not a whole agentkit session export: {fault}"))
+}

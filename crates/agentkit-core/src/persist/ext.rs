@@ -1,0 +1,87 @@
+//! Whole-record operations, written once for every store.
+
+use async_trait::async_trait;
+
+use super::{journal::Journal, record::SessionRecord};
+use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::storage::{Edit, Expect, SessionKey, SessionStore, Write};
+
+const MAX_UPDATE_ATTEMPTS: usize = 100;
+
+/// Reads and writes whole sessions, for migrations, redaction and other upkeep. Every
+/// [`SessionStore`] has these methods; turns never use them.
+///
+/// A rewrite keeps the optional entries of later releases. It turns the turns that a fork inherited
+/// into plain history.
+#[async_trait]
+pub trait SessionStoreExt: SessionStore {
+    /// Stores a new session.
+    ///
+    /// # Errors
+    /// `Conflict` if it exists; `InvalidRequest` if a call in the history lacks its result; `Store`.
+    async fn create(&self, record: &SessionRecord) -> Result<()>;
+
+    /// Reads a session.
+    ///
+    /// # Errors
+    /// `SessionNotFound`; `Store`; `Unsupported` if it needs a later release.
+    async fn get(&self, key: &SessionKey) -> Result<SessionRecord>;
+
+    /// Stores a session in place of any with its key. A turn that is running or pending on it is
+    /// lost, and commits nothing.
+    ///
+    /// # Errors
+    /// `InvalidRequest` if a call in the history lacks its result; `Store`.
+    async fn put(&self, record: &SessionRecord) -> Result<()>;
+
+    /// Reads a session, applies `update` and stores the result, unless the session changed in
+    /// between; then it starts over, up to 100 times. Returns what was stored.
+    ///
+    /// # Errors
+    /// That of `update`, and nothing is written. `TurnInProgress` or `TurnPending` while a turn is
+    /// unfinished; `Conflict` if it never won; else as [`get`](Self::get) and [`put`](Self::put).
+    async fn atomic_update<F>(&self, key: &SessionKey, update: F) -> Result<SessionRecord>
+    where
+        F: for<'a> FnMut(&'a mut SessionRecord) -> Result<()> + Send;
+}
+
+fn rewrite(expect: Expect, record: &SessionRecord) -> Result<Write> {
+    Ok(Write::new(expect).log(Edit::Replace(record.to_log()?)).journal(Edit::Replace(Vec::new())))
+}
+
+#[async_trait]
+impl<S: SessionStore + ?Sized> SessionStoreExt for S {
+    async fn create(&self, record: &SessionRecord) -> Result<()> {
+        self.write(&record.key(), rewrite(Expect::Absent, record)?).await.map(drop)
+    }
+
+    async fn get(&self, key: &SessionKey) -> Result<SessionRecord> {
+        SessionRecord::from_snapshot(key, &self.read(key, None).await?)
+    }
+
+    async fn put(&self, record: &SessionRecord) -> Result<()> {
+        self.write(&record.key(), rewrite(Expect::Any, record)?).await.map(drop)
+    }
+
+    async fn atomic_update<F>(&self, key: &SessionKey, mut update: F) -> Result<SessionRecord>
+    where
+        F: for<'a> FnMut(&'a mut SessionRecord) -> Result<()> + Send,
+    {
+        for _ in 0..MAX_UPDATE_ATTEMPTS {
+            let snapshot = self.read(key, None).await?;
+            let mut record = SessionRecord::from_snapshot(key, &snapshot)?;
+            let journal = Journal::new(key, snapshot.journal);
+            journal.require_free()?;
+            journal.require_no_turn()?;
+            update(&mut record)?;
+            if record.key() != *key {
+                return Err(Error::invalid_request("an update cannot change a session's ids"));
+            }
+            match self.write(key, rewrite(Expect::At(snapshot.revision), &record)?).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                written => return written.map(|_| record),
+            }
+        }
+        Err(Error::new(ErrorKind::Conflict, format!("{key} kept changing during the update")))
+    }
+}

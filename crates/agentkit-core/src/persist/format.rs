@@ -1,0 +1,188 @@
+//! The stored form of log and journal entries. It is a promise: a layout that changes gets a new
+//! version, and the old one stays readable.
+
+use std::{sync::Arc, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{record::SessionUsageSummary, record::TurnRecord};
+use crate::context::compaction::Summary;
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
+};
+use crate::state::step::Step;
+use crate::storage::Entry;
+
+/// What a store keeps beside an entry's data.
+pub(crate) struct Kind {
+    name: &'static str,
+    version: u32,
+    /// Whether a release that does not know the kind would misread the session without it.
+    required: bool,
+}
+
+/// Values that are stored as entries of the log or of the journal.
+pub(crate) trait Lane: Serialize + Sized {
+    const NAME: &str;
+
+    fn kind(&self) -> Kind;
+
+    /// Returns `None` for a kind or version that this release does not know.
+    fn parse(entry: &Entry) -> Option<serde_json::Result<Self>>;
+
+    fn to_entry(&self) -> Result<Entry> {
+        let Kind { name, version, required } = self.kind();
+        let mut data = serde_json::to_vec(self).map_err(|fault| {
+            Error::new(ErrorKind::Store, format!("a `{name}` entry cannot be written: {fault}"))
+        })?;
+        data.shrink_to_fit();
+        Ok(Entry::new(name, version, required, data))
+    }
+
+    /// Returns `None` for an unknown entry that can be skipped. `index` is its place in the lane.
+    fn from_entry(entry: &Entry, index: u64) -> Result<Option<Self>> {
+        let (kind, version) = (entry.kind(), entry.version());
+        match Self::parse(entry) {
+            Some(parsed) => parsed.map(Some).map_err(|fault| Self::damaged(entry, index, fault)),
+            None if entry.is_required() => Err(Error::new(
+                ErrorKind::Unsupported,
+                format!(
+                    "{} entry {index} (`{kind}`, version {version}) must be understood, and this \
+                     release does not know it; upgrade agentkit",
+                    Self::NAME
+                ),
+            )),
+            None => Ok(None),
+        }
+    }
+
+    fn damaged(entry: &Entry, index: u64, fault: impl std::fmt::Display) -> Error {
+        let message =
+            format!("{} entry {index} (`{}`) is damaged: {fault}", Self::NAME, entry.kind());
+        Error::new(ErrorKind::Store, message)
+    }
+}
+
+const REQUIRED: bool = true;
+const OPTIONAL: bool = false;
+
+/// Gives each variant of an enum its kind's name, its newest version and whether it is required.
+macro_rules! kinds {
+    ($type:ty, $lane:literal, { $($variant:ident: $name:literal, $version:literal, $required:ident;)* }) => {
+        impl Lane for $type {
+            const NAME: &str = $lane;
+
+            fn kind(&self) -> Kind {
+                match self {
+                    $(Self::$variant(_) => Kind { name: $name, version: $version, required: $required },)*
+                }
+            }
+
+            fn parse(entry: &Entry) -> Option<serde_json::Result<Self>> {
+                match (entry.kind(), entry.version()) {
+                    $(($name, 1..=$version) => Some(serde_json::from_slice(entry.data()).map(Self::$variant)),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+kinds!(Committed, "log", {
+    Header: "session", 1, REQUIRED;
+    Settings: "settings", 1, REQUIRED;
+    Turn: "turn", 1, REQUIRED;
+    Compaction: "compaction", 1, OPTIONAL;
+    Fork: "fork", 1, REQUIRED;
+    History: "history", 1, REQUIRED;
+});
+
+kinds!(Step, "journal", {
+    Start: "turn_start", 1, REQUIRED;
+    Reply: "reply", 1, REQUIRED;
+    ToolStart: "tool_start", 1, REQUIRED;
+    ToolResult: "tool_result", 1, REQUIRED;
+    Suspend: "approval_request", 1, REQUIRED;
+    Decide: "approval_decision", 1, REQUIRED;
+    Prompt: "prompt", 1, REQUIRED;
+    Compaction: "compaction", 1, OPTIONAL;
+    Spend: "spend", 1, OPTIONAL;
+});
+
+kinds!(LeaseEntry, "journal", { Claim: "lease", 1, REQUIRED; });
+
+/// An entry of the log.
+#[derive(Clone, Serialize)]
+#[serde(untagged)]
+pub(crate) enum Committed {
+    /// Always the first entry.
+    Header(Box<Header>),
+    Settings(Box<Settings>),
+    Turn(Box<TurnRecord>),
+    /// A summary, stored right before the turn in which it was written.
+    Compaction(Summary),
+    /// Marks the entries before it as the parent session's.
+    Fork(Forked),
+    /// Replaces the history, when a record's was edited to differ from its turns.
+    History(History),
+}
+
+/// The journal entry that is no step of the turn. Only the latest one counts.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(crate) enum LeaseEntry {
+    Claim(Claim),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Header {
+    pub(crate) state_version: u32,
+    #[serde(with = "crate::util::clock")]
+    pub(crate) created_at: SystemTime,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) parent_id: Option<String>,
+    pub(crate) base_usage: SessionUsageSummary,
+    /// Messages that belong to no turn of the log.
+    pub(crate) history: History,
+    pub(crate) settings: Settings,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Settings {
+    #[serde(with = "crate::util::clock")]
+    pub(crate) changed_at: SystemTime,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) instructions: Option<Arc<str>>,
+    /// The provider that the options' model belongs to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) provider: Option<String>,
+    pub(crate) options: QueryOptions,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Forked {
+    pub(crate) parent_id: String,
+    #[serde(with = "crate::util::clock")]
+    pub(crate) created_at: SystemTime,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Claim {
+    pub(crate) owner: String,
+    /// 1970 for a lease that was given back.
+    #[serde(with = "crate::util::clock")]
+    pub(crate) expires_at: SystemTime,
+}
+
+/// The entry of a turn, serialised only when a store reads it. Its fields always serialise.
+pub(crate) fn turn_entry(turn: TurnRecord) -> Entry {
+    let turn = Committed::Turn(Box::new(turn));
+    let Kind { name, version, .. } = turn.kind();
+    Entry::deferred(name, version, move || serde_json::to_vec(&turn).unwrap_or_default())
+}
+
+pub(crate) fn to_entries<'a, L: Lane + 'a>(
+    items: impl IntoIterator<Item = &'a L>,
+) -> Result<Vec<Entry>> {
+    items.into_iter().map(Lane::to_entry).collect()
+}

@@ -1,0 +1,102 @@
+//! Reads a session's journal: who holds the lease, and what an unfinished turn has done.
+
+use std::time::{Duration, SystemTime};
+
+use super::{format::Claim, format::Lane, format::LeaseEntry, log::Log, log::in_session};
+use crate::data::{error::Error, error::ErrorKind, error::Result, usage::ModelCall};
+use crate::state::{step::Start, step::Step, turn_state::TurnState};
+use crate::storage::{Entry, SessionKey};
+
+pub(crate) struct Journal<'a> {
+    key: &'a SessionKey,
+    entries: Vec<Entry>,
+}
+
+/// An unfinished turn, rebuilt from its steps.
+pub(crate) struct Recovered {
+    pub(crate) start: Start,
+    pub(crate) state: TurnState,
+    pub(crate) ledger: Vec<ModelCall>,
+    /// The steps that `state` was folded from.
+    pub(crate) steps: Vec<Step>,
+}
+
+impl<'a> Journal<'a> {
+    pub(crate) fn new(key: &'a SessionKey, entries: Vec<Entry>) -> Self {
+        Self { key, entries }
+    }
+
+    pub(super) fn claim(&self) -> Result<Option<Claim>> {
+        let latest = self.entries.iter().enumerate().rfind(|(_, entry)| is_lease(entry));
+        let Some((index, entry)) = latest else { return Ok(None) };
+        let entry = LeaseEntry::from_entry(entry, index as u64);
+        Ok(entry.map_err(|e| in_session(self.key, &e))?.map(|LeaseEntry::Claim(claim)| claim))
+    }
+
+    /// How much longer the lease lasts, if one is held.
+    pub(super) fn held_for(&self) -> Result<Option<Duration>> {
+        Ok(self.claim()?.and_then(|claim| claim.expires_at.duration_since(SystemTime::now()).ok()))
+    }
+
+    pub(crate) fn require_free(&self) -> Result<()> {
+        self.held_for()?.map_or(Ok(()), |left| Err(in_progress(self.key).with_retry_after(left)))
+    }
+
+    pub(super) fn has_turn(&self) -> bool {
+        self.entries.iter().any(|entry| entry.is_required() && !is_lease(entry))
+    }
+
+    pub(crate) fn require_no_turn(&self) -> Result<()> {
+        if !self.has_turn() {
+            return Ok(());
+        }
+        let message =
+            format!("{} has an unfinished turn; resume, keep or discard it first", self.key);
+        Err(Error::new(ErrorKind::TurnPending, message))
+    }
+
+    /// The entries that mean something to another store.
+    pub(super) fn into_steps(self) -> Vec<Entry> {
+        self.entries.into_iter().filter(|entry| !is_lease(entry)).collect()
+    }
+
+    pub(crate) fn recover(&self, log: &Log) -> Result<Option<Recovered>> {
+        self.fold(log).map_err(|error| in_session(self.key, &error))
+    }
+
+    fn fold(&self, log: &Log) -> Result<Option<Recovered>> {
+        let mut recovered: Option<Recovered> = None;
+        for (index, entry) in (0..).zip(&self.entries).filter(|(_, entry)| !is_lease(entry)) {
+            let Some(step) = Step::from_entry(entry, index)? else { continue };
+            let turn = match (&step, &mut recovered) {
+                (Step::Start(start), None) => recovered.insert(Recovered {
+                    state: TurnState::new(log.history.clone(), log.summary.clone(), &start.input),
+                    start: Start::clone(start),
+                    ledger: Vec::new(),
+                    steps: Vec::new(),
+                }),
+                (Step::Start(_), Some(_)) | (_, None) => {
+                    return Err(Step::damaged(entry, index, "it is out of order"));
+                }
+                (_, Some(turn)) => turn,
+            };
+            if let Step::Spend(rows) = &step {
+                turn.ledger.extend(rows.iter().cloned());
+            }
+            if !turn.state.apply(step.clone()) {
+                return Err(Step::damaged(entry, index, "it does not fit the steps before it"));
+            }
+            turn.steps.push(step);
+        }
+        Ok(recovered)
+    }
+}
+
+fn is_lease(entry: &Entry) -> bool {
+    entry.kind() == "lease"
+}
+
+pub(super) fn in_progress(key: &SessionKey) -> Error {
+    let message = format!("another turn is running on {key}; wait for it to end");
+    Error::new(ErrorKind::TurnInProgress, message)
+}

@@ -1,0 +1,226 @@
+//! Folds a session's log into its state, and writes a state back as a log.
+
+use std::{sync::Arc, time::SystemTime};
+
+use super::{
+    format::Committed, format::Header, format::Lane, format::Settings, format::to_entries,
+    manager::check_id, record::SESSION_STATE_VERSION, record::SessionRecord, record::SessionState,
+    record::SessionUsageSummary, record::TurnRecord,
+};
+use crate::context::compaction::Summary;
+use crate::data::{error::Error, error::ErrorKind, error::Result, history::History};
+use crate::storage::{Entry, Revision, SessionKey, Snapshot};
+
+/// A session's committed state at one revision.
+pub(crate) struct Log {
+    pub(crate) revision: Revision,
+    pub(crate) settings: Settings,
+    pub(crate) history: History,
+    pub(crate) summary: Option<Summary>,
+    pub(crate) parent_id: Option<String>,
+    pub(crate) created_at: SystemTime,
+    pub(crate) updated_at: SystemTime,
+    pub(crate) base_usage: SessionUsageSummary,
+    /// The turns since the last fork.
+    pub(crate) turns: Vec<TurnRecord>,
+    /// Where it can be forked: 0 and each turn's id, inherited ones too, with the log's length then.
+    pub(crate) turn_ends: Vec<(u64, u64)>,
+    last_turn_id: u64,
+    unknown: Vec<Entry>,
+}
+
+/// What a [`SessionRecord`] carries through a rewrite without showing it.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Retained {
+    /// With the model that it belongs to.
+    provider: Option<(String, Option<String>)>,
+    /// With the history that it was written from.
+    summary: Option<(Summary, History)>,
+    unknown: Vec<Entry>,
+}
+
+impl Log {
+    /// Brings `log` up to `snapshot`, which was read since its revision. A failure leaves `None`.
+    pub(crate) fn update<'a>(
+        log: &'a mut Option<Box<Log>>,
+        key: &SessionKey,
+        snapshot: &Snapshot,
+    ) -> Result<&'a mut Log> {
+        let earlier = log.take().filter(|_| !snapshot.is_complete());
+        let folded = Self::fold(earlier, snapshot).map_err(|error| in_session(key, &error))?;
+        Ok(log.insert(folded))
+    }
+
+    fn fold(earlier: Option<Box<Log>>, snapshot: &Snapshot) -> Result<Box<Log>> {
+        let mut entries = snapshot.log.iter();
+        let mut log = match earlier {
+            Some(log) => log,
+            None => {
+                match entries.next().map(|first| Committed::from_entry(first, 0)).transpose()? {
+                    Some(Some(Committed::Header(header))) => {
+                        Self::begin(*header, snapshot.revision)?
+                    }
+                    _ => return Err(damaged("the log does not begin with a `session` entry")),
+                }
+            }
+        };
+        for entry in entries {
+            let index = log.revision.log_len;
+            match Committed::from_entry(entry, index)? {
+                Some(Committed::Header(_)) => {
+                    return Err(Committed::damaged(entry, index, "it belongs at the start"));
+                }
+                Some(committed) => log.apply(committed),
+                None => {
+                    log.unknown.push(entry.clone());
+                    log.revision.log_len += 1;
+                }
+            }
+        }
+        if log.revision.log_len != snapshot.revision.log_len {
+            return Err(damaged("the store returned more or fewer log entries than it counts"));
+        }
+        log.revision = snapshot.revision;
+        Ok(log)
+    }
+
+    pub(crate) fn begin(header: Header, revision: Revision) -> Result<Box<Self>> {
+        if header.state_version != SESSION_STATE_VERSION {
+            let version = header.state_version;
+            let message = format!("its state has version {version}; this release reads version 2");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(Box::new(Self {
+            revision: Revision { log_len: 1, ..revision },
+            updated_at: header.settings.changed_at,
+            settings: header.settings,
+            history: header.history,
+            summary: None,
+            parent_id: header.parent_id,
+            created_at: header.created_at,
+            base_usage: header.base_usage,
+            turns: Vec::new(),
+            turn_ends: vec![(0, 1)],
+            last_turn_id: header.base_usage.turn_count,
+            unknown: Vec::new(),
+        }))
+    }
+
+    pub(crate) fn apply(&mut self, committed: Committed) {
+        self.revision.log_len += 1;
+        match committed {
+            Committed::Header(_) => {}
+            Committed::Settings(settings) => {
+                self.updated_at = settings.changed_at;
+                self.settings = *settings;
+            }
+            Committed::Turn(turn) => {
+                self.updated_at = self.updated_at.max(turn.committed_at);
+                self.history.extend(turn.messages().cloned());
+                self.turn_ends.push((turn.turn_id, self.revision.log_len));
+                self.last_turn_id = turn.turn_id;
+                self.turns.push(*turn);
+            }
+            Committed::Compaction(summary) => self.summary = Some(summary),
+            Committed::Fork(fork) => {
+                self.base_usage = self.base_usage.plus(&std::mem::take(&mut self.turns));
+                self.parent_id = Some(fork.parent_id);
+                (self.created_at, self.updated_at) = (fork.created_at, fork.created_at);
+            }
+            Committed::History(history) => {
+                (self.history, self.summary) = (history, None);
+                // An earlier state would lack what the edit added, and have what it removed.
+                self.turn_ends.clear();
+            }
+        }
+    }
+
+    pub(crate) fn next_turn_id(&self) -> u64 {
+        self.last_turn_id.saturating_add(1)
+    }
+
+    pub(crate) fn state(&self) -> SessionState {
+        let (history, options) = (self.history.clone(), self.settings.options.clone());
+        SessionState { version: SESSION_STATE_VERSION, history, options }
+    }
+
+    fn into_record(self, key: &SessionKey) -> SessionRecord {
+        SessionRecord {
+            agent_id: key.agent_id.clone(),
+            session_id: key.session_id.clone(),
+            state: self.state(),
+            parent_id: self.parent_id,
+            created_at: self.created_at,
+            updated_at: self.updated_at,
+            instructions: self.settings.instructions.as_deref().map(str::to_owned),
+            base_usage: self.base_usage,
+            turns: self.turns,
+            retained: Retained {
+                provider: self.settings.provider.map(|name| (name, self.settings.options.model)),
+                summary: self.summary.map(|summary| (summary, self.history)),
+                unknown: self.unknown,
+            },
+        }
+    }
+}
+
+impl SessionRecord {
+    /// `snapshot` holds the whole log.
+    pub(crate) fn from_snapshot(key: &SessionKey, snapshot: &Snapshot) -> Result<Self> {
+        let log = Log::fold(None, snapshot).map_err(|error| in_session(key, &error))?;
+        Ok(log.into_record(key))
+    }
+
+    pub(crate) fn to_log(&self) -> Result<Vec<Entry>> {
+        check_id("agent", &self.agent_id)?;
+        check_id("session", &self.session_id)?;
+        let SessionState { history, options, .. } = &self.state;
+        options.clone().history(history.clone()).check()?;
+
+        let of_turns: History = self.turns.iter().flat_map(TurnRecord::messages).cloned().collect();
+        let before_turns = history.len().saturating_sub(of_turns.len());
+        let ends_with_turns = history.iter_from(before_turns).eq(of_turns.iter());
+        let in_header = if ends_with_turns { before_turns } else { 0 };
+        let provider = self.retained.provider.clone().filter(|(_, model)| *model == options.model);
+        let mut log = vec![Committed::Header(Box::new(Header {
+            state_version: SESSION_STATE_VERSION,
+            created_at: self.created_at,
+            parent_id: self.parent_id.clone(),
+            base_usage: self.base_usage,
+            history: history.iter().take(in_header).cloned().collect(),
+            settings: Settings {
+                changed_at: self.updated_at,
+                instructions: self.instructions.as_deref().map(Arc::from),
+                provider: provider.map(|(name, _)| name),
+                options: options.clone(),
+            },
+        }))];
+        log.extend(self.turns.iter().map(|turn| Committed::Turn(Box::new(turn.clone()))));
+        if !ends_with_turns {
+            log.push(Committed::History(history.clone()));
+        }
+        // A summary of messages that were edited since would bring back what was removed.
+        if let Some((summary, source)) = &self.retained.summary
+            && history.iter().take(summary.covers).eq(source.iter().take(summary.covers))
+            && summary.fits(history)
+        {
+            log.push(Committed::Compaction(summary.clone()));
+        }
+        let mut entries = to_entries(&log)?;
+        entries.extend(self.retained.unknown.iter().cloned());
+        Ok(entries)
+    }
+}
+
+/// What two revisions share exactly when their logs are the same.
+pub(crate) fn log_end(revision: Revision) -> (u64, u64) {
+    (revision.epoch, revision.log_len)
+}
+
+fn damaged(fault: &str) -> Error {
+    Error::new(ErrorKind::Store, fault)
+}
+
+pub(crate) fn in_session(key: &SessionKey, error: &Error) -> Error {
+    Error::new(error.kind(), format!("{key} cannot be loaded: {error}"))
+}

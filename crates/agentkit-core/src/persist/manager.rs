@@ -1,0 +1,112 @@
+//! Where sessions are kept, and how their turns are guarded.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+
+use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::storage::{
+    Fork, ListedSession, Revision, SessionKey, SessionStore, Snapshot, Write, memory::MemoryStore,
+};
+
+const MAX_ID_BYTES: usize = 512;
+/// The longest that any one call of a store may take.
+pub(super) const STORE_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// A [`SessionStore`] and the rules for turns on it. Clones share the store.
+#[derive(Clone)]
+#[must_use]
+pub struct SessionManager {
+    store: Timed,
+    pub(crate) resumable: bool,
+    pub(super) lease: Duration,
+}
+
+impl SessionManager {
+    /// Keeps sessions in `store`.
+    pub fn new(store: impl SessionStore) -> Self {
+        Self { store: Timed(Arc::new(store)), resumable: false, lease: Duration::from_secs(30) }
+    }
+
+    /// Journals each step of a turn, so that one that fails, is dropped or dies with its process
+    /// stays [pending](crate::Session::pending) instead of vanishing. Off by default.
+    pub fn resumable(self, resumable: bool) -> Self {
+        Self { resumable, ..self }
+    }
+
+    /// How long a dead process keeps its claim on a session: 30 seconds by default, and from 30
+    /// milliseconds to a day. A live one renews its claim three times in that span.
+    pub fn lease(self, lease: Duration) -> Self {
+        Self { lease, ..self }
+    }
+
+    /// The store, with a limit of 2 minutes on each call.
+    pub fn store(&self) -> &dyn SessionStore {
+        &self.store
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if (Duration::from_millis(30)..=Duration::from_secs(86_400)).contains(&self.lease) {
+            return Ok(());
+        }
+        Err(Error::config(format!("a `lease` of {:?} is not between 30 ms and a day", self.lease)))
+    }
+}
+
+/// A new [`MemoryStore`].
+impl Default for SessionManager {
+    fn default() -> Self {
+        Self::new(MemoryStore::new())
+    }
+}
+
+debug_as!(SessionManager, |manager, f| {
+    f.debug_struct("SessionManager")
+        .field("resumable", &manager.resumable)
+        .field("lease", &manager.lease)
+        .finish_non_exhaustive()
+});
+
+#[derive(Clone)]
+struct Timed(Arc<dyn SessionStore>);
+
+async fn timed<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(STORE_TIMEOUT, call).await.unwrap_or_else(|_| {
+        Err(Error::new(ErrorKind::Store, "the session store did not answer within 2 minutes"))
+    })
+}
+
+#[async_trait]
+impl SessionStore for Timed {
+    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
+        timed(self.0.write(key, write)).await
+    }
+
+    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
+        timed(self.0.read(key, since)).await
+    }
+
+    async fn delete(&self, key: &SessionKey) -> Result<()> {
+        timed(self.0.delete(key)).await
+    }
+
+    async fn fork(&self, fork: Fork) -> Result<Revision> {
+        timed(self.0.fork(fork)).await
+    }
+
+    async fn list(
+        &self,
+        agent_id: &str,
+        after: Option<&ListedSession>,
+        limit: usize,
+    ) -> Result<Vec<ListedSession>> {
+        timed(self.0.list(agent_id, after, limit)).await
+    }
+}
+
+pub(crate) fn check_id(of: &str, id: &str) -> Result<()> {
+    match id.len() {
+        1..=MAX_ID_BYTES => Ok(()),
+        len => Err(Error::config(format!("the {of} id has {len} bytes; give one of 1 to 512"))),
+    }
+}

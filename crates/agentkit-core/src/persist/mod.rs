@@ -1,0 +1,12 @@
+//! Sessions in a store: their stored format, their lease, and reading and writing them.
+
+pub(crate) mod export;
+pub(crate) mod ext;
+pub(crate) mod format;
+pub(crate) mod journal;
+mod lease;
+pub(crate) mod log;
+pub(crate) mod manager;
+pub(crate) mod pending;
+pub(crate) mod record;
+pub(crate) mod stored_session;

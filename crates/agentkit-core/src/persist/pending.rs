@@ -1,0 +1,61 @@
+//! Unfinished turns: looking at one, and committing what it has done.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{journal::Journal, journal::Recovered, log::Log, stored_session::StoredSession};
+use crate::data::{
+    approval::PendingApproval, error::Error, error::Result, history::History, message::StopReason,
+    message::ToolUse, usage::Usage,
+};
+
+/// A turn that is in the journal but not committed: suspended for approval, or resumable and
+/// running or broken off.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PendingTurn {
+    /// Its number.
+    pub turn_id: u64,
+    /// Its input, its replies, and the results that have come so far.
+    pub messages: History,
+    /// The call that waits for a decision.
+    pub approval: Option<PendingApproval>,
+    /// Calls with side effects that started and have no result. They never run again.
+    pub unknown_outcomes: Vec<ToolUse>,
+    /// What its journalled model calls reported.
+    pub usage: Usage,
+    /// How much longer its lease lasts, if it is running or its process has just died.
+    pub leased_for: Option<Duration>,
+}
+
+impl StoredSession {
+    pub(crate) async fn pending(&self) -> Result<Option<PendingTurn>> {
+        self.view(|log, journal| {
+            let Some(Recovered { state, ledger, .. }) = journal.recover(log)? else {
+                return Ok(None);
+            };
+            Ok(Some(PendingTurn {
+                turn_id: log.next_turn_id(),
+                messages: state.messages(),
+                approval: state.awaited().map(|(_, approval)| approval.clone()),
+                unknown_outcomes: state.unknown_outcomes().cloned().collect(),
+                usage: Usage::sum(&ledger),
+                leased_for: journal.held_for()?,
+            }))
+        })
+        .await
+    }
+
+    pub(crate) async fn keep_pending(self: &Arc<Self>) -> Result<()> {
+        let prepare = |log: &Log, journal: &Journal| {
+            Ok(((log.next_turn_id(), self.require_pending(log, journal)?), Some(Vec::new())))
+        };
+        let ((turn_id, Recovered { mut state, ledger, .. }), leased) = self.take(prepare).await?;
+        state.interrupt();
+        leased.commit(turn_id, &state, ledger, StopReason::INTERRUPTED).await
+    }
+
+    pub(crate) fn require_pending(&self, log: &Log, journal: &Journal) -> Result<Recovered> {
+        let none = || Error::invalid_request(format!("{} has no pending turn", self.key));
+        journal.recover(log)?.ok_or_else(none)
+    }
+}

@@ -1,0 +1,162 @@
+//! A session as plain data.
+
+use std::{sync::Arc, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::log::Retained;
+use crate::data::{
+    history::History, message::Message, message::StopReason, options::QueryOptions,
+    usage::ModelCall, usage::Usage,
+};
+use crate::storage::SessionKey;
+
+/// The version of [`SessionState`]'s layout.
+pub const SESSION_STATE_VERSION: u32 = 2;
+
+/// What a session sends with its next turn.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SessionState {
+    /// [`SESSION_STATE_VERSION`].
+    pub version: u32,
+    /// Every committed message, whatever a truncator or compaction shows the model.
+    pub history: History,
+    /// The session's own options, the model among them. The agent's apply beneath them.
+    pub options: QueryOptions,
+}
+
+/// A committed turn.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TurnRecord {
+    /// Its number. A fork goes on from its parent's.
+    pub turn_id: u64,
+    /// The user's message.
+    pub input: Arc<Message>,
+    /// The replies and tool results that followed.
+    pub output: Vec<Arc<Message>>,
+    /// The sum of the ledger.
+    pub usage: Usage,
+    /// A row for each model call, those of sub-agents and summaries included.
+    pub ledger: Vec<ModelCall>,
+    /// Why the last reply stopped.
+    pub stop_reason: StopReason,
+    /// When it was committed.
+    #[serde(with = "crate::util::clock")]
+    pub committed_at: SystemTime,
+    /// The ULID of the attempt that committed it, by which a doubtful commit is found again.
+    pub(crate) attempt: String,
+}
+
+impl TurnRecord {
+    pub(crate) fn messages(&self) -> impl Iterator<Item = &Arc<Message>> {
+        [&self.input].into_iter().chain(&self.output)
+    }
+}
+
+/// The usage of a number of turns.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SessionUsageSummary {
+    /// How many turns.
+    pub turn_count: u64,
+    /// How many of them read from the prompt cache.
+    pub cache_read_turn_count: u64,
+    /// How many of them wrote to the prompt cache.
+    pub cache_creation_turn_count: u64,
+    /// Their token counts.
+    #[serde(flatten)]
+    pub usage: Usage,
+}
+
+impl SessionUsageSummary {
+    pub(crate) fn plus(mut self, turns: &[TurnRecord]) -> Self {
+        for TurnRecord { usage, .. } in turns {
+            let count = |count: &mut u64, yes: bool| *count = count.saturating_add(yes.into());
+            count(&mut self.turn_count, true);
+            count(&mut self.cache_read_turn_count, usage.has_cache_read());
+            count(&mut self.cache_creation_turn_count, usage.has_cache_creation());
+            self.usage.accumulate(*usage);
+        }
+        self
+    }
+}
+
+/// A session at a glance.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct SessionInfo {
+    /// Its id.
+    pub session_id: String,
+    /// Its agent's id.
+    pub agent_id: String,
+    /// The session that it was forked from, which may no longer exist.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent_id: Option<String>,
+    /// The model of its next turn.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    /// When it was created or forked.
+    #[serde(with = "crate::util::clock")]
+    pub created_at: SystemTime,
+    /// When its history or options last changed.
+    #[serde(with = "crate::util::clock")]
+    pub updated_at: SystemTime,
+    /// The turns committed on this session.
+    pub direct_usage: SessionUsageSummary,
+    /// Those, and its parent's total at the fork.
+    pub total_usage: SessionUsageSummary,
+}
+
+/// All that is committed of a session; see [`SessionStoreExt`](crate::store::SessionStoreExt).
+/// To move one between stores, use [`Session::export`](crate::Session::export).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SessionRecord {
+    /// Its agent's id.
+    pub agent_id: String,
+    /// Its id.
+    pub session_id: String,
+    /// The session that it was forked from.
+    pub parent_id: Option<String>,
+    /// When it was created or forked.
+    pub created_at: SystemTime,
+    /// When its history or options last changed.
+    pub updated_at: SystemTime,
+    /// Its history and options.
+    pub state: SessionState,
+    /// The agent's and the workspace's instructions, as they were at its creation.
+    pub instructions: Option<String>,
+    /// Its parent's total at the fork.
+    pub base_usage: SessionUsageSummary,
+    /// The turns committed on it. Their messages are also in the history; to remove a text, remove
+    /// it from both.
+    pub turns: Vec<TurnRecord>,
+    pub(super) retained: Retained,
+}
+
+impl SessionRecord {
+    /// A session with no history.
+    pub fn new(agent_id: impl Into<String>, session_id: impl Into<String>) -> Self {
+        let now = SystemTime::now();
+        let (history, options) = Default::default();
+        Self {
+            agent_id: agent_id.into(),
+            session_id: session_id.into(),
+            parent_id: None,
+            created_at: now,
+            updated_at: now,
+            state: SessionState { version: SESSION_STATE_VERSION, history, options },
+            instructions: None,
+            base_usage: SessionUsageSummary::default(),
+            turns: Vec::new(),
+            retained: Retained::default(),
+        }
+    }
+
+    /// Its key in a store.
+    pub fn key(&self) -> SessionKey {
+        SessionKey::new(&self.agent_id, &self.session_id)
+    }
+}

@@ -1,0 +1,224 @@
+//! Reads and writes one session in its store, and caches what it has read.
+
+use std::{
+    sync::Arc, sync::Mutex, sync::MutexGuard, sync::atomic::AtomicBool, sync::atomic::Ordering,
+    time::SystemTime,
+};
+
+use futures::future::BoxFuture;
+
+use super::{
+    format::Committed, format::Forked, format::Header, format::Lane, format::Settings,
+    format::to_entries, format::turn_entry, journal::Journal, journal::in_progress, lease,
+    lease::Lease, lease::Opening, log::Log, log::log_end, manager::SessionManager,
+    record::TurnRecord,
+};
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, message::StopReason, options::QueryOptions,
+    truncator::ContextTruncator, usage::ModelCall, usage::Usage,
+};
+use crate::state::{step::Step, turn_state::TurnState};
+use crate::storage::{Edit, Expect, Fork, Revision, SessionKey, Snapshot, Write};
+use crate::util::{ids, sync::lock};
+
+/// How often a write that lost a race reads again. The winner usually holds the lease by then.
+const MAX_RACES: usize = 8;
+
+type MakeHeader = dyn Fn() -> BoxFuture<'static, Result<Header>> + Send + Sync;
+
+pub(crate) struct StoredSession {
+    pub(crate) key: SessionKey,
+    pub(super) manager: SessionManager,
+    /// If set, the first use creates a missing session with this header.
+    pub(crate) first_header: Option<Box<MakeHeader>>,
+    closed: AtomicBool,
+    /// The log as read so far, so that a turn reads only what is new.
+    log: Mutex<Option<Box<Log>>>,
+    local: Mutex<Local>,
+}
+
+/// What a handle knows that a store does not keep.
+#[derive(Clone, Default)]
+pub(crate) struct Local {
+    pub(crate) truncator: Option<Arc<dyn ContextTruncator>>,
+    /// A model, and its token budget for messages as lowered after a context overflow.
+    pub(crate) learned_token_budget: Option<(String, u64)>,
+}
+
+/// A session whose lease this turn holds.
+pub(crate) struct LeasedSession {
+    pub(crate) session: Arc<StoredSession>,
+    pub(crate) lease: Lease,
+    /// The revision that the turn builds on.
+    base: Revision,
+}
+
+impl StoredSession {
+    pub(crate) fn new(manager: &SessionManager, key: SessionKey) -> Self {
+        let (first_header, closed, log, local) = Default::default();
+        Self { key, manager: manager.clone(), first_header, closed, log, local }
+    }
+
+    pub(crate) fn local(&self) -> MutexGuard<'_, Local> {
+        lock(&self.local)
+    }
+
+    /// The session's own options. If it was stored under another provider than the one of this
+    /// name, its model is ignored and the agent's is used.
+    pub(crate) fn options(&self, log: &Log, provider_name: &str) -> QueryOptions {
+        let Settings { provider, options, .. } = &log.settings;
+        let is_ours = provider.as_ref().is_none_or(|name| name == provider_name);
+        let model = options.model.clone().filter(|_| is_ours);
+        QueryOptions { model, context_truncator: self.local().truncator.clone(), ..options.clone() }
+    }
+
+    pub(crate) async fn close(&self) {
+        self.closed.store(true, Ordering::SeqCst);
+        lease::settled(&self.key).await;
+        *lock(&self.log) = None;
+    }
+
+    /// Reads what is new, and lets `look` see the result.
+    pub(crate) async fn view<T>(&self, look: impl FnOnce(&Log, Journal) -> Result<T>) -> Result<T> {
+        if self.closed.load(Ordering::SeqCst) {
+            let message = format!("this handle on {} is closed; resume the session", self.key);
+            return Err(Error::new(ErrorKind::SessionClosed, message));
+        }
+        lease::settled(&self.key).await;
+        // No lock is held during the read: a stream that is left unpolled would block its handle.
+        let mut since = lock(&self.log).as_ref().map(|log| log.revision);
+        loop {
+            let snapshot = self.read(since).await?;
+            let mut cached = lock(&self.log);
+            let unchanged = cached.as_ref().map(|log| log_end(log.revision)) == since.map(log_end);
+            // If another call moved the cache meanwhile, a whole read settles it.
+            if since.take().is_none() || unchanged {
+                let log = Log::update(&mut cached, &self.key, &snapshot)?;
+                return look(log, Journal::new(&self.key, snapshot.journal));
+            }
+        }
+    }
+
+    async fn read(&self, since: Option<Revision>) -> Result<Snapshot> {
+        let (store, key) = (self.manager.store(), &self.key);
+        match (store.read(key, since).await, &self.first_header) {
+            (Err(error), Some(header)) if error.kind() == ErrorKind::SessionNotFound => {
+                match Box::pin(self.create(header().await?)).await {
+                    Err(error) if error.kind() != ErrorKind::Conflict => Err(error),
+                    _ => store.read(key, None).await,
+                }
+            }
+            (read, _) => read,
+        }
+    }
+
+    pub(crate) async fn load(&self) -> Result<()> {
+        self.view(|_, _| Ok(())).await
+    }
+
+    pub(crate) async fn create(&self, header: Header) -> Result<()> {
+        let entry = Committed::Header(Box::new(header.clone())).to_entry()?;
+        let write = Write::new(Expect::Absent).log(Edit::Append(vec![entry]));
+        let log = Log::begin(header, self.manager.store().write(&self.key, write).await?)?;
+        *lock(&self.log) = Some(log);
+        Ok(())
+    }
+
+    /// Copies as many log entries as `entries` gives into a new session.
+    pub(crate) async fn fork(&self, entries: impl Fn(&Log) -> Result<u64>) -> Result<Self> {
+        let (at, entries) = self.view(|log, _| Ok((log.revision, entries(log)?))).await?;
+        let key = SessionKey::new(&self.key.agent_id, ids::ulid());
+        let marker =
+            Forked { parent_id: self.key.session_id.clone(), created_at: SystemTime::now() };
+        let extra = vec![Committed::Fork(marker).to_entry()?];
+        let fork = Fork { entries, extra, ..Fork::new(self.key.clone(), at, key.clone()) };
+        self.manager.store().fork(fork).await?;
+        Ok(Self { local: Mutex::new(self.local().clone()), ..Self::new(&self.manager, key) })
+    }
+
+    /// Makes the changes to log and journal that `decide` asks for, while no turn is running.
+    pub(crate) async fn change(
+        &self,
+        decide: impl Fn(&Log, &Journal) -> Result<(Edit, Edit)>,
+    ) -> Result<()> {
+        for _ in 0..MAX_RACES {
+            let write = self.view(|log, journal| {
+                journal.require_free()?;
+                let (to_log, to_journal) = decide(log, &journal)?;
+                Ok(Write::new(Expect::At(log.revision)).log(to_log).journal(to_journal))
+            });
+            match self.manager.store().write(&self.key, write.await?).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                written => return written.map(drop),
+            }
+        }
+        Err(in_progress(&self.key))
+    }
+
+    /// Takes the lease for a turn that `prepare` makes of the session's state. It returns the turn,
+    /// and the steps that stay in or go into the journal: `None` clears it.
+    pub(crate) async fn take<T>(
+        self: &Arc<Self>,
+        prepare: impl Fn(&Log, &Journal) -> Result<(T, Option<Vec<Step>>)>,
+    ) -> Result<(T, LeasedSession)> {
+        for _ in 0..MAX_RACES {
+            let prepared = self.view(|log, journal| {
+                journal.require_free()?;
+                let (turn, steps) = prepare(log, &journal)?;
+                let opening = match steps {
+                    Some(steps) if journal.has_turn() => Opening::Continue(to_entries(&steps)?),
+                    steps => Opening::Fresh(to_entries(steps.iter().flatten())?),
+                };
+                Ok((turn, opening, log.revision))
+            });
+            let (turn, opening, base) = prepared.await?;
+            match Lease::take(&self.manager, &self.key, base, opening).await {
+                Ok(lease) => {
+                    return Ok((turn, LeasedSession { session: self.clone(), lease, base }));
+                }
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Err(in_progress(&self.key))
+    }
+}
+
+impl LeasedSession {
+    /// Starts the commit, which finishes even if the returned future is dropped.
+    pub(crate) fn commit(
+        self,
+        turn_id: u64,
+        state: &TurnState,
+        ledger: Vec<ModelCall>,
+        stop_reason: StopReason,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let Self { session, lease, base } = self;
+        let turn = TurnRecord {
+            turn_id,
+            input: state.input.clone(),
+            output: state.output().cloned().collect(),
+            usage: Usage::sum(&ledger),
+            ledger,
+            stop_reason,
+            committed_at: SystemTime::now(),
+            attempt: lease.owner.clone(),
+        };
+        let summary = state.new_summary().cloned().map(Committed::Compaction);
+        let written = to_entries(&summary).map(|mut entries| {
+            entries.push(turn_entry(turn.clone()));
+            lease.commit(entries)
+        });
+        async move {
+            written?.await?;
+            // The handle need not read and parse what it has just written.
+            if let Some(log) = lock(&session.log).as_mut()
+                && log_end(log.revision) == log_end(base)
+            {
+                let items = summary.into_iter().chain([Committed::Turn(Box::new(turn))]);
+                items.for_each(|item| log.apply(item));
+            }
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! A turn as a fold of its steps, and the rule for what it does next. Nothing here does I/O.
+
+pub(crate) mod next;
+pub(crate) mod step;
+pub(crate) mod turn_state;

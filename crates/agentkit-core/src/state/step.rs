@@ -1,0 +1,82 @@
+//! The things that a turn does. Each is stored as one journal entry; see `persist/format.rs`.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::context::compaction::Summary;
+use crate::data::{
+    approval::Decision, approval::PendingApproval, message::Message, message::StopReason,
+    message::ToolResult, options::QueryOptions, usage::ModelCall,
+};
+use crate::provider::OutputFormat;
+
+#[derive(Clone, Serialize)]
+#[serde(untagged)]
+pub(crate) enum Step {
+    Start(Box<Start>),
+    Reply(Replied),
+    ToolStart(ToolStart),
+    ToolResult(Box<Answered>),
+    Suspend(Suspended),
+    Decide(Box<Decided>),
+    /// The loop's own message that asks again for typed output.
+    Prompt(Arc<Message>),
+    Compaction(Summary),
+    /// The ledger rows since the last such step.
+    Spend(Vec<ModelCall>),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Start {
+    pub(crate) input: Arc<Message>,
+    /// The turn's own options.
+    pub(crate) options: QueryOptions,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) output: Option<Arc<OutputFormat>>,
+    /// False if the turn is stored only because it was suspended.
+    pub(crate) resumable: bool,
+    /// Whether the agent that began it had an approver.
+    pub(crate) reviewed: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Replied {
+    pub(crate) message: Arc<Message>,
+    pub(crate) stop_reason: StopReason,
+}
+
+impl Replied {
+    /// Whether the model is done: it neither paused nor made calls in a reply that it finished.
+    pub(crate) fn is_final(&self) -> bool {
+        let is_whole = [StopReason::TOOL_USE, StopReason::END_TURN].contains(&self.stop_reason);
+        self.stop_reason != StopReason::PAUSE_TURN
+            && !(is_whole && self.message.tool_uses().next().is_some())
+    }
+}
+
+// `call` is a position among the latest reply's calls, since their ids can repeat.
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ToolStart {
+    pub(crate) call: usize,
+    pub(crate) read_only: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Answered {
+    pub(crate) call: usize,
+    pub(crate) result: ToolResult,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Suspended {
+    pub(crate) call: usize,
+    pub(crate) approval: PendingApproval,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Decided {
+    pub(crate) call: usize,
+    pub(crate) decision: Decision,
+}

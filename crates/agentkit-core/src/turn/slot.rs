@@ -1,0 +1,55 @@
+//! Where the loop leaves an event for its reader, and learns of a cancellation.
+
+use std::{
+    future::poll_fn, sync::Arc, sync::Mutex, sync::OnceLock, sync::atomic::AtomicU8,
+    sync::atomic::Ordering::SeqCst, task::Poll,
+};
+
+use futures::task::AtomicWaker;
+
+use crate::data::{error::Error, error::Result};
+use crate::event::Event;
+use crate::tool::scope::Scope;
+use crate::util::sync::lock;
+
+const RUNNING: u8 = 0;
+const CANCELLED: u8 = 1;
+const COMMITTING: u8 = 2;
+
+/// What the loop, its reader and its cancel handles share.
+#[derive(Default)]
+pub(crate) struct EventSlot {
+    pub(super) event: Mutex<Option<Event>>,
+    phase: AtomicU8,
+    pub(super) reader: AtomicWaker,
+    /// The running turn's scope, from which a cancelled turn's error gets its ledger.
+    pub(crate) scope: OnceLock<Arc<Scope>>,
+}
+
+impl EventSlot {
+    /// Hands `event` to the reader, and goes on when it asks for the next. This wakes no one, so it
+    /// must not be awaited inside a combinator that polls only what was woken.
+    pub(crate) fn emit(&self, event: Event) -> impl Future<Output = ()> + use<> {
+        *lock(&self.event) = Some(event);
+        let mut taken = false;
+        poll_fn(move |_| match std::mem::replace(&mut taken, true) {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        })
+    }
+
+    /// Passes the point of no return, unless a cancellation came first.
+    pub(crate) fn begin_commit(&self) -> Result<()> {
+        let changed = self.phase.compare_exchange(RUNNING, COMMITTING, SeqCst, SeqCst);
+        changed.map(drop).map_err(|_| Error::cancelled())
+    }
+
+    /// Returns false if the turn is already cancelled or committing.
+    pub(super) fn cancel(&self) -> bool {
+        self.phase.compare_exchange(RUNNING, CANCELLED, SeqCst, SeqCst).is_ok()
+    }
+
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.phase.load(SeqCst) == CANCELLED
+    }
+}

@@ -1,0 +1,147 @@
+//! Turns the loop, an ordinary future, into a stream that its reader drives.
+//!
+//! The loop puts an event into a slot and yields; the reader takes it out. So no event passes
+//! through a queue or another task, and a slow reader slows the turn.
+
+use std::{pin::Pin, sync::Arc, sync::Mutex, sync::Weak, task::Context, task::Poll};
+
+use futures::{FutureExt, Stream, StreamExt, future::BoxFuture};
+
+use super::{launch::Launch, run, slot::EventSlot};
+use crate::data::{error::Error, error::Result, message::Role};
+use crate::event::{Event, TurnSummary};
+use crate::util::sync::lock;
+
+type Running = Mutex<Option<BoxFuture<'static, Result<TurnSummary>>>>;
+
+/// The events of one turn. It is a [`Stream`], and has [`next`](Self::next) of its own.
+///
+/// Nothing happens until it is polled, and the turn advances only while it is. It ends after
+/// `TurnEnd` or after one error, and needs a Tokio runtime with timers and I/O.
+///
+/// # Cancellation
+/// Dropping the stream cancels the turn: the request closes, running tools are dropped, and
+/// nothing is committed. A commit that has begun always finishes.
+#[must_use = "a turn does nothing until its stream is polled"]
+pub struct EventStream {
+    pub(crate) unstarted: Option<Box<Launch>>,
+    slot: Arc<EventSlot>,
+    running: Arc<Running>,
+    ended: Option<Box<Result<TurnSummary>>>,
+}
+
+impl EventStream {
+    pub(crate) fn new(launch: Launch) -> Self {
+        let (slot, unstarted) = (launch.slot.clone(), Some(Box::new(launch)));
+        Self { unstarted, slot, running: Arc::default(), ended: None }
+    }
+
+    /// The next event, or `None` once the turn is over. Dropping this future loses no event.
+    #[allow(clippy::should_implement_trait, reason = "it saves importing `StreamExt`")]
+    pub fn next(&mut self) -> impl Future<Output = Option<Result<Event>>> + Unpin + Send {
+        StreamExt::next(self)
+    }
+
+    /// Runs the turn to its end, skipping the events that are left, and sums up all of it.
+    ///
+    /// # Errors
+    /// The turn's error, also if the stream has already yielded it.
+    pub async fn finish(mut self) -> Result<TurnSummary> {
+        loop {
+            if let Some(ended) = self.ended.take() {
+                return ended.map(with_text);
+            }
+            self.next().await;
+        }
+    }
+
+    /// A handle that cancels this turn from any thread.
+    pub fn cancel_handle(&self) -> CancelHandle {
+        CancelHandle { slot: self.slot.clone(), running: Arc::downgrade(&self.running) }
+    }
+
+    fn end(&mut self, result: Result<TurnSummary>) -> Poll<Option<Result<Event>>> {
+        *lock(&self.running) = None;
+        let result = result.map_err(|error| match self.slot.scope.get() {
+            Some(scope) => error.with_ledger(scope.ledger()),
+            None => error,
+        });
+        let last = result.as_ref().err().cloned().map(Err);
+        self.ended = Some(Box::new(result));
+        Poll::Ready(last)
+    }
+}
+
+/// Sets the text of the last reply. One that the server paused is several assistant messages in a row.
+fn with_text(mut summary: TurnSummary) -> TurnSummary {
+    let newest_first = summary.messages.iter().rev().skip_while(|m| m.role != Role::Assistant);
+    let reply: Vec<_> = newest_first.take_while(|m| m.role == Role::Assistant).collect();
+    summary.text = reply.iter().rev().map(|message| message.text()).collect();
+    summary
+}
+
+impl Stream for EventStream {
+    type Item = Result<Event>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let stream = self.get_mut();
+        if stream.ended.is_some() {
+            return Poll::Ready(None);
+        }
+        let polled = {
+            let mut running = lock(&stream.running);
+            if let Some(launch) = stream.unstarted.take() {
+                *running = Some(run(launch).boxed());
+            }
+            match &mut *running {
+                Some(turn) if !stream.slot.is_cancelled() => turn.poll_unpin(cx),
+                _ => Poll::Ready(Err(Error::cancelled())),
+            }
+        };
+        if let Poll::Ready(result) = polled {
+            return stream.end(result);
+        }
+        let event = lock(&stream.slot.event).take();
+        if event.is_none() {
+            stream.slot.reader.register(cx.waker());
+        }
+        // A handle that cancelled during the poll found the turn locked, and left it to us.
+        if stream.slot.is_cancelled() {
+            return stream.end(Err(Error::cancelled()));
+        }
+        event.map_or(Poll::Pending, |event| Poll::Ready(Some(Ok(event))))
+    }
+}
+
+debug_as!(EventStream, |stream, f| f
+    .debug_struct("EventStream")
+    .field("ended", &stream.ended.is_some())
+    .finish_non_exhaustive());
+
+/// Cancels a turn from outside its reader; see [`EventStream::cancel_handle`].
+#[derive(Clone)]
+pub struct CancelHandle {
+    slot: Arc<EventSlot>,
+    running: Weak<Running>,
+}
+
+impl CancelHandle {
+    /// Stops the turn as dropping its stream would, even if no one is polling it. The stream then
+    /// yields `Cancelled`. Once the commit has begun this does nothing, and the turn completes.
+    pub fn cancel(&self) {
+        if !self.slot.cancel() {
+            return;
+        }
+        if let Some(running) = self.running.upgrade()
+            && let Ok(mut turn) = running.try_lock()
+        {
+            *turn = None;
+        }
+        self.slot.reader.wake();
+    }
+}
+
+debug_as!(CancelHandle, |handle, f| f
+    .debug_struct("CancelHandle")
+    .field("cancelled", &handle.slot.is_cancelled())
+    .finish());

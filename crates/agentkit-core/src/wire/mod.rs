@@ -1,0 +1,125 @@
+//! What agentkit's own provider crates share. It is no part of the stable API.
+
+mod calls;
+mod fields;
+mod read;
+mod settings;
+mod write;
+
+use std::borrow::Cow;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+
+pub use self::{
+    calls::{CallIds, IdFormat, call_arguments, call_name, result_text, unique_call_id},
+    fields::{Vendor, instructions, tool_choice},
+    read::{List, MAX_BLOCKS, Members, Text, room_for_block},
+    settings::{Settings, Variables},
+    write::Writer,
+};
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, message::Block, message::Media,
+    message::StopReason,
+};
+pub use crate::schema::strict::{Strict, Subset, is_simple_pattern, tool_schema};
+
+/// The error for something that a protocol, server or model cannot do.
+pub fn unsupported(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+/// The error for a block that its message's role cannot hold.
+pub fn misplaced_block(role: &str) -> Error {
+    unsupported(format!(
+        "a message of the {role} holds a block that this role cannot send; images, documents and \
+         tool results go in user messages, and tool calls in assistant messages"
+    ))
+}
+
+/// The error for a request in which no message is left to send.
+pub fn no_messages() -> Error {
+    Error::invalid_request("the request has no message with content; give a prompt")
+}
+
+/// The stop reason of a reply that nothing cut short. Servers disagree on what they call it.
+pub fn natural_stop(has_calls: bool) -> StopReason {
+    if has_calls { StopReason::TOOL_USE } else { StopReason::END_TURN }
+}
+
+/// A block's native JSON, if it is in `format`.
+pub fn native<'a>(block: &'a Block, format: &str) -> Option<&'a str> {
+    block.native.as_ref().filter(|native| native.format == format).map(|native| &*native.json)
+}
+
+/// Reads native JSON.
+///
+/// # Errors
+/// `InvalidRequest` if it is not what a provider wrote.
+pub fn replay_data<'a, T: serde::Deserialize<'a>>(json: &'a str) -> Result<T> {
+    serde_json::from_str(json).map_err(|fault| {
+        Error::invalid_request(format!(
+            "a block's `native` data is damaged ({fault}); restore it or set it to `None`"
+        ))
+    })
+}
+
+/// Bytes as Base64.
+pub fn base64(data: &[u8]) -> String {
+    STANDARD.encode(data)
+}
+
+/// The URL of an image or document: a data URL for one that is in the message.
+pub fn media_url(media: &Media) -> Cow<'_, str> {
+    match media {
+        Media::Url { url } => url.into(),
+        Media::Data { media_type, data } => {
+            let mut url = format!("data:{media_type};base64,");
+            STANDARD.encode_string(data, &mut url);
+            url.into()
+        }
+    }
+}
+
+/// Rejects an image of a type that no vendor reads.
+///
+/// # Errors
+/// `Unsupported`, naming the types that work.
+pub fn check_image(image: &Media) -> Result<()> {
+    const TYPES: [&str; 4] = ["image/jpeg", "image/png", "image/gif", "image/webp"];
+    match image {
+        Media::Data { media_type, .. } if !TYPES.contains(&media_type.as_str()) => {
+            let types = TYPES.join(", ");
+            Err(unsupported(format!("an image has type {media_type:?}; use one of {types}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Tells the model why a part of a tool's result or of an earlier prompt is missing. The caller
+/// cannot change either, so failing the turn would help nobody.
+pub fn left_out(reason: &Error) -> String {
+    format!("[An attachment was left out: {reason}]")
+}
+
+/// Extends a hash by `bytes`. Stored sessions hold its values, so it must never change. It guards
+/// against accidents, not attackers.
+pub fn stable_hash(state: u64, bytes: &[u8]) -> u64 {
+    fn mix(state: u64, word: u64) -> u64 {
+        let product = u128::from(state ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+        (product >> 64) as u64 ^ product as u64
+    }
+    let (words, rest) = bytes.as_chunks::<8>();
+    let state = words.iter().fold(state, |state, word| mix(state, u64::from_le_bytes(*word)));
+    let tail = rest.iter().fold(0, |word, byte| word << 8 | u64::from(*byte));
+    mix(mix(state, tail), bytes.len() as u64)
+}
+
+/// Whether `model` is `name`, or a dated snapshot such as `name-20251101` or `name-2025-11-01`.
+pub fn is_model(model: &str, name: &str) -> bool {
+    model.strip_prefix(name).is_some_and(|rest| {
+        let dated = rest.starts_with("-20")
+            && rest.bytes().filter(u8::is_ascii_digit).count() == 8
+            && rest.bytes().all(|byte| byte == b'-' || byte.is_ascii_digit());
+        rest.is_empty() || dated
+    })
+}
