@@ -4,7 +4,6 @@ use std::{
     fs::{File, Metadata},
     io::{self, Read, Write},
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
 };
 
 use agentkit_core::{ToolOutput, Value};
@@ -14,14 +13,12 @@ use crate::{
     Result, Workspace,
     encoding::Format,
     input::{Input, Parameter},
+    lock::FileLock,
     workspace::{Place, Stop},
 };
 
 /// The largest file that is held in memory to be changed.
 const MAX_FILE_BYTES: u64 = 64 << 20;
-
-/// Held from loading a file to replacing it, so that agents in one process lose no edit.
-static CHANGING: Mutex<()> = Mutex::new(());
 
 /// What a Write or Edit call would do, for showing before it is approved.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,14 +76,15 @@ pub(crate) struct Plan {
 /// A tool that changes one file.
 pub(crate) struct Planner {
     pub(crate) parameters: &'static [Parameter],
-    pub(crate) plan: fn(&Workspace, &Input) -> Result<Plan>,
+    pub(crate) plan: fn(&Workspace, Place, &Input) -> Result<Plan>,
 }
 
 impl Planner {
     pub(crate) async fn preview(self, workspace: &Workspace, input: Value) -> Result<Change> {
         let input = Input::new(input, self.parameters)?;
         let work = move |workspace: &Workspace, _: &Stop| {
-            let plan = (self.plan)(workspace, &input)?;
+            let place = workspace.resolve(input.filled_text("path")?)?;
+            let plan = (self.plan)(workspace, place, &input)?;
             let string = |text: Vec<u8>| String::from_utf8_lossy(&text).into_owned();
             let before = plan.original.map(|original| string(original.text));
             Ok(Change { path: plan.place.0, before, after: string(plan.text) })
@@ -97,8 +95,9 @@ impl Planner {
     pub(crate) async fn apply(self, workspace: &Workspace, input: Value) -> Result<ToolOutput> {
         let input = Input::new(input, self.parameters)?;
         let work = move |workspace: &Workspace, stop: &Stop| {
-            let _alone = CHANGING.lock().unwrap_or_else(PoisonError::into_inner);
-            let plan = (self.plan)(workspace, &input)?;
+            let place = workspace.resolve(input.filled_text("path")?)?;
+            let _lock = FileLock::wait_for(&workspace.root().join(&place.0));
+            let plan = (self.plan)(workspace, place, &input)?;
             match save(workspace, &plan, stop) {
                 Ok(()) => Ok(plan.report.into()),
                 Err(cause) => Err(format!("{} was not written: {cause}.", plan.place).into()),

@@ -1,5 +1,7 @@
 //! The Edit tool.
 
+use std::collections::BTreeSet;
+
 use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait};
 use memchr::{memchr_iter, memmem};
 use unicode_normalization::UnicodeNormalization;
@@ -9,7 +11,7 @@ use crate::{
     change::{Original, Plan, Planner},
     encoding::{Charset, has_cr_endings},
     input::{self, FILE_PATH, Input, optional, required},
-    text::{count, head},
+    text::{count, head, plain_character},
     workspace::Place,
 };
 
@@ -60,8 +62,7 @@ impl Tool for Edit {
     }
 }
 
-fn plan(workspace: &Workspace, input: &Input) -> Result<Plan> {
-    let place = workspace.resolve(input.filled_text("path")?)?;
+fn plan(workspace: &Workspace, place: Place, input: &Input) -> Result<Plan> {
     let (old, new) = (input.text("old_string")?, input.text("new_string")?);
     let replace_all = input.flag("replace_all")?;
     if old.is_empty() {
@@ -224,7 +225,10 @@ fn not_found(place: &Place, text: &[u8], old: &str, budget: usize) -> ToolError 
         )
         .into();
     }
-    let loosely = |line: &str| line.split_whitespace().collect::<String>().to_lowercase();
+    let loosely = |line: &str| {
+        let visible = line.chars().filter(|c| !c.is_whitespace());
+        visible.map(plain_character).collect::<String>().to_lowercase()
+    };
     let text = String::from_utf8_lossy(text);
     let wanted: Vec<_> = old.lines().map(loosely).collect();
     // The longest lines are the least likely to match by chance.
@@ -237,18 +241,26 @@ fn not_found(place: &Place, text: &[u8], old: &str, budget: usize) -> ToolError 
         return format!("{fault} Read the file, and copy the text exactly.").into();
     };
     let lines: Vec<_> = text.lines().skip(start).take(wanted.len()).collect();
-    let odd_space =
-        lines.iter().flat_map(|line| line.chars()).find(|c| c.is_whitespace() && !c.is_ascii());
-    let fault = match odd_space {
-        Some(space) => {
-            format!("{fault} The file has the special space U+{:04X}.", u32::from(space))
-        }
-        None => fault,
-    };
+    let nearest = lines.join("\n");
+    let fault = fault + &special_characters("The file", &nearest, "");
+    let fault = fault + &special_characters("`old_string`", old, &nearest);
     format!(
         "{fault} Spaces, tabs and case must match. The nearest text, at line {}, is:\n{}",
         start + 1,
-        head(&lines.join("\n"), budget)
+        head(&nearest, budget)
     )
     .into()
+}
+
+/// Names the special spaces and quotes that are in `text` and not in `except`. A model writes the
+/// plain character for each of them unless it is given the code point.
+fn special_characters(owner: &str, text: &str, except: &str) -> String {
+    let special: BTreeSet<_> = text.chars().filter(|&c| plain_character(c) != c).collect();
+    let name = |c: char| {
+        let kind = if c.is_whitespace() { "special space" } else { "curly quote" };
+        format!("the {kind} U+{0:04X} (\\u{0:04X} in JSON)", u32::from(c))
+    };
+    let names: Vec<_> =
+        special.into_iter().filter(|&c| !except.contains(c)).take(6).map(name).collect();
+    if names.is_empty() { String::new() } else { format!(" {owner} has {}.", names.join(", ")) }
 }

@@ -22,6 +22,8 @@ mod change;
 mod edit;
 mod encoding;
 mod input;
+mod lock;
+mod names;
 mod read;
 mod search;
 mod text;

@@ -19,3 +19,13 @@ pub(crate) fn without_ending(line: &[u8]) -> &[u8] {
 pub(crate) fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
+
+/// The ASCII character that models write for a special space or a curly quote. Others stay.
+pub(crate) fn plain_character(character: char) -> char {
+    match character {
+        '\u{2018}'..='\u{201B}' | '\u{02BC}' => '\'',
+        '\u{201C}'..='\u{201F}' => '"',
+        _ if character.is_whitespace() && !character.is_ascii() => ' ',
+        _ => character,
+    }
+}

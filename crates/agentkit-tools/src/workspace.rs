@@ -17,9 +17,8 @@ use std::{
 
 use agentkit_core::{Error, ErrorKind, Tool, ToolError};
 use cap_std::fs::{Dir, OpenOptions};
-use unicode_normalization::UnicodeNormalization;
 
-use crate::{Edit, Glob, Grep, Read, Result, Write, text::head};
+use crate::{Edit, Glob, Grep, Read, Result, Write, names, text::head};
 
 const DEFAULT_MAX_OUTPUT: usize = 40_000;
 const MIN_OUTPUT: usize = 2_000;
@@ -118,8 +117,12 @@ impl Workspace {
             return Err(format!("{start:?} is not a path. Give one such as README.md.").into());
         }
         let mut real = self.root.to_path_buf();
-        if follow(&mut real, given, &mut 0).is_none() {
-            return Err(format!("{name} is a loop of links. Give the path of a real file.").into());
+        let mut links = 0;
+        for component in names::expand_home(given)?.components() {
+            let component = self.name_on_disk(&real, component)?;
+            follow(&mut real, &component, &mut links).ok_or_else(|| {
+                format!("{name} is a loop of links. Give the path of a real file.")
+            })?;
         }
         match real.strip_prefix(&self.root) {
             Ok(inside) if inside.as_os_str().is_empty() => Ok(Place(".".into())),
@@ -129,10 +132,32 @@ impl Workspace {
                     Some(meant) => {
                         format!("Call again with {} if you meant that.", meant.display())
                     }
-                    None => "Give a path relative to the workspace, with no leading / or ..".into(),
+                    None => {
+                        "Give a path relative to the workspace, with no leading /, ~ or ..".into()
+                    }
                 };
                 Err(format!("{name} is outside the workspace, or a link out of it. {cure}").into())
             }
+        }
+    }
+
+    /// `component`, or if `dir` lacks it, the one name there that looks the same to a model.
+    fn name_on_disk(&self, dir: &Path, component: Component<'_>) -> Result<PathBuf> {
+        let Component::Normal(name) = component else { return Ok(component.as_os_str().into()) };
+        let mut path = dir.join(name);
+        names::match_accents(&mut path);
+        match names::lookalikes(&path).as_slice() {
+            [only] => Ok(only.into()),
+            // Names outside the root are never shown.
+            [one, other] if dir.starts_with(&self.root) => Err(format!(
+                "{} could mean {} or {}, which differ only in special spaces or quotes. Call \
+                 again with one of them, with these JSON escapes.",
+                name.display(),
+                names::escaped(one),
+                names::escaped(other)
+            )
+            .into()),
+            _ => Ok(name.into()),
         }
     }
 
@@ -211,7 +236,7 @@ fn follow(real: &mut PathBuf, path: &Path, links: &mut usize) -> Option<()> {
             Component::Prefix(_) | Component::RootDir => real.push(component),
             Component::Normal(name) => {
                 real.push(name);
-                match_accents(real);
+                names::match_accents(real);
                 if let Ok(target) = real.read_link() {
                     *links += 1;
                     (*links <= MAX_LINKS).then_some(())?;
@@ -222,19 +247,6 @@ fn follow(real: &mut PathBuf, path: &Path, links: &mut usize) -> Option<()> {
         }
     }
     Some(())
-}
-
-/// `é` is one character or two, depending on where a file was named; a model cannot see which.
-fn match_accents(path: &mut PathBuf) {
-    let Some(name) = path.file_name().and_then(|name| name.to_str()) else { return };
-    if name.is_ascii() || path.symlink_metadata().is_ok() {
-        return;
-    }
-    let spellings = [name.nfc().collect::<String>(), name.nfd().collect()];
-    let mut candidates = spellings.into_iter().map(|name| path.with_file_name(name));
-    if let Some(existing) = candidates.find(|path| path.symlink_metadata().is_ok()) {
-        *path = existing;
-    }
 }
 
 /// A path relative to the root, which had no link in it when it was resolved.

@@ -9,6 +9,7 @@ use crate::{
     encoding::{Format, has_cr_endings},
     input::{self, FILE_PATH, Input, required},
     text::count,
+    workspace::Place,
 };
 
 const WRITE: Planner =
@@ -47,10 +48,9 @@ impl Tool for Write {
     }
 }
 
-fn plan(workspace: &Workspace, input: &Input) -> Result<Plan> {
+fn plan(workspace: &Workspace, place: Place, input: &Input) -> Result<Plan> {
     let path = input.filled_text("path")?;
     let content = input.text("content")?;
-    let place = workspace.resolve(path)?;
     if path.ends_with('/') {
         return Err(format!("{place}/ names a directory. Add the file's name.").into());
     }

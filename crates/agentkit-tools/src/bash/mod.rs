@@ -3,16 +3,14 @@
 mod command;
 mod output;
 mod process;
+mod progress;
+mod terminal;
 
 use std::{ffi::OsString, os::unix::process::ExitStatusExt, time::Duration};
 
 use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait};
 
-use self::{
-    command::Variables,
-    output::Output,
-    process::{Ending, Process},
-};
+use self::{command::Variables, output::Output, process::Ending};
 use crate::{
     Result, Workspace,
     input::{self, Input, Parameter, optional, required},
@@ -124,9 +122,9 @@ impl Tool for Bash {
         let build = move |workspace: &Workspace, _: &_| {
             command::build(&script, workspace.root(), &variables, sandbox)
         };
-        let process = Process::start(self.workspace.run(build).await?)?;
-        let mut output = Output::new(self.workspace.budget());
-        let ending = process.finish(&mut output, limit, &context).await?;
+        let command = self.workspace.run(build).await?;
+        let output = Output::new(self.workspace.budget());
+        let (output, ending) = process::run(command, output, limit, context).await?;
 
         let mut text = output.into_text();
         if !text.is_empty() && !text.ends_with('\n') {

@@ -1,39 +1,48 @@
 //! A command's output in bounded memory: its start, its end, and what is new since the last look.
 
+use super::{progress::Progress, terminal::Terminal};
 use crate::text::{head, tail};
 
-/// The most that one progress event holds.
-const MAX_PROGRESS_BYTES: usize = 4096;
-
 pub(super) struct Output {
-    budget: usize,
-    start: Vec<u8>,
-    end: Vec<u8>,
-    total: u64,
-    unreported: Vec<u8>,
+    terminal: Terminal,
+    /// Gets the text after the terminal has drawn it, so that redraws take none of its room.
+    excerpt: Excerpt,
+    pub(super) progress: Progress,
 }
 
 impl Output {
     pub(super) fn new(budget: usize) -> Self {
-        Self { budget, start: Vec::new(), end: Vec::new(), total: 0, unreported: Vec::new() }
+        let excerpt = Excerpt { budget, start: Vec::new(), end: Vec::new(), total: 0 };
+        Self { terminal: Terminal::default(), excerpt, progress: Progress::default() }
     }
 
     pub(super) fn push(&mut self, bytes: &[u8]) {
+        self.terminal.push(bytes, |text| self.progress.push(text));
+        self.terminal.scroll(|settled| self.excerpt.push(settled));
+    }
+
+    pub(super) fn into_text(mut self) -> String {
+        self.excerpt.push(&self.terminal.into_text());
+        self.excerpt.into_text()
+    }
+}
+
+/// The start and the end of a text of any length.
+struct Excerpt {
+    budget: usize,
+    start: Vec<u8>,
+    end: Vec<u8>,
+    total: u64,
+}
+
+impl Excerpt {
+    fn push(&mut self, bytes: &[u8]) {
         self.total += bytes.len() as u64;
         self.start.extend(bytes.iter().take(self.budget - self.start.len()));
         keep_last(&mut self.end, bytes, self.budget);
-        keep_last(&mut self.unreported, bytes, MAX_PROGRESS_BYTES);
     }
 
-    /// The newest output since the last call. A character that is still arriving waits.
-    pub(super) fn take_progress(&mut self) -> Option<String> {
-        let unfinished = self.unreported.utf8_chunks().last().map_or(0, |c| c.invalid().len());
-        let whole = self.unreported.drain(..self.unreported.len() - unfinished);
-        let text = String::from_utf8_lossy(whole.as_slice()).into_owned();
-        (!text.is_empty()).then_some(text)
-    }
-
-    pub(super) fn into_text(self) -> String {
+    fn into_text(self) -> String {
         // Replacement characters are longer than the bytes they stand for, so text is what is cut.
         let (start, end) =
             (String::from_utf8_lossy(&self.start), String::from_utf8_lossy(&self.end));

@@ -3,13 +3,15 @@
 use std::{
     io,
     process::{Command, ExitStatus, Stdio},
-    time::Duration,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::{Duration, Instant},
 };
 
-use agentkit_core::ToolContext;
+use agentkit_core::{ToolContext, ToolError};
 use process_wrap::tokio::{ChildWrapper, CommandWrap, ProcessSession};
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
-use tokio::{io::AsyncReadExt, net::unix::pipe, time};
+use tokio::{io::AsyncReadExt, net::unix::pipe, runtime, sync::oneshot, time};
 
 use super::output::Output;
 use crate::Result;
@@ -26,48 +28,83 @@ pub(super) enum Ending {
     TimedOut,
 }
 
-pub(super) struct Process {
+/// Runs `command` until it exits or `limit` passes. Dropping the future kills it.
+///
+/// A thread with a runtime of its own watches the command. So its output is read and its deadline
+/// holds even while nobody polls this future, or the caller's runtime is blocked.
+pub(super) async fn run(
+    command: Command,
+    mut output: Output,
+    limit: Duration,
+    context: ToolContext,
+) -> Result<(Output, Ending)> {
+    let group = Group::default();
+    let _kill_on_drop = group.clone();
+    let (sender, receiver) = oneshot::channel();
+    let watch = move || {
+        let watched = async move {
+            let process = Process::spawn(command, group).map_err(not_started)?;
+            let ending = process.finish(&mut output, limit, &context).await?;
+            Ok((output, ending))
+        };
+        let result = match runtime::Builder::new_current_thread().enable_all().build() {
+            Ok(runtime) => runtime.block_on(watched),
+            Err(cause) => Err(not_started(cause)),
+        };
+        // Sending fails only if the call was dropped.
+        let _ = sender.send(result);
+    };
+    thread::Builder::new().name("agentkit-bash".into()).spawn(watch).map_err(not_started)?;
+    receiver.await?
+}
+
+fn not_started(cause: io::Error) -> ToolError {
+    let cure = match cause.kind() {
+        io::ErrorKind::ArgumentListTooLong => " Write it to a file, and run that.",
+        _ => "",
+    };
+    format!("The command could not start: {cause}.{cure}").into()
+}
+
+struct Process {
     group: Group,
+    started: Instant,
     shell: Box<dyn ChildWrapper>,
     pipe: pipe::Receiver,
 }
 
 impl Process {
-    pub(super) fn start(command: Command) -> Result<Self> {
-        Self::spawn(command).map_err(|cause| {
-            let cure = match cause.kind() {
-                io::ErrorKind::ArgumentListTooLong => " Write it to a file, and run that.",
-                _ => "",
-            };
-            format!("The command could not start: {cause}.{cure}").into()
-        })
-    }
-
-    fn spawn(mut command: Command) -> io::Result<Self> {
+    fn spawn(mut command: Command, group: Group) -> io::Result<Self> {
         // One pipe for both streams keeps their lines in the order in which they were written.
         let (reader, writer) = io::pipe()?;
         let pipe = pipe::Receiver::from_owned_fd(reader.into())?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        // The lock is held until the id is stored, so a call that is dropped meanwhile kills it.
+        let mut state = group.state();
+        if matches!(*state, GroupState::Killed) {
+            return Err(io::Error::other("the call was cancelled"));
+        }
         // A session of its own is a process group, and has no terminal to write to or wait on.
         let shell = CommandWrap::from(tokio::process::Command::from(command))
             .wrap(ProcessSession)
             .spawn()?;
         let id = shell.id().and_then(|id| Pid::from_raw(id.cast_signed()));
-        let group = Group(id.ok_or_else(|| io::Error::other("it has no process id"))?);
-        Ok(Self { group, shell, pipe })
+        *state = GroupState::Running(id.ok_or_else(|| io::Error::other("it has no process id"))?);
+        drop(state);
+        Ok(Self { group, started: Instant::now(), shell, pipe })
     }
 
     /// Collects output until the shell exits or `limit` passes, then kills what is left.
-    pub(super) async fn finish(
+    async fn finish(
         self,
         output: &mut Output,
         limit: Duration,
         context: &ToolContext,
     ) -> io::Result<Ending> {
-        let Self { group, mut shell, mut pipe } = self;
+        let Self { group, started, mut shell, mut pipe } = self;
         let mut buffer = vec![0; CHUNK];
         let ending = {
-            let mut ending = std::pin::pin!(wait(&mut *shell, group, limit));
+            let mut ending = std::pin::pin!(wait(&mut *shell, group, started, limit));
             let mut ticks = time::interval(PROGRESS_INTERVAL);
             ticks.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
             let mut open = true;
@@ -75,7 +112,7 @@ impl Process {
                 tokio::select! {
                     biased;
                     ending = &mut ending => break ending?,
-                    _ = ticks.tick() => if let Some(text) = output.take_progress() {
+                    _ = ticks.tick() => if let Some(text) = output.progress.take_note() {
                         context.progress(text);
                     },
                     read = pipe.read(&mut buffer), if open => {
@@ -98,13 +135,24 @@ impl Process {
     }
 }
 
-async fn wait(shell: &mut dyn ChildWrapper, group: Group, limit: Duration) -> io::Result<Ending> {
+async fn wait(
+    shell: &mut dyn ChildWrapper,
+    group: Group,
+    started: Instant,
+    limit: Duration,
+) -> io::Result<Ending> {
     // The wrapper's own `wait` would wait for the whole group.
-    let Ok(status) = time::timeout(limit, shell.inner_mut().wait()).await else {
+    let shell = shell.inner_mut();
+    let exited = time::timeout(limit, shell.wait()).await;
+    // If this whole process was suspended, the command may have ended after its deadline.
+    let Some(status) = exited.ok().filter(|_| started.elapsed() <= limit) else {
+        drop(group);
+        // Reaping the shell here leaves no zombie behind when the runtime ends.
+        let _ = time::timeout(GRACE, shell.wait()).await;
         return Ok(Ending::TimedOut);
     };
     let emptied = async {
-        while test_kill_process_group(group.0).is_ok() {
+        while group.has_processes() {
             time::sleep(GRACE / 30).await;
         }
     };
@@ -112,11 +160,34 @@ async fn wait(shell: &mut dyn ChildWrapper, group: Group, limit: Duration) -> io
     Ok(Ending::Exited { status: status?, left_children })
 }
 
-struct Group(Pid);
+/// The command's process group. The first clone to be dropped kills it. No other does, since the
+/// system may have reused the id by then.
+#[derive(Clone, Default)]
+struct Group(Arc<Mutex<GroupState>>);
+
+#[derive(Default)]
+enum GroupState {
+    #[default]
+    NotStarted,
+    Running(Pid),
+    Killed,
+}
+
+impl Group {
+    fn state(&self) -> MutexGuard<'_, GroupState> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn has_processes(&self) -> bool {
+        matches!(*self.state(), GroupState::Running(id) if test_kill_process_group(id).is_ok())
+    }
+}
 
 impl Drop for Group {
     fn drop(&mut self) {
-        // It fails only if the group is already gone.
-        let _ = kill_process_group(self.0, Signal::KILL);
+        if let GroupState::Running(id) = std::mem::replace(&mut *self.state(), GroupState::Killed) {
+            // It fails only if the group is already gone.
+            let _ = kill_process_group(id, Signal::KILL);
+        }
     }
 }

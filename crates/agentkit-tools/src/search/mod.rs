@@ -1,5 +1,6 @@
 //! Grep and Glob, and the parallel walk that they share.
 
+mod filter;
 mod glob;
 mod grep;
 mod results;

@@ -6,11 +6,9 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use globset::{GlobBuilder, GlobMatcher};
 use ignore::{DirEntry, WalkBuilder, WalkState};
-use unicode_normalization::UnicodeNormalization;
 
-use super::results::Results;
+use super::{filter::Filter, results::Results};
 use crate::{
     Result, Workspace,
     workspace::{Place, Stop},
@@ -95,7 +93,7 @@ impl<'a> Walk<'a> {
         }
         if kind.is_file() {
             visit(path, path);
-        } else if let Ok(target) = self.workspace.resolve(path)
+        } else if let Ok(target) = self.workspace.resolve(Path::new(".").join(path))
             && self.workspace.dir().is_file(&target.0)
         {
             visit(path, &target.0);
@@ -130,52 +128,4 @@ fn endless_ignore_file(dir: &Path) -> Option<&'static str> {
     let endless =
         |name: &&str| dir.join(name).metadata().is_ok_and(|m| !m.is_file() && !m.is_dir());
     [".gitignore", ".ignore"].into_iter().find(endless)
-}
-
-/// A glob as in ignore files: without a slash it fits a name at any depth, and `!` inverts it.
-struct Filter {
-    glob: GlobMatcher,
-    whole_path: bool,
-    inverted: bool,
-}
-
-impl Filter {
-    fn new(given: &str, root: &Path) -> Result<Self> {
-        let given = given.trim();
-        let pattern = given.strip_prefix('!').unwrap_or(given);
-        let whole_path = pattern.contains('/');
-        let inside = Path::new(pattern).strip_prefix(root).ok().and_then(Path::to_str);
-        let mut pattern: String =
-            inside.unwrap_or(pattern).trim_start_matches("./").nfc().collect();
-        if pattern.starts_with('/') || pattern.starts_with("../") {
-            return Err(format!(
-                "The glob {given} is outside the workspace. Give one such as src/**/*.rs."
-            )
-            .into());
-        }
-        if pattern.ends_with('/') {
-            pattern += "**";
-        }
-        let glob = GlobBuilder::new(&pattern).literal_separator(true).build().map_err(|error| {
-            format!(
-                "The glob is not valid: {}. Give one such as *.rs or src/**/*.rs.",
-                error.kind()
-            )
-        })?;
-        Ok(Self { glob: glob.compile_matcher(), whole_path, inverted: given.starts_with('!') })
-    }
-
-    fn admits(&self, path: &Path, start: &Path) -> bool {
-        let fits = |path: &Path| match path.to_str().filter(|text| !text.is_ascii()) {
-            Some(text) => self.glob.is_match(text.nfc().collect::<String>()),
-            None => self.glob.is_match(path),
-        };
-        // Models write a glob from the root as often as from the directory that they named.
-        let fitting = if self.whole_path {
-            fits(path) || path.strip_prefix(start).is_ok_and(fits)
-        } else {
-            path.file_name().is_some_and(|name| fits(name.as_ref()))
-        };
-        fitting != self.inverted
-    }
 }

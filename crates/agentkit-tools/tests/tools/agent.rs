@@ -33,21 +33,21 @@ async fn the_edits_of_one_reply_all_land_in_order() {
 #[tokio::test]
 async fn output_arrives_as_progress_while_the_command_runs() {
     let f = Fixture::new();
-    // Each part waits until the one before was seen. The first ends inside a character.
-    let command = r"printf 'a\344\270'; until [ -e a ]; do sleep 0.01; done
-                    printf '\255b'; until [ -e 中b ]; do sleep 0.01; done";
+    // Each part waits until the line before was seen. The first ends inside a line and a character.
+    let command = r"printf 'a\n\033[1msk-\344\270'; until [ -e a ]; do sleep 0.01; done
+                    printf '\255b\n'; until [ -e sk-中b ]; do sleep 0.01; done";
     let input = json!({"command": command, "timeout_secs": 30});
     let mut events = turn(&f, ScriptedReply::tool_call("Bash", input));
     let mut seen = Vec::new();
     while let Some(event) = events.next().await {
         match event.unwrap() {
             Event::ToolProgress { text, .. } => {
-                f.put(&text, "");
+                f.put(text.trim_end(), "");
                 seen.push(text);
             }
             Event::ToolResult { tool_result, .. } => seen.push(tool_result.text().into()),
             _ => {}
         }
     }
-    assert_eq!(seen, ["a", "中b", "a中b\n[exit code 0]"]);
+    assert_eq!(seen, ["a\n", "sk-中b\n", "a\nsk-中b\n[exit code 0]"]);
 }

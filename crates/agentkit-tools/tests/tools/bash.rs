@@ -135,3 +135,41 @@ async fn keys_and_dot_env_stay_out_of_the_shell() {
     assert_eq!(call(&bash, echo).await.unwrap(), "[] [sk-made-up] [] [hush]\n[exit code 0]");
     assert!(!format!("{bash:?}").contains("hush"));
 }
+
+#[tokio::test]
+async fn redraws_and_colours_take_no_room_from_a_warning() {
+    let f = Fixture::new();
+    let bar = r#"for n in $(seq 2000); do printf '\rfetching part %s of 2000' $n; done; echo"#;
+    let command = format!(r"{bar}; printf '\033[33mwarning\033[0m: old lock\r\n'; {bar}");
+    let last = "fetching part 2000 of 2000\n";
+    let expected = format!("{last}warning: old lock\r\n{last}[exit code 0]");
+    assert_eq!(f.ok("Bash", run(&command)).await, expected);
+}
+
+/// Polls `call` until its command has started, and then blocks the runtime until it has ended.
+async fn left_unpolled(f: &Fixture, input: Value) -> Result<String, String> {
+    let mut call = std::pin::pin!(f.call("Bash", input));
+    tokio::select! {
+        result = &mut call => return result,
+        () = eventually("it runs", || f.path("pids").exists()) => {}
+    }
+    let ended = (0..2000).any(|_| {
+        std::thread::sleep(Duration::from_millis(10));
+        !survivors(f)
+    });
+    assert!(ended, "the command still runs");
+    call.await
+}
+
+#[tokio::test]
+async fn the_deadline_holds_while_nobody_polls_the_call() {
+    let input = json!({"command": STUBBORN, "timeout_secs": 2});
+    assert_has(&left_unpolled(&Fixture::new(), input).await.unwrap_err(), "Timed out");
+}
+
+#[tokio::test]
+async fn a_command_is_not_held_up_while_nobody_polls_the_call() {
+    let input = run("echo $$ > new; mv new pids; sleep 0.2; seq 300000");
+    let output = left_unpolled(&Fixture::new(), input).await.unwrap();
+    assert!(output.ends_with("300000\n[exit code 0]"));
+}

@@ -12,7 +12,11 @@ pub struct Fixture {
 
 impl Fixture {
     pub fn new() -> Self {
-        let dir = TempDir::new().unwrap();
+        Self::inside(std::env::temp_dir())
+    }
+
+    pub fn inside(parent: impl Into<PathBuf>) -> Self {
+        let dir = TempDir::new_in(parent.into()).unwrap();
         fs::create_dir(dir.path().join("ws")).unwrap();
         Self { workspace: Workspace::open(dir.path().join("ws")).unwrap(), _dir: dir }
     }

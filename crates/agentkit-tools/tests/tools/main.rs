@@ -9,6 +9,7 @@ mod edit;
 mod encodings;
 mod fixture;
 mod inputs;
+mod names;
 mod read;
 mod sandbox;
 mod search;
