@@ -1,18 +1,20 @@
 //! What the examples share: `.env`, text input in any common encoding, and printing a turn.
 
-use std::{
-    cell::Cell,
-    fs::File,
-    io::{self, BufRead, BufReader, Read, Write},
-};
+mod dot_env;
 
-use agentkit::{Environment, Event, EventStream, StopReason, TurnSummary};
-use anyhow::{Context, Result, anyhow};
+use std::io::{self, BufRead, BufReader, Read, Write};
+
+use agentkit::{Event, EventStream, StopReason, TurnSummary};
+use anyhow::{Context, Result, ensure};
+
+pub use self::dot_env::environment;
 
 #[cfg(doctest)]
 include!(concat!(env!("OUT_DIR"), "/pages.rs"));
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
+const NUL_FAULT: &str = "holds a NUL character (U+0000); remove it or, if the file is UTF-16 \
+                         with no byte order mark, save it as UTF-8";
 
 /// Reads UTF-8, or UTF-16 that begins with its mark, and drops the mark.
 pub fn decoded(input: impl Read) -> impl BufRead {
@@ -23,59 +25,24 @@ pub fn decoded(input: impl Read) -> impl BufRead {
 /// A small file's text, [`decoded`] and with `\n` for every line end.
 ///
 /// # Errors
-/// If it cannot be read, is over 1 MiB or is in another encoding.
+/// If it cannot be read, is over 1 MiB, is in another encoding or holds a NUL.
 pub fn read_text(file: impl Read) -> Result<String> {
-    let mut bytes = Vec::new();
-    decoded(file).take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
-    anyhow::ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is larger than 1 MiB");
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = String::from_utf8(read_small_file(file)?).ok();
     let text =
         text.context("it is not UTF-8, or UTF-16 with a byte order mark; save it as UTF-8")?;
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    ensure!(!text.contains('\0'), "it {NUL_FAULT}");
+    Ok(with_lf_endings(&text))
 }
 
-/// The process's variables over those of `./.env`.
-///
-/// The process's own stay as they are, so nothing in the file reaches a tool's child process.
-///
-/// # Errors
-/// If `.env` exists and cannot be read.
-pub fn environment() -> Result<Environment> {
-    let from_file = match File::open(".env") {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        opened => opened.map_err(Into::into).and_then(variables).context("cannot read .env")?,
-    };
-    let unset = from_file.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
-    Ok(unset.fold(Environment::from_process(), |all, (name, value)| all.with(name, value)))
+fn read_small_file(file: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    decoded(file).take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is larger than 1 MiB");
+    Ok(bytes)
 }
 
-fn variables(file: File) -> Result<Vec<(String, String)>> {
-    let text = read_text(file)?;
-    let unread = Cell::new(text.as_bytes());
-    let (mut variables, mut good) = (Vec::new(), 0);
-    for variable in dotenvy::from_read_iter(ByteByByte(&unread)) {
-        // The parser's own message has no line number, and quotes the line, which can hold a key.
-        variables.push(variable.map_err(|_| {
-            let filler = |line: &&str| line.trim().is_empty() || line.trim().starts_with('#');
-            let (before, after) = text.split_at_checked(good).unwrap_or_default();
-            let number = before.lines().count() + after.lines().take_while(filler).count() + 1;
-            anyhow!("line {number} is not NAME=value; put a value with spaces in quotes")
-        })?);
-        good = text.len() - unread.get().len();
-    }
-    Ok(variables)
-}
-
-/// Lets no buffer read ahead, so what is left tells how far a parser has come.
-struct ByteByByte<'a>(&'a Cell<&'a [u8]>);
-
-impl Read for ByteByByte<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut unread = self.0.get();
-        let length = (&mut unread).take(1).read(buffer)?;
-        self.0.set(unread);
-        Ok(length)
-    }
+fn with_lf_endings(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// Prints the reply as it streams, and each tool call and result on a line of its own.

@@ -1,32 +1,13 @@
 use std::{
     env, fs,
     io::Write,
-    path::PathBuf,
     process::{Child, Command, Stdio},
-    sync::LazyLock,
     time::{Duration, Instant},
 };
 
 use agentkit_mock::{Mock, Reply};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-
-/// Cargo tells a test nothing about examples, so this asks it. With the flags of the whole suite
-/// there is nothing left to build.
-pub static CHAT: LazyLock<PathBuf> = LazyLock::new(|| {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args("build --workspace --all-features --example chat --message-format json".split(' '));
-    // Build scripts that watch the variables of this test's package would run again.
-    for (name, _) in env::vars_os() {
-        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|p| name.to_string_lossy().starts_with(p)) {
-            cargo.env_remove(name);
-        }
-    }
-    let built = cargo.output().unwrap();
-    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    let messages = serde_json::Deserializer::from_slice(&built.stdout).into_iter::<Value>();
-    messages.flatten().find_map(|message| Some(message["executable"].as_str()?.into())).unwrap()
-});
 
 /// A server, and a directory in which chat runs.
 pub struct Desk {
@@ -63,7 +44,7 @@ impl Desk {
     }
 
     pub fn start(&self, arguments: &str) -> Child {
-        let mut chat = Command::new(&*CHAT);
+        let mut chat = Command::new(crate::program::example("chat"));
         chat.args(arguments.split_whitespace())
             .current_dir(&self.dir)
             .env_clear()

@@ -14,7 +14,7 @@ use pty_process::{
 };
 use serde_json::json;
 
-use crate::fixture::{CHAT, Desk, assert_ends, assert_has, bash, say, slow_command};
+use crate::fixture::{Desk, assert_ends, assert_has, bash, say, slow_command};
 
 const CTRL_C: &str = "\x03";
 const CTRL_D: &str = "\x04";
@@ -34,7 +34,9 @@ impl Terminal {
     fn open(desk: &Desk, arguments: &str, no_color: &str) -> Self {
         let (pty, pts) = open().unwrap();
         pty.resize(Size::new(24, 100)).unwrap();
-        let chat = Command::new(&*CHAT).args(arguments.split_whitespace()).current_dir(&desk.dir);
+        let chat = Command::new(crate::program::example("chat"))
+            .args(arguments.split_whitespace())
+            .current_dir(&desk.dir);
         let child =
             chat.env_clear().envs(desk.variables()).env("NO_COLOR", no_color).spawn(pts).unwrap();
         let (pty, (sender, output)) = (Arc::new(pty), mpsc::channel());

@@ -3,5 +3,7 @@
 
 mod fixture;
 mod interactive;
+#[path = "../support/program.rs"]
+mod program;
 mod scripted;
 mod sessions;

@@ -84,7 +84,7 @@ fn with_json_every_failure_is_the_last_line() {
     assert!(desk.mock.requests().is_empty());
     desk.run("--json first second third").assert_fails("quota", "");
     assert_eq!(desk.mock.requests().len(), 2);
-    desk.put(".env", "not a variable");
+    desk.put(".env", "AGENTKIT_API_KEY=two words");
     desk.run("--json Hi").assert_fails("config", ".env");
 }
 
@@ -142,10 +142,11 @@ fn neither_dot_env_nor_its_key_reaches_a_command() {
 }
 
 #[test]
+#[ignore = "needs bubblewrap"]
 fn the_sandbox_option_reaches_bash() {
-    let desk = Desk::new([bash(": > ../outside"), say("Done.")]);
+    let desk = Desk::new([bash(": > inside; : > ../outside"), say("Done.")]);
     std::fs::create_dir(desk.dir.path().join("ws")).unwrap();
     desk.run("--root ws --yes --sandbox Go").ok();
     assert_has(&desk.mock.last().body, "No network");
-    assert_eq!(desk.get("outside"), None);
+    assert_eq!((desk.get("outside"), desk.get("ws/inside")), (None, Some(String::new())));
 }

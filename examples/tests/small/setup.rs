@@ -43,6 +43,46 @@ fn dot_env_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn lines_for_other_programs_do_not_matter() {
+    let mock = server();
+    let doubling = format!("A=x\n{}", "A=${A}${A}\n".repeat(60));
+    let around: [(&[u8], &[u8]); 10] = [
+        (b"APP_NAME=Corner Shop", b"not a variable"),
+        (b"OWNER=O'Neil", b"MOTTO=we're_open"),
+        (b"OWNER=O'Neil", b"PETS=dogs'"),
+        (b"GREETING='tis", b"MOTTO=we're_open"),
+        (br#"DIR="C:\Users\me\""#, br#"NAME="x""#),
+        (br"DIR=C:\temp\", b"my-app.2nd=1"),
+        (b"CITY=K\xf6ln # \xff", b"NUL=\0"),
+        (b"# A=\"open", b"OPENAI_ORG=My Org # \""),
+        (b"", b"TEXT=\"one\nAGENTKIT_MODEL=inside\n\" # end"),
+        (doubling.as_bytes(), b""),
+    ];
+    for (before, after) in around {
+        let file = [before, b"\n", dot_env(&mock).replace('"', "").as_bytes(), after].concat();
+        run_with(&mock, "basic", &file, &[]).with_status(0);
+        assert_eq!(mock.last().model(), "file-model", "{}", file.escape_ascii());
+    }
+}
+
+#[test]
+fn a_value_can_refer_to_other_variables() {
+    let mock = server();
+    let file = dot_env(&mock) + "SIZE=7b\nMY_MODEL=m-$SIZE\nAGENTKIT_MODEL=${MY_MODEL} # mine\n";
+    run_with(&mock, "basic", file.as_bytes(), &[]).with_status(0);
+    assert_eq!(mock.last().model(), "m-7b");
+}
+
+#[test]
+fn a_directory_named_dot_env_is_passed_over() {
+    let (mock, folder) = (server(), TempDir::new().unwrap());
+    fs::create_dir(folder.path().join(".env")).unwrap();
+    let mut basic = command("basic");
+    run(basic.current_dir(&folder).env("AGENTKIT_BASE_URL", mock.url()), "").with_status(0);
+    assert_eq!(mock.requests().len(), 1);
+}
+
+#[test]
 fn a_real_variable_beats_dot_env_even_when_empty() {
     let mock = server();
     for example in EXAMPLES {
@@ -65,11 +105,16 @@ fn the_shipped_template_works_once_a_server_is_named() {
 #[test]
 fn a_damaged_dot_env_is_named_and_not_quoted() {
     let mock = server();
-    let damaged: [(&[u8], &str); 6] = [
-        (b"A=1\nAGENTKIT_API_KEY=sk-secret more\n", "line 2 "),
+    let unmarked_utf16: Vec<_> =
+        "A=1\r\nAGENTKIT_MODEL=m\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let damaged: [(&[u8], &str); 9] = [
+        (b"A=1\nAGENTKIT_API_KEY=sk-secret more\n", "line 2 (AGENTKIT_API_KEY)"),
         (b"A=1\r\n\r\nAGENTKIT_API_KEY=\"sk-secret\r\nB=2\r\n", "line 3 "),
-        (b"sk-secret\n", "line 1 "),
-        (b"# KEY=sk-secret more\nKEY=sk-secret more\n", "line 2 "),
+        (b"export AGENTKIT_API_KEYsk-secret\n", "line 1 "),
+        (b"# KEY=sk-secret more\nKEY=sk-secret more\nOPENAI_API_KEY=${KEY}\n", "line 2 (KEY)"),
+        (b"ANTHROPIC_API_KEY: sk-secret==\n", "line 1 (ANTHROPIC_API_KEY)"),
+        (b"AGENTKIT_API_KEY=sk-secret\0\n", "NUL"),
+        (&unmarked_utf16, "UTF-16"),
         (b"AGENTKIT_API_KEY=sk-secret\xff\n", "UTF-8"),
         (&b"AGENTKIT_API_KEY=sk-secret\n".repeat(50_000), "1 MiB"),
     ];
