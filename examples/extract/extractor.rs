@@ -16,7 +16,11 @@ use agentkit::{
 use agentkit_examples::{environment, read_text};
 use anyhow::{Context, Result, ensure};
 
-use crate::{ids::Id, options::Options, results::Record};
+use crate::{
+    ids::Id,
+    options::Options,
+    results::{NOT_SENT, Record},
+};
 
 /// How long one document goes on being retried.
 const PATIENCE: Duration = Duration::from_secs(3600);
@@ -82,14 +86,14 @@ impl Extractor {
         self.stopped.get()
     }
 
-    pub(crate) async fn extract(&self, id: Id, text: &str) -> Record {
+    pub(crate) async fn extract(&self, id: Id, text: &str, failed_before: Option<&str>) -> Record {
         if let Some(cause) = self.stopped() {
-            let message = format!("not sent, because the run had stopped: {cause}");
+            let message = format!("{NOT_SENT}: {cause}");
             return Record::failure(Some(id), Error::new(cause.kind(), message));
         }
         let mut usage = Usage::default();
         let outcome = self.with_retries(text, &mut usage).await;
-        self.judge(outcome.as_ref().err());
+        self.judge(outcome.as_ref().err(), failed_before);
         Record { id: Some(id), outcome, usage }
     }
 
@@ -122,7 +126,7 @@ impl Extractor {
     }
 
     /// Stops the run on a failure that the next document would meet too.
-    fn judge(&self, error: Option<&Error>) {
+    fn judge(&self, error: Option<&Error>, failed_before: Option<&str>) {
         use ErrorKind::*;
         let Some(error) = error else { return self.failures_in_a_row.set(0) };
         let cause = match error.kind() {
@@ -131,6 +135,12 @@ impl Extractor {
             _ if error.status() == Some(404) => error.clone(),
             // These belong to their document. A rerun meets them all first, and must get past.
             InvalidOutput | Refused | ContextOverflow | LimitExceeded => return,
+            // So does a failure that the document had before, unless the server was out of reach.
+            kind if failed_before == Some(kind.as_str())
+                && !matches!(kind, Transport | RateLimited) =>
+            {
+                return;
+            }
             kind => {
                 self.failures_in_a_row.update(|count| count.saturating_add(1));
                 if self.failures_in_a_row.get() < self.max_failures {

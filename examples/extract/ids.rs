@@ -1,4 +1,4 @@
-//! Which ids have been seen, and which an earlier run finished.
+//! Which ids have been seen, and which an earlier run finished or failed on.
 
 use std::{
     collections::BTreeMap,
@@ -16,15 +16,21 @@ const MAX_DEPTH: usize = 16;
 const FINISHED: u64 = 0;
 
 pub(crate) enum Claim {
-    New,
+    /// With the kind of error that it got, if an earlier run sent it in vain.
+    Unfinished {
+        failed_before: Option<Box<str>>,
+    },
     Finished,
-    Repeated { first_line: u64 },
+    Repeated {
+        first_line: u64,
+    },
 }
 
 /// Holds a 128-bit hash of each id, so a long id takes no more room than a short one.
 #[derive(Default)]
 pub(crate) struct Ids {
     lines: BTreeMap<[u64; 2], u64>,
+    failed: BTreeMap<[u64; 2], Box<str>>,
     hashers: [RandomState; 2],
 }
 
@@ -33,16 +39,21 @@ impl Ids {
         self.lines.insert(self.key(id), FINISHED);
     }
 
+    pub(crate) fn mark_failed(&mut self, id: &RawValue, kind: &str) {
+        self.failed.insert(self.key(id), kind.into());
+    }
+
     /// Gives `id` to input line `line`, counted from 1, unless an earlier line has it.
     pub(crate) fn claim(&mut self, id: &RawValue, line: u64) -> Claim {
-        let owner = self.lines.entry(self.key(id)).or_insert(line);
+        let key = self.key(id);
+        let owner = self.lines.entry(key).or_insert(line);
         match *owner {
             FINISHED => {
                 *owner = line;
                 Claim::Finished
             }
             first_line if first_line != line => Claim::Repeated { first_line },
-            _ => Claim::New,
+            _ => Claim::Unfinished { failed_before: self.failed.remove(&key) },
         }
     }
 

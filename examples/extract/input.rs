@@ -28,6 +28,8 @@ pub(crate) enum Entry {
     Document {
         id: Id,
         text: String,
+        /// The kind of error that it got in an earlier run.
+        failed_before: Option<Box<str>>,
     },
     Bad {
         id: Option<Id>,
@@ -104,7 +106,9 @@ fn entry(line: &Line, ids: &mut Ids) -> Entry {
         return invalid("`text` is empty, so there is nothing to extract");
     }
     match ids.claim(id, line.number) {
-        Claim::New => Entry::Document { id: id.to_owned(), text },
+        Claim::Unfinished { failed_before } => {
+            Entry::Document { id: id.to_owned(), text, failed_before }
+        }
         Claim::Finished => Entry::Finished,
         Claim::Repeated { first_line } => {
             invalid(&format!("its id repeats that of line {first_line}; give each its own"))

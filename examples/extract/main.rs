@@ -100,7 +100,9 @@ async fn extract_all(
     let mut records = stream::poll_fn(|context| entries.poll_recv(context))
         .map(async |entry| {
             io::Result::Ok(match entry? {
-                Entry::Document { id, text } => Some(extractor.extract(id, &text).await),
+                Entry::Document { id, text, failed_before } => {
+                    Some(extractor.extract(id, &text, failed_before.as_deref()).await)
+                }
                 Entry::Bad { id, error } => Some(Record::failure(id, error)),
                 Entry::Finished => None,
             })

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File, TryLockError},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io::{self, BufWriter, Write},
     path::Path,
 };
@@ -21,6 +22,8 @@ use crate::{
 /// Above the longest id and the longest reply together.
 const MAX_LINE_BYTES: usize = 256 << 20;
 const LINE_START: &[u8] = br#"{"id":"#;
+/// How the error of a document begins that the server never saw.
+pub(crate) const NOT_SENT: &str = "not sent, because the run had stopped";
 
 pub(crate) struct Record {
     /// `None` for a bad line that tells none.
@@ -70,7 +73,7 @@ impl Results {
         Self::Stdout(io::stdout())
     }
 
-    /// Opens `path` to append to it, and adds the ids that have a value there to `ids`.
+    /// Opens `path` to append to it, and tells `ids` which have a value or an error there.
     ///
     /// Error lines and a torn last line are dropped, since this run writes them anew. What stays is
     /// copied and renamed into place, so a kill at any moment leaves the old file or the new.
@@ -85,16 +88,20 @@ impl Results {
 
         // A link must go on pointing at the results.
         let path = fs::canonicalize(path)?;
-        let new = NamedTempFile::new_in(path.parent().context("it is in no folder")?)?;
+        let new = temporary_copy_of(&path)?;
         new.as_file().set_permissions(old.metadata()?.permissions())?;
         lock(new.as_file())?;
         let mut kept = BufWriter::new(new.as_file());
         for line in lines(&old, MAX_LINE_BYTES) {
             let line = line?;
-            if let Some(id) = finished_id(&line)? {
-                ids.mark_finished(id);
-                kept.write_all(&line.bytes)?;
-                kept.write_all(b"\n")?;
+            match earlier_result(&line)? {
+                Earlier::Finished(id) => {
+                    ids.mark_finished(id);
+                    kept.write_all(&line.bytes)?;
+                    kept.write_all(b"\n")?;
+                }
+                Earlier::Failed { id, kind } => ids.mark_failed(id, &kind),
+                Earlier::Unknown => {}
             }
         }
         kept.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
@@ -127,15 +134,46 @@ fn lock(file: &File) -> Result<()> {
     }
 }
 
-/// The id of a line with a value. A line that no run wrote is an error: it is not ours to drop.
-fn finished_id(line: &Line) -> Result<Option<&RawValue>> {
+/// An empty file beside `path`, whose lock the caller holds. Its name depends only on that of
+/// `path`, so it takes the place of one that a killed run left behind.
+fn temporary_copy_of(path: &Path) -> Result<NamedTempFile> {
+    let folder = path.parent().context("it is in no folder")?;
+    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(path.file_name());
+    let name = format!(".extract-{hash:016x}.tmp");
+    // If it is there and cannot be removed, creating it fails.
+    let _ = fs::remove_file(folder.join(&name));
+    Ok(tempfile::Builder::new().prefix(&name).rand_bytes(0).tempfile_in(folder)?)
+}
+
+/// What a line of an earlier run tells about its document.
+enum Earlier<'a> {
+    Finished(&'a RawValue),
+    Failed {
+        id: &'a RawValue,
+        kind: String,
+    },
+    /// The line is torn, or the document was never sent.
+    Unknown,
+}
+
+/// A line that no run wrote is an error: it is not ours to drop.
+fn earlier_result(line: &Line) -> Result<Earlier<'_>> {
     let begins_like_ours = line.bytes.iter().zip(LINE_START).all(|(a, b)| a == b);
-    match serde_json::from_slice::<BTreeMap<String, &RawValue>>(&line.bytes) {
-        Ok(fields) if fields.contains_key("id") && fields.contains_key("value") => {
-            Ok(fields.get("id").copied())
+    let fields = match serde_json::from_slice::<BTreeMap<String, &RawValue>>(&line.bytes) {
+        Err(_) if !line.ended && begins_like_ours => return Ok(Earlier::Unknown),
+        parsed => parsed.unwrap_or_default(),
+    };
+    match (fields.get("id"), fields.get("value"), fields.get("error")) {
+        (Some(id), Some(_), _) => Ok(Earlier::Finished(id)),
+        (Some(id), None, Some(error)) => {
+            let error: Value = serde_json::from_str(error.get()).unwrap_or_default();
+            Ok(match (error["kind"].as_str(), error["message"].as_str()) {
+                (Some(kind), Some(message)) if !message.starts_with(NOT_SENT) => {
+                    Earlier::Failed { id, kind: kind.to_owned() }
+                }
+                _ => Earlier::Unknown,
+            })
         }
-        Ok(fields) if fields.contains_key("id") && fields.contains_key("error") => Ok(None),
-        Err(_) if !line.ended && begins_like_ours => Ok(None),
         _ => bail!("line {} is not a result; remove that line, or name another file", line.number),
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use agentkit_mock::{End, Protocol, Reply, Stop};
 
 use crate::{
-    job::{Job, all, documents, echo, outcomes, say},
+    job::{Job, all, document, documents, echo, outcomes, say},
     process::{assert_has, eventually, saved_forms},
 };
 
@@ -122,4 +122,40 @@ fn a_file_that_holds_something_else_is_left_as_it_is() {
     assert_has(&job.run("--output .", "").with_status(2).stderr, "not a regular file");
     assert_has(&job.run("--output no/out", "").with_status(2).stderr, "cannot use no/out");
     assert_eq!(job.mock.connections(), 0);
+}
+
+#[test]
+fn documents_that_failed_before_do_not_keep_a_rerun_from_new_ones() {
+    let job = Job::new(|request| match document(request)[5..].parse::<u64>().unwrap() {
+        id if id < 100 && id % 4 == 0 => Reply::raw(400, "Not this one."),
+        _ => echo(request),
+    });
+    let ended = job.run("--output out", documents(0..100)).with_status(1);
+    assert_has(&ended.stderr, "75 extracted, 25 failed");
+    let ended = job.run("--output out", documents(0..150)).with_status(1);
+    assert_has(&ended.stderr, "50 extracted, 25 failed, 75 skipped");
+}
+
+#[test]
+fn a_server_that_rejects_everything_stops_a_rerun_too() {
+    let job = Job::new(|_| Reply::raw(400, "No."));
+    for sent_so_far in [3, 3 + 6] {
+        job.run("--output out --concurrency 1 --max-failures 3", documents(0..50)).with_status(3);
+        assert_eq!(job.sent().len(), sent_so_far);
+    }
+}
+
+#[test]
+fn the_copy_that_a_killed_run_leaves_is_removed_by_the_next() {
+    let job = Job::new(echo);
+    let results: String = (0..200_000).map(|id| format!("{{\"id\":{id},\"value\":1}}\n")).collect();
+    fs::write(job.path("out"), &results).unwrap();
+    let files = || fs::read_dir(job.path("")).unwrap().count();
+    let running = job.start("--output out");
+    eventually("the copy", || files() == 3);
+    drop(running);
+    assert_eq!(files(), 3);
+    job.run("--output out", "").with_status(0);
+    assert_eq!(files(), 2);
+    assert!(job.output() == results);
 }
