@@ -24,7 +24,7 @@ impl From<Error> for Failure {
             ErrorKind::TurnInProgress | ErrorKind::TurnPending | ErrorKind::Conflict => {
                 StatusCode::CONFLICT
             }
-            ErrorKind::Store => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorKind::Store | ErrorKind::Cancelled => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self(status, error)

@@ -39,6 +39,7 @@ fn stalled() -> Reply {
 }
 
 #[tokio::test]
+#[ignore = "needs Chromium"]
 async fn tools_approval_and_history_work() {
     let note = "Dentist on Friday at 9:30. Bring the insurance card.";
     let model = Mock::script([
@@ -86,6 +87,7 @@ async fn tools_approval_and_history_work() {
 }
 
 #[tokio::test]
+#[ignore = "needs Chromium"]
 async fn markup_stays_text_and_fits_a_phone() {
     let markup =
         format!("<img src=x onerror=\"document.title='run'\"><b>&amp;</b>{}", "w".repeat(90));
@@ -124,6 +126,7 @@ async fn markup_stays_text_and_fits_a_phone() {
 }
 
 #[tokio::test]
+#[ignore = "needs Chromium"]
 async fn closing_the_tab_or_pressing_stop_cancels_the_turn() {
     let model = Mock::script([stalled(), stalled()]);
     let (_server, page) = open(&model).await;
@@ -151,6 +154,7 @@ async fn closing_the_tab_or_pressing_stop_cancels_the_turn() {
 }
 
 #[tokio::test]
+#[ignore = "needs Chromium"]
 async fn failures_are_shown_and_lose_no_typing() {
     let model = Mock::script([Reply::error(Fault::Auth), Reply::new().text("Hello.")]);
     let (server, page) = open(&model).await;

@@ -60,6 +60,8 @@ async fn bad_requests_are_explained_and_leave_nothing() {
         (server.post("s/turns", json!({"text": 1})), 422, "invalid_request"),
         (server.turn("s", " \n"), 400, "invalid_request"),
         (server.turn(&"s".repeat(513), "Hello."), 400, "invalid_request"),
+        (server.turn("", "Hello."), 400, "invalid_request"),
+        (server.post("/pending/resume", json!({})), 400, "invalid_request"),
         (server.post("s/approvals/1", json!({"allow": true})), 404, "session_not_found"),
     ] {
         assert_eq!(refusal(request).await, (status, kind.into()));

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, missing_docs, unreachable_pub)]
 
 mod client;
+mod connections;
 mod guards;
 #[path = "../../../crates/agentkit-store/tests/support/postgres.rs"]
 mod postgres_server;

@@ -16,7 +16,8 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 pub struct Replica {
     /// `http://127.0.0.1:PORT`
     pub url: String,
-    _process: Child,
+    #[allow(dead_code, reason = "the browser tests only keep it alive")]
+    pub process: Child,
     /// Its working directory, where the default store and the notes go.
     pub folder: TempDir,
 }
@@ -27,10 +28,11 @@ impl Replica {
         let mut command = Command::new(crate::program::example("server"));
         command.args(["--port", "0"]).args(arguments).current_dir(&folder).env_clear();
         command.env("AGENTKIT_BASE_URL", model.url()).env("AGENTKIT_MODEL", "test-model");
+        command.env("AGENTKIT_API_KEY", "test-key");
         let mut process = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.as_mut().unwrap()).lines();
         let line = timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().unwrap();
-        Self { url: line.strip_prefix("Listening on ").unwrap().into(), _process: process, folder }
+        Self { url: line.strip_prefix("Listening on ").unwrap().into(), process, folder }
     }
 
     pub fn notes(&self) -> String {

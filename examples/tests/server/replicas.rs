@@ -10,17 +10,18 @@ use crate::{
     turns::stalled,
 };
 
-async fn two(model: &Mock) -> Option<(Replica, Replica)> {
-    let url = Schema::new().await?.url;
+async fn two(model: &Mock) -> (Replica, Replica) {
+    let url = Schema::create().await.url;
     let arguments = ["--store", &url];
-    Some(tokio::join!(Replica::start(model, &arguments), Replica::start(model, &arguments)))
+    tokio::join!(Replica::start(model, &arguments), Replica::start(model, &arguments))
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL"]
 async fn an_approval_asked_on_one_is_given_on_the_other() {
     let save = Reply::new().thinking("Save it.").call("save_note", json!({"text": "Buy milk."}));
     let model = Mock::script([save, Reply::new().text("Noted.")]);
-    let Some((one, other)) = two(&model).await else { return };
+    let (one, other) = two(&model).await;
 
     let asked = Events::all(one.turn("s", "Note this.")).await;
     assert_eq!(asked.last().unwrap()["outcome"], "suspended");
@@ -46,9 +47,10 @@ async fn an_approval_asked_on_one_is_given_on_the_other() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL"]
 async fn a_session_busy_on_one_answers_409_on_the_other() {
     let model = Mock::script([stalled(), Reply::new().text("The end.")]);
-    let Some((one, other)) = two(&model).await else { return };
+    let (one, other) = two(&model).await;
     let mut running = Events::open(one.turn("s", "A story."));
     while running.next().await.unwrap()["type"] != "text_delta" {}
     assert_eq!(refusal(other.turn("s", "Another.")).await, (409, "turn_in_progress".into()));

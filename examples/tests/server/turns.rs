@@ -91,3 +91,26 @@ async fn a_denied_call_does_not_run() {
     assert_eq!((text(&events), server.notes()), ("As you wish.".into(), String::new()));
     assert!(model.last().results()[0].contains("the user said no"));
 }
+
+#[tokio::test]
+async fn a_cached_session_follows_what_another_replica_does() {
+    let model = Mock::answer(|_| Reply::new().text("Yes."));
+    let one = Replica::start(&model, &[]).await;
+    let store = format!("sqlite:{}/sessions.db", one.folder.path().display());
+    let other = Replica::start(&model, &["--store", &store]).await;
+    let messages_sent_by = async |server: &Replica| {
+        assert_eq!(text(&Events::all(server.turn("s", "Well?")).await), "Yes.");
+        model.last().messages().len()
+    };
+    let delete = async || answer(other.request(Method::DELETE, "/api/sessions/s")).await.0;
+
+    assert_eq!(messages_sent_by(&one).await, 1);
+    assert_eq!(messages_sent_by(&other).await, 3);
+    assert_eq!(messages_sent_by(&one).await, 5);
+    assert_eq!(delete().await, 204);
+    assert_eq!(messages_sent_by(&one).await, 1);
+    assert_eq!(messages_sent_by(&one).await, 3);
+    assert_eq!(delete().await, 204);
+    assert_eq!(messages_sent_by(&other).await, 1);
+    assert_eq!(messages_sent_by(&one).await, 3);
+}
