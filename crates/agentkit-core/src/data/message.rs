@@ -418,8 +418,10 @@ impl StopReason {
     pub const END_TURN: Self = Self(Cow::Borrowed("end_turn"));
     /// The model waits for the results of its calls.
     pub const TOOL_USE: Self = Self(Cow::Borrowed("tool_use"));
-    /// The output limit or the end of the context window cut the reply.
+    /// The output limit cut the reply.
     pub const MAX_TOKENS: Self = Self(Cow::Borrowed("max_tokens"));
+    /// The end of the context window cut the reply.
+    pub const CONTEXT_WINDOW_EXCEEDED: Self = Self(Cow::Borrowed("model_context_window_exceeded"));
     /// The model wrote a stop sequence.
     pub const STOP_SEQUENCE: Self = Self(Cow::Borrowed("stop_sequence"));
     /// The model or a content filter refused.

@@ -18,6 +18,13 @@ pub trait Tool: Send + Sync + 'static {
     /// How the tool is shown to the model. An agent asks once, when it is built.
     fn definition(&self) -> ToolDefinition;
 
+    /// Rewrites input that is nearly right and has only one meaning, such as a parameter under
+    /// another name. The loop calls this first, so approvers judge the input that will run.
+    /// A tool that wraps another should forward it.
+    fn correct_input(&self, input: &mut Value) {
+        let _ = input;
+    }
+
     /// Runs one call. `input` is a JSON object, which the tool must check itself.
     ///
     /// When the turn is cancelled or the call times out, the future is dropped. It runs on the
@@ -29,16 +36,28 @@ pub trait Tool: Send + Sync + 'static {
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError>;
 }
 
-#[async_trait]
-impl<T: Tool + ?Sized> Tool for Arc<T> {
-    fn definition(&self) -> ToolDefinition {
-        (**self).definition()
-    }
+macro_rules! forward_tool {
+    ($($header:tt)*) => {
+        #[async_trait]
+        $($header)* {
+            fn definition(&self) -> ToolDefinition {
+                (**self).definition()
+            }
 
-    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError> {
-        (**self).call(input, context).await
-    }
+            fn correct_input(&self, input: &mut Value) {
+                (**self).correct_input(input);
+            }
+
+            async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError> {
+                (**self).call(input, context).await
+            }
+        }
+    };
 }
+
+forward_tool!(impl<T: Tool + ?Sized> Tool for Arc<T>);
+// A blanket `Box<T>` could collide with an implementation that a user has written.
+forward_tool!(impl Tool for Box<dyn Tool>);
 
 /// What a tool returns. Make one with `into()` from text, JSON, a block or blocks.
 #[derive(Clone, Debug, PartialEq)]

@@ -114,6 +114,7 @@ impl Turn {
         if !input.is_object() {
             return Err("The arguments must be a JSON object. Call again with one.".into());
         }
+        tool.correct_input(&mut input);
         if definition.strict {
             drop_added_nulls(&mut input, &definition.input_schema);
         }

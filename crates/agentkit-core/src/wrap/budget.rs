@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, sync::Arc, sync::Mutex, time::Duration};
 
 use tokio::sync::Notify;
 
-use super::{gate::Attempt, gate::Gate, gate::Gated};
-use crate::data::{error::Error, error::ErrorKind, error::Result, usage::Usage};
+use super::{gate::Gate, gate::Gated};
+use crate::data::{billing::Attempt, error::Error, error::ErrorKind, error::Result, usage::Usage};
 use crate::provider::{Provider, ProviderInfo, Request};
 use crate::util::sync::lock;
 
@@ -258,7 +258,7 @@ impl Gate for Budget {
     }
 
     fn settle(&self, mut pass: Reservation, attempt: &Attempt<'_>) {
-        if attempt.was_turned_away() {
+        if !attempt.may_be_billed() {
             (pass.input, pass.output) = (0, 0);
             return;
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 
-use crate::data::{error::Error, error::ErrorKind, error::Result, usage::Usage};
+use crate::data::{billing::Attempt, error::Error, error::Result, usage::Usage};
 use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Request};
 
 pub(super) trait Gate: Clone + Send + Sync + 'static {
@@ -19,26 +19,6 @@ pub(super) trait Gate: Clone + Send + Sync + 'static {
 
     /// A pass that is dropped instead belongs to an attempt that was cancelled.
     fn settle(&self, pass: Self::Pass, attempt: &Attempt<'_>);
-}
-
-/// An attempt that has ended.
-pub(super) struct Attempt<'a> {
-    pub(super) usage: Usage,
-    pub(super) error: Option<&'a Error>,
-    has_content: bool,
-}
-
-impl Attempt<'_> {
-    /// Whether it failed before a model saw it: in our checks, in connecting, or with an HTTP error.
-    pub(super) fn was_turned_away(&self) -> bool {
-        use ErrorKind::{Cancelled, LimitExceeded, Protocol, Timeout, Transport};
-        let in_doubt = [Timeout, Transport, Protocol, LimitExceeded, Cancelled];
-        let refused = |error: &Error| match error.status() {
-            Some(status) => status >= 300,
-            None => error.is_unsent() || !in_doubt.contains(&error.kind()),
-        };
-        !self.has_content && self.usage.is_zero() && self.error.is_some_and(refused)
-    }
 }
 
 #[derive(Clone)]

@@ -7,8 +7,8 @@ use tokio::{
     sync::Notify, sync::OwnedSemaphorePermit, sync::Semaphore, task::JoinSet, time::Instant,
 };
 
-use super::{gate::Attempt, gate::Gate, gate::Gated};
-use crate::data::{error::Error, error::ErrorKind, error::Result};
+use super::{gate::Gate, gate::Gated};
+use crate::data::{billing::Attempt, error::Error, error::ErrorKind, error::Result};
 use crate::provider::{Provider, ProviderInfo, Request};
 use crate::util::sync::lock;
 
@@ -190,7 +190,7 @@ impl Gate for Limiter {
         usage.normalize();
         let used = match attempt.error {
             None => usage.total_tokens,
-            Some(_) => attempt.was_turned_away().then_some(0),
+            Some(_) => (!attempt.may_be_billed()).then_some(0),
         };
         let position = ticket.id.and_then(|id| id.checked_sub(window.expired));
         if let Some(((_, counted), used)) =

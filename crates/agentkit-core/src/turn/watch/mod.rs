@@ -9,8 +9,8 @@ use tracing::Span;
 
 use super::config::AgentConfig;
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, message::ToolResult, message::ToolUse,
-    usage::ModelCall, usage::Usage,
+    billing::Attempt, error::Error, error::ErrorKind, error::Result, message::ToolResult,
+    message::ToolUse, usage::ModelCall, usage::Usage,
 };
 use crate::event::TurnSummary;
 use crate::provider::{ProviderInfo, Reply, Request, Retry};
@@ -184,11 +184,11 @@ impl CallWatch {
     /// An attempt that the server turned away cost nothing, and gets no row.
     fn charge_failed(&mut self, error: &Error) {
         self.usage.merge(error.usage().unwrap_or_default());
-        let may_be_billed =
-            matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Timeout) && !error.is_unsent();
-        if self.has_content || may_be_billed || self.usage != Usage::default() {
+        let Self { usage, has_content, .. } = *self;
+        if (Attempt { usage, error: Some(error), has_content }).may_be_billed() {
             self.charge(true);
         }
+        self.usage = Usage::default();
     }
 
     fn charge(&mut self, partial: bool) {
