@@ -34,8 +34,12 @@
 //!   On the Claude models that bind thinking to its prefix, such as `claude-sonnet-5-6`, so does
 //!   this server. A signature holds all that is needed to verify it, so it outlives the server.
 //! - [`Options`] adds a context limit or the dialect of a compatible server.
+//! - `Tls` serves the same server over TLS, with HTTP/1.1 or HTTP/2, and `Proxy` tunnels to either
+//!   by CONNECT or SOCKS5. They need the feature `network`, which is on by default.
 
 mod conversation;
+#[cfg(feature = "network")]
+mod network;
 mod render;
 mod reply;
 mod request;
@@ -45,6 +49,8 @@ mod server;
 mod wire;
 
 pub use conversation::Item;
+#[cfg(feature = "network")]
+pub use network::{Proxy, Tls, Versions};
 pub use reply::{End, Fault, Reply, Stop, Usage};
 pub use request::{Protocol, Request};
 pub use rules::{Dialect, Violation, check};

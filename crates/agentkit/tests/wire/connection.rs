@@ -1,15 +1,10 @@
 //! URLs, headers, proxies, TLS and the reuse of connections.
 
-use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use agentkit::ErrorKind;
-use agentkit_mock::{End, Mock, Protocol};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
-use tokio::net::{TcpListener, TcpStream};
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::{ServerConfig, crypto::aws_lc_rs};
+use agentkit_mock::{End, Mock, Protocol, Tls, Versions};
+use tokio::net::TcpListener;
 
 use crate::rig::{Rig, echoes, finish, says};
 
@@ -54,36 +49,12 @@ async fn requests_go_through_the_proxy(protocol: Protocol) {
     assert_eq!(rig.mock.connections(), 0);
 }
 
-/// Serves TLS in front of `server`, as `name`. Returns the URL and the root certificate.
-async fn tls_front(server: SocketAddr, name: &str) -> (String, String) {
-    let mut root = CertificateParams::default();
-    root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    let root = CertifiedIssuer::self_signed(root, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let leaf = CertificateParams::new([name.to_owned()]).unwrap().signed_by(&key, &root).unwrap();
-    let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into());
-    let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-    let config = config.with_single_cert(vec![leaf.der().clone()], key.into()).unwrap();
-
-    let acceptor = TlsAcceptor::from(Arc::new(config));
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("https://{}", listener.local_addr().unwrap());
-    tokio::spawn(async move {
-        while let Ok((socket, _)) = listener.accept().await {
-            let Ok(mut client) = acceptor.accept(socket).await else { continue };
-            let mut server = TcpStream::connect(server).await.unwrap();
-            tokio::spawn(
-                async move { tokio::io::copy_bidirectional(&mut client, &mut server).await },
-            );
-        }
-    });
-    (url, root.pem())
-}
-
 async fn tls_needs_a_trusted_root(protocol: Protocol) {
     let mut rig = Rig::new(protocol, [says("In private")]);
-    let (url, root) = tls_front(rig.mock.address(), "127.0.0.1").await;
-    let (misnamed_url, misnamed_root) = tls_front(rig.mock.address(), "other.test").await;
+    let tls = Tls::new(&rig.mock, Versions::Http1);
+    let misnamed = Tls::named(&rig.mock, Versions::Http1, "other.test");
+    let (url, root) = (tls.url(), tls.root_certificate());
+    let (misnamed_url, misnamed_root) = (misnamed.url(), misnamed.root_certificate());
 
     rig.backend.url = url.clone();
     let error = rig.fails().await;
