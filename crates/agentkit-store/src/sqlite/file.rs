@@ -46,6 +46,8 @@ pub(super) fn open(path: &Path, timeout: Duration) -> Outcome<[Connection; 2]> {
     writer.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     use_wal(&writer, timeout)?;
     writer.pragma_update(None, "journal_size_limit", WAL_LIMIT)?;
+    // Without this, deleted rows stay readable in the file's free space.
+    writer.pragma_update(None, "secure_delete", true)?;
     Ok([writer, connect(&path, timeout)?])
 }
 

@@ -1,7 +1,8 @@
-//! The SQLite store: its settings, and how its work leaves the async threads.
+//! The SQLite store: its settings, and which connection each call uses.
 
 mod file;
 mod queries;
+mod queue;
 
 use std::{
     fmt,
@@ -12,11 +13,12 @@ use std::{
 
 use agentkit_core::{
     Result, SessionStore, async_trait,
-    store::{Fork, ListedSession, Revision, SessionKey, Snapshot, Write},
+    store::{Edit, Fork, ListedSession, Revision, SessionKey, Snapshot, Write},
 };
 use rusqlite::Connection;
-use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
+use tokio::task::spawn_blocking;
 
+use self::queue::{Access, Queue};
 use crate::{
     config,
     fault::{self, Fault, Outcome},
@@ -24,15 +26,15 @@ use crate::{
 
 /// Keeps sessions in one SQLite file, which any number of processes on one machine may share.
 ///
-/// A write is on disk when it returns. Work runs on Tokio's blocking threads, where a write that
-/// has begun ends even if its future is dropped. Clones share their two connections.
+/// A write is on disk when it returns. Work runs on Tokio's blocking threads and needs no polls
+/// after the first. A write that has begun ends even if its future is dropped. Clones share their
+/// two connections.
 #[derive(Clone)]
 pub struct SqliteStore {
-    writer: Arc<Mutex<Connection>>,
+    writer: Arc<Queue>,
     /// Apart from the writer, so that loading a long session delays no commit or lease renewal.
-    reader: Arc<Mutex<Connection>>,
+    reader: Arc<Queue>,
     place: Arc<str>,
-    timeout: Duration,
 }
 
 /// The settings of a [`SqliteStore`].
@@ -59,18 +61,12 @@ impl SqliteStore {
 
     async fn run<T: Send + 'static>(
         &self,
-        connection: &Arc<Mutex<Connection>>,
+        access: Access,
         action: String,
-        work: impl FnOnce(&mut Connection) -> Outcome<T> + Send + 'static,
+        work: impl Fn(&Connection) -> Outcome<T> + Send + 'static,
     ) -> Result<T> {
-        let outcome = async {
-            let mut connection =
-                timeout(self.timeout, Arc::clone(connection).lock_owned())
-                    .await
-                    .map_err(|_| format!("the database was still busy after {:?}", self.timeout))?;
-            spawn_blocking(move || work(&mut connection)).await?
-        };
-        outcome.await.map_err(|fault| fault::explain(fault, action, &self.place))
+        let queue = if access == Access::Read { &self.reader } else { &self.writer };
+        queue.run(access, work).await.map_err(|fault| fault::explain(fault, action, &self.place))
     }
 }
 
@@ -102,8 +98,8 @@ impl SqliteStoreBuilder {
             .map_err(Fault::from)
             .flatten()
             .map_err(|fault| fault::explain(fault, "open the store", &place))?
-            .map(|connection| Arc::new(Mutex::new(connection)));
-        Ok(SqliteStore { writer, reader, place, timeout })
+            .map(|connection| Queue::new(connection, timeout));
+        Ok(SqliteStore { writer, reader, place })
     }
 }
 
@@ -121,24 +117,26 @@ pub(crate) fn path_of(rest: &str) -> Result<&str> {
 impl SessionStore for SqliteStore {
     async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
         let key = key.clone();
-        self.run(&self.writer, format!("write {key}"), move |db| queries::write(db, &key, &write))
-            .await
+        // Replacing the log is how a session is redacted.
+        let access =
+            if matches!(write.log, Edit::Replace(_)) { Access::Erase } else { Access::Write };
+        self.run(access, format!("write {key}"), move |db| queries::write(db, &key, &write)).await
     }
 
     async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
         let key = key.clone();
-        self.run(&self.reader, format!("read {key}"), move |db| queries::read(db, &key, since))
+        self.run(Access::Read, format!("read {key}"), move |db| queries::read(db, &key, since))
             .await
     }
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
         let key = key.clone();
-        self.run(&self.writer, format!("delete {key}"), move |db| queries::delete(db, &key)).await
+        self.run(Access::Erase, format!("delete {key}"), move |db| queries::delete(db, &key)).await
     }
 
     async fn fork(&self, fork: Fork) -> Result<Revision> {
         let action = format!("fork {}", fork.from);
-        self.run(&self.writer, action, move |db| queries::fork(db, &fork)).await
+        self.run(Access::Write, action, move |db| queries::fork(db, &fork)).await
     }
 
     async fn list(
@@ -149,7 +147,10 @@ impl SessionStore for SqliteStore {
     ) -> Result<Vec<ListedSession>> {
         let (agent_id, after) = (agent_id.to_owned(), after.cloned());
         let action = format!("list the sessions of agent {agent_id:?}");
-        self.run(&self.reader, action, move |db| queries::list(db, &agent_id, after, limit)).await
+        self.run(Access::Read, action, move |db| {
+            queries::list(db, &agent_id, after.as_ref(), limit)
+        })
+        .await
     }
 }
 

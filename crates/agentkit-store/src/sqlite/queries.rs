@@ -1,37 +1,35 @@
-//! The store's calls in SQLite's SQL. Each is one transaction, and blocks.
+//! The store's calls in SQLite's SQL. Each runs in a transaction that it may share, so a write
+//! checks its expectations before it changes a row.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use agentkit_core::store::{Fork, ListedSession, Revision, SessionKey, Snapshot, Write};
-use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
+use rusqlite::{Connection, OptionalExtension, params};
 
 use crate::{
     fault::Outcome,
     rows::{self, Change, Head, Lane, Row},
 };
 
-pub(super) fn write(db: &mut Connection, key: &SessionKey, write: &Write) -> Outcome<Revision> {
-    let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    let head = head(&db, key)?;
+pub(super) fn write(db: &Connection, key: &SessionKey, write: &Write) -> Outcome<Revision> {
+    let head = head(db, key)?;
     let revision = write.next_revision(key, head.map(|head| head.revision))?;
     let change = Change::new(write, head);
-    let id = save_head(&db, key, revision, change.journal_len, change.log_changed)?;
+    let id = save_head(db, key, revision, change.journal_len, change.log_changed)?;
     for lane in change.cleared_lanes {
         db.prepare_cached("DELETE FROM agentkit_entries WHERE session = ? AND lane = ?")?
             .execute(params![id, lane])?;
     }
-    insert(&db, id, change.added)?;
-    db.commit()?;
+    insert(db, id, change.added)?;
     Ok(revision)
 }
 
 pub(super) fn read(
-    db: &mut Connection,
+    db: &Connection,
     key: &SessionKey,
     since: Option<Revision>,
 ) -> Outcome<Snapshot> {
-    let db = db.transaction()?;
-    let head = head(&db, key)?.ok_or_else(|| key.not_found())?;
+    let head = head(db, key)?.ok_or_else(|| key.not_found())?;
     let mut statement = db.prepare_cached(
         "SELECT lane, position, kind, version, required, checksum, data FROM agentkit_entries
          WHERE session = ? AND (lane, position) >= (0, ?)",
@@ -57,12 +55,11 @@ pub(super) fn delete(db: &Connection, key: &SessionKey) -> Outcome<()> {
     Ok(())
 }
 
-pub(super) fn fork(db: &mut Connection, fork: &Fork) -> Outcome<Revision> {
-    let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    let parent = head(&db, &fork.from)?.ok_or_else(|| fork.from.not_found())?;
+pub(super) fn fork(db: &Connection, fork: &Fork) -> Outcome<Revision> {
+    let parent = head(db, &fork.from)?.ok_or_else(|| fork.from.not_found())?;
     let revision = fork.check(parent.revision)?;
-    rows::check_absent(&fork.to, head(&db, &fork.to)?)?;
-    let id = save_head(&db, &fork.to, revision, 0, true)?;
+    rows::check_absent(&fork.to, head(db, &fork.to)?)?;
+    let id = save_head(db, &fork.to, revision, 0, true)?;
     let entries = fork.entries.cast_signed();
     let copied = db.execute(
         "INSERT INTO agentkit_entries
@@ -71,19 +68,17 @@ pub(super) fn fork(db: &mut Connection, fork: &Fork) -> Outcome<Revision> {
         [id, parent.id, entries],
     )?;
     rows::check_copied(copied as u64, fork.entries)?;
-    insert(&db, id, rows::rows(Lane::Log, entries, &fork.extra))?;
-    db.commit()?;
+    insert(db, id, rows::rows(Lane::Log, entries, &fork.extra))?;
     Ok(revision)
 }
 
 pub(super) fn list(
     db: &Connection,
     agent_id: &str,
-    after: Option<ListedSession>,
+    after: Option<&ListedSession>,
     limit: usize,
 ) -> Outcome<Vec<ListedSession>> {
-    let (time, id) =
-        after.map_or((i64::MAX, String::new()), |row| (micros(row.updated_at), row.session_id));
+    let (time, id) = after.map_or((i64::MAX, ""), |row| (micros(row.updated_at), &row.session_id));
     let limit = i64::try_from(limit).unwrap_or(i64::MAX);
     let mut statement = db.prepare_cached(
         "SELECT session_id, updated_at FROM agentkit_sessions

@@ -1,7 +1,11 @@
 use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
 
-use agentkit_core::{ErrorKind, SessionStore};
+use agentkit_core::{
+    ErrorKind, SessionStore,
+    store::{Edit, Expect, Write},
+};
 use agentkit_store::SqliteStore;
+use futures::{FutureExt, future::join_all};
 use rusqlite::{Connection, config::DbConfig};
 
 use crate::database::{Database, append, fails, key, notes, try_open};
@@ -89,4 +93,93 @@ async fn a_locked_file_blocks_no_thread_or_reader_and_no_writer_for_ever() {
     });
     written.unwrap();
     assert_eq!(hasty.read(&key, None).await.unwrap().log, notes(&["first", "second"]));
+}
+
+fn is_on_disk(database: &Database, text: &str) -> bool {
+    // Reading the file in this process would drop the locks of the store's connections.
+    let mut grep = std::process::Command::new("grep");
+    let status = grep.args(["-rqaF", text]).arg(database.folder.path()).status().unwrap();
+    assert!(matches!(status.code(), Some(0 | 1)), "{status}");
+    status.success()
+}
+
+#[tokio::test]
+async fn deleted_and_redacted_text_leaves_the_files_at_once() {
+    let database = Database::sqlite();
+    let store = database.open().await;
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..50 {
+        let writes = ["deleted", "redacted", "kept"].map(|id| {
+            let most = if random.u8(..10) == 0 { 2000 } else { 30 };
+            (key(id), append(&[&format!("{id}-text ").repeat(random.usize(1..most))]))
+        });
+        let writes = writes.iter().map(|(key, write)| store.write(key, write.clone()));
+        assert!(join_all(writes).await.iter().all(Result::is_ok));
+    }
+    assert!(is_on_disk(&database, "deleted-text"));
+    store.delete(&key("deleted")).await.unwrap();
+    assert!(!is_on_disk(&database, "deleted-text") && is_on_disk(&database, "redacted-text"));
+    let redaction = Write::new(Expect::Any).log(Edit::Replace(notes(&["gone"])));
+    store.write(&key("redacted"), redaction).await.unwrap();
+    assert!(!is_on_disk(&database, "redacted-text") && is_on_disk(&database, "kept-text"));
+}
+
+#[tokio::test]
+async fn text_that_a_reader_kept_on_disk_leaves_with_the_next_write() {
+    let database = Database::sqlite();
+    let store = database.open().await;
+    store.write(&key("s"), append(&["secret"])).await.unwrap();
+    let reader = Connection::open(database.file()).unwrap();
+    reader.execute_batch("BEGIN; SELECT count(*) FROM agentkit_entries").unwrap();
+    store.delete(&key("s")).await.unwrap();
+    assert!(is_on_disk(&database, "secret"));
+    reader.execute_batch("COMMIT").unwrap();
+    store.write(&key("other"), append(&["x"])).await.unwrap();
+    assert!(!is_on_disk(&database, "secret"));
+}
+
+/// Queues the writes while another connection holds the lock, so that they wait together.
+async fn write_together(
+    database: &Database,
+    store: &dyn SessionStore,
+    writes: Vec<(String, Write)>,
+) -> Vec<Option<ErrorKind>> {
+    let other = Connection::open(database.file()).unwrap();
+    other.execute_batch("BEGIN IMMEDIATE").unwrap();
+    let write = async |(id, write): (String, Write)| store.write(&key(&id), write).await;
+    let mut calls: Vec<_> = writes.into_iter().map(|it| Box::pin(write(it))).collect();
+    calls.iter_mut().for_each(|call| assert!(call.now_or_never().is_none()));
+    other.execute_batch("ROLLBACK").unwrap();
+    join_all(calls).await.iter().map(|outcome| outcome.as_ref().err().map(|e| e.kind())).collect()
+}
+
+#[tokio::test]
+async fn writes_that_wait_together_share_a_commit_and_conflict_alone() {
+    let database = Database::sqlite();
+    let store = database.open().await;
+    let create =
+        |n| (format!("s{}", n / 2), Write::new(Expect::Absent).log(Edit::Append(notes(&["x"]))));
+    let outcomes = write_together(&database, &store, (0..200).map(create).collect()).await;
+    assert_eq!(outcomes, [None, Some(ErrorKind::Conflict)].repeat(100));
+    assert_eq!(database.number("SELECT count(*) FROM agentkit_entries").await, 100);
+    // Each commit adds at least one page of 4 KiB to the write-ahead log.
+    let wal = fs::metadata(database.folder.path().join("sessions.db-wal")).unwrap();
+    assert!(wal.len() < 50 * 4096, "{}", wal.len());
+}
+
+#[tokio::test]
+async fn a_write_that_breaks_its_transaction_fails_no_neighbour() {
+    for undo in ["ABORT", "ROLLBACK"] {
+        let database = Database::sqlite();
+        let store = database.open().await;
+        let trigger = format!(
+            "CREATE TRIGGER refuse BEFORE INSERT ON agentkit_entries
+             WHEN new.data = CAST('bad' AS BLOB) BEGIN SELECT RAISE({undo}, 'refused'); END"
+        );
+        database.execute(&trigger).await;
+        let writes = ["a", "b", "bad", "c"].map(|text| ("s".to_owned(), append(&[text])));
+        let outcomes = write_together(&database, &store, writes.into()).await;
+        assert_eq!(outcomes, [None, None, Some(ErrorKind::Store), None]);
+        assert_eq!(store.read(&key("s"), None).await.unwrap().log, notes(&["a", "b", "c"]));
+    }
 }
