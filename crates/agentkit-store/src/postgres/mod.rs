@@ -1,7 +1,9 @@
 //! The PostgreSQL store: its settings, and the time limit around each call.
 
+mod parameters;
 mod pool;
 mod queries;
+mod thread;
 mod tls;
 mod url;
 
@@ -15,6 +17,7 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use self::{
     pool::{Lock, Pool},
+    thread::StoreThread,
     url::Target,
 };
 use crate::{
@@ -28,11 +31,13 @@ const MOST_CONNECTIONS: usize = 10_000;
 /// Keeps sessions in PostgreSQL, which any number of replicas may share.
 ///
 /// A write is durable when it returns. Connections are pooled, and made anew when the server has
-/// closed them. Dropping a call's future closes its connection, so that the write happens whole
-/// or not at all. Clones share the pool.
+/// closed them. Calls run on a thread of the store's own, so they need no polls after the first,
+/// and any runtime may make them. Dropping a call's future closes its connection, so that the
+/// write happens whole or not at all. Clones share the pool and the thread.
 #[derive(Clone)]
 pub struct PostgresStore {
     pool: Arc<Pool>,
+    thread: Arc<StoreThread>,
     /// The server and database, with no password.
     place: Arc<str>,
     timeout: Duration,
@@ -59,8 +64,9 @@ impl PostgresStore {
 
     /// Settings for the database at `url`.
     ///
-    /// `sslmode` is `disable`, `prefer` (the default), `require`, `verify-ca` or `verify-full`, as
-    /// in libpq. `sslrootcert` is a PEM file or `system`; `sslcert` and `sslkey` are PEM files.
+    /// `sslmode` is `disable`, `allow`, `prefer` (the default), `require`, `verify-ca` or
+    /// `verify-full`, as in libpq. `sslrootcert` is a PEM file or `system`; `sslcert` and `sslkey`
+    /// are PEM files.
     pub fn builder(url: impl Into<String>) -> PostgresStoreBuilder {
         PostgresStoreBuilder {
             url: url.into(),
@@ -69,11 +75,17 @@ impl PostgresStore {
         }
     }
 
-    async fn run<T>(&self, action: String, work: impl Future<Output = Outcome<T>>) -> Result<T> {
-        let outcome = timeout(self.timeout, work).await.unwrap_or_else(|_| {
-            Err(format!("the server gave no answer within {:?}", self.timeout).into())
-        });
-        outcome.map_err(|fault| fault::explain(fault, action, &self.place))
+    async fn run<T, F>(&self, action: String, work: impl FnOnce(Arc<Pool>) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Outcome<T>> + Send + 'static,
+    {
+        let (limit, work) = (self.timeout, work(Arc::clone(&self.pool)));
+        let timed = async move {
+            let silent = |_| format!("the server gave no answer within {limit:?}");
+            timeout(limit, work).await.map_err(silent)?
+        };
+        self.thread.run(timed).await.map_err(|fault| fault::explain(fault, action, &self.place))
     }
 }
 
@@ -105,14 +117,17 @@ impl PostgresStoreBuilder {
                 "max_connections must be from 1 to {MOST_CONNECTIONS}, not {max_connections}"
             )));
         }
-        let Target { driver, tls, place } = url::parse(&url)?;
+        let Target { driver, tls_after_refusal, tls, place } = url::parse(&url)?;
         let connector = spawn_blocking(move || tls.connector())
             .await
             .map_err(|error| fault::explain(error.into(), "set up TLS", &place))??;
-        let pool = Arc::new(Pool::new(driver, connector, max_connections, timeout));
-        let store = PostgresStore { pool, place: place.into(), timeout };
-        let prepare = async {
-            let db = store.pool.begin(Lock::SCHEMA).await?;
+        let pool =
+            Arc::new(Pool::new(driver, tls_after_refusal, connector, max_connections, timeout));
+        let thread = StoreThread::start().await;
+        let thread = thread.map_err(|fault| fault::explain(fault, "start a thread", &place))?;
+        let store = PostgresStore { pool, thread: thread.into(), place: place.into(), timeout };
+        let prepare = |pool: Arc<Pool>| async move {
+            let db = pool.begin(Lock::SCHEMA).await?;
             let outcome = queries::prepare_schema(&db).await;
             db.end(outcome).await
         };
@@ -124,35 +139,38 @@ impl PostgresStoreBuilder {
 #[async_trait]
 impl SessionStore for PostgresStore {
     async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
-        self.run(format!("write {key}"), async {
-            let db = self.pool.begin(Lock::session(key)).await?;
-            let outcome = queries::write(&db, key, &write).await;
+        let key = key.clone();
+        self.run(format!("write {key}"), |pool| async move {
+            let db = pool.begin(Lock::session(&key)).await?;
+            let outcome = queries::write(&db, &key, &write).await;
             db.end(outcome).await
         })
         .await
     }
 
     async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
-        self.run(format!("read {key}"), async {
-            let db = self.pool.after_writers(Lock::session(key)).await?;
-            let outcome = queries::read(&db, key, since).await;
+        let key = key.clone();
+        self.run(format!("read {key}"), |pool| async move {
+            let db = pool.after_writers(Lock::session(&key)).await?;
+            let outcome = queries::read(&db, &key, since).await;
             db.end(outcome).await
         })
         .await
     }
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
-        self.run(format!("delete {key}"), async {
-            let db = self.pool.begin(Lock::session(key)).await?;
-            let outcome = queries::delete(&db, key).await;
+        let key = key.clone();
+        self.run(format!("delete {key}"), |pool| async move {
+            let db = pool.begin(Lock::session(&key)).await?;
+            let outcome = queries::delete(&db, &key).await;
             db.end(outcome).await
         })
         .await
     }
 
     async fn fork(&self, fork: Fork) -> Result<Revision> {
-        self.run(format!("fork {}", fork.from), async {
-            let db = self.pool.begin(Lock::session(&fork.to)).await?;
+        self.run(format!("fork {}", fork.from), |pool| async move {
+            let db = pool.begin(Lock::session(&fork.to)).await?;
             let outcome = queries::fork(&db, &fork).await;
             db.end(outcome).await
         })
@@ -165,9 +183,10 @@ impl SessionStore for PostgresStore {
         after: Option<&ListedSession>,
         limit: usize,
     ) -> Result<Vec<ListedSession>> {
-        self.run(format!("list the sessions of agent {agent_id:?}"), async {
-            let db = self.pool.after_writers(Lock::SCHEMA).await?;
-            let outcome = queries::list(&db, agent_id, after, limit).await;
+        let (agent_id, after) = (agent_id.to_owned(), after.cloned());
+        self.run(format!("list the sessions of agent {agent_id:?}"), |pool| async move {
+            let db = pool.after_writers(Lock::SCHEMA).await?;
+            let outcome = queries::list(&db, &agent_id, after.as_ref(), limit).await;
             db.end(outcome).await
         })
         .await

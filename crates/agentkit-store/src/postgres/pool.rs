@@ -15,15 +15,16 @@ use tokio::{
     sync::{Semaphore, SemaphorePermit, oneshot},
     time::timeout,
 };
-use tokio_postgres::{Client, Config};
+use tokio_postgres::{Client, Config, config::SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use super::tls;
 use crate::fault::Outcome;
 
 /// Routers forget idle connections without telling either end, some after four minutes.
 const LONGEST_IDLE: Duration = Duration::from_secs(180);
 /// How long a dropped connection has to say goodbye before its socket is closed.
-const FAREWELL: Duration = Duration::from_millis(100);
+pub(super) const FAREWELL: Duration = Duration::from_millis(100);
 
 /// An advisory lock. Unlike a row's lock, it also covers a session that does not exist yet.
 #[derive(Clone, Copy)]
@@ -49,6 +50,8 @@ struct Connection {
 
 pub(super) struct Pool {
     driver: Config,
+    /// Whether a plain connection that the server refuses is tried again with TLS.
+    tls_after_refusal: bool,
     tls: MakeRustlsConnect,
     permits: Semaphore,
     idle: Mutex<Vec<(Connection, Instant)>>,
@@ -59,6 +62,7 @@ pub(super) struct Pool {
 impl Pool {
     pub(super) fn new(
         driver: Config,
+        tls_after_refusal: bool,
         tls: MakeRustlsConnect,
         size: usize,
         timeout: Duration,
@@ -74,7 +78,7 @@ impl Pool {
              SET LOCAL jit = off"
         );
         let permits = Semaphore::new(size);
-        Self { driver, tls, permits, idle: Mutex::default(), begin }
+        Self { driver, tls_after_refusal, tls, permits, idle: Mutex::default(), begin }
     }
 
     /// Begins a transaction that holds `lock`.
@@ -117,7 +121,13 @@ impl Pool {
     }
 
     async fn connect(&self) -> Outcome<Connection> {
-        let (client, mut socket) = self.driver.connect(self.tls.clone()).await?;
+        let mut connected = self.driver.connect(self.tls.clone()).await;
+        if self.tls_after_refusal && connected.as_ref().is_err_and(is_refusal) {
+            let mut driver = self.driver.clone();
+            // `Prefer` repeats the refusal of a server that has no TLS, which is the useful error.
+            connected = driver.ssl_mode(SslMode::Prefer).connect(self.tls.clone()).await;
+        }
+        let (client, mut socket) = connected.map_err(tls::advise)?;
         let (_alive, dropped) = oneshot::channel();
         // The socket's errors reach the client's calls. Left alone, it would wait for ever for the
         // answer to a call that was given up.
@@ -129,6 +139,10 @@ impl Pool {
         });
         Ok(Connection { client, _alive })
     }
+}
+
+fn is_refusal(error: &tokio_postgres::Error) -> bool {
+    error.as_db_error().is_some()
 }
 
 /// A connection in use. Dropping it closes the connection, which rolls its transaction back.

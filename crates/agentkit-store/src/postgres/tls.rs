@@ -2,6 +2,7 @@
 
 use std::{
     fmt::Display,
+    iter,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -9,26 +10,35 @@ use std::{
 use agentkit_core::{Error, Result};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    SupportedProtocolVersion,
     client::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
-    crypto::{self, WebPkiSupportedAlgorithms},
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    pki_types::{
+        CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime,
+        pem::PemObject,
+    },
     server::ParsedCertificate,
+    sign::{CertifiedKey, SingleCertAndKey},
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
+use webpki::RawPublicKeyEntity;
 use x509_cert::{
     Certificate, TbsCertificate,
     der::{Decode, Encode},
 };
 
-use crate::config;
+use crate::{config, fault::Fault};
 
 pub(super) struct Tls {
     pub(super) check: Check,
     /// The files of the client's certificate and key.
     pub(super) identity: Option<(PathBuf, PathBuf)>,
+    pub(super) versions: Vec<&'static SupportedProtocolVersion>,
+    /// Whether the handshake names the host (SNI).
+    pub(super) send_name: bool,
 }
 
 /// What is checked of the server's certificate.
@@ -64,26 +74,50 @@ impl Tls {
                 )?)
             }
         };
-        let builder = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
+        let builder = ClientConfig::builder_with_provider(Arc::clone(&provider))
+            .with_protocol_versions(&self.versions)
             .map_err(|error| config(format!("cannot set up TLS: {error}")))?
             .dangerous()
             .with_custom_certificate_verifier(verifier);
         let mut client = match self.identity {
             None => builder.with_no_client_auth(),
-            Some((certificate, key_file)) => {
-                // The parser's error would quote the file.
-                let key = PrivateKeyDer::from_pem_file(&key_file).map_err(|_| {
-                    unusable("sslkey", &key_file, "it is not a readable, unencrypted PEM key")
-                })?;
-                builder
-                    .with_client_auth_cert(certificates("sslcert", &certificate)?, key)
-                    .map_err(|error| unusable("sslcert", &certificate, error))?
+            Some((certificate, key)) => {
+                let identity = SingleCertAndKey::from(identity(&certificate, &key, &provider)?);
+                builder.with_client_cert_resolver(Arc::new(identity))
             }
         };
         client.alpn_protocols = vec![b"postgresql".to_vec()];
+        client.enable_sni = self.send_name;
         Ok(MakeRustlsConnect::new(client))
     }
+}
+
+/// Reads the client's certificate and key. rustls's own check that they match refuses version 1.
+fn identity(certificate: &Path, key: &Path, provider: &CryptoProvider) -> Result<CertifiedKey> {
+    // The parser's error would quote the file.
+    let der = PrivateKeyDer::from_pem_file(key)
+        .map_err(|_| unusable("sslkey", key, "it is not a readable, unencrypted PEM key"))?;
+    let signer = provider.key_provider.load_private_key(der);
+    let signer = signer.map_err(|error| unusable("sslkey", key, error))?;
+    let chain = certificates("sslcert", certificate)?;
+    let certified = chain.first().map(public_key).transpose();
+    let certified = certified.map_err(|error| unusable("sslcert", certificate, error))?;
+    if signer.public_key().is_some_and(|own| Some(own) != certified) {
+        return Err(unusable("sslcert", certificate, "it does not belong to the key in sslkey"));
+    }
+    Ok(CertifiedKey::new(chain, signer))
+}
+
+/// Adds the cure to a failure to connect, where rustls only names it.
+pub(super) fn advise(error: tokio_postgres::Error) -> Fault {
+    let first: &dyn std::error::Error = &error;
+    let mut causes = iter::successors(Some(first), |cause| cause.source());
+    if !causes.any(|cause| cause.to_string().contains("UnsupportedCertVersion")) {
+        return error.into();
+    }
+    "the server's certificate has X.509 version 1, whose chain cannot be checked; reissue it with \
+     `openssl x509 -req -extfile FILE`, where FILE holds subjectAltName=DNS:HOST"
+        .into()
 }
 
 fn certificates(parameter: &str, file: &Path) -> Result<Vec<CertificateDer<'static>>> {
@@ -132,6 +166,13 @@ fn contents(certificate: &CertificateDer<'_>) -> Result<TbsCertificate, Certific
     Ok(parsed.tbs_certificate)
 }
 
+fn public_key(
+    certificate: &CertificateDer<'_>,
+) -> Result<SubjectPublicKeyInfoDer<'static>, CertificateError> {
+    let key = contents(certificate)?.subject_public_key_info.to_der();
+    Ok(key.map_err(|_| CertificateError::BadEncoding)?.into())
+}
+
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -142,7 +183,7 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let Some(trust) = &self.trust else { return Ok(ServerCertVerified::assertion()) };
-        let parsed = ParsedCertificate::try_from(certificate)?;
+        let parsed = || ParsedCertificate::try_from(certificate);
         if trust.certificates.contains(certificate) {
             // A self-signed certificate that is its own root, which rustls would refuse.
             let validity = contents(certificate)?.validity;
@@ -155,7 +196,7 @@ impl ServerCertVerifier for Verifier {
         } else {
             let all = self.algorithms.all;
             verify_server_cert_signed_by_trust_anchor(
-                &parsed,
+                &parsed()?,
                 &trust.roots,
                 intermediates,
                 now,
@@ -163,7 +204,7 @@ impl ServerCertVerifier for Verifier {
             )?;
         }
         if trust.check_name {
-            verify_server_name(&parsed, name)?;
+            verify_server_name(&parsed()?, name)?;
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -174,7 +215,24 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        if ParsedCertificate::try_from(certificate).is_ok() {
+            return crypto::verify_tls12_signature(
+                message,
+                certificate,
+                signature,
+                &self.algorithms,
+            );
+        }
+        // rustls checks a signature against a bare key only for TLS 1.3.
+        let key = public_key(certificate)?;
+        let key = RawPublicKeyEntity::try_from(&key).map_err(|_| CertificateError::BadEncoding)?;
+        let schemes =
+            self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signature.scheme);
+        let mut algorithms = schemes.flat_map(|(_, algorithms)| *algorithms);
+        if algorithms.any(|it| key.verify_signature(*it, message, signature.signature()).is_ok()) {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
+        Err(CertificateError::BadSignature.into())
     }
 
     fn verify_tls13_signature(
@@ -191,8 +249,7 @@ impl ServerCertVerifier for Verifier {
                 &self.algorithms,
             );
         }
-        let key = contents(certificate)?.subject_public_key_info.to_der();
-        let key = key.map_err(|_| CertificateError::BadEncoding)?.into();
+        let key = public_key(certificate)?;
         crypto::verify_tls13_signature_with_raw_key(message, &key, signature, &self.algorithms)
     }
 

@@ -1,67 +1,125 @@
-//! Reading a connection URL. The driver reads most of it, but knows few of libpq's TLS parameters.
+//! What a connection URL means. The driver knows some of libpq's parameters, and few about TLS.
 
 use std::{error::Error as _, path::PathBuf};
 
-use agentkit_core::{Error, Result};
-use percent_encoding::percent_decode_str;
+use agentkit_core::Result;
+use rustls::{
+    SupportedProtocolVersion,
+    version::{TLS12, TLS13},
+};
 use tokio_postgres::{
     Config,
     config::{Host, SslMode},
 };
 
-use super::tls::{Check, Roots, Tls};
-use crate::config;
+use super::{
+    parameters::{Parameters, invalid},
+    tls::{Check, Roots, Tls},
+};
+
+/// Parameters with the values that describe what the store does anyway.
+const ALREADY_SO: [(&str, &[&str]); 5] = [
+    ("client_encoding", &["UTF8", "UTF-8", "UNICODE", "auto"]),
+    ("gssencmode", &["disable", "prefer"]),
+    ("gssdelegation", &["0"]),
+    ("sslcertmode", &["allow"]),
+    ("sslcompression", &["0"]),
+];
 
 pub(super) struct Target {
     pub(super) driver: Config,
+    /// `sslmode=allow`: TLS is used only if the server refuses a plain connection.
+    pub(super) tls_after_refusal: bool,
     pub(super) tls: Tls,
     /// Names the database in errors.
     pub(super) place: String,
 }
 
 pub(super) fn parse(url: &str) -> Result<Target> {
-    if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
-        return Err(invalid("it must begin with postgres:// or postgresql://"));
-    }
-    // Otherwise a piece of a password would be taken for the host, and be looked up and shown.
-    if url.rsplit_once('@').is_some_and(|(credentials, _)| credentials.contains(['@', '?'])) {
-        return Err(invalid("in a name, password or parameter, write @ as %40 and ? as %3F"));
-    }
-
-    let (address, query) = url.split_once('?').unwrap_or((url, ""));
-    let [mut mode, mut roots, mut certificate, mut key] = [const { None }; 4];
-    let mut others = Vec::new();
-    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
-        let slot = match name {
-            "sslmode" => &mut mode,
-            "sslrootcert" => &mut roots,
-            "sslcert" => &mut certificate,
-            "sslkey" => &mut key,
-            _ => {
-                others.push(pair);
-                continue;
-            }
-        };
-        *slot = Some(percent_decode_str(value).decode_utf8_lossy().into_owned());
-    }
-
-    let mut driver: Config = format!("{address}?{}", others.join("&")).parse().map_err(
-        |error: tokio_postgres::Error| {
-            invalid(&error.source().map_or(error.to_string(), ToString::to_string))
-        },
-    )?;
-    if driver.get_application_name().is_none() {
-        driver.application_name("agentkit");
-    }
-    let (encryption, check) = security(mode.as_deref(), roots)?;
-    driver.ssl_mode(encryption);
-    let identity = match (certificate, key) {
-        (Some(certificate), Some(key)) => Some((PathBuf::from(certificate), PathBuf::from(key))),
-        (None, None) => None,
-        _ => return Err(invalid("sslcert and sslkey must be given together")),
+    let mut parameters = Parameters::of(url)?;
+    let mode = parameters.take("sslmode");
+    let (mut encryption, check) = security(mode.as_deref(), parameters.take("sslrootcert"))?;
+    let mut tls = Tls {
+        check,
+        identity: identity(&mut parameters)?,
+        versions: versions(&mut parameters)?,
+        send_name: one_of(&mut parameters, "sslsni", &["0", "1"])? != Some(0),
     };
-    Ok(Target { place: place(&driver)?, driver, tls: Tls { check, identity } })
+    let mut driver = driver(parameters)?;
+    let is_tcp = |host: &Host| matches!(host, Host::Tcp(_));
+    if driver.get_hostaddrs().is_empty() && !driver.get_hosts().iter().any(is_tcp) {
+        // A Unix socket never has TLS, and libpq ignores the settings there.
+        (encryption, tls.check, tls.identity) = (SslMode::Disable, Check::Nothing, None);
+    }
+    driver.ssl_mode(encryption);
+    let tls_after_refusal = mode.as_deref() == Some("allow");
+    Ok(Target { place: place(&driver)?, driver, tls_after_refusal, tls })
+}
+
+/// Gives the parameters that are not about TLS to the driver, in the words that it knows.
+fn driver(mut parameters: Parameters) -> Result<Config> {
+    for (name, values) in ALREADY_SO {
+        one_of(&mut parameters, name, values)?;
+    }
+    if let Some(count) = parameters.take("keepalives_count").filter(|count| count != "0") {
+        count.parse::<u32>().map_err(|_| invalid("keepalives_count must be a number"))?;
+        parameters.insert("keepalives_retries", count);
+    }
+    if let Some(kind) = parameters.take("target_session_attrs") {
+        // A primary that takes no writes would be of no use to a store.
+        let kind = if kind == "primary" { "read-write".into() } else { kind };
+        parameters.insert("target_session_attrs", kind);
+    }
+    let fallback_name = parameters.take("fallback_application_name");
+    let password = parameters.take_bytes("password");
+
+    let mut driver: Config =
+        parameters.into_url().parse().map_err(|error: tokio_postgres::Error| {
+            invalid(&error.source().map_or(error.to_string(), ToString::to_string))
+        })?;
+    if let Some(password) = password {
+        driver.password(password);
+    }
+    if driver.get_application_name().is_none() {
+        driver.application_name(fallback_name.as_deref().unwrap_or("agentkit"));
+    }
+    if driver.get_hosts().is_empty() {
+        // The driver starts no TLS without a host's name.
+        for address in driver.get_hostaddrs().to_vec() {
+            driver.host(address.to_string());
+        }
+    }
+    Ok(driver)
+}
+
+/// Takes a parameter, and returns the position of its value among `values`.
+fn one_of(parameters: &mut Parameters, name: &str, values: &[&str]) -> Result<Option<usize>> {
+    let position = |given: String| {
+        let found = values.iter().position(|value| value.eq_ignore_ascii_case(&given));
+        found.ok_or_else(|| invalid(&format!("{name} can only be {} here", values.join(" or "))))
+    };
+    parameters.take(name).map(position).transpose()
+}
+
+fn identity(parameters: &mut Parameters) -> Result<Option<(PathBuf, PathBuf)>> {
+    match (parameters.take("sslcert"), parameters.take("sslkey")) {
+        (Some(certificate), Some(key)) => Ok(Some((certificate.into(), key.into()))),
+        (None, None) => Ok(None),
+        _ => Err(invalid("sslcert and sslkey must be given together")),
+    }
+}
+
+fn versions(parameters: &mut Parameters) -> Result<Vec<&'static SupportedProtocolVersion>> {
+    let names = ["TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"];
+    let oldest = one_of(parameters, "ssl_min_protocol_version", &names)?.unwrap_or(0);
+    let newest = one_of(parameters, "ssl_max_protocol_version", &names)?.unwrap_or(names.len());
+    let known = [(3, &TLS13), (2, &TLS12)].into_iter();
+    let allowed = known.filter(|(position, _)| (oldest..=newest).contains(position));
+    let versions: Vec<_> = allowed.map(|(_, version)| version).collect();
+    if versions.is_empty() {
+        return Err(invalid("its protocol versions must allow TLSv1.2 or TLSv1.3"));
+    }
+    Ok(versions)
 }
 
 /// libpq's rules: a file of roots makes every mode check the chain, and `system` needs the name
@@ -73,11 +131,12 @@ fn security(mode: Option<&str>, roots: Option<String>) -> Result<(SslMode, Check
     let mode = mode.unwrap_or(default);
     let encryption = match mode {
         "disable" => return Ok((SslMode::Disable, Check::Nothing)),
+        "allow" => SslMode::Disable,
         "prefer" => SslMode::Prefer,
         "require" | "verify-ca" | "verify-full" => SslMode::Require,
         _ => {
             return Err(invalid(
-                "sslmode must be disable, prefer, require, verify-ca or verify-full",
+                "sslmode must be allow, disable, prefer, require, verify-ca or verify-full",
             ));
         }
     };
@@ -94,7 +153,7 @@ fn security(mode: Option<&str>, roots: Option<String>) -> Result<(SslMode, Check
 }
 
 fn place(driver: &Config) -> Result<String> {
-    let mut hosts: Vec<_> = driver
+    let hosts: Vec<_> = driver
         .get_hosts()
         .iter()
         .map(|host| match host {
@@ -104,16 +163,9 @@ fn place(driver: &Config) -> Result<String> {
         })
         .collect();
     if hosts.is_empty() {
-        hosts.extend(driver.get_hostaddrs().iter().map(ToString::to_string));
-    }
-    if hosts.is_empty() {
         return Err(invalid("it names no host; for a Unix socket add ?host=/var/run/postgresql"));
     }
     let port = driver.get_ports().first().unwrap_or(&5432);
     let database = driver.get_dbname().unwrap_or_default();
     Ok(format!("PostgreSQL at {}:{port}/{database}", hosts.join(",")))
-}
-
-fn invalid(reason: &str) -> Error {
-    config(format!("the PostgreSQL URL is not valid: {reason}"))
 }

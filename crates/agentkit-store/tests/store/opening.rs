@@ -62,6 +62,13 @@ async fn a_bad_url_is_explained_without_its_password() {
         (format!("{base}?sslrootcert=no%20such.pem"), "cannot use no such.pem as sslrootcert"),
         (format!("{base}?sslrootcert=Cargo.toml"), "no PEM certificate"),
         (format!("{base}?sslcert=a.pem"), "together"),
+        (format!("{base}?sslmode="), "sslmode must be"),
+        (format!("{base}?sslmode"), "lacks its `=`"),
+        (format!("{base}?gssencmode=require"), "gssencmode can only be disable or prefer"),
+        (format!("{base}?client_encoding=LATIN1"), "client_encoding can only be UTF8"),
+        (format!("{base}?keepalives_count=many"), "keepalives_count must be a number"),
+        (format!("{base}?ssl_max_protocol_version=TLSv1.1"), "must allow TLSv1.2"),
+        (format!("postgres://me:{PASSWORD}@[::1/db"), "IPv6"),
         (format!("{base}?colour=blue"), "unknown option `colour`"),
     ] {
         fails(try_open(&url).await, ErrorKind::Config, words);

@@ -32,12 +32,25 @@ fn make_certificates(folder: &Path) {
         ("named", "-extfile named"),
         ("misnamed", "-extfile misnamed"),
         ("agentkit", "-extfile misnamed"),
-        ("bare", ""),
     ] {
         openssl(format!("{} -out {name}.csr", request(name)));
         openssl(format!(
             "x509 -req -in {name}.csr -CA ca.crt -CAkey ca.key -CAcreateserial -out {name}.crt {options}"
         ));
+    }
+    // Version 1 certificates. OpenSSL makes them by default until 3.2, and then only on request.
+    let help = Command::new("openssl").args(["req", "-help"]).output().unwrap();
+    let on_request =
+        String::from_utf8_lossy(&[help.stdout, help.stderr].concat()).contains("-x509v1");
+    fs::write(folder.join("empty.cnf"), "").unwrap();
+    let version_1 = if on_request { "-x509v1" } else { "-x509" };
+    for (name, subject, issuer) in [
+        ("bare", "bare", "-CA ca.crt -CAkey ca.key"),
+        ("bare-client", "agentkit", "-CA ca.crt -CAkey ca.key"),
+        ("bare-self-signed", "bare", ""),
+    ] {
+        let request = request(name).replace(&format!("CN={name}"), &format!("CN={subject}"));
+        openssl(format!("{request} -config empty.cnf {version_1} {issuer} -out {name}.crt"));
     }
 }
 
@@ -68,6 +81,9 @@ async fn each_mode_checks_what_libpq_checks() {
 
     works("sslmode=disable").await;
     works("sslmode=prefer").await;
+    works("sslmode=allow").await;
+    refused("sslmode=allow&password=wrong", "password authentication failed").await;
+    refused("ssl=true", "does not support TLS").await;
     for mode in ["require", "verify-ca", "verify-full"] {
         refused(&format!("sslmode={mode}&sslrootcert=$ca.crt"), "does not support TLS").await;
     }
@@ -77,7 +93,9 @@ async fn each_mode_checks_what_libpq_checks() {
     server.configure("ssl = on\nssl_ca_file = 'ca.crt'");
     serve("named", "scram-sha-256");
     refused("sslmode=disable", "no pg_hba.conf entry").await;
-    works("").await;
+    for query in ["", "sslmode=allow", "ssl=true&sslsni=0", "host=&hostaddr=127.0.0.1"] {
+        works(query).await;
+    }
     works("sslmode=require&channel_binding=require").await;
     for mode in ["prefer", "require", "verify-ca", "verify-full"] {
         works(&format!("sslmode={mode}&sslrootcert=$ca.crt")).await;
@@ -93,6 +111,15 @@ async fn each_mode_checks_what_libpq_checks() {
 
     serve("bare", "scram-sha-256");
     works("sslmode=require").await;
+    works("sslmode=require&ssl_max_protocol_version=TLSv1.2&channel_binding=require").await;
+    for query in ["sslmode=verify-ca&sslrootcert=$ca.crt", "sslrootcert=system"] {
+        refused(query, "reissue it with `openssl x509").await;
+    }
+    serve("bare-self-signed", "cert");
+    let bare = "sslmode=verify-ca&sslrootcert=$bare-self-signed.crt&sslcert=$bare-client.crt";
+    works(&format!("{bare}&sslkey=$bare-client.key")).await;
+    let mismatched = try_open(&url(&format!("{bare}&sslkey=$bare.key"))).await;
+    fails(mismatched, ErrorKind::Config, "does not belong to the key");
 
     server.configure("ssl_max_protocol_version = 'TLSv1.2'");
     serve("misnamed", "cert");
@@ -100,4 +127,7 @@ async fn each_mode_checks_what_libpq_checks() {
     works(&format!("sslmode=verify-ca&{identity}")).await;
     refused(&format!("sslmode=verify-full&{identity}"), "not valid for name").await;
     refused("sslmode=require", "requires a valid client certificate").await;
+    refused(&format!("ssl_min_protocol_version=TLSv1.3&{identity}"), "ProtocolVersion").await;
+    serve("bare", "scram-sha-256");
+    works("").await;
 }

@@ -121,7 +121,7 @@ impl User {
 /// A server of one's own. It stops and its files go when it is dropped or this process ends.
 pub struct Server {
     pub port: u16,
-    folder: PathBuf,
+    pub folder: PathBuf,
     user: User,
     janitor: Child,
 }
