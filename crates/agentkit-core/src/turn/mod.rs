@@ -1,5 +1,6 @@
 //! The loop, which serves stateless calls and sessions alike. Read [`Turn::run_to_end`] first.
 
+mod ask;
 pub(crate) mod config;
 pub(crate) mod instructions;
 pub(crate) mod launch;
