@@ -33,11 +33,13 @@
 //! - Thinking is issued with a signature or encrypted content, which is verified when it returns.
 //!   On the Claude models that bind thinking to its prefix, such as `claude-sonnet-5-6`, so does
 //!   this server. A signature holds all that is needed to verify it, so it outlives the server.
+//! - A request that holds [`FLAGGED`] anywhere gets a refusal in place of the model's message.
 //! - [`Options`] adds a context limit or the dialect of a compatible server.
 //! - `Tls` serves the same server over TLS, with HTTP/1.1 or HTTP/2, and `Proxy` tunnels to either
 //!   by CONNECT or SOCKS5. They need the feature `network`, which is on by default.
 
 mod conversation;
+mod images;
 #[cfg(feature = "network")]
 mod network;
 mod render;
@@ -49,9 +51,10 @@ mod server;
 mod wire;
 
 pub use conversation::Item;
+pub use images::{damaged_png, png};
 #[cfg(feature = "network")]
 pub use network::{Proxy, Tls, Versions};
-pub use reply::{End, Fault, Reply, Stop, Usage};
+pub use reply::{End, FLAGGED, Fault, Reply, Stop, Usage};
 pub use request::{Protocol, Request};
 pub use rules::{Dialect, Violation, check};
 pub use server::{Mock, Options};

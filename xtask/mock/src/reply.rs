@@ -5,6 +5,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+/// Text that the vendors' classifiers refuse. Every request that holds it is refused, so a
+/// conversation goes on only once the client leaves the refused turn out.
+pub const FLAGGED: &str = "FLAGGED-BY-THE-CLASSIFIER";
+
 /// Why the model stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
@@ -18,6 +22,8 @@ pub enum Stop {
     Refusal,
     /// Claude's `pause_turn`; the other protocols just finish.
     PauseTurn,
+    /// The context window filled up. Claude and Mistral say so; the others report the output limit.
+    WindowFull,
 }
 
 /// The counts that a reply reports.
@@ -48,6 +54,8 @@ pub enum Fault {
     Overloaded,
     /// 400: the prompt is too long.
     Overflow,
+    /// 413: the body is too large.
+    TooLarge,
 }
 
 /// What follows the last event.
@@ -95,6 +103,7 @@ pub struct Reply {
     pub(crate) body: Body,
     pub(crate) parts: Vec<Part>,
     pub(crate) stop: Option<Stop>,
+    pub(crate) explanation: Option<String>,
     pub(crate) usage: Option<Usage>,
     pub(crate) headers: Vec<(String, String)>,
     pub(crate) edits: Vec<Edit>,
@@ -169,6 +178,12 @@ impl Reply {
     pub fn stop(mut self, stop: Stop) -> Self {
         self.stop = Some(stop);
         self
+    }
+
+    /// Refuses, with Claude's explanation in `stop_details`. The other protocols have none.
+    pub fn refuse(mut self, explanation: impl Into<String>) -> Self {
+        self.explanation = Some(explanation.into());
+        self.stop(Stop::Refusal)
     }
 
     /// Sets the usage, by default [`Request::tokens`](crate::Request::tokens) in and 10 out.

@@ -37,6 +37,11 @@ impl Protocol {
         }
     }
 
+    /// The largest body that the vendor takes. A larger one gets a 413.
+    pub fn max_request_bytes(self) -> usize {
+        if self == Self::Claude { 32_000_000 } else { usize::MAX }
+    }
+
     /// Gateways put a prefix of their own before the endpoint, so only the end counts.
     pub(crate) fn of_target(target: &str) -> Option<Self> {
         let path = target.split('?').next().unwrap_or_default();

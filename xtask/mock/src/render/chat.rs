@@ -18,7 +18,8 @@ pub(super) fn events(scene: &Scene) -> Vec<String> {
     let mut chunks: Vec<_> = deltas(scene).into_iter().map(|delta| choice(delta, None)).collect();
     let finish = match scene.stop() {
         Stop::ToolUse if scene.dialect != Dialect::Gemini => "tool_calls",
-        Stop::MaxTokens => "length",
+        Stop::WindowFull if scene.dialect == Dialect::Mistral => "model_length",
+        Stop::MaxTokens | Stop::WindowFull => "length",
         _ => "stop",
     };
     chunks.push(choice(json!({}), Some(finish)));

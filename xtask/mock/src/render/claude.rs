@@ -33,8 +33,12 @@ pub(super) fn events(scene: &Scene) -> Vec<String> {
         Stop::MaxTokens => "max_tokens",
         Stop::Refusal => "refusal",
         Stop::PauseTurn => "pause_turn",
+        Stop::WindowFull => "model_context_window_exceeded",
     };
-    let delta = json!({"stop_reason": stop, "stop_sequence": null});
+    let mut delta = json!({"stop_reason": stop, "stop_sequence": null});
+    if let Some(explanation) = &scene.reply.explanation {
+        delta["stop_details"] = json!({"type": "refusal", "explanation": explanation});
+    }
     events.push(json!({"type": "message_delta", "delta": delta, "usage": usage(counts.output)}));
     events.push(json!({"type": "message_stop"}));
     events.iter().map(named).collect()

@@ -13,6 +13,9 @@ const INVALID: &str = "invalid_request_error";
 pub(crate) fn http(protocol: Protocol, fault: Fault) -> (u16, Value) {
     let (status, claude_type, code, message) = match fault {
         Fault::Overflow => return (400, overflow(protocol, 200_001, 200_000)),
+        Fault::TooLarge => {
+            (413, "request_too_large", "request_too_large", "Request exceeds the maximum size")
+        }
         Fault::Auth => (401, "authentication_error", "invalid_api_key", "The key is not valid."),
         Fault::RateLimited => (429, "rate_limit_error", "rate_limit_exceeded", "Slow down."),
         Fault::Quota => (429, "rate_limit_error", "insufficient_quota", "Nothing left to spend."),

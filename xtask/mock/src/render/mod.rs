@@ -7,7 +7,7 @@ mod responses;
 
 use serde_json::Value;
 
-use crate::reply::{Part, Reply, Stop, Usage};
+use crate::reply::{FLAGGED, Part, Reply, Stop, Usage};
 use crate::request::{Protocol, Request, string};
 use crate::rules::Dialect;
 
@@ -22,6 +22,15 @@ pub(crate) struct Scene<'a> {
 
 impl Scene<'_> {
     pub(crate) fn events(&self) -> Vec<String> {
+        if !self.request.body.contains(FLAGGED) {
+            return self.render();
+        }
+        let mut refusal = Reply::new().text("I cannot help.").refuse("The request was flagged.");
+        refusal.usage = self.reply.usage;
+        Scene { reply: &refusal, serial: self.serial.clone(), ..*self }.render()
+    }
+
+    fn render(&self) -> Vec<String> {
         match self.request.protocol {
             Protocol::Claude => claude::events(self),
             Protocol::Responses => responses::events(self),
@@ -32,6 +41,10 @@ impl Scene<'_> {
     fn stop(&self) -> Stop {
         let calls = self.reply.parts.iter().any(|part| matches!(part, Part::Call { .. }));
         self.reply.stop.unwrap_or(if calls { Stop::ToolUse } else { Stop::EndTurn })
+    }
+
+    fn is_cut(&self) -> bool {
+        matches!(self.stop(), Stop::MaxTokens | Stop::WindowFull)
     }
 
     fn usage(&self) -> Usage {

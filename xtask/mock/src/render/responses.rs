@@ -29,7 +29,7 @@ pub(super) fn events(scene: &Scene) -> Vec<String> {
         output.push(done);
     }
     let usage = scene.usage();
-    let status = if scene.stop() == Stop::MaxTokens { "incomplete" } else { "completed" };
+    let status = if scene.is_cut() { "incomplete" } else { "completed" };
     if status == "incomplete" {
         response["incomplete_details"] = json!({"reason": "max_output_tokens"});
     }
@@ -56,7 +56,7 @@ fn item(scene: &Scene, index: usize) -> Output {
         }
         _ => scene.id(kind, index),
     };
-    let cut = scene.stop() == Stop::MaxTokens && index + 1 == parts.len();
+    let cut = scene.is_cut() && index + 1 == parts.len();
     let status = if cut { "incomplete" } else { "completed" };
     let open = |done: &Value, key, empty: Value| {
         with(with(done.clone(), key, empty), "status", "in_progress")

@@ -69,6 +69,7 @@ fn message(message: &Value, index: usize, dialect: Dialect) -> Verdict {
             "messages[{index}]: unknown variant `{kind}`, expected one of: {kinds}"
         );
         openai::file(&part["file"])?;
+        openai::image(&part["image_url"]["url"])?;
     }
     let calls = list(&message["tool_calls"]);
     require!(

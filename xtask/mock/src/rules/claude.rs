@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::{Verdict, among, claude_messages, has, is_name, schema, unknown_field};
+use super::{Verdict, among, claude_images, claude_messages, has, is_name, schema, unknown_field};
 use crate::request::{Request, list, string};
 
 const FIELDS: &str = "model messages max_tokens system tools tool_choice thinking output_config \
@@ -76,7 +76,8 @@ pub(super) fn check(request: &Request) -> Verdict {
     thinking(request)?;
     sampling(request)?;
     cache_marks(request)?;
-    claude_messages::check(request)
+    claude_messages::check(request)?;
+    claude_images::check(request)
 }
 
 pub(super) fn no_extras(object: &Value, known: &str, path: &str) -> Verdict {

@@ -88,15 +88,6 @@ fn block(request: &Request, role: &str, block: &Value, path: &str) -> Verdict {
             let cited = role == "user" && !list(&block["citations"]).is_empty();
             require!(14, !(cited && is_new_version(request)), "{path}: user text has citations");
         }
-        "image" if block["source"]["type"] == "base64" => {
-            let media = string(&block["source"]["media_type"]);
-            let known = among(media, "image/jpeg image/png image/gif image/webp");
-            require!(
-                18,
-                known,
-                "{path}.image.source.base64.media_type: '{media}' is not supported"
-            );
-        }
         "document" => {
             require!(
                 14,

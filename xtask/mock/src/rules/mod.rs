@@ -16,6 +16,7 @@ macro_rules! require {
 
 mod chat;
 mod claude;
+mod claude_images;
 mod claude_messages;
 mod claude_thinking;
 mod openai;

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::{Verdict, among, has, is_name, schema, unknown_field};
+use crate::images::Header;
 use crate::request::{Request, string};
 
 /// What a model of the vendor's takes.
@@ -116,5 +117,15 @@ pub(super) fn file(file: &Value) -> Verdict {
         );
         require!(29, has(file, "filename"), "Missing required parameter: 'filename'.");
     }
+    Ok(())
+}
+
+pub(super) fn image(url: &Value) -> Verdict {
+    let header = string(url).split_once(";base64,").and_then(|(_, data)| Header::read(data));
+    require!(
+        29,
+        header.is_none_or(|header| !header.damaged),
+        "The image data you provided does not represent a valid image."
+    );
     Ok(())
 }

@@ -148,6 +148,7 @@ fn content(content: &Value, kinds: &str) -> Verdict {
             kinds.replace(' ', "' and '")
         );
         openai::file(part)?;
+        openai::image(&part["image_url"])?;
     }
     Ok(())
 }
