@@ -9,6 +9,7 @@ use unicode_normalization::UnicodeNormalization;
 use crate::{
     Change, Result, Workspace,
     change::{Original, Plan, Planner},
+    correct,
     encoding::{Charset, has_cr_endings},
     input::{self, FILE_PATH, Input, optional, required},
     text::{count, head, plain_character},
@@ -45,7 +46,8 @@ impl Edit {
     ///
     /// # Errors
     /// The error that the call would give for this input and the file as it is now.
-    pub async fn preview(&self, input: Value) -> Result<Change, ToolError> {
+    pub async fn preview(&self, mut input: Value) -> Result<Change, ToolError> {
+        self.correct_input(&mut input);
         EDIT.preview(&self.0, input).await
     }
 }
@@ -57,7 +59,12 @@ impl Tool for Edit {
         input::definition("Edit", description, EDIT.parameters)
     }
 
-    async fn call(&self, input: Value, _: ToolContext) -> Result<ToolOutput> {
+    fn correct_input(&self, input: &mut Value) {
+        correct::parameter_names(input, EDIT.parameters);
+    }
+
+    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
+        let input = correct::if_called_directly(self, input, &context);
         EDIT.apply(&self.0, input).await
     }
 }

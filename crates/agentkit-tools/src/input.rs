@@ -10,7 +10,7 @@ use serde_json::Map;
 use crate::{Result, text::head};
 
 pub(crate) struct Parameter {
-    name: &'static str,
+    pub(crate) name: &'static str,
     kind: &'static str,
     description: &'static str,
     required: bool,
@@ -59,7 +59,9 @@ impl Input {
         let Value::Object(mut values) = input else {
             return Err(fault("The input must be a JSON object"));
         };
-        values.retain(|_, value| !value.is_null());
+        // Other agents' tools take a `description` for the user to read, which changes no effect.
+        values
+            .retain(|name, value| !(value.is_null() || name == "description" && value.is_string()));
         match values.keys().find(|name| parameters.iter().all(|p| p.name != *name)) {
             Some(name) => Err(fault(&format!("There is no parameter `{}`", head(name, 64)))),
             None => Ok(Self { values, parameters }),

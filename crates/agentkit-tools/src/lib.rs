@@ -19,6 +19,7 @@
 #[cfg(unix)]
 mod bash;
 mod change;
+mod correct;
 mod edit;
 mod encoding;
 mod input;

@@ -8,7 +8,7 @@ use std::{
 use agentkit_core::{Block, Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait};
 
 use crate::{
-    Result, Workspace,
+    Result, Workspace, correct,
     encoding::{Charset, Format},
     input::{self, FILE_PATH, Input, Parameter, optional},
     text::{count, head, without_ending},
@@ -49,7 +49,12 @@ impl Tool for Read {
         input::definition("Read", description, PARAMETERS).read_only()
     }
 
-    async fn call(&self, input: Value, _: ToolContext) -> Result<ToolOutput> {
+    fn correct_input(&self, input: &mut Value) {
+        correct::parameter_names(input, PARAMETERS);
+    }
+
+    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
+        let input = correct::if_called_directly(self, input, &context);
         let input = Input::new(input, PARAMETERS)?;
         self.0.run(move |workspace, stop| read(workspace, &input, stop)).await
     }

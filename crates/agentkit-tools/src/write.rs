@@ -6,6 +6,7 @@ use memchr::{memchr_iter, memmem};
 use crate::{
     Change, Result, Workspace,
     change::{Original, Plan, Planner},
+    correct,
     encoding::{Format, has_cr_endings},
     input::{self, FILE_PATH, Input, required},
     text::count,
@@ -32,7 +33,8 @@ impl Write {
     ///
     /// # Errors
     /// The error that the call would give for this input and the file as it is now.
-    pub async fn preview(&self, input: Value) -> Result<Change, ToolError> {
+    pub async fn preview(&self, mut input: Value) -> Result<Change, ToolError> {
+        self.correct_input(&mut input);
         WRITE.preview(&self.0, input).await
     }
 }
@@ -43,7 +45,13 @@ impl Tool for Write {
         input::definition("Write", "Create a file, or replace all of its text.", WRITE.parameters)
     }
 
-    async fn call(&self, input: Value, _: ToolContext) -> Result<ToolOutput> {
+    fn correct_input(&self, input: &mut Value) {
+        correct::parameter_names(input, WRITE.parameters);
+        correct::json_content(input);
+    }
+
+    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
+        let input = correct::if_called_directly(self, input, &context);
         WRITE.apply(&self.0, input).await
     }
 }

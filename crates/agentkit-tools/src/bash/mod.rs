@@ -12,7 +12,7 @@ use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_
 
 use self::{command::Variables, output::Output, process::Ending};
 use crate::{
-    Result, Workspace,
+    Result, Workspace, correct,
     input::{self, Input, Parameter, optional, required},
 };
 
@@ -112,7 +112,12 @@ impl Tool for Bash {
         definition
     }
 
+    fn correct_input(&self, input: &mut Value) {
+        correct::parameter_names(input, PARAMETERS);
+    }
+
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
+        let input = correct::if_called_directly(self, input, &context);
         let input = Input::new(input, PARAMETERS)?;
         let script = input.filled_text("command")?.to_owned();
         let asked = input.number("timeout_secs")?.map(|secs| Duration::from_secs(secs as u64));

@@ -6,7 +6,7 @@ use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_
 
 use super::{DIRECTORY, results::Found, walk::Walk};
 use crate::{
-    Result, Workspace,
+    Result, Workspace, correct,
     input::{self, Input, Parameter, required},
     workspace::Stop,
 };
@@ -34,7 +34,12 @@ impl Tool for Glob {
             .read_only()
     }
 
-    async fn call(&self, input: Value, _: ToolContext) -> Result<ToolOutput> {
+    fn correct_input(&self, input: &mut Value) {
+        correct::parameter_names(input, PARAMETERS);
+    }
+
+    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
+        let input = correct::if_called_directly(self, input, &context);
         let input = Input::new(input, PARAMETERS)?;
         self.0.run(move |workspace, stop| find(workspace, &input, stop)).await
     }

@@ -13,7 +13,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::{DIRECTORY, results::Found, walk::Walk};
 use crate::{
-    Result, Workspace,
+    Result, Workspace, correct,
     encoding::{CHUNK, Format, starts_plainly},
     input::{self, Input, Parameter, optional, required},
     text::{count, head, without_ending},
@@ -57,7 +57,12 @@ impl Tool for Grep {
             .read_only()
     }
 
-    async fn call(&self, input: Value, _: ToolContext) -> Result<ToolOutput> {
+    fn correct_input(&self, input: &mut Value) {
+        correct::parameter_names(input, PARAMETERS);
+    }
+
+    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
+        let input = correct::if_called_directly(self, input, &context);
         let input = Input::new(input, PARAMETERS)?;
         self.0.run(move |workspace, stop| grep(workspace, &input, stop)).await
     }

@@ -1,11 +1,13 @@
 //! The tools in an agent's loop.
 
 use agentkit_core::{
-    Agent, Event, EventStream, json,
+    Agent, Decision, Event, EventStream, Tool, ToolContext, ToolDefinition, ToolError, ToolOutput,
+    Value, async_trait, json,
     testing::{ScriptedProvider, ScriptedReply},
 };
+use agentkit_tools::Write;
 
-use crate::fixture::Fixture;
+use crate::fixture::{Fixture, assert_has};
 
 fn turn(f: &Fixture, calls: ScriptedReply) -> EventStream {
     let provider = ScriptedProvider::new([calls, ScriptedReply::text("Done.")]);
@@ -50,4 +52,50 @@ async fn output_arrives_as_progress_while_the_command_runs() {
         }
     }
     assert_eq!(seen, ["a\n", "sk-中b\n", "a\nsk-中b\n[exit code 0]"]);
+}
+
+/// The result of a Write to `file_path`, under an approver that denies the `path` "secret".
+async fn guarded_write(tool: impl Tool, file_path: &str) -> String {
+    let call = ScriptedReply::tool_call("Write", json!({"file_path": file_path, "content": "x"}));
+    let agent = Agent::builder()
+        .provider(ScriptedProvider::new([call, ScriptedReply::text("Done.")]))
+        .tool(tool)
+        .approver(|call| async move {
+            if call.input["path"] == "secret" {
+                Decision::Deny("no".into())
+            } else {
+                Decision::Allow
+            }
+        });
+    let summary = agent.build().unwrap().stream("Go").finish().await.unwrap();
+    summary.messages.iter().flat_map(|message| message.tool_results()).next().unwrap().text().into()
+}
+
+#[tokio::test]
+async fn the_approver_judges_the_corrected_call() {
+    let f = Fixture::new();
+    assert_has(&guarded_write(Write::new(&f.workspace), "secret").await, "denied");
+    assert_has(&guarded_write(Write::new(&f.workspace), "open").await, "Created open");
+    assert_eq!(f.names("."), ["open"]);
+}
+
+#[tokio::test]
+async fn a_wrapper_that_corrects_nothing_lets_no_call_past_the_approver() {
+    struct Wrapper(Write);
+
+    #[async_trait]
+    impl Tool for Wrapper {
+        fn definition(&self) -> ToolDefinition {
+            self.0.definition()
+        }
+
+        async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError> {
+            self.0.call(input, context).await
+        }
+    }
+
+    let f = Fixture::new();
+    let result = guarded_write(Wrapper(Write::new(&f.workspace)), "secret").await;
+    assert_has(&result, "no parameter `file_path`");
+    assert_eq!(f.names("."), [""; 0]);
 }

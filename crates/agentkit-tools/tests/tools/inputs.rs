@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use agentkit_core::{ErrorKind, Tool, json};
-use agentkit_tools::{Bash, Workspace};
+use agentkit_tools::{Bash, Edit, Workspace};
 
 use crate::fixture::{Fixture, assert_has};
 
@@ -70,7 +70,12 @@ async fn a_wrong_call_is_told_how_to_correct_itself() {
     let f = Fixture::new();
     for (tool, input, expected) in [
         ("Read", json!({}), "`path` is missing. Call again with `path`: File path relative"),
-        ("Read", json!({"file_path": "a"}), "no parameter `file_path`. The parameters are: path,"),
+        ("Read", json!({"file": "a"}), "no parameter `file`. The parameters are: path,"),
+        ("Read", json!({"path": "a", "file_path": "b"}), "no parameter `file_path`"),
+        ("Read", json!({"filePath": "a", "file_path": "b"}), "no parameter `file_path`"),
+        ("Write", json!({"path": "a", "content": "", "append": true}), "no parameter `append`"),
+        ("Write", json!({"path": "a.txt", "content": ["a", "b"]}), "`content` must be a string"),
+        ("Write", json!(["a.json"]), "must be a JSON object"),
         ("Read", json!({"path": "a", "offset": -1}), "`offset` must be a whole number"),
         ("Read", json!({"path": "a", "limit": "all"}), "`limit` must be a whole number"),
         ("Read", json!({"path": ["a"]}), "`path` must be a string"),
@@ -86,4 +91,31 @@ async fn a_wrong_call_is_told_how_to_correct_itself() {
         assert_has(&f.err(tool, input).await, expected);
     }
     assert_eq!(f.names("."), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_call_with_one_meaning_runs() {
+    let f = Fixture::new();
+    f.ok("Write", json!({"filePath": "p.json", "content": {"name": "demo", "a": []}})).await;
+    assert_eq!(f.text("p.json"), "{\n  \"name\": \"demo\",\n  \"a\": []\n}\n");
+    let edit =
+        json!({"file_path": "p.json", "oldString": "demo", "newString": "x", "replaceAll": true});
+    let change = Edit::new(&f.workspace).preview(edit.clone()).await.unwrap();
+    f.ok("Edit", edit).await;
+    assert_eq!(f.text("p.json"), change.after);
+    assert_has(&change.after, r#""name": "x""#);
+
+    for (tool, input, expected) in [
+        ("Read", json!({"file_path": "p.json", "path": null, "offset": 4}), "4\t}"),
+        ("Read", json!({"file_path": "p.json", "path": "p.json", "offset": 4}), "4\t}"),
+        ("Grep", json!({"pattern": "NAME", "ignoreCase": true, "filesOnly": true}), "p.json"),
+        ("Glob", json!({"Pattern": "*.json"}), "p.json"),
+        (
+            "Bash",
+            json!({"command": "true", "timeoutSecs": 60, "description": "Check"}),
+            "[exit code 0]",
+        ),
+    ] {
+        assert_eq!(f.ok(tool, input).await, expected);
+    }
 }

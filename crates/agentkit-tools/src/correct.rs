@@ -1,0 +1,78 @@
+//! Rewrites a call that is nearly right, if it can have only one meaning.
+//!
+//! An agent corrects a call before its approver sees it. A tool that corrected it later would let
+//! `file_path` past a guard that looks at `path`, so within a turn `call` corrects nothing.
+
+use agentkit_core::{Tool, ToolContext, Value};
+use serde_json::Map;
+
+use crate::input::Parameter;
+
+/// The endings of file names that say that the file is one JSON value.
+const JSON_ENDINGS: [&str; 9] = [
+    ".json",
+    ".jsonc",
+    ".json5",
+    ".geojson",
+    ".ipynb",
+    ".webmanifest",
+    ".babelrc",
+    ".eslintrc",
+    ".prettierrc",
+];
+
+/// Corrects `input` only if the call belongs to no turn, where there is no approver to get past.
+///
+/// In a turn, input arrives uncorrected only from a wrapper that does not forward
+/// [`Tool::correct_input`], and then gets the error that names the right parameters.
+pub(crate) fn if_called_directly(
+    tool: &impl Tool,
+    mut input: Value,
+    context: &ToolContext,
+) -> Value {
+    // Every agent has an id, so only `ToolContext::default()` has none.
+    if context.agent_id().is_empty() {
+        tool.correct_input(&mut input);
+    }
+    input
+}
+
+/// Gives each parameter its real name. One that is given twice with different values stays as it
+/// is, to be refused.
+pub(crate) fn parameter_names(input: &mut Value, parameters: &[Parameter]) {
+    let Value::Object(values) = input else { return };
+    for parameter in parameters {
+        let is_alias = |name: &&String| *name != parameter.name && means(name, parameter.name);
+        let aliases: Vec<String> = values.keys().filter(is_alias).cloned().collect();
+        for alias in aliases {
+            rename(values, &alias, parameter.name);
+        }
+    }
+}
+
+/// Whether `given` is `name` in another case style, or `file_path` for `path`.
+fn means(given: &str, name: &str) -> bool {
+    let given = given.replace(['_', '-'], "").to_ascii_lowercase();
+    given == name.replace('_', "") || (name == "path" && given == "filepath")
+}
+
+fn rename(values: &mut Map<String, Value>, alias: &str, name: &str) {
+    let given = |name| values.get(name).filter(|value| !value.is_null());
+    if given(name).zip(given(alias)).is_some_and(|(one, other)| one != other) {
+        return;
+    }
+    if let Some(value) = values.shift_remove(alias).filter(|value| !value.is_null()) {
+        values.insert(name.to_owned(), value);
+    }
+}
+
+/// Turns a `content` that the server parsed back into JSON text. For a file of another type, an
+/// array could also mean lines, so it stays to be refused.
+pub(crate) fn json_content(input: &mut Value) {
+    let path = input["path"].as_str().unwrap_or_default().to_ascii_lowercase();
+    if JSON_ENDINGS.iter().any(|ending| path.ends_with(ending))
+        && let Some(content @ (Value::Object(_) | Value::Array(_))) = input.get_mut("content")
+    {
+        *content = format!("{content:#}\n").into();
+    }
+}
