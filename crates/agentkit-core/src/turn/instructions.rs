@@ -24,7 +24,7 @@ pub(crate) fn resolve(root: &Path) -> Result<PathBuf> {
 pub(crate) fn read(root: &Path) -> Result<Vec<String>> {
     let root = resolve(root)?;
     let mut texts = Vec::new();
-    for path in FILES.map(|name| root.join(name)) {
+    for path in FILES.iter().flat_map(|name| paths_for(&root, name)) {
         match read_text(&root, &path) {
             Ok(text) if text.is_empty() || texts.contains(&text) => {}
             Ok(text) => texts.push(text),
@@ -37,6 +37,19 @@ pub(crate) fn read(root: &Path) -> Result<Vec<String>> {
         }
     }
     Ok(texts)
+}
+
+/// The file with exactly this name, or else the files whose names differ from it only in case.
+fn paths_for(root: &Path, name: &str) -> Vec<PathBuf> {
+    let exact = root.join(name);
+    if !matches!(exact.try_exists(), Ok(false)) {
+        return vec![exact];
+    }
+    let entries = fs::read_dir(root).into_iter().flatten().flatten();
+    let alike = entries.filter(|entry| entry.file_name().eq_ignore_ascii_case(name));
+    let mut paths: Vec<_> = alike.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+    paths.sort();
+    paths
 }
 
 fn read_text(root: &Path, path: &Path) -> io::Result<String> {
@@ -52,9 +65,15 @@ fn read_text(root: &Path, path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other("it is larger than 1 MiB; shorten it"));
     }
-    let text = decode(&bytes).filter(|text| !text.contains('\0'));
+    let text = decode(&bytes).or_else(|| String::from_utf8(bytes).ok());
     let text =
         text.ok_or_else(|| io::Error::other("it is not UTF-8 or UTF-16; save it as UTF-8"))?;
+    if let Some(index) = text.lines().position(|line| line.contains('\0')) {
+        let line = index + 1;
+        return Err(io::Error::other(format!(
+            "line {line} holds a NUL character (U+0000); remove it, or save the file as UTF-8"
+        )));
+    }
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").trim().into())
 }
 
@@ -64,6 +83,8 @@ fn decode(bytes: &[u8]) -> Option<String> {
     let unit: fn([u8; 2]) -> u16 = match bytes {
         [0xff, 0xfe, ..] => u16::from_le_bytes,
         [0xfe, 0xff, ..] => u16::from_be_bytes,
+        // One stray NUL in a short UTF-8 file is no sign of UTF-16.
+        [_, _, _, ..] if zeros(0) + zeros(1) == 1 && str::from_utf8(bytes).is_ok() => return None,
         _ if zeros(1) > zeros(0) + bytes.len() / 16 => u16::from_le_bytes,
         _ if zeros(0) > zeros(1) + bytes.len() / 16 => u16::from_be_bytes,
         _ => return String::from_utf8(bytes.to_vec()).ok(),

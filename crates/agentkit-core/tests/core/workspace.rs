@@ -47,13 +47,27 @@ async fn files_read_the_same_however_they_were_saved() {
             assert_eq!(instructions(agent.stream("x"), &provider).await, clean);
         }
     }
-    for (bytes, words) in
-        [(b"R\xe8gles".to_vec(), "save it as UTF-8"), (vec![b'x'; (1 << 20) + 1], "1 MiB")]
-    {
+    for (bytes, words) in [
+        (b"R\xe8gles".to_vec(), "not UTF-8 or UTF-16; save it as UTF-8"),
+        (b"Be brief.\0".to_vec(), "line 1 holds a NUL"),
+        (b"# Rules\nBe brief,\0 and be kind.\0\n".to_vec(), "line 2 holds a NUL"),
+        (vec![b'x'; (1 << 20) + 1], "1 MiB"),
+    ] {
         fs::write(root.path().join("AGENTS.md"), bytes).unwrap();
         let error = fails(agent.stream("x").finish().await, ErrorKind::Config, words);
         assert!(error.message().contains("AGENTS.md"));
     }
+}
+
+#[tokio::test]
+async fn a_name_may_differ_in_case() {
+    let (root, provider) = (tempfile::tempdir().unwrap(), echo());
+    let agent = builder(&provider).workspace(root.path()).build().unwrap();
+    fs::write(root.path().join("AGENTS.MD"), "A").unwrap();
+    fs::write(root.path().join("claude.md"), "C").unwrap();
+    assert_eq!(instructions(agent.stream("x"), &provider).await, "C\n\nA");
+    fs::write(root.path().join("AGENTS.md"), "Exact").unwrap();
+    assert_eq!(instructions(agent.stream("x"), &provider).await, "C\n\nExact");
 }
 
 #[cfg(unix)]
