@@ -104,6 +104,8 @@ pub struct Reply {
     pub(crate) parts: Vec<Part>,
     pub(crate) stop: Option<Stop>,
     pub(crate) explanation: Option<String>,
+    /// The id and expiry of the container whose code makes this reply's calls.
+    pub(crate) container: Option<(String, String)>,
     pub(crate) usage: Option<Usage>,
     pub(crate) headers: Vec<(String, String)>,
     pub(crate) edits: Vec<Edit>,
@@ -167,6 +169,13 @@ impl Reply {
     /// Adds a web search that the server ran itself. Chat Completions has none.
     pub fn server_search(self, query: &str) -> Self {
         self.part(Part::Search(query.into()))
+    }
+
+    /// Has code in Claude's container make this reply's calls, and wait for their results. The
+    /// code ends in the next reply that has no container. `expires_at` is in RFC 3339.
+    pub fn in_container(mut self, id: &str, expires_at: &str) -> Self {
+        self.container = Some((id.into(), expires_at.into()));
+        self
     }
 
     fn part(mut self, part: Part) -> Self {

@@ -111,6 +111,16 @@ impl Request {
         tools.map(|tool| string(&tool.get("function").unwrap_or(tool)["name"])).collect()
     }
 
+    /// The id of Claude's code execution that has no result yet.
+    pub(crate) fn running_code(&self) -> Option<&str> {
+        let blocks = self.messages().iter().flat_map(|message| list(&message["content"]));
+        blocks.fold(None, |running, block| match string(&block["type"]) {
+            "server_tool_use" if block["name"] == "code_execution" => block["id"].as_str(),
+            "code_execution_tool_result" => None,
+            _ => running,
+        })
+    }
+
     /// Whether the model must call a tool.
     pub fn forces_tool(&self) -> bool {
         let choice = &self.json["tool_choice"];

@@ -36,12 +36,34 @@ pub(super) fn events(scene: &Scene) -> Vec<String> {
         Stop::WindowFull => "model_context_window_exceeded",
     };
     let mut delta = json!({"stop_reason": stop, "stop_sequence": null});
+    if let Some((id, expires_at)) = &scene.reply.container {
+        delta["container"] = json!({"id": id, "expires_at": expires_at});
+    }
     if let Some(explanation) = &scene.reply.explanation {
         delta["stop_details"] = json!({"type": "refusal", "explanation": explanation});
     }
     events.push(json!({"type": "message_delta", "delta": delta, "usage": usage(counts.output)}));
     events.push(json!({"type": "message_stop"}));
     events.iter().map(named).collect()
+}
+
+/// The block that starts or ends code execution, and the id of the code that runs in this reply.
+fn code_execution(scene: &Scene) -> (Option<Value>, Option<String>) {
+    match (scene.request.running_code(), &scene.reply.container) {
+        (None, None) => (None, None),
+        (Some(id), Some(_)) => (None, Some(id.into())),
+        (Some(id), None) => {
+            let content = json!({"type": "code_execution_result", "stdout": "", "return_code": 0});
+            let kind = "code_execution_tool_result";
+            (Some(json!({"type": kind, "tool_use_id": id, "content": content})), None)
+        }
+        (None, Some(_)) => {
+            let id = scene.id("srvtoolu_code", 0);
+            let start = json!({"type": "server_tool_use", "id": id, "name": "code_execution",
+                "input": {"code": "await main()"}});
+            (Some(start), Some(id))
+        }
+    }
 }
 
 /// Each block as it opens, with its deltas.
@@ -61,7 +83,8 @@ fn blocks(scene: &Scene) -> Vec<(Value, Vec<Value>)> {
             .map(|half| json!({"type": "input_json_delta", "partial_json": half}))
             .collect()
     };
-    let mut blocks = Vec::new();
+    let (opening, code_id) = code_execution(scene);
+    let mut blocks = Vec::from_iter(opening.map(|block| (block, vec![])));
     for (index, part) in scene.reply.parts.iter().enumerate() {
         match part {
             Part::Text(text) => {
@@ -81,7 +104,11 @@ fn blocks(scene: &Scene) -> Vec<(Value, Vec<Value>)> {
             }
             Part::Call { id, name, input } => {
                 let id = id.clone().unwrap_or_else(|| scene.id("toolu", index));
-                let block = json!({"type": "tool_use", "id": id, "name": name, "input": {}});
+                let mut block = json!({"type": "tool_use", "id": id, "name": name, "input": {}});
+                if let Some(code_id) = &code_id {
+                    block["caller"] =
+                        json!({"type": "code_execution_20260120", "tool_id": code_id});
+                }
                 blocks.push((block, arguments(input)));
             }
             Part::Search(query) => {

@@ -45,6 +45,7 @@ pub(super) fn check(request: &Request, dialect: Dialect) -> Verdict {
         Dialect::DeepSeek => deepseek(request),
         Dialect::Gemini => gemini(request),
         Dialect::Mistral => mistral(request),
+        Dialect::Groq => Ok(()),
     }
 }
 
@@ -52,7 +53,8 @@ fn message(message: &Value, index: usize, dialect: Dialect) -> Verdict {
     let (role, content) = (string(&message["role"]), &message["content"]);
     let kinds = match (role, dialect) {
         (_, Dialect::DeepSeek) => "text",
-        ("user", Dialect::Mistral) => "text image_url document_url file",
+        ("user", Dialect::Mistral) => "text image_url document_url",
+        ("user", Dialect::Gemini | Dialect::Groq) => "text image_url",
         ("user", _) => "text image_url file",
         ("assistant", Dialect::Mistral) => "text thinking",
         ("assistant", _) => "text refusal",

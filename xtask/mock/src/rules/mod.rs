@@ -2,7 +2,7 @@
 //!
 //! Each rule has a number, by which the tests tell that the right one refused a request: 1 to 18
 //! are Claude's, 19 to 29 those of Responses, 30 to 33 those of both OpenAI protocols, and 34 to 40
-//! those of Chat Completions. 0 is a request that this server cannot answer at all.
+//! those of Chat Completions. 41 is Claude's rule for containers. 0 is a request that this server cannot answer at all.
 
 /// Refuses the request under a rule unless the condition holds.
 macro_rules! require {
@@ -39,6 +39,8 @@ pub enum Dialect {
     Gemini,
     /// Mistral's: no unknown fields, short call ids, and no user message after a tool's.
     Mistral,
+    /// Groq's: no PDFs.
+    Groq,
 }
 
 /// A rule that a request broke.

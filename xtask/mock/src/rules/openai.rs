@@ -20,7 +20,7 @@ impl Model {
     pub(super) fn of(request: &Request) -> Option<Self> {
         const RECENT: &str = "none low medium high xhigh";
         // By prefix; the first match counts.
-        const MODELS: [(&str, bool, &str, bool); 8] = [
+        const MODELS: [(&str, bool, &str, bool); 9] = [
             (
                 "gpt-6.3-astra gpt-6.2-astra gpt-6-astra gpt-6.2-sol gpt-6.1-sol",
                 true,
@@ -35,7 +35,8 @@ impl Model {
             ),
             ("gpt-5.5", true, RECENT, false),
             ("gpt-5.4", false, RECENT, true),
-            ("gpt-5.1 gpt-5.2 gpt-5.3", false, RECENT, false),
+            ("gpt-5.2 gpt-5.3", false, RECENT, false),
+            ("gpt-5.1", false, "none low medium high", false),
             ("gpt-5", true, "minimal low medium high", false),
             ("o1 o3 o4", true, "low medium high", false),
             ("gpt-4.1 gpt-4o", false, "", false),

@@ -13,6 +13,8 @@ const FIELDS: &str = "model input instructions store include tools tool_choice p
     max_output_tokens reasoning text temperature top_p truncation prompt_cache_key \
     prompt_cache_options context_management service_tier stream metadata moderation user \
     previous_response_id safety_identifier max_tool_calls";
+const NEED_AN_ID: &str = "web_search_call file_search_call code_interpreter_call \
+    image_generation_call mcp_call mcp_list_tools mcp_approval_request";
 
 pub(super) fn check(request: &Request) -> Verdict {
     let body = &request.json;
@@ -20,6 +22,12 @@ pub(super) fn check(request: &Request) -> Verdict {
     openai::settings(request, &body["reasoning"]["effort"])?;
     let never_reasons = Model::of(request).is_some_and(|model| model.efforts.is_empty());
     require!(33, !(never_reasons && has(body, "reasoning")), "Unsupported parameter: 'reasoning'.");
+    let encrypted = list(&body["include"]).iter().any(|each| each == "reasoning.encrypted_content");
+    require!(
+        33,
+        !(never_reasons && encrypted),
+        "Encrypted content is not supported with this model."
+    );
     let limit = body["max_output_tokens"].as_u64();
     require!(
         28,
@@ -70,6 +78,11 @@ fn item(request: &Request, item: &Value, index: usize) -> Verdict {
                 19,
                 hosted || among(kind, "compaction item_reference"),
                 "Invalid value: '{kind}' at 'input[{index}]'."
+            );
+            require!(
+                19,
+                has(item, "id") || !among(kind, NEED_AN_ID),
+                "Missing required parameter: 'input[{index}].id'."
             );
             return Ok(());
         }

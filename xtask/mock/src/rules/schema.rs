@@ -9,12 +9,15 @@ const FORMATS: &str = "date-time time date duration email hostname ipv4 ipv6 uui
 
 /// `schema` and every schema inside it.
 fn nodes(schema: &Value) -> Vec<&Value> {
+    [schema].into_iter().chain(children(schema).flat_map(nodes)).collect()
+}
+
+fn children(schema: &Value) -> impl Iterator<Item = &Value> {
     let named = ["properties", "$defs", "definitions"].map(|key| schema[key].as_object());
     let listed = ["anyOf", "allOf", "oneOf", "prefixItems"].map(|key| list(&schema[key]));
-    let children = (named.into_iter().flatten().flat_map(|map| map.values()))
+    (named.into_iter().flatten().flat_map(|map| map.values()))
         .chain(listed.into_iter().flatten())
-        .chain(schema.get("items"));
-    [schema].into_iter().chain(children.flat_map(nodes)).collect()
+        .chain(schema.get("items"))
 }
 
 fn is(node: &Value, kind: &str) -> bool {
@@ -79,6 +82,41 @@ pub(super) fn openai(root: &Value) -> Verdict {
         let looks = ["(?=", "(?!", "(?<=", "(?<!"].iter().any(|look| pattern.contains(look));
         require!(31, !looks, "Invalid schema: regex lookaround is not supported");
     }
+    openai_size(root)
+}
+
+/// How deeply objects are nested, without following references.
+fn levels(node: &Value) -> usize {
+    let defined = |child: &Value| {
+        let mut definitions = node["$defs"].as_object().into_iter().flat_map(|map| map.values());
+        definitions.any(|definition| std::ptr::eq(definition, child))
+    };
+    let own = usize::from(is(node, "object"));
+    let below = children(node).map(|child| levels(child) + if defined(child) { 0 } else { own });
+    below.max().unwrap_or(0).max(own)
+}
+
+fn openai_size(root: &Value) -> Verdict {
+    let length = |value: &Value| string(value).chars().count();
+    let (mut fields, mut values, mut characters) = (0, 0, 0);
+    for node in nodes(root) {
+        let listed = list(&node["enum"]);
+        let listed_length: usize = listed.iter().map(length).sum();
+        require!(
+            31,
+            listed.len() <= 250 || listed_length <= 15_000,
+            "Invalid schema: an enum of over 250 values has {listed_length} characters"
+        );
+        let names = properties(node).chain(node["$defs"].as_object().into_iter().flatten());
+        characters += names.map(|(name, _)| name.chars().count()).sum::<usize>();
+        characters += listed_length + length(&node["const"]);
+        fields += properties(node).count();
+        values += listed.len();
+    }
+    require!(31, fields <= 5000, "Invalid schema: {fields} parameters exceeds limit of 5000");
+    require!(31, values <= 1000, "Invalid schema: expected at most 1000 enum values");
+    require!(31, characters <= 120_000, "Invalid schema: {characters} characters exceeds limit");
+    require!(31, levels(root) <= 10, "Invalid schema: levels of nesting exceeds limit of 10");
     Ok(())
 }
 
@@ -92,6 +130,14 @@ pub(super) fn claude(roots: &[&Value]) -> Verdict {
             common(16, root, node, REFUSED)?;
             let mixed = has(node, "anyOf") && (has(node, "type") || has(node, "properties"));
             require!(16, !mixed, "Invalid schema: 'anyOf' beside 'type' or 'properties'");
+            if let Some(value) = list(&node["enum"]).first().filter(|_| node["type"].is_array()) {
+                require!(
+                    16,
+                    false,
+                    "Invalid schema: Enum value {value} does not match declared type {}",
+                    node["type"]
+                );
+            }
             require!(
                 16,
                 node["minItems"].as_u64() <= Some(1),

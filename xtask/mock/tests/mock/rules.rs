@@ -1,7 +1,7 @@
 //! Every rule refuses a request that differs from a good one only in breaking it.
 
 use agentkit_mock::{Dialect, Protocol, Request, check};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// A rule, and edits of the form `POINTER=JSON` separated by ` & `. No JSON removes the value.
 type Case = (u8, &'static str);
@@ -94,6 +94,8 @@ fn claude_refuses() {
         (16, r#"/tools/0/input_schema/properties/n={"type":"integer","minimum":0}"#),
         (16, r#"/tools/0/input_schema/properties/n={"type":"integer","format":"uint32"}"#),
         (16, r##"/tools/0/input_schema/properties/n={"$ref":"#"}"##),
+        (16, r#"/tools/0/input_schema/properties/n={"type":["string","null"],"enum":["a",null]}"#),
+        (41, r#"/messages/1/content/0={"type":"server_tool_use","id":"s","name":"code_execution"}"#),
         (17, r#"/output_config={"format":{}} & /messages/0/content/0={"type":"document","citations":{"enabled":true}}"#),
         (18, r#"/messages/0/content/0={"type":"image","source":{"type":"base64","media_type":"image/bmp"}}"#),
         (18, r#"/messages/0={"role":"system","content":"Be brief"}"#),
@@ -134,6 +136,7 @@ fn responses_refuses() {
     refuses(RESPONSES, judge(Protocol::Responses, Dialect::OpenAi), &[
         (19, "/stop=[]"),
         (19, r#"/input/1/status="completed""#),
+        (19, r#"/input/4={"type":"web_search_call","status":"completed"}"#),
         (20, "/input/3="),
         (21, r#"/input/3/call_id="b""#),
         (22, "/input/3= & /input/2="),
@@ -157,8 +160,40 @@ fn responses_refuses() {
         (32, "/temperature=1"),
         (32, r#"/temperature=3 & /model="gpt-4o""#),
         (33, r#"/reasoning={"effort":"none"}"#),
+        (33, r#"/reasoning={"effort":"xhigh"} & /model="gpt-5.1""#),
+        (33, r#"/include=["reasoning.encrypted_content"] & /model="gpt-4.1""#),
         (33, r#"/reasoning={"summary":"auto"} & /model="gpt-4o""#),
     ]);
+}
+
+#[test]
+fn openai_limits_the_size_of_a_strict_schema() {
+    fn object(fields: impl IntoIterator<Item = (String, Value)>) -> Value {
+        let fields: serde_json::Map<_, _> = fields.into_iter().collect();
+        let required: Vec<_> = fields.keys().collect();
+        json!({"type": "object", "properties": fields, "required": required,
+            "additionalProperties": false})
+    }
+    fn listing(count: usize, width: usize) -> Value {
+        let values: Vec<_> = (0..count).map(|n| format!("{n:width$}")).collect();
+        object([("p".into(), json!({"type": "string", "enum": values}))])
+    }
+    let text = || json!({"type": "string"});
+    let limits: [(usize, &dyn Fn(usize) -> Value); 5] = [
+        (1000, &|count| listing(count, 4)),
+        (250, &|count| listing(count, 100)),
+        (5000, &|count| object((0..count).map(|n| (n.to_string(), text())))),
+        (120_000, &|length| object([("p".repeat(length), text())])),
+        (10, &|levels| (0..levels).fold(text(), |inner, _| object([("p".into(), inner)]))),
+    ];
+    for (most, schema) in limits {
+        let verdicts = [most, most + 1].map(|size| {
+            let mut body = edited(RESPONSES, "");
+            body["tools"][0]["parameters"] = schema(size);
+            judge(Protocol::Responses, Dialect::OpenAi)(body)
+        });
+        assert_eq!(verdicts, [None, Some(31)], "{most}");
+    }
 }
 
 const CHAT: &str = r#"{"model": "gpt-5.2", "stream": true,
@@ -203,10 +238,15 @@ fn dialects_refuse() {
     ]);
     let signed = r#"/messages/1/tool_calls/0/extra_content={"google":{"thought_signature":"x"}}"#;
     refuses(&edited(CHAT, signed).to_string(), judge(Protocol::Chat, Dialect::Gemini), &[
+        (37, r#"/messages/0/content=[{"type":"file"}]"#),
         (39, "/messages/1/tool_calls/0/extra_content="),
+    ]);
+    refuses(CHAT, judge(Protocol::Chat, Dialect::Groq), &[
+        (37, r#"/messages/0/content=[{"type":"file"}]"#),
     ]);
     refuses(CHAT, judge(Protocol::Chat, Dialect::Mistral), &[
         (19, "/stream_options={}"),
+        (37, r#"/messages/0/content=[{"type":"file"}]"#),
         (19, r#"/messages/1/reasoning_content="""#),
         (40, r#"/messages/1/tool_calls/0/id="call_1" & /messages/2/tool_call_id="call_1""#),
         (40, r#"/messages/3={"role":"user","content":"Well?"}"#),
