@@ -14,6 +14,7 @@
 //! the request.
 
 mod decode;
+mod images;
 mod messages;
 mod models;
 mod options;
@@ -73,7 +74,7 @@ impl Provider for Claude {
         let known = Model::find(model);
         let mut info = ProviderInfo::new(NAME, Some(model));
         info.span_name = Some("anthropic".into());
-        info.context_window = self.context_window.or(known.and_then(|known| known.context_window));
+        info.context_window = self.context_window.or(known.map(|known| known.context_window));
         info.max_output_tokens = Some(models::default_max_tokens(known));
         info
     }

@@ -8,7 +8,10 @@ use agentkit_core::{
     wire::{self, CallIds, IdFormat, Members, Writer, stable_hash},
 };
 
-use crate::replay::{self, BLOCK_FORMAT, Note, Withheld};
+use crate::{
+    images,
+    replay::{self, BLOCK_FORMAT, Note, Withheld},
+};
 
 /// The server refuses blank text, but also thinking that ends a message or has changed neighbours.
 const FILLER: &str = "[no text]";
@@ -55,6 +58,7 @@ impl MessageEncoder for Encoder {
     }
 
     fn encode(&mut self, message: &Message, out: &mut Vec<u8>) -> Result<()> {
+        let message = &*images::without_excess(message, self.position, &self.withheld.images);
         let (start, is_reply) = (out.len(), message.role == Role::Assistant);
         let mut json = Writer(out);
         json.object().field("role", if is_reply { "assistant" } else { "user" }).list("content");
@@ -105,11 +109,13 @@ impl Encoder {
         // An error result can hold only text, so its images and documents follow the results.
         for result in message.tool_results().filter(|result| result.is_error) {
             let media = result.content.iter().filter(|block| block.as_text().is_none());
-            media.for_each(|block| result_part(block, json));
+            media.for_each(|block| part_or_note(block, json));
         }
         let after_results = json.0.len();
         for block in &message.content {
-            if !matches!(block.kind, BlockKind::ToolResult { .. }) {
+            if wire::is_attachment(block) {
+                part_or_note(block, json);
+            } else if !matches!(block.kind, BlockKind::ToolResult { .. }) {
                 user_part(block, json)?;
             }
         }
@@ -122,7 +128,7 @@ impl Encoder {
             json.optional("content", Some(wire::result_text(result)).filter(|t| !is_blank(t)));
         } else {
             json.list("content");
-            result.content.iter().for_each(|block| result_part(block, json));
+            result.content.iter().for_each(|block| part_or_note(block, json));
             json.end_list();
         }
         json.optional("is_error", result.is_error.then_some(true)).end();
@@ -141,6 +147,7 @@ impl Encoder {
             let native = wire::native(block, BLOCK_FORMAT).filter(|_| own);
             let native: Members<'_> =
                 native.map(wire::replay_data).transpose()?.unwrap_or_default();
+            let native = self.without_withheld_caller(native);
             let thinking = match &block.kind {
                 BlockKind::Thinking { thinking, .. } => Some(thinking),
                 BlockKind::RedactedThinking { .. } => None,
@@ -173,6 +180,16 @@ impl Encoder {
         Ok(if own { Last::Reply } else { Last::Prefill })
     }
 
+    /// A call that the server's code made becomes an ordinary one once that code is left out.
+    fn without_withheld_caller<'a>(&self, native: Members<'a>) -> Members<'a> {
+        if self.withheld.server_calls.is_empty() {
+            return native;
+        }
+        let code = native.parse::<Members<'_>>("caller").ok().and_then(|c| c.text("tool_id"));
+        let is_withheld = self.withheld.server_calls.iter().any(|id| code.as_deref() == Some(id));
+        if is_withheld { native.without(&["caller"]) } else { native }
+    }
+
     /// Any block of a reply but thinking. `native` is empty unless this server wrote the block.
     fn reply_part(
         &mut self,
@@ -182,7 +199,7 @@ impl Encoder {
         json: &mut Writer<'_>,
     ) -> Result<()> {
         match &block.kind {
-            BlockKind::Text { text, .. } if is_blank(text) => {}
+            BlockKind::Text { text, .. } if is_blank(text) || wire::is_explanation(block) => {}
             BlockKind::Text { text, .. } => {
                 json.typed("text").field("text", text).members(native).end();
             }
@@ -212,7 +229,7 @@ impl Encoder {
     }
 }
 
-fn result_part(block: &Block, json: &mut Writer<'_>) {
+fn part_or_note(block: &Block, json: &mut Writer<'_>) {
     if let Err(reason) = user_part(block, json) {
         json.typed("text").field("text", wire::left_out(&reason)).end();
     }
@@ -227,13 +244,15 @@ fn user_part(block: &Block, json: &mut Writer<'_>) -> Result<()> {
             }
             return Ok(());
         }
-        BlockKind::Image { source, .. } => wire::check_image(source).map(|()| ("image", source))?,
+        BlockKind::Image { source, .. } => images::check(source).map(|()| ("image", source))?,
         BlockKind::Document { source, .. } => ("document", source),
         _ => return Err(wire::misplaced_block("user")),
     };
     json.typed(kind).key("source");
     match source {
         Media::Data { media_type, data, .. } => {
+            let real = (kind == "image").then(|| images::real_type(data)).flatten();
+            let media_type = real.unwrap_or(media_type);
             json.typed("base64").field("media_type", media_type).field("data", wire::base64(data))
         }
         _ => json.typed("url").field("url", wire::media_url(source)),

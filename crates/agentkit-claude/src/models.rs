@@ -20,7 +20,7 @@ pub(crate) struct Model {
     /// Whether thinking is valid only after the very prefix that it followed.
     pub(crate) binds_thinking: bool,
     pub(crate) output_cap: u32,
-    pub(crate) context_window: Option<u64>,
+    pub(crate) context_window: u64,
 }
 
 const LATEST: Model = Model {
@@ -34,19 +34,25 @@ const LATEST: Model = Model {
     prefill: false,
     binds_thinking: true,
     output_cap: 128_000,
-    context_window: None,
+    context_window: 1_000_000,
 };
 const FABLE_5: Model = Model { forced_choice: true, binds_thinking: false, ..LATEST };
 const V5: Model = Model { can_stop_thinking: true, ..FABLE_5 };
 const V4_7: Model = Model { thinks_by_default: false, ..V5 };
 const V4_6: Model =
     Model { budget: true, efforts: &[Low, Medium, High, Max], temperature: true, ..V4_7 };
-const V4_5: Model =
-    Model { adaptive: false, efforts: &[], prefill: true, output_cap: 64_000, ..V4_6 };
+const V4_5: Model = Model {
+    adaptive: false,
+    efforts: &[],
+    prefill: true,
+    output_cap: 64_000,
+    context_window: 200_000,
+    ..V4_6
+};
 
 const MODELS: &[(&[&str], Model)] = &[
-    (&["sonnet-5-6", "opus-5-6"], Model { context_window: Some(1_000_000), ..LATEST }),
-    (&["fable-5-2", "mythos-5-2", "opus-5-5", "sonnet-5-5", "fable-5-1"], LATEST),
+    (&["sonnet-5-6", "opus-5-6"], LATEST),
+    (&["fable-5-2", "mythos-5-2", "opus-5-5", "sonnet-5-5", "fable-5-1", "mythos-5-1"], LATEST),
     (&["haiku-5-5"], Model { can_stop_thinking: true, forced_choice: true, ..LATEST }),
     (&["fable-5", "mythos-5"], FABLE_5),
     (&["opus-5", "sonnet-5"], V5),
@@ -67,4 +73,9 @@ impl Model {
 /// The protocol requires a limit. This one leaves room for long thinking and fits every known cap.
 pub(crate) fn default_max_tokens(model: Option<Model>) -> u32 {
     if model.is_some() { 64_000 } else { 32_000 }
+}
+
+/// The most images that one request may hold.
+pub(crate) fn max_images(model: Option<Model>) -> usize {
+    if model.is_some_and(|model| model.context_window <= 200_000) { 100 } else { 600 }
 }

@@ -11,10 +11,11 @@ use serde_json::{Value, json};
 use crate::{
     ANTHROPIC, NAME,
     decode::Reply,
+    images,
     messages::{Encoder, Last},
-    models::Model,
+    models::{self, Model},
     options,
-    replay::{Note, Withheld},
+    replay::{Container, Note, Replay},
     tools::{self, StrictRoom},
 };
 
@@ -39,9 +40,20 @@ impl Protocol for Messages {
             && vendor_tools.iter().all(|tool| tool["cache_control"].is_null());
         let (mut preamble, mark) = self.preamble(request, vendor_tools, &mut fields);
 
-        let mut withheld = Withheld::find(&request.messages, &self.host);
-        if rejected.is_some() {
+        wire::check_prompt(request, |block| images::as_image(block).map_or(Ok(()), images::check))?;
+        let mut replay = Replay::of(&request.messages, &self.host);
+        let restarted = rejected.is_some_and(refuses_thinking);
+        let container_lost = rejected.is_some_and(refuses_container);
+        if container_lost {
+            replay.lose_container();
+        }
+        let Replay { mut withheld, waiting, container } = replay;
+        if restarted {
             withheld.thinking_before = request.messages.len();
+        }
+        withheld.images = images::excess(&request.messages, models::max_images(model));
+        if let Some(container) = container.filter(|container| !container.has_expired()) {
+            name_container(&mut fields, vendor, &container);
         }
         let binds = model.is_none_or(|model| model.binds_thinking);
         let fresh = Encoder::new(&self.host, stable_hash(0, &preamble), binds, withheld);
@@ -81,17 +93,41 @@ impl Protocol for Messages {
         let one_shot =
             request.output.is_some() && request.tools.is_empty() && request.messages.len() == 1;
         let marks = sent.cache_points.into_iter().flatten().filter(|_| caching && !one_shot);
-        let note = Note { prefix: sent.hash, restarted: rejected.is_some(), waiting: Vec::new() };
+        let note = Note { prefix: sent.hash, restarted, waiting, container: None, container_lost };
         let decoder = Reply::new(Origin::new(NAME, &self.host, &request.model), note);
         let attempt = Attempt::new(pieces(head, messages, marks), decoder);
         self.with_headers(attempt, vendor)
     }
 
     fn can_recover(&self, error: &Error) -> bool {
-        let says = |text| error.message().contains(text);
-        error.kind() == ErrorKind::InvalidRequest
-            && says("thinking")
-            && (says("signature") || says("Invalid `data`") || says("cannot be modified"))
+        refuses_thinking(error) || refuses_container(error)
+    }
+}
+
+fn refuses_thinking(error: &Error) -> bool {
+    let says = |text| error.message().contains(text);
+    error.kind() == ErrorKind::InvalidRequest
+        && says("thinking")
+        && (says("signature") || says("Invalid `data`") || says("cannot be modified"))
+}
+
+/// Whether the server wants a container that is gone, or does not take the one that was named.
+fn refuses_container(error: &Error) -> bool {
+    let message = error.message().to_ascii_lowercase();
+    let causes = ["container_id", "identifier", "expired", "not found"];
+    error.kind() == ErrorKind::InvalidRequest
+        && message.contains("container")
+        && causes.iter().any(|cause| message.contains(cause))
+}
+
+/// A container that the caller names wins. The caller's other settings for it, such as skills, stay.
+fn name_container(fields: &mut Value, vendor: Vendor<'_>, container: &Container) {
+    match vendor.get("container") {
+        Value::Null => fields["container"] = container.id.as_str().into(),
+        Value::Object(settings) if !settings.contains_key("id") => {
+            fields["container"] = json!({ "id": container.id });
+        }
+        _ => {}
     }
 }
 
@@ -106,7 +142,9 @@ impl Messages {
     ) -> (Vec<u8>, Option<usize>) {
         let mut room = StrictRoom::new();
         let mut shown = request.output.as_deref();
-        if let Some(schema) = shown.and_then(|output| room.take(&output.schema)) {
+        if let Some(schema) =
+            shown.and_then(|output| room.take(request, &output.name, &output.schema))
+        {
             fields["output_config"]["format"] = json!({ "type": "json_schema", "schema": schema });
             // Another server may ignore the field.
             shown = shown.filter(|_| self.host != ANTHROPIC.host);
@@ -116,7 +154,7 @@ impl Messages {
         if !request.tools.is_empty() || !vendor_tools.is_empty() {
             json.list("tools");
             for tool in request.tools.iter() {
-                tools::write(&mut json, tool, &mut room);
+                tools::write(&mut json, request, tool, &mut room);
                 mark = Some(json.0.len() - 1);
             }
             vendor_tools.iter().fold(&mut json, Writer::value).end_list();

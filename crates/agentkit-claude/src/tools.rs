@@ -2,7 +2,8 @@
 
 use agentkit_core::{
     ToolDefinition,
-    wire::{Subset, Writer, is_simple_pattern, tool_schema},
+    provider::Request,
+    wire::{self, NotStrict, Subset, Writer, is_simple_pattern, tool_schema},
 };
 use serde_json::Value;
 
@@ -13,6 +14,7 @@ const SUBSET: Subset = Subset {
     optional_properties: true,
     recursion: false,
     ref_siblings: true,
+    enum_with_type_list: false,
     keeps: |keyword, value| match keyword {
         "default" => true,
         "format" => FORMATS.iter().any(|format| value == format),
@@ -34,22 +36,33 @@ impl StrictRoom {
         Self { schemas: 20, optional: 24, unions: 16 }
     }
 
-    /// The strict form of `schema`, if it has one and that still fits.
-    pub(crate) fn take(&mut self, schema: &Value) -> Option<Value> {
+    /// The strict form of the schema called `name`, if it has one and that still fits.
+    pub(crate) fn take(&mut self, request: &Request, name: &str, schema: &Value) -> Option<Value> {
+        self.try_take(schema).map_err(|why| wire::log_not_strict(request, name, why)).ok()
+    }
+
+    fn try_take(&mut self, schema: &Value) -> Result<Value, NotStrict> {
+        const FULL: NotStrict = "the request is at Claude's limit of 20 strict schemas, 24 \
+                                 optional properties or 16 unions";
         let strict = SUBSET.adapt(schema)?;
         *self = Self {
-            schemas: self.schemas.checked_sub(1)?,
-            optional: self.optional.checked_sub(strict.optional)?,
-            unions: self.unions.checked_sub(strict.unions)?,
+            schemas: self.schemas.checked_sub(1).ok_or(FULL)?,
+            optional: self.optional.checked_sub(strict.optional).ok_or(FULL)?,
+            unions: self.unions.checked_sub(strict.unions).ok_or(FULL)?,
         };
-        Some(strict.schema)
+        Ok(strict.schema)
     }
 }
 
-pub(crate) fn write(json: &mut Writer<'_>, tool: &ToolDefinition, room: &mut StrictRoom) {
+pub(crate) fn write(
+    json: &mut Writer<'_>,
+    request: &Request,
+    tool: &ToolDefinition,
+    room: &mut StrictRoom,
+) {
     json.object().field("name", &tool.name);
     json.optional("description", Some(&tool.description).filter(|text| !text.is_empty()));
-    match tool.strict.then(|| room.take(&tool.input_schema)).flatten() {
+    match tool.strict.then(|| room.take(request, &tool.name, &tool.input_schema)).flatten() {
         Some(schema) => json.field("input_schema", schema).field("strict", true),
         None => json.field("input_schema", tool_schema(&tool.input_schema)),
     };

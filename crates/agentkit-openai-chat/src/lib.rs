@@ -19,7 +19,6 @@
 
 mod decode;
 mod messages;
-mod models;
 mod options;
 mod request;
 mod server;
@@ -28,11 +27,11 @@ use agentkit_core::{
     Environment, Provider, Result,
     http::{ApiKey, Endpoint, HttpOptions},
     provider::{ProviderInfo, ProviderStream, Request},
-    wire::{Settings, Variables},
+    wire::{Settings, Variables, openai},
 };
 
+use crate::request::Completions;
 pub use crate::server::Server;
-use crate::{models::Model, request::Completions};
 
 const NAME: &str = "openai-chat";
 const DEFAULT_MODEL: &str = "gpt-6.1-terra";
@@ -48,6 +47,7 @@ const BLOCK_FORMAT: &str = "openai-chat.block";
 pub struct OpenAiChat {
     endpoint: Endpoint,
     model: Option<String>,
+    span_name: &'static str,
     context_window: Option<u64>,
 }
 
@@ -69,11 +69,8 @@ impl OpenAiChat {
 impl Provider for OpenAiChat {
     fn describe(&self, model: Option<&str>) -> ProviderInfo {
         let model = model.or(self.model.as_deref());
-        let limits = model.and_then(Model::find).and_then(|known| known.limits);
-        let mut info = ProviderInfo::new(NAME, model);
-        info.span_name = Some("openai".into());
-        info.context_window = self.context_window.or(limits.map(|limits| limits.context));
-        info.max_output_tokens = limits.map(|limits| limits.output);
+        let mut info = openai::describe(NAME, model, self.context_window);
+        info.span_name = Some(self.span_name.into());
         info
     }
 
@@ -158,6 +155,7 @@ impl OpenAiChatBuilder {
         Ok(OpenAiChat {
             endpoint: Endpoint::new(url, auth, settings.http(), protocol)?,
             model: settings.model.or(default_model.map(str::to_owned)),
+            span_name: table.span_name.or(openai::span_name(&base.host())).unwrap_or("openai"),
             context_window: settings.context_window,
         })
     }

@@ -10,7 +10,7 @@ use agentkit_core::{
 
 use crate::{
     BLOCK_FORMAT,
-    server::{Reasoning, Server},
+    server::{PdfPart, Reasoning, Server},
 };
 
 /// Google's stand-in for the signature of a call that another model made.
@@ -53,7 +53,7 @@ impl Encoder {
             if !matches!(block.kind, BlockKind::ToolResult { .. }) && !is_blank(block) {
                 parts.push(match self.check(block) {
                     Ok(()) => Cow::Borrowed(block),
-                    Err(reason) if is_media(block) => {
+                    Err(reason) if wire::is_attachment(block) => {
                         Cow::Owned(Block::text(wire::left_out(&reason)))
                     }
                     Err(misplaced) => return Err(misplaced),
@@ -73,7 +73,7 @@ impl Encoder {
             json.field("content", text);
         } else {
             json.list("content");
-            parts.iter().for_each(|block| user_part(block, json));
+            parts.iter().for_each(|block| user_part(block, self.server.pdf_part, json));
             json.end_list();
         }
         json.end();
@@ -103,14 +103,8 @@ impl Encoder {
         self.after_tool = true;
     }
 
-    /// Refuses a new prompt with media that the server cannot take. In older messages a note
-    /// replaces them, so that a session can move to such a server.
-    pub(crate) fn check_prompt(&self, prompt: &Message) -> Result<()> {
-        prompt.content.iter().filter(|block| is_media(block)).try_for_each(|b| self.check(b))
-    }
-
     /// Whether the server takes this block from the user.
-    fn check(&self, block: &Block) -> Result<()> {
+    pub(crate) fn check(&self, block: &Block) -> Result<()> {
         let refused = |what| {
             let host = &self.target.host;
             unsupported(format!("{host} takes no {what}; if it does, say so with `Server::{what}`"))
@@ -118,8 +112,17 @@ impl Encoder {
         match &block.kind {
             BlockKind::Text { .. } => Ok(()),
             BlockKind::Image { .. } if !self.server.images => Err(refused("images")),
+            BlockKind::Image { source: Media::Url { .. }, .. } if !self.server.image_urls => {
+                Err(refused("image_urls"))
+            }
+            BlockKind::Image { source: Media::Data { media_type, .. }, .. }
+                if media_type == "image/gif" && !self.server.gifs =>
+            {
+                Err(refused("gifs"))
+            }
             BlockKind::Image { source, .. } => wire::check_image(source),
             BlockKind::Document { .. } if !self.server.pdfs => Err(refused("pdfs")),
+            BlockKind::Document { .. } if self.server.pdf_part == PdfPart::DocumentUrl => Ok(()),
             BlockKind::Document { source: Media::Url { .. }, .. } => Err(unsupported(
                 "Chat Completions takes no PDF by its URL; send its bytes with `Block::pdf_data`",
             )),
@@ -149,7 +152,9 @@ impl Encoder {
                 _ => return Err(wire::misplaced_block("assistant")),
             }
         }
-        let text = Some(message.text()).filter(|text| !text.trim_start().is_empty());
+        let own_words = message.content.iter().filter(|block| !wire::is_explanation(block));
+        let text: String = own_words.filter_map(Block::as_text).collect();
+        let text = Some(text).filter(|text| !text.trim_start().is_empty());
         if text.is_none() && calls.is_empty() {
             return Ok(());
         }
@@ -199,13 +204,17 @@ fn content(text: Option<String>, thinking: Option<(&str, &str)>, json: &mut Writ
 }
 
 /// Writes a block that [`Encoder::check`] has passed.
-fn user_part(block: &Block, json: &mut Writer<'_>) {
-    match &block.kind {
-        BlockKind::Image { source, .. } => {
+fn user_part(block: &Block, pdf_part: PdfPart, json: &mut Writer<'_>) {
+    match (&block.kind, pdf_part) {
+        (BlockKind::Image { source, .. }, _)
+        | (BlockKind::Document { source, .. }, PdfPart::ImageUrl) => {
             json.typed("image_url").key("image_url").object();
             json.field("url", wire::media_url(source)).end()
         }
-        BlockKind::Document { source, .. } => {
+        (BlockKind::Document { source, .. }, PdfPart::DocumentUrl) => {
+            json.typed("document_url").field("document_url", wire::media_url(source))
+        }
+        (BlockKind::Document { source, .. }, PdfPart::File) => {
             json.typed("file").key("file").object().field("filename", "document.pdf");
             json.field("file_data", wire::media_url(source)).end()
         }
@@ -216,8 +225,4 @@ fn user_part(block: &Block, json: &mut Writer<'_>) {
 
 fn is_blank(block: &Block) -> bool {
     block.as_text().is_some_and(|text| text.trim_start().is_empty())
-}
-
-fn is_media(block: &Block) -> bool {
-    matches!(block.kind, BlockKind::Image { .. } | BlockKind::Document { .. })
 }

@@ -3,13 +3,16 @@
 use agentkit_core::{
     Effort, Result, ToolChoice,
     provider::Request,
-    wire::{Vendor, unsupported},
+    wire::{
+        Vendor,
+        openai::{self, Model},
+        unsupported,
+    },
 };
 use serde_json::{Value, json};
 
 use crate::{
     DEFAULT_MODEL,
-    models::{self, Model},
     server::{Reasoning, Server},
 };
 
@@ -68,7 +71,7 @@ fn check_stops(name: &str, model: Option<Model>, count: usize) -> Result<()> {
     if model.is_some_and(|model| !model.stop_sequences) {
         return Err(unsupported(format!("{name} takes no `stop_sequences`; unset them")));
     }
-    if count > MAX_OPENAI_STOPS && models::is_from_openai(name) {
+    if count > MAX_OPENAI_STOPS && openai::is_own_model(name) {
         let message =
             format!("{name} takes up to {MAX_OPENAI_STOPS} `stop_sequences`, not {count}");
         return Err(unsupported(message));
@@ -99,7 +102,7 @@ fn known_effort(
     let stops = (must_not_reason || name == DEFAULT_MODEL) && model.reasons_by_default;
     let default = (stops && by_vendor.is_null()).then_some(Effort::None);
     model.check(name, asked.or(default), request.options.temperature.is_some())?;
-    Ok(own.or(default).filter(|_| model.takes_effort()))
+    Ok(own.or(default).filter(|_| model.can_reason()))
 }
 
 fn reasoning(
@@ -132,6 +135,12 @@ fn reasoning(
 
 fn tool_choice(server: &Server, choice: &ToolChoice, thinks: bool) -> Result<Value> {
     match choice {
+        ToolChoice::Required | ToolChoice::Tool(_) if !server.forced_tool_choice => {
+            Err(unsupported(
+                "this server ignores a forced `tool_choice`; use auto, and ask for the call in the \
+             prompt",
+            ))
+        }
         ToolChoice::Required | ToolChoice::Tool(_) if thinks => Err(unsupported(
             "this server takes no forced `tool_choice` while the model thinks; set `effort` to \
              none, or use auto",

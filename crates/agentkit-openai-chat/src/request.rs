@@ -1,20 +1,16 @@
 //! Puts a request together.
 
+use std::borrow::Cow;
+
 use agentkit_core::{
     Error, Origin, Result, ToolChoice, ToolDefinition,
     http::{Attempt, Protocol},
     provider::{OutputFormat, Request},
-    wire::{self, Vendor, Writer},
+    wire::{self, Vendor, Writer, openai},
 };
 use serde_json::{Value, json};
 
-use crate::{
-    NAME, Server,
-    decode::Reply,
-    messages::Encoder,
-    models::{self, STRICT},
-    options,
-};
+use crate::{NAME, Server, decode::Reply, messages::Encoder, options};
 
 pub(crate) struct Completions {
     pub(crate) host: String,
@@ -25,11 +21,7 @@ pub(crate) struct Completions {
 impl Protocol for Completions {
     fn prepare(&self, request: &Request, _: Option<&Error>) -> Result<Attempt> {
         let server = self.server.clone().unwrap_or_else(|| {
-            if models::is_from_openai(&request.model) {
-                Server::openai()
-            } else {
-                Server::generic()
-            }
+            if openai::is_own_model(&request.model) { Server::openai() } else { Server::generic() }
         });
         let vendor = Vendor::of(request, NAME);
         let choice = wire::tool_choice(request, vendor)?;
@@ -48,8 +40,10 @@ impl Protocol for Completions {
         let mut fields = options::fields(request, &server, vendor, choice, has_tools)?;
         let mut shown = request.output.as_deref();
         if let Some(output) = shown.filter(|_| server.json_with_tools || !has_tools) {
-            fields["response_format"] = response_format(output, &server);
+            fields["response_format"] = response_format(request, output, &server);
             shown = shown.filter(|_| server.schema_in_instructions || !server.json_schema);
+        } else if let Some(output) = shown {
+            wire::log_not_strict(request, &output.name, "the server takes no format beside tools");
         }
         // Servers refuse this option in a request without tools.
         let handled: &[_] = if has_tools { &["tools"] } else { &["tools", "parallel_tool_calls"] };
@@ -60,7 +54,7 @@ impl Protocol for Completions {
         let mut json = Writer(&mut head);
         if has_tools {
             json.list("tools");
-            tools.for_each(|tool| write_tool(&mut json, tool, &server));
+            tools.for_each(|tool| write_tool(&mut json, request, tool, &server));
             vendor_tools.fold(&mut json, Writer::value).end_list();
         }
         json.list("messages");
@@ -70,7 +64,7 @@ impl Protocol for Completions {
 
         let origin = Origin::new(NAME, &self.host, &request.model);
         let fresh = Encoder::new(origin.clone(), server.clone());
-        request.messages.last().map_or(Ok(()), |prompt| fresh.check_prompt(prompt))?;
+        wire::check_prompt(request, |block| fresh.check(block))?;
         let messages = request.encode_messages(fresh, |_, bytes| bytes)?;
         if messages.is_empty() {
             return Err(wire::no_messages());
@@ -79,11 +73,12 @@ impl Protocol for Completions {
     }
 }
 
-fn response_format(output: &OutputFormat, server: &Server) -> Value {
+fn response_format(request: &Request, output: &OutputFormat, server: &Server) -> Value {
     if !server.json_schema {
+        wire::log_not_strict(request, &output.name, "the server takes no `json_schema` format");
         return json!({ "type": "json_object" });
     }
-    let strict = STRICT.adapt(&output.schema).map(|strict| strict.schema);
+    let strict = openai::strict_schema(request, &output.name, &output.schema);
     let schema = strict.as_ref().unwrap_or(&output.schema);
     json!({
         "type": "json_schema",
@@ -91,13 +86,19 @@ fn response_format(output: &OutputFormat, server: &Server) -> Value {
     })
 }
 
-fn write_tool(json: &mut Writer<'_>, tool: &ToolDefinition, server: &Server) {
+fn write_tool(json: &mut Writer<'_>, request: &Request, tool: &ToolDefinition, server: &Server) {
     json.typed("function").key("function").object().field("name", &tool.name);
     json.optional("description", Some(&tool.description).filter(|text| !text.is_empty()));
-    let strict = tool.strict && server.strict_tools;
-    match strict.then(|| STRICT.adapt(&tool.input_schema)).flatten() {
-        Some(strict) => json.field("parameters", strict.schema).field("strict", true),
-        None => json.field("parameters", wire::tool_schema(&tool.input_schema)),
-    };
+    if tool.strict && !server.strict_tools {
+        wire::log_not_strict(request, &tool.name, "the server takes no strict tools");
+    }
+    let strict = server.strict_tools.then(|| openai::strict_parameters(request, tool)).flatten();
+    let is_strict = strict.is_some();
+    let mut schema = strict.map_or(Cow::Borrowed(&tool.input_schema), Cow::Owned);
+    if !server.schema_references {
+        schema = Cow::Owned(wire::inline_references(&schema));
+    }
+    json.field("parameters", wire::tool_schema(&schema));
+    json.optional("strict", is_strict.then_some(true));
     json.end().end();
 }

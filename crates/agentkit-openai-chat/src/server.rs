@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use agentkit_core::http::BaseUrl;
+use agentkit_core::{http::BaseUrl, wire::openai};
 
 use crate::{DEFAULT_MODEL, OPENAI};
 
@@ -18,6 +18,8 @@ pub(crate) const ANY_MODEL: &str = "default";
 pub struct Server {
     pub(crate) path: &'static str,
     pub(crate) default_model: Option<&'static str>,
+    /// The vendor's name in spans, if it is not `openai`.
+    pub(crate) span_name: Option<&'static str>,
     pub(crate) key_header: Cow<'static, str>,
     pub(crate) required_choice: Cow<'static, str>,
     pub(crate) reasoning: Reasoning,
@@ -25,8 +27,13 @@ pub struct Server {
     pub(crate) stream_options: bool,
     pub(crate) prompt_cache_key: bool,
     pub(crate) images: bool,
+    pub(crate) gifs: bool,
+    pub(crate) image_urls: bool,
     pub(crate) pdfs: bool,
+    pub(crate) pdf_part: PdfPart,
     pub(crate) strict_tools: bool,
+    pub(crate) schema_references: bool,
+    pub(crate) forced_tool_choice: bool,
     pub(crate) named_tool_choice: bool,
     pub(crate) json_schema: bool,
     pub(crate) json_with_tools: bool,
@@ -47,6 +54,14 @@ pub(crate) enum Reasoning {
     Switched,
     /// `reasoning_effort`, and every step of calls needs a thought signature.
     Signed,
+}
+
+/// The type of content part in which a server takes a PDF.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PdfPart {
+    File,
+    DocumentUrl,
+    ImageUrl,
 }
 
 impl Default for Server {
@@ -71,6 +86,7 @@ impl Server {
         Self {
             path: "/v1",
             default_model: None,
+            span_name: None,
             key_header: "authorization".into(),
             required_choice: "required".into(),
             reasoning: Reasoning::Effort,
@@ -78,8 +94,13 @@ impl Server {
             stream_options: true,
             prompt_cache_key: false,
             images: true,
+            gifs: true,
+            image_urls: true,
             pdfs: true,
+            pdf_part: PdfPart::File,
             strict_tools: true,
+            schema_references: true,
+            forced_tool_choice: true,
             named_tool_choice: true,
             json_schema: true,
             json_with_tools: true,
@@ -97,11 +118,13 @@ impl Server {
             .schema_in_instructions(false)
     }
 
-    /// Azure OpenAI, where the model is the deployment's name; chosen for `*.azure.com`.
+    /// Azure OpenAI, where the model is the deployment's name; chosen for `*.openai.azure.com`,
+    /// `*.cognitiveservices.azure.com` and `*.services.ai.azure.com`.
     pub fn azure() -> Self {
         Self {
             path: "/openai/v1",
             default_model: None,
+            span_name: Some(openai::AZURE),
             key_header: "api-key".into(),
             ..Self::openai()
         }
@@ -120,15 +143,25 @@ impl Server {
 
     /// Ollama; chosen for port 11434 and for `ollama.com`.
     pub fn ollama() -> Self {
-        Self::vllm().strict_tools(false)
+        Self::vllm()
+            .gifs(false)
+            .image_urls(false)
+            .strict_tools(false)
+            .schema_references(false)
+            .forced_tool_choice(false)
+            .named_tool_choice(false)
     }
 
     /// DeepSeek; chosen for `api.deepseek.com`.
     pub fn deepseek() -> Self {
-        Self { reasoning: Reasoning::Switched, ..Self::generic() }
-            .images(false)
-            .pdfs(false)
-            .json_schema(false)
+        Self {
+            reasoning: Reasoning::Switched,
+            span_name: Some(openai::DEEPSEEK),
+            ..Self::generic()
+        }
+        .images(false)
+        .pdfs(false)
+        .json_schema(false)
     }
 
     /// OpenRouter; chosen for `openrouter.ai`.
@@ -138,22 +171,35 @@ impl Server {
 
     /// Groq; chosen for `api.groq.com`.
     pub fn groq() -> Self {
-        Self { path: "/openai/v1", ..Self::generic() }.json_with_tools(false)
+        Self { path: "/openai/v1", span_name: Some(openai::GROQ), ..Self::generic() }
+            .pdfs(false)
+            .json_with_tools(false)
     }
 
     /// Mistral; chosen for `*.mistral.ai`.
     pub fn mistral() -> Self {
-        Self { required_choice: "any".into(), ..Self::generic() }
-            .stream_options(false)
-            .json_with_tools(false)
-            .short_call_ids(true)
-            .user_after_tool(false)
+        Self {
+            required_choice: "any".into(),
+            span_name: Some(openai::MISTRAL),
+            pdf_part: PdfPart::DocumentUrl,
+            ..Self::generic()
+        }
+        .stream_options(false)
+        .json_with_tools(false)
+        .short_call_ids(true)
+        .user_after_tool(false)
     }
 
     /// Gemini's compatible endpoint; chosen for `generativelanguage.googleapis.com`.
     pub fn gemini() -> Self {
-        Self { path: "/v1beta/openai", reasoning: Reasoning::Signed, ..Self::generic() }
-            .json_with_tools(false)
+        Self {
+            path: "/v1beta/openai",
+            reasoning: Reasoning::Signed,
+            span_name: Some(openai::GEMINI),
+            pdf_part: PdfPart::ImageUrl,
+            ..Self::generic()
+        }
+        .json_with_tools(false)
     }
 
     /// Sets the header that carries the key. In `authorization` it goes as a bearer token.
@@ -175,10 +221,20 @@ impl Server {
         prompt_cache_key,
         /// Sets whether the server takes images.
         images,
+        /// Sets whether the server takes GIF images.
+        gifs,
+        /// Sets whether the server fetches an image from its URL.
+        image_urls,
         /// Sets whether the server takes PDFs.
         pdfs,
         /// Sets whether the server takes strict tools. If not, they are sent as ordinary ones.
         strict_tools,
+        /// Sets whether the server reads `$ref`, `oneOf` and `const` in a tool's schema. If not,
+        /// definitions are written in place, and the others become `anyOf` and `enum`.
+        schema_references,
+        /// Sets whether the server can be made to call a tool. If not, a forced tool choice is an
+        /// `Unsupported` error.
+        forced_tool_choice,
         /// Sets whether the server obeys a tool choice that names a tool, or is `none`. If not,
         /// the request offers only that tool and requires a call, or offers no tool.
         named_tool_choice,
@@ -200,12 +256,11 @@ impl Server {
 
     pub(crate) fn recognize(url: &BaseUrl) -> Option<Self> {
         let host = url.host();
-        let (name, port) = host.rsplit_once(':').unwrap_or((&host, ""));
-        let within =
-            |domain| name.strip_suffix(domain).is_some_and(|s| s.is_empty() || s.ends_with('.'));
+        let port = host.rsplit_once(':').map_or("", |(_, port)| port);
+        let within = |domain| openai::is_within(&host, domain);
         Some(match port {
             _ if within(OPENAI.host) => Self::openai(),
-            _ if within("azure.com") => Self::azure(),
+            _ if openai::is_azure(&host) => Self::azure(),
             _ if within("deepseek.com") => Self::deepseek(),
             _ if within("openrouter.ai") => Self::openrouter(),
             _ if within("groq.com") => Self::groq(),
@@ -229,6 +284,10 @@ mod tests {
         for (url, server) in [
             ("https://api.openai.com/v1", Some(Server::openai())),
             ("https://acme.openai.azure.com", Some(Server::azure())),
+            ("https://acme.cognitiveservices.azure.com", Some(Server::azure())),
+            ("https://acme.services.ai.azure.com", Some(Server::azure())),
+            ("https://vm.westus.cloudapp.azure.com", None),
+            ("http://vm.westus.cloudapp.azure.com:11434", Some(Server::ollama())),
             ("https://api.deepseek.com", Some(Server::deepseek())),
             ("https://openrouter.ai/api/v1", Some(Server::openrouter())),
             ("https://api.groq.com/openai/v1", Some(Server::groq())),

@@ -11,6 +11,16 @@ use agentkit_core::{
 use crate::{ITEM_FORMAT, OPENAI};
 
 const MAX_ID_BYTES: usize = 64;
+/// The hosted tools' items that the server refuses without an id.
+const NEED_AN_ID: [&str; 7] = [
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_call",
+    "mcp_list_tools",
+    "mcp_approval_request",
+];
 
 pub(crate) struct Encoder {
     target: Origin,
@@ -60,7 +70,13 @@ impl Encoder {
         let mut parts = message.content.iter().filter(|b| !is_result(b) && !is_blank(b)).peekable();
         if parts.peek().is_some() {
             json.typed("message").field("role", "user").list("content");
-            parts.try_for_each(|block| user_part(block, json))?;
+            for block in parts {
+                if wire::is_attachment(block) {
+                    part_or_note(block, json);
+                } else {
+                    user_part(block, json)?;
+                }
+            }
             json.end_list().end();
         }
         Ok(())
@@ -73,9 +89,7 @@ impl Encoder {
         } else {
             json.list("output");
             for block in result.content.iter().filter(|block| !is_blank(block)) {
-                if let Err(reason) = user_part(block, json) {
-                    json.typed("input_text").field("text", wire::left_out(&reason)).end();
-                }
+                part_or_note(block, json);
             }
             json.end_list();
         }
@@ -100,7 +114,9 @@ impl Encoder {
                     self.reasoning(if keeps_reasoning { item } else { Members::default() }, json);
                     continue;
                 }
-                BlockKind::Text { .. } if is_blank(block) => continue,
+                BlockKind::Text { .. } if is_blank(block) || wire::is_explanation(block) => {
+                    continue;
+                }
                 BlockKind::Text { text, .. } => self.text(text, &item, json),
                 BlockKind::ToolUse { tool_use: call, .. } => {
                     self.id(&item, Some("fc"), json.typed("function_call"));
@@ -113,7 +129,13 @@ impl Encoder {
                     if item.is_empty() {
                         continue;
                     }
-                    self.id(&item, None, json.object());
+                    let start = json.0.len();
+                    let lost_id = !self.id(&item, None, json.object()) && item.get("id").is_some();
+                    if lost_id && item.text("type").is_some_and(|kind| NEED_AN_ID.contains(&&*kind))
+                    {
+                        json.0.truncate(start);
+                        continue;
+                    }
                     json.members(&item.without(&["id"])).end();
                 }
                 _ => return Err(wire::misplaced_block("assistant")),
@@ -169,6 +191,20 @@ impl Encoder {
         });
         json.optional("id", id.as_ref());
         id.is_some()
+    }
+}
+
+fn part_or_note(block: &Block, json: &mut Writer<'_>) {
+    if let Err(reason) = user_part(block, json) {
+        json.typed("input_text").field("text", wire::left_out(&reason)).end();
+    }
+}
+
+/// Whether the server takes this image or document.
+pub(crate) fn check_attachment(block: &Block) -> Result<()> {
+    match &block.kind {
+        BlockKind::Image { source, .. } => wire::check_image(source),
+        _ => Ok(()),
     }
 }
 

@@ -15,17 +15,16 @@
 
 mod decode;
 mod input;
-mod models;
 mod request;
 
 use agentkit_core::{
     Environment, Provider, Result,
     http::{ApiKey, Endpoint, HttpOptions},
     provider::{ProviderInfo, ProviderStream, Request},
-    wire::{Settings, Variables},
+    wire::{Settings, Variables, openai},
 };
 
-use crate::{models::Model, request::Responses};
+use crate::request::Responses;
 
 const NAME: &str = "openai";
 const DEFAULT_MODEL: &str = "gpt-6.2-sol";
@@ -42,6 +41,7 @@ const RESTART_FORMAT: &str = "openai.restart";
 pub struct OpenAi {
     endpoint: Endpoint,
     model: String,
+    span_name: Option<&'static str>,
     context_window: Option<u64>,
 }
 
@@ -63,10 +63,8 @@ impl OpenAi {
 impl Provider for OpenAi {
     fn describe(&self, model: Option<&str>) -> ProviderInfo {
         let model = model.unwrap_or(&self.model);
-        let limits = Model::find(model).and_then(|known| known.limits);
-        let mut info = ProviderInfo::new(NAME, Some(model));
-        info.context_window = self.context_window.or(limits.map(|limits| limits.context));
-        info.max_output_tokens = limits.map(|limits| limits.output);
+        let mut info = openai::describe(NAME, Some(model), self.context_window);
+        info.span_name = self.span_name.map(str::to_owned);
         info
     }
 
@@ -129,15 +127,16 @@ impl OpenAiBuilder {
         let mut settings = self.settings;
         let base = settings.resolve(OPENAI)?;
         let url = base.join(match base.path() {
-            "" if base.host().ends_with(".azure.com") => "/openai/v1/responses",
+            "" if openai::is_azure(&base.host()) => "/openai/v1/responses",
             "" => "/v1/responses",
             path if path.ends_with("/responses") => "",
             _ => "/responses",
         });
         let auth = settings.api_key.take().map(|key| ("authorization", key));
         Ok(OpenAi {
-            endpoint: Endpoint::new(url, auth, settings.http(), Responses { host: base.host() })?,
+            endpoint: Endpoint::new(url, auth, settings.http(), Responses::new(base.host()))?,
             model: settings.model.unwrap_or_else(|| DEFAULT_MODEL.into()),
+            span_name: openai::span_name(&base.host()),
             context_window: settings.context_window,
         })
     }

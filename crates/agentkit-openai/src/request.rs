@@ -1,37 +1,65 @@
 //! Puts a request together.
 
+use std::sync::{Mutex, PoisonError};
+
 use agentkit_core::{
     Error, ErrorKind, Message, Origin, Result, ToolChoice, ToolDefinition,
     http::{Attempt, Protocol},
     provider::Request,
-    wire::{self, Vendor, Writer, unsupported},
+    wire::{
+        self, Vendor, Writer,
+        openai::{self, Model},
+        unsupported,
+    },
 };
 use serde_json::{Value, json};
 
 use crate::{
     NAME, OPENAI, RESTART_FORMAT,
     decode::Reply,
-    input::Encoder,
-    models::{Model, STRICT},
+    input::{self, Encoder},
 };
 
 const MIN_OUTPUT_TOKENS: u32 = 16;
+const MAX_REMEMBERED_MODELS: usize = 64;
 /// The history is always sent whole, so the server must not add one of its own.
 const RESERVED: [&str; 4] = ["input", "instructions", "previous_response_id", "conversation"];
 
 pub(crate) struct Responses {
-    pub(crate) host: String,
+    host: String,
+    /// Unlisted models, such as Azure deployments, that refused to include encrypted reasoning.
+    never_reason: Mutex<Vec<String>>,
+}
+
+impl Responses {
+    pub(crate) fn new(host: String) -> Self {
+        Self { host, never_reason: Mutex::default() }
+    }
+
+    /// Whether to ask for encrypted reasoning. It remembers a model that has just refused it.
+    fn may_reason(&self, model: &str, rejected: Option<&Error>) -> bool {
+        let mut never_reason = self.never_reason.lock().unwrap_or_else(PoisonError::into_inner);
+        if never_reason.iter().any(|name| name == model) {
+            return false;
+        }
+        let refused = rejected.is_some_and(refuses_include);
+        if refused && never_reason.len() < MAX_REMEMBERED_MODELS {
+            never_reason.push(model.to_owned());
+        }
+        !refused
+    }
 }
 
 impl Protocol for Responses {
     fn prepare(&self, request: &Request, rejected: Option<&Error>) -> Result<Attempt> {
         let vendor = Vendor::of(request, NAME);
-        let mut head = vendor.open_body(fields(request, vendor)?, &["tools"], &RESERVED)?;
+        let fields = fields(request, vendor, self.may_reason(&request.model, rejected))?;
+        let mut head = vendor.open_body(fields, &["tools"], &RESERVED)?;
         let mut json = Writer(&mut head);
         let vendor_tools = vendor.tools(request)?;
         if !request.tools.is_empty() || !vendor_tools.is_empty() {
             json.list("tools");
-            request.tools.iter().for_each(|tool| write_tool(&mut json, tool));
+            request.tools.iter().for_each(|tool| write_tool(&mut json, request, tool));
             vendor_tools.iter().fold(&mut json, Writer::value).end_list();
         }
         // Another server may ignore the output format, or keep it from the model.
@@ -47,43 +75,51 @@ impl Protocol for Responses {
             }
         }
 
+        wire::check_prompt(request, input::check_attachment)?;
+        let restarts = rejected.is_some_and(refuses_reasoning);
         let origin = Origin::new(NAME, &self.host, &request.model);
-        let fresh = Encoder::new(origin.clone(), reasoning_from(request, rejected));
+        let fresh = Encoder::new(origin.clone(), reasoning_from(request, restarts));
         let input = request.encode_messages(fresh, |_, bytes| bytes)?;
         if input.is_empty() {
             return Err(wire::no_messages());
         }
-        let decoder = Reply::new(origin, request.options.max_tokens, rejected.is_some());
+        let decoder = Reply::new(origin, request.options.max_tokens, restarts);
         Ok(Attempt::new([head.into(), input, "]}".into()], decoder))
     }
 
-    /// Encrypted reasoning is bound to an account, so a session can outlive it.
     fn can_recover(&self, error: &Error) -> bool {
-        error.kind() == ErrorKind::InvalidRequest
-            && error.message().contains("invalid_encrypted_content")
+        refuses_reasoning(error) || refuses_include(error)
     }
+}
+
+/// Encrypted reasoning is bound to an account, so a session can outlive it.
+fn refuses_reasoning(error: &Error) -> bool {
+    error.kind() == ErrorKind::InvalidRequest
+        && error.message().contains("invalid_encrypted_content")
+}
+
+fn refuses_include(error: &Error) -> bool {
+    error.kind() == ErrorKind::InvalidRequest
+        && error.message().contains("Encrypted content is not supported")
 }
 
 /// The position of the first message whose reasoning may go back.
-fn reasoning_from(request: &Request, rejected: Option<&Error>) -> usize {
-    let restarts = |m: &Message| m.native.as_ref().is_some_and(|n| n.format == RESTART_FORMAT);
+fn reasoning_from(request: &Request, restarts: bool) -> usize {
+    let restarted = |m: &Message| m.native.as_ref().is_some_and(|n| n.format == RESTART_FORMAT);
     let count = request.messages.len();
-    match rejected {
-        Some(_) => count,
-        None => {
-            request.messages.iter().rev().position(|m| restarts(m)).map_or(0, |i| count - 1 - i)
-        }
+    if restarts {
+        return count;
     }
+    request.messages.iter().rev().position(|m| restarted(m)).map_or(0, |i| count - 1 - i)
 }
 
-fn fields(request: &Request, vendor: Vendor<'_>) -> Result<Value> {
+fn fields(request: &Request, vendor: Vendor<'_>, may_reason: bool) -> Result<Value> {
     let (options, model) = (&request.options, Model::find(&request.model));
     check(request, model, vendor)?;
-    let mut fields = json!({
-        "model": request.model,
-        "stream": true,
-        "include": ["reasoning.encrypted_content"],
-    });
+    let mut fields = json!({ "model": request.model, "stream": true });
+    if may_reason && model.is_none_or(Model::can_reason) {
+        fields["include"] = json!(["reasoning.encrypted_content"]);
+    }
     if vendor.get("store").is_null() {
         fields["store"] = false.into();
     }
@@ -98,7 +134,7 @@ fn fields(request: &Request, vendor: Vendor<'_>) -> Result<Value> {
     if let Some(temperature) = options.temperature {
         fields["temperature"] = temperature.into();
     }
-    if let Some(effort) = options.effort.filter(|_| model.is_none_or(Model::takes_effort)) {
+    if let Some(effort) = options.effort.filter(|_| model.is_none_or(Model::can_reason)) {
         fields["reasoning"] = json!({ "effort": effort });
     }
     if let Some(choice) = wire::tool_choice(request, vendor)? {
@@ -108,7 +144,7 @@ fn fields(request: &Request, vendor: Vendor<'_>) -> Result<Value> {
         };
     }
     if let Some(output) = &request.output {
-        let strict = STRICT.adapt(&output.schema).map(|strict| strict.schema);
+        let strict = openai::strict_schema(request, &output.name, &output.schema);
         fields["text"]["format"] = json!({
             "type": "json_schema",
             "name": output.name,
@@ -140,11 +176,11 @@ fn check(request: &Request, model: Option<Model>, vendor: Vendor<'_>) -> Result<
 }
 
 /// `strict` is always sent: without it the server turns it on, and makes every property required.
-fn write_tool(json: &mut Writer<'_>, tool: &ToolDefinition) {
+fn write_tool(json: &mut Writer<'_>, request: &Request, tool: &ToolDefinition) {
     json.typed("function").field("name", &tool.name);
     json.optional("description", Some(&tool.description).filter(|text| !text.is_empty()));
-    match tool.strict.then(|| STRICT.adapt(&tool.input_schema)).flatten() {
-        Some(strict) => json.field("parameters", strict.schema).field("strict", true),
+    match openai::strict_parameters(request, tool) {
+        Some(schema) => json.field("parameters", schema).field("strict", true),
         None => {
             json.field("parameters", wire::tool_schema(&tool.input_schema)).field("strict", false)
         }

@@ -44,10 +44,6 @@ struct Rest {
 }
 
 impl Open {
-    pub(super) fn text(index: u64) -> Self {
-        Self { index, kind: Kind::Text, content: String::new(), rest: None }
-    }
-
     /// `unique_id` gives a local call its id.
     pub(super) fn start(
         index: u64,
@@ -64,7 +60,7 @@ impl Open {
             "server_tool_use" | "mcp_tool_use" => (Kind::ServerCall, String::new()),
             _ => (Kind::Other, String::new()),
         };
-        let mut open = Self { kind, ..Self::text(index) };
+        let mut open = Self { index, kind, content: String::new(), rest: None };
         open.append(content.into(), out);
         match kind {
             Kind::Text => {

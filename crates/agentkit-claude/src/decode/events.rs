@@ -2,7 +2,7 @@
 
 use agentkit_core::{
     Usage,
-    wire::{List, Members, Text},
+    wire::{Count, Lenient, List, Members, Text},
 };
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -16,7 +16,8 @@ pub(super) struct Event<'a> {
     pub(super) delta: Option<Delta<'a>>,
     pub(super) content_block: Option<Members<'a>>,
     pub(super) message: Option<Box<Snapshot<'a>>>,
-    pub(super) usage: Option<Box<Counts>>,
+    #[serde(default)]
+    pub(super) usage: Lenient<Box<Counts>>,
     pub(super) error: Option<&'a RawValue>,
 }
 
@@ -30,6 +31,7 @@ pub(super) struct Delta<'a> {
     pub(super) citation: Option<&'a RawValue>,
     pub(super) stop_reason: Option<Box<str>>,
     pub(super) stop_details: Option<Box<Members<'a>>>,
+    pub(super) container: Option<&'a RawValue>,
 }
 
 /// All that is read of an event that does not fit [`Event`].
@@ -44,34 +46,55 @@ pub(super) struct Outline<'a> {
 pub(super) struct Snapshot<'a> {
     #[serde(borrow)]
     pub(super) content: Option<List<Members<'a>>>,
+    pub(super) container: Option<&'a RawValue>,
     pub(super) stop_reason: Option<Box<str>>,
-    pub(super) usage: Option<Counts>,
+    #[serde(default)]
+    pub(super) usage: Lenient<Counts>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Counts {
+    /// The counts of each pass that the server made over the conversation.
+    iterations: Option<Box<RawValue>>,
+    input_tokens: Count,
+    output_tokens: Count,
+    cache_read_input_tokens: Count,
+    cache_creation_input_tokens: Count,
+    output_tokens_details: Lenient<OutputDetails>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
-pub(super) struct Counts {
-    input_tokens: Option<u64>,
-    output_tokens: Option<u64>,
-    cache_read_input_tokens: Option<u64>,
-    cache_creation_input_tokens: Option<u64>,
-    output_tokens_details: Option<OutputDetails>,
-}
-
-#[derive(Clone, Copy, Deserialize)]
+#[serde(default)]
 struct OutputDetails {
-    thinking_tokens: Option<u64>,
+    thinking_tokens: Count,
 }
 
 impl Counts {
     /// The counts as sent, in which the input leaves out the cache.
-    pub(super) fn reported(self) -> Usage {
+    pub(super) fn reported(&self) -> Usage {
         let mut usage = Usage::default();
-        usage.input_tokens = self.input_tokens;
-        usage.output_tokens = self.output_tokens;
-        usage.cache_read_input_tokens = self.cache_read_input_tokens;
-        usage.cache_creation_input_tokens = self.cache_creation_input_tokens;
-        usage.reasoning_tokens = self.output_tokens_details.and_then(|d| d.thinking_tokens);
+        usage.input_tokens = self.input_tokens.0;
+        usage.output_tokens = self.output_tokens.0;
+        usage.cache_read_input_tokens = self.cache_read_input_tokens.0;
+        usage.cache_creation_input_tokens = self.cache_creation_input_tokens.0;
+        usage.reasoning_tokens = self.output_tokens_details.0.and_then(|d| d.thinking_tokens.0);
         usage
+    }
+
+    /// The counts of the server's own compactions, which the other counts leave out.
+    pub(super) fn compactions(&self) -> Option<Usage> {
+        let passes: List<&RawValue> = serde_json::from_str(self.iterations.as_ref()?.get()).ok()?;
+        let is_compaction = |pass: &&str| {
+            let outline = serde_json::from_str::<Outline<'_>>(pass).ok();
+            outline.and_then(|outline| outline.kind).as_deref() == Some("compaction")
+        };
+        let compactions = passes.0.into_iter().map(RawValue::get).filter(is_compaction);
+        let counts = compactions.filter_map(|pass| serde_json::from_str::<Self>(pass).ok());
+        counts.map(|counts| counts.reported()).reduce(|mut sum, more| {
+            sum.accumulate(more);
+            sum
+        })
     }
 }
 

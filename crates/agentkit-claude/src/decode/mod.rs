@@ -6,11 +6,12 @@ mod events;
 use std::collections::VecDeque;
 
 use agentkit_core::{
-    Error, ErrorKind, Message, Origin, Result, Role, StopReason, Usage,
+    Block, Error, ErrorKind, Message, Origin, Result, Role, StopReason, Usage,
     http::{Decoder, error_from_body, malformed_event},
     provider::ProviderEvent,
     wire::{self, Members},
 };
+use serde_json::value::RawValue;
 
 use self::{
     block::{Kind, Open},
@@ -25,6 +26,8 @@ pub(crate) struct Reply {
     note: Note,
     blocks: Vec<Open>,
     reported: Usage,
+    /// What the server's own compactions cost. It is boxed, since few replies have any.
+    compactions: Option<Box<Usage>>,
     stop_reason: Option<Box<str>>,
     /// The server's explanation of a refusal.
     explanation: Option<Box<str>>,
@@ -51,15 +54,17 @@ impl Decoder for Reply {
                 if !self.blocks.is_empty() {
                     return Err(malformed_event("a second message in one stream", data));
                 }
-                self.count(message.usage, out);
+                self.count(message.usage.0, out);
+                self.keep_container(message.container);
                 self.stop_reason = message.stop_reason;
                 for start in message.content.unwrap_or_default().0 {
                     self.open(None, start, data, out)?;
                 }
             }
             "message_delta" => {
-                self.count(event.usage.map(|counts| *counts), out);
+                self.count(event.usage.0.map(|counts| *counts), out);
                 if let Some(delta) = event.delta {
+                    self.keep_container(delta.container);
                     let explanation = delta.stop_details.and_then(|d| d.text("explanation"));
                     self.explanation = explanation.map(Box::from).or(self.explanation.take());
                     self.stop_reason = delta.stop_reason.or(self.stop_reason.take());
@@ -106,6 +111,7 @@ impl Reply {
             note,
             blocks: Vec::new(),
             reported: Usage::default(),
+            compactions: None,
             stop_reason: None,
             explanation: None,
         }
@@ -114,8 +120,20 @@ impl Reply {
     fn count(&mut self, counts: Option<Counts>, out: &mut Events) {
         if let Some(counts) = counts {
             self.reported.merge(counts.reported());
-            out.push_back(ProviderEvent::usage(events::with_cache(self.reported)));
+            self.compactions = counts.compactions().map(Box::new).or(self.compactions.take());
+            out.push_back(ProviderEvent::usage(self.usage()));
         }
+    }
+
+    fn usage(&self) -> Usage {
+        let mut usage = self.reported;
+        self.compactions.iter().for_each(|compactions| usage.accumulate(**compactions));
+        events::with_cache(usage)
+    }
+
+    fn keep_container(&mut self, container: Option<&RawValue>) {
+        let container = container.and_then(|json| serde_json::from_str(json.get()).ok());
+        self.note.container = container.or(self.note.container.take());
     }
 
     fn open(
@@ -172,7 +190,8 @@ impl Reply {
         let has_calls = self.blocks.iter().any(|block| block.kind == Kind::Call);
         let stop_reason = match self.stop_reason.as_deref() {
             None | Some("end_turn" | "tool_use") => wire::natural_stop(has_calls),
-            Some("max_tokens" | "model_context_window_exceeded") => StopReason::MAX_TOKENS,
+            Some("max_tokens") => StopReason::MAX_TOKENS,
+            Some("model_context_window_exceeded") => StopReason::CONTEXT_WINDOW_EXCEEDED,
             Some("pause_turn" | "compaction") => StopReason::PAUSE_TURN,
             Some("schema_enforcement_failed") => {
                 let message = "the model's reply did not match the schema \
@@ -181,33 +200,30 @@ impl Reply {
             }
             Some(other) => StopReason::new(other),
         };
-        if stop_reason == StopReason::REFUSAL {
-            self.refuse(out);
-        }
+        let explanation = if stop_reason == StopReason::REFUSAL { self.refuse(out) } else { None };
         if stop_reason != StopReason::END_TURN {
-            let answered = |id| self.blocks.iter().any(|b| b.kind == Kind::Other && b.id() == id);
             let calls = self.blocks.iter().filter(|block| block.kind == Kind::ServerCall);
-            let waiting = calls.map(Open::id).filter(|id| !answered(*id));
-            self.note.waiting = waiting.map(str::to_owned).collect();
+            self.note.waiting.extend(calls.map(|call| call.id().to_owned()));
         }
+        let answered = |id: &str| self.blocks.iter().any(|b| b.kind == Kind::Other && b.id() == id);
+        self.note.waiting.retain(|id| !answered(id));
         let blocks: serde_json::Result<Vec<_>> = self.blocks.drain(..).map(Open::finish).collect();
         let blocks = blocks.map_err(|fault| malformed_event(fault, data))?;
-        let mut message = Message::new(Role::Assistant, blocks);
+        let mut message = Message::new(Role::Assistant, blocks.into_iter().chain(explanation));
         message.origin = self.origin.take();
         message.native = self.note.to_native();
-        out.push_back(ProviderEvent::done(message, events::with_cache(self.reported), stop_reason));
+        out.push_back(ProviderEvent::done(message, self.usage(), stop_reason));
         Ok(())
     }
 
-    /// Of a refused reply only the text stays, since the reader has seen it.
-    fn refuse(&mut self, out: &mut Events) {
+    /// Keeps only the text of a refused reply, since the reader has seen it, and gives the block
+    /// for the server's explanation.
+    fn refuse(&mut self, out: &mut Events) -> Option<Block> {
         self.blocks.retain(|block| block.kind == Kind::Text && !block.is_empty());
-        if let Some(explanation) = self.explanation.take() {
-            let gap = if self.blocks.is_empty() { "" } else { "\n\n" };
-            let mut block = Open::text(0);
-            block.append(format!("{gap}{explanation}").into(), out);
-            self.blocks.push(block);
-        }
+        let gap = if self.blocks.is_empty() { "" } else { "\n\n" };
+        let text = format!("{gap}{}", self.explanation.take()?);
+        out.push_back(ProviderEvent::TextDelta(text.clone()));
+        Some(wire::explanation(text))
     }
 }
 

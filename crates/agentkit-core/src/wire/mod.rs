@@ -1,7 +1,9 @@
 //! What agentkit's own provider crates share. It is no part of the stable API.
 
 mod calls;
+mod count;
 mod fields;
+pub mod openai;
 mod read;
 mod settings;
 mod write;
@@ -12,16 +14,22 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 
 pub use self::{
     calls::{CallIds, IdFormat, call_arguments, call_name, result_text, unique_call_id},
+    count::{Count, Lenient},
     fields::{Vendor, instructions, tool_choice},
     read::{List, MAX_BLOCKS, Members, Text, room_for_block},
     settings::{Settings, Variables},
     write::Writer,
 };
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, message::Block, message::Media,
-    message::StopReason,
+    error::Error, error::ErrorKind, error::Result, message::Block, message::BlockKind,
+    message::Media, message::Native, message::StopReason,
 };
-pub use crate::schema::strict::{Strict, Subset, is_simple_pattern, tool_schema};
+use crate::provider::Request;
+pub use crate::schema::strict::{
+    NotStrict, Strict, Subset, inline_references, is_simple_pattern, tool_schema,
+};
+
+const EXPLANATION_FORMAT: &str = "agentkit.explanation";
 
 /// The error for something that a protocol, server or model cannot do.
 pub fn unsupported(message: impl Into<String>) -> Error {
@@ -92,6 +100,40 @@ pub fn check_image(image: &Media) -> Result<()> {
             Err(unsupported(format!("an image has type {media_type:?}; use one of {types}")))
         }
         _ => Ok(()),
+    }
+}
+
+/// Whether a block is an image or a document.
+pub fn is_attachment(block: &Block) -> bool {
+    matches!(block.kind, BlockKind::Image { .. } | BlockKind::Document { .. })
+}
+
+/// Applies `check` to the attachments of a new prompt. Elsewhere a note replaces one that the
+/// server cannot take, so that a session can go on, or move to such a server.
+///
+/// # Errors
+/// The first that `check` gives.
+pub fn check_prompt(request: &Request, check: impl Fn(&Block) -> Result<()>) -> Result<()> {
+    let blocks = request.messages.last().into_iter().flat_map(|prompt| &prompt.content);
+    blocks.filter(|block| is_attachment(block)).try_for_each(check)
+}
+
+/// A server's explanation of a refusal. The reader sees it as text, but the model did not write it,
+/// so no encoder sends it back.
+pub fn explanation(text: String) -> Block {
+    Block::text(text).with_native(Native::new(EXPLANATION_FORMAT, "{}"))
+}
+
+/// Whether [`explanation`] made this block.
+pub fn is_explanation(block: &Block) -> bool {
+    native(block, EXPLANATION_FORMAT).is_some()
+}
+
+/// Warns that the schema called `name` goes without strict mode. Only a request that ends in a
+/// prompt logs it, since the later requests of a turn would say the same.
+pub fn log_not_strict(request: &Request, name: &str, reason: NotStrict) {
+    if request.messages.last().is_none_or(|message| message.is_prompt()) {
+        tracing::warn!(schema = name, reason, "a schema is sent without strict mode");
     }
 }
 

@@ -6,6 +6,7 @@ const ALL_REQUIRED: Subset = Subset {
     optional_properties: false,
     recursion: true,
     ref_siblings: false,
+    enum_with_type_list: true,
     keeps: |keyword, _| keyword == "minimum",
 };
 const FLAT: Subset =
@@ -58,7 +59,7 @@ fn what_strict_mode_would_narrow_has_no_strict_form() {
         json!({"$ref": "https://example.com/schema"}),
         json!({"$ref": "#/$defs/Missing"}),
     ] {
-        assert!(ALL_REQUIRED.adapt(&holding(property.clone())).is_none(), "{property}");
+        assert!(ALL_REQUIRED.adapt(&holding(property.clone())).is_err(), "{property}");
     }
 }
 
@@ -66,7 +67,7 @@ fn what_strict_mode_would_narrow_has_no_strict_form() {
 fn recursion_is_kept_only_where_the_subset_has_it() {
     for target in ["#", "#/$defs/Node"] {
         let schema = holding(json!({"$ref": target}));
-        assert!(ALL_REQUIRED.adapt(&schema).is_some() && FLAT.adapt(&schema).is_none());
+        assert!(ALL_REQUIRED.adapt(&schema).is_ok() && FLAT.adapt(&schema).is_err());
     }
 }
 
@@ -91,4 +92,71 @@ fn alternatives_at_a_tools_root_move_into_its_description() {
         "type": "object", "properties": {}, "description": r#"(anyOf: [{"required":["a"]}])"#,
     });
     assert_eq!(*tool_schema(&schema), moved);
+}
+
+#[test]
+fn listed_values_get_a_branch_for_each_type_where_the_subset_needs_that() {
+    let subset = Subset { enum_with_type_list: false, ..FLAT };
+    let (or_null, a) = (json!({"type": "null"}), json!({"type": "string", "enum": ["a"]}));
+    for (property, adapted) in [
+        (
+            json!({"type": ["string", "null"], "enum": ["a", null], "description": "State."}),
+            json!({"description": "State.", "anyOf": [a, or_null]}),
+        ),
+        (
+            json!({"enum": ["a", 1.5, null]}),
+            json!({"anyOf": [a, {"type": "number", "enum": [1.5]}, or_null]}),
+        ),
+        (
+            json!({"type": ["integer", "null"], "enum": [1, 2, "a"], "minimum": 0}),
+            json!({"anyOf": [{"type": "integer", "enum": [1, 2]}]}),
+        ),
+        (json!({"type": ["string", "null"], "const": "a"}), json!({"anyOf": [a]})),
+        (json!({"type": ["string", "null"]}), json!({"type": ["string", "null"]})),
+        (a.clone(), a.clone()),
+    ] {
+        assert_eq!(subset.adapt(&holding(property)).unwrap().schema["properties"]["p"], adapted);
+    }
+}
+
+#[test]
+fn a_reference_is_merged_with_the_properties_beside_it_unless_they_clash() {
+    let tagged = |tag: &str, target: &str| {
+        let variant =
+            json!({"$ref": target, "properties": {tag: {"const": "a"}}, "required": [tag]});
+        ALL_REQUIRED.adapt(&holding(variant)).map(|strict| strict.schema["properties"]["p"].clone())
+    };
+    let merged = tagged("kind", "#/$defs/Node").unwrap();
+    assert_eq!(merged["required"], json!(["kind", "next"]));
+    assert_eq!((merged.get("$ref"), &merged["additionalProperties"]), (None, &json!(false)));
+    assert_eq!(
+        tagged("next", "#/$defs/Node"),
+        Err("a property is declared twice, in different ways")
+    );
+    assert_eq!(
+        tagged("kind", "#/$defs/Missing"),
+        Err("a `$ref` does not name one of the schema's own definitions")
+    );
+    assert!(tagged("kind", "#").unwrap_err().contains("extends itself"));
+}
+
+#[test]
+fn references_are_written_in_place_and_end_where_they_recur() {
+    let (name, node) = (json!({"$ref": "#/$defs/Name"}), json!({"$ref": "#/$defs/Node"}));
+    let inlined = inline_references(&holding(json!({"oneOf": [name, node, {"const": 1}]})));
+    let node = json!({"type": "object", "properties": {"next": {"type": "object"}}});
+    let choice = json!({"anyOf": [{"type": "string"}, node, {"enum": [1]}]});
+    assert_eq!(inlined, json!({"type": "object", "properties": {"p": choice}}));
+}
+
+#[test]
+fn definitions_that_double_at_each_level_do_not_exhaust_memory() {
+    let level = |n: usize| {
+        let next = json!({"$ref": format!("#/$defs/{}", n + 1), "properties": {}});
+        let fields = if n < 25 { json!({"a": next, "b": next}) } else { json!({}) };
+        (n.to_string(), json!({"type": "object", "properties": fields}))
+    };
+    let schema = json!({"$ref": "#/$defs/0", "properties": {}, "$defs": Value::from_iter((0..=25).map(level))});
+    assert!(FLAT.adapt(&schema).is_err());
+    assert!(inline_references(&schema).to_string().len() < 1 << 20);
 }

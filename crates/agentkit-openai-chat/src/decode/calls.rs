@@ -1,6 +1,6 @@
 //! Joins the fragments of tool calls. Servers leave out, repeat and reuse both indexes and ids.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use agentkit_core::{
     Block, Native, Result, ToolUse,
@@ -8,10 +8,12 @@ use agentkit_core::{
     provider::ProviderEvent,
     wire::{self, Text},
 };
-use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
-use super::chunk::Fragment;
+use super::{
+    arguments::{Arguments, canonical},
+    chunk::Fragment,
+};
 use crate::BLOCK_FORMAT;
 
 #[derive(Default)]
@@ -24,7 +26,10 @@ struct PartialToolCall {
     given_id: String,
     id: String,
     name: String,
-    arguments: String,
+    arguments: Arguments,
+    /// The position of the first call that nothing but the arguments tells this one from. If they
+    /// turn out equal, this is that call sent again, so the reader sees nothing of it until the end.
+    may_repeat: Option<usize>,
     extra_content: Option<Box<RawValue>>,
 }
 
@@ -54,7 +59,8 @@ impl Calls {
         let at = continued.unwrap_or(self.0.len());
         if continued.is_none() {
             wire::room_for_block(at)?;
-            self.0.push(PartialToolCall { index, ..PartialToolCall::default() });
+            let may_repeat = latest.and_then(|latest| self.original(latest, index, id, name));
+            self.0.push(PartialToolCall { index, may_repeat, ..PartialToolCall::default() });
         }
         let lacks_id = |call: &PartialToolCall| {
             call.id.is_empty() || (call.given_id.is_empty() && !id.is_empty())
@@ -73,11 +79,23 @@ impl Calls {
         if let Some(extra) = fragment.extra_content {
             call.extra_content = Some(extra.to_owned());
         }
-        if !arguments.is_empty() {
-            call.arguments.push_str(&arguments);
-            out.push_back(ProviderEvent::tool_input_delta(&call.id, &call.name, arguments.0));
+        call.arguments.push(&arguments);
+        let unshown = if call.may_repeat.is_none() { call.arguments.take_unshown() } else { "" };
+        if !unshown.is_empty() {
+            // An ordinary piece is shown as it came, which saves a copy.
+            let delta = if unshown == &*arguments { arguments.0 } else { unshown.into() };
+            out.push_back(ProviderEvent::tool_input_delta(&call.id, &call.name, delta));
         }
         Ok(())
+    }
+
+    /// The position of the call that a new one, which follows `latest`, has the labels of. Where a
+    /// server sends neither indexes nor ids, two equal calls are two calls.
+    fn original(&self, latest: usize, index: Option<i64>, id: &str, name: &str) -> Option<usize> {
+        let previous = self.0.get(latest).filter(|call| !call.has_other_id(id))?;
+        let at = previous.may_repeat.unwrap_or(latest);
+        let first = self.0.get(at).filter(|call| call.name == name && !call.has_other_id(id))?;
+        (index.is_some() || !first.given_id.is_empty()).then_some(at)
     }
 
     /// Takes a signature that came beside the calls and not inside one.
@@ -88,44 +106,61 @@ impl Calls {
     }
 
     pub(super) fn any_is_cut(&self) -> bool {
-        self.0.iter().any(|call| !call.arguments.is_empty() && !is_json(&call.arguments))
+        self.0.iter().any(|call| call.arguments.is_cut())
     }
 
-    pub(super) fn into_blocks(self) -> impl Iterator<Item = Block> {
-        let is_real = |call: &PartialToolCall| !call.name.is_empty() || !call.arguments.is_empty();
-        self.0.into_iter().filter(is_real).map(|call| {
-            let mut block = Block::tool_use(ToolUse::new(call.id, call.name, call.arguments));
-            block.native = (call.extra_content)
+    /// The calls, each once. The reader gets the arguments that were held back.
+    pub(super) fn finish(self, out: &mut VecDeque<ProviderEvent>) -> Vec<Block> {
+        let any_may_repeat = self.0.iter().any(|call| call.may_repeat.is_some());
+        let (mut blocks, mut seen) = (Vec::<Block>::new(), HashMap::new());
+        for (at, call) in self.0.into_iter().enumerate() {
+            if call.name.is_empty() && call.arguments.is_empty() {
+                continue;
+            }
+            let (arguments, shown) = call.arguments.finish();
+            let native = (call.extra_content)
                 .map(|extra| Native::new(BLOCK_FORMAT, format!(r#"{{"extra_content":{extra}}}"#)));
-            block
-        })
+            if any_may_repeat {
+                let identity = (call.may_repeat.unwrap_or(at), canonical(&arguments));
+                let first = *seen.entry(identity).or_insert(blocks.len());
+                if let Some(original) = blocks.get_mut(first) {
+                    original.native = original.native.take().or(native);
+                    continue;
+                }
+            }
+            if let Some(rest) = arguments.get(shown..).filter(|rest| !rest.is_empty()) {
+                out.push_back(ProviderEvent::tool_input_delta(&call.id, &call.name, rest));
+            }
+            let mut block = Block::tool_use(ToolUse::new(call.id, call.name, arguments));
+            block.native = native;
+            blocks.push(block);
+        }
+        blocks
     }
 }
 
 impl PartialToolCall {
-    fn is_whole(&self) -> bool {
-        self.arguments.trim_end().ends_with('}') && is_json(&self.arguments)
+    fn has_other_id(&self, id: &str) -> bool {
+        !id.is_empty() && !self.given_id.is_empty() && id != self.given_id
     }
 
     /// Whether a fragment in this call's place continues it, or starts another.
     fn goes_on_with(&self, index: Option<i64>, id: &str, name: &str, arguments: &str) -> bool {
-        let other_id = !id.is_empty() && !self.given_id.is_empty() && id != self.given_id;
+        let other_id = self.has_other_id(id);
         if name.is_empty() {
             // Some servers make up a new id for every fragment.
-            !other_id || (index.is_some() && !self.is_whole())
+            !other_id || (index.is_some() && !self.arguments.is_whole())
         } else if other_id {
             false
         } else if self.name.is_empty() {
             true
         } else if name == self.name {
-            !(arguments.trim_start().starts_with('{') && self.is_whole())
+            let fills_in =
+                id.is_empty() && !self.given_id.is_empty() && self.arguments.is_placeholder();
+            fills_in || !(arguments.trim_start().starts_with('{') && self.arguments.is_whole())
         } else {
             // The name itself can come in pieces.
             index.is_some() && id.is_empty() && self.arguments.is_empty()
         }
     }
-}
-
-fn is_json(text: &str) -> bool {
-    serde_json::from_str::<IgnoredAny>(text).is_ok()
 }

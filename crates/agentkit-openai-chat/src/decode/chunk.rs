@@ -4,7 +4,7 @@ use std::{borrow::Cow, fmt};
 
 use agentkit_core::{
     Usage,
-    wire::{List, Members, Text},
+    wire::{Count, Lenient, List, Members, Text},
 };
 use serde::{
     Deserialize, Deserializer,
@@ -16,8 +16,9 @@ use serde_json::value::RawValue;
 pub(super) struct Chunk<'a> {
     #[serde(borrow, default, deserialize_with = "first_choice")]
     pub(super) choices: Option<Choice<'a>>,
-    pub(super) usage: Option<Box<Counts>>,
-    pub(super) x_groq: Option<Box<Groq>>,
+    #[serde(default)]
+    pub(super) usage: Lenient<Box<Counts>>,
+    pub(super) x_groq: Option<Box<Groq<'a>>>,
     pub(super) error: Option<&'a RawValue>,
     /// With no `choices`, the text of a flat error.
     pub(super) message: Option<&'a RawValue>,
@@ -125,43 +126,52 @@ fn first_choice<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Choice<'de
 }
 
 #[derive(Deserialize)]
-pub(super) struct Groq {
-    pub(super) usage: Option<Box<Counts>>,
+pub(super) struct Groq<'a> {
+    /// Why the server stopped the stream early.
+    #[serde(borrow)]
+    pub(super) error: Option<&'a RawValue>,
+    #[serde(default)]
+    pub(super) usage: Lenient<Box<Counts>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 pub(super) struct Counts {
-    prompt_tokens: Option<u64>,
-    completion_tokens: Option<u64>,
-    total_tokens: Option<u64>,
-    prompt_tokens_details: Option<Details>,
-    completion_tokens_details: Option<Details>,
-    prompt_cache_hit_tokens: Option<u64>,
-    cache_read_input_tokens: Option<u64>,
-    cache_creation_input_tokens: Option<u64>,
-    reasoning_tokens: Option<u64>,
+    prompt_tokens: Count,
+    completion_tokens: Count,
+    total_tokens: Count,
+    prompt_tokens_details: Lenient<Details>,
+    completion_tokens_details: Lenient<Details>,
+    prompt_cache_hit_tokens: Count,
+    cache_read_input_tokens: Count,
+    cache_creation_input_tokens: Count,
+    reasoning_tokens: Count,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
 struct Details {
-    cached_tokens: Option<u64>,
-    cache_write_tokens: Option<u64>,
-    reasoning_tokens: Option<u64>,
+    cached_tokens: Count,
+    cache_write_tokens: Count,
+    reasoning_tokens: Count,
 }
 
 impl Counts {
     pub(super) fn usage(&self) -> Usage {
-        let prompt = self.prompt_tokens_details.unwrap_or_default();
-        let completion = self.completion_tokens_details.unwrap_or_default();
+        let prompt = self.prompt_tokens_details.0.unwrap_or_default();
+        let completion = self.completion_tokens_details.0.unwrap_or_default();
         let mut usage = Usage::default();
-        usage.input_tokens = self.prompt_tokens;
-        usage.output_tokens = self.completion_tokens;
-        usage.total_tokens = self.total_tokens;
-        usage.cache_read_input_tokens =
-            prompt.cached_tokens.or(self.prompt_cache_hit_tokens).or(self.cache_read_input_tokens);
+        usage.input_tokens = self.prompt_tokens.0;
+        usage.output_tokens = self.completion_tokens.0;
+        usage.total_tokens = self.total_tokens.0;
+        usage.cache_read_input_tokens = prompt
+            .cached_tokens
+            .0
+            .or(self.prompt_cache_hit_tokens.0)
+            .or(self.cache_read_input_tokens.0);
         usage.cache_creation_input_tokens =
-            prompt.cache_write_tokens.or(self.cache_creation_input_tokens);
-        usage.reasoning_tokens = completion.reasoning_tokens.or(self.reasoning_tokens);
+            prompt.cache_write_tokens.0.or(self.cache_creation_input_tokens.0);
+        usage.reasoning_tokens = completion.reasoning_tokens.0.or(self.reasoning_tokens.0);
         usage.normalize();
         usage
     }

@@ -1,5 +1,6 @@
 //! Reads the stream of one reply, from any server.
 
+mod arguments;
 mod calls;
 mod chunk;
 mod reasoning;
@@ -43,8 +44,12 @@ impl Decoder for Reply {
             Ok(chunk) => chunk,
             Err(fault) => return self.misfit(name, data, &fault, out),
         };
-        if let Some(counts) = chunk.usage.or_else(|| chunk.x_groq?.usage) {
+        let groq_error = chunk.x_groq.as_ref().and_then(|groq| groq.error);
+        if let Some(counts) = chunk.usage.0.or_else(|| chunk.x_groq?.usage.0) {
             self.count(counts.usage(), out);
+        }
+        if let Some(error) = groq_error {
+            return Err(error_from_body(200, &format!(r#"{{"error":{error}}}"#)));
         }
         let flat_error = chunk.choices.is_none() && chunk.message.is_some() && is_flat_error(data);
         if chunk.error.is_some() || flat_error || name == Some("error") {
@@ -200,17 +205,28 @@ impl Reply {
 
     fn stop(&mut self, reason: &str) -> Result<()> {
         self.finished = true;
-        self.cut_by = Some(match &*reason.to_ascii_lowercase() {
+        let lowercase = reason.to_ascii_lowercase();
+        // Gemini puts its own reason after a colon.
+        self.cut_by = Some(match lowercase.split(':').next().unwrap_or_default().trim() {
             // Whether there are calls is told by the calls: servers get this word wrong.
             "stop" | "tool_calls" | "function_call" | "tool_use" | "end_turn" | "eos"
             | "eos_token" => return Ok(()),
-            "length" | "model_length" | "max_tokens" => StopReason::MAX_TOKENS,
-            "content_filter" => StopReason::REFUSAL,
+            "length" | "max_tokens" => StopReason::MAX_TOKENS,
+            "model_length" | "model_context_window_exceeded" => StopReason::CONTEXT_WINDOW_EXCEEDED,
+            // Gateways pass on Gemini's own reasons without the prefix.
+            "content_filter" | "safety" | "recitation" | "prohibited_content" | "blocklist"
+            | "spii" => StopReason::REFUSAL,
+            "function_call_filter" | "malformed_function_call" => {
+                let message = format!(
+                    "the server could not read the model's tool call (finish reason `{reason}`)"
+                );
+                return Err(Error::new(ErrorKind::InvalidOutput, message).with_retryable(true));
+            }
             "error" | "network_error" | "abort" | "insufficient_system_resource" => {
                 let message = format!("the server gave up on the reply (finish reason `{reason}`)");
                 return Err(Error::new(ErrorKind::Overloaded, message));
             }
-            other => StopReason::new(other),
+            _ => StopReason::new(&*lowercase),
         });
         Ok(())
     }
@@ -224,7 +240,7 @@ impl Reply {
             });
             block
         });
-        let calls = std::mem::take(&mut self.calls).into_blocks();
+        let calls = std::mem::take(&mut self.calls).finish(out);
         let mut message =
             Message::new(Role::Assistant, thinking.into_iter().chain(text).chain(calls));
         message.origin = self.origin.take();

@@ -2,7 +2,7 @@
 
 use agentkit_core::{
     Usage,
-    wire::{List, Members, Text},
+    wire::{Count, Lenient, List, Members, Text},
 };
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -36,7 +36,8 @@ pub(super) struct Response<'a> {
     pub(super) output: Option<List<&'a RawValue>>,
     pub(super) incomplete_details: Option<Members<'a>>,
     pub(super) error: Option<&'a RawValue>,
-    pub(super) usage: Option<Counts>,
+    #[serde(default)]
+    pub(super) usage: Lenient<Counts>,
 }
 
 /// A part of a message, or of reasoning or its summary.
@@ -48,32 +49,34 @@ pub(super) struct Part<'a> {
     pub(super) annotations: Option<&'a RawValue>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
 pub(super) struct Counts {
-    input_tokens: Option<u64>,
-    output_tokens: Option<u64>,
-    total_tokens: Option<u64>,
-    input_tokens_details: Option<Details>,
-    output_tokens_details: Option<Details>,
+    input_tokens: Count,
+    output_tokens: Count,
+    total_tokens: Count,
+    input_tokens_details: Lenient<Details>,
+    output_tokens_details: Lenient<Details>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
 struct Details {
-    cached_tokens: Option<u64>,
-    cache_write_tokens: Option<u64>,
-    reasoning_tokens: Option<u64>,
+    cached_tokens: Count,
+    cache_write_tokens: Count,
+    reasoning_tokens: Count,
 }
 
 impl Counts {
     pub(super) fn usage(self) -> Usage {
         let mut usage = Usage::default();
-        usage.input_tokens = self.input_tokens;
-        usage.output_tokens = self.output_tokens;
-        usage.total_tokens = self.total_tokens;
-        usage.cache_read_input_tokens = self.input_tokens_details.and_then(|d| d.cached_tokens);
+        usage.input_tokens = self.input_tokens.0;
+        usage.output_tokens = self.output_tokens.0;
+        usage.total_tokens = self.total_tokens.0;
+        usage.cache_read_input_tokens = self.input_tokens_details.0.and_then(|d| d.cached_tokens.0);
         usage.cache_creation_input_tokens =
-            self.input_tokens_details.and_then(|d| d.cache_write_tokens);
-        usage.reasoning_tokens = self.output_tokens_details.and_then(|d| d.reasoning_tokens);
+            self.input_tokens_details.0.and_then(|d| d.cache_write_tokens.0);
+        usage.reasoning_tokens = self.output_tokens_details.0.and_then(|d| d.reasoning_tokens.0);
         usage.normalize();
         usage
     }

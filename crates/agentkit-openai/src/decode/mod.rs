@@ -92,7 +92,10 @@ impl Decoder for Reply {
                 }
             }
             Step::Added => {
-                self.adopt(None, event.output_index, &event.item.ok_or_else(|| missing("item"))?)?;
+                let item = event.item.ok_or_else(|| missing("item"))?;
+                if !self.repeats_call(event.output_index, &item) {
+                    self.adopt(None, event.output_index, &item)?;
+                }
             }
             Step::Done => {
                 let item = event.item.ok_or_else(|| missing("item"))?;
@@ -148,6 +151,15 @@ impl Reply {
             .or_else(|| last(&|item| !key.is_empty() && *item.key == *key && item.index == index))
             .or_else(|| last(&|item| !key.is_empty() && *item.key == *key && !item.is_done()))
             .or_else(|| last(&|item| !item.is_done() && item.index.and(index).is_none()))
+    }
+
+    /// Whether `item` announces a call again, at the same index and under the same ids. A second
+    /// item for it would run the tool twice.
+    fn repeats_call(&self, index: Option<u64>, item: &Members<'_>) -> bool {
+        let Some(id) = item.text("call_id").filter(|_| index.is_some()) else { return false };
+        let key = key(item);
+        let mut same_place = self.items.iter().filter(|i| i.index == index && *i.key == *key);
+        same_place.any(|known| !known.is_done() && known.call.as_ref().is_some_and(|c| c.id == id))
     }
 
     /// The item at `found`, or a new one.
@@ -229,7 +241,7 @@ impl Reply {
         data: &str,
         out: &mut Events,
     ) -> Result<()> {
-        let usage = response.usage.map(events::Counts::usage);
+        let usage = response.usage.0.map(events::Counts::usage);
         out.extend(usage.map(ProviderEvent::usage));
         let usage = usage.unwrap_or_default();
         let has_status = |wanted| status == wanted || response.status.as_deref() == Some(wanted);

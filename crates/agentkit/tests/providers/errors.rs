@@ -7,12 +7,10 @@ use serde_json::{Value, json};
 use crate::rig;
 
 #[tokio::test]
+#[ignore = "needs recordings"]
 async fn recorded_errors() {
     for protocol in Protocol::ALL {
-        let Some(cases) = rig::recordings(&format!("errors/{}", protocol.backend())) else {
-            return;
-        };
-        for case in cases {
+        for case in rig::recorded(&format!("errors/{}", protocol.backend())) {
             let meta = rig::read_json(case.join("meta.json")).unwrap();
             let body = std::fs::read_to_string(case.join("body")).unwrap();
             let status = u16::try_from(meta["status"].as_u64().unwrap()).unwrap();

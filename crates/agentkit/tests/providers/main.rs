@@ -2,7 +2,9 @@
 #![cfg(all(feature = "claude", feature = "openai", feature = "openai-chat"))]
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, missing_docs, unreachable_pub)]
 
+mod endings;
 mod errors;
+mod fragments;
 mod recordings;
 mod requests;
 mod rig;

@@ -33,8 +33,9 @@ async fn replay_all(protocol: Protocol) {
     let mut followed = 0;
     for case in &cases {
         println!("{}", case.display());
-        let expected = rig::read_json(case.join("expected.json")).unwrap();
+        let mut expected = rig::read_json(case.join("expected.json")).unwrap();
         let body = std::fs::read(case.join("response.sse")).unwrap();
+        add_compactions(&mut expected["usage"], &body);
         let mock = rig::agreeable();
         let provider = rig::provider(protocol, &mock);
         mock.push([Answer::raw(200, body.clone())]);
@@ -57,6 +58,21 @@ async fn replay_all(protocol: Protocol) {
         }
     }
     println!("{} streams, {followed} with a recorded follow-up", cases.len());
+}
+
+fn events(body: &[u8]) -> impl Iterator<Item = Value> {
+    let lines = str::from_utf8(body).unwrap().lines();
+    lines.filter_map(|line| serde_json::from_str(line.strip_prefix("data:")?).ok())
+}
+
+/// A recording's expected usage is the top-level counts, which leave out Claude's own compactions.
+fn add_compactions(usage: &mut Value, body: &[u8]) {
+    let passes = events(body).filter_map(|event| event["usage"]["iterations"].as_array().cloned());
+    for pass in passes.last().unwrap_or_default().iter().filter(|p| p["type"] == "compaction") {
+        for name in ["input_tokens", "output_tokens"] {
+            usage[name] = (usage[name].as_u64().unwrap() + pass[name].as_u64().unwrap()).into();
+        }
+    }
 }
 
 fn check(outcome: &Outcome, expected: &Value) {
@@ -130,9 +146,8 @@ fn check_replay(message: &Message, sent: &Value, expected: &Value, body: &[u8]) 
 /// Responses refuses reasoning that no item follows, and the id of an item whose reasoning cannot
 /// go back for lack of encrypted content.
 fn never_sent_back(body: &[u8]) -> Vec<String> {
-    let lines = str::from_utf8(body).unwrap().lines();
-    let events = lines.filter_map(|l| serde_json::from_str::<Value>(l.strip_prefix("data:")?).ok());
-    let mut done: Vec<_> = events.filter(|e| e["type"] == "response.output_item.done").collect();
+    let mut done: Vec<_> =
+        events(body).filter(|e| e["type"] == "response.output_item.done").collect();
     done.sort_by_key(|event| event["output_index"].as_u64());
     let items: Vec<_> = done.iter().map(|event| &event["item"]).collect();
     let is_reasoning = |item: &Value| item["type"] == "reasoning";

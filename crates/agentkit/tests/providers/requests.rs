@@ -200,3 +200,64 @@ async fn effort_takes_each_servers_form() {
     let routed = chat_body(Server::openrouter(), budget).await.unwrap();
     assert_eq!(routed["reasoning"], json!({"max_tokens": 2000}));
 }
+
+#[tokio::test]
+async fn ollama_is_not_asked_for_what_it_would_ignore() {
+    let choosing = |choice| with_options(MODEL, QueryOptions::new().tool_choice(choice));
+    let none = chat_body(Server::ollama(), choosing(ToolChoice::None)).await.unwrap();
+    assert_eq!(none.get("tools"), None);
+    for forced in [ToolChoice::Required, ToolChoice::Tool("first".into())] {
+        let error = chat_body(Server::ollama(), choosing(forced)).await.unwrap_err();
+        assert!(error.kind() == ErrorKind::Unsupported && error.message().contains("tool_choice"));
+    }
+    let mut request = rig::prompt();
+    let schema = json!({"type": "object", "$defs": {"Unit": {"oneOf": [{"const": "m"}]}},
+        "properties": {"unit": {"$ref": "#/$defs/Unit", "description": "Of length."}}});
+    request.tools = [agentkit::ToolDefinition::new("measure", "Measures.", schema)].into();
+    let body = chat_body(Server::ollama(), request).await.unwrap();
+    let unit = json!({"description": "Of length.", "anyOf": [{"enum": ["m"]}]});
+    let flat = json!({"type": "object", "properties": {"unit": unit}});
+    assert_eq!(body["tools"][0]["function"]["parameters"], flat);
+}
+
+#[tokio::test]
+async fn a_schema_beyond_openais_size_limits_is_sent_without_strict_mode() {
+    fn object(fields: impl IntoIterator<Item = (String, Value)>) -> Value {
+        let fields: serde_json::Map<_, _> = fields.into_iter().collect();
+        json!({"type": "object", "properties": fields})
+    }
+    fn listing(count: usize, width: usize) -> Value {
+        let values: Vec<_> = (0..count).map(|n| format!("{n:width$}")).collect();
+        object([("p".into(), json!({"type": "string", "enum": values}))])
+    }
+    let text = || json!({"type": "string"});
+    let limits: [(usize, &dyn Fn(usize) -> Value); 5] = [
+        (1000, &|count| listing(count, 4)),
+        (250, &|count| listing(count, 100)),
+        (5000, &|count| object((0..count).map(|n| (n.to_string(), text())))),
+        (120_000, &|length| object([("p".repeat(length), text())])),
+        (10, &|levels| (0..levels).fold(text(), |inner, _| object([("p".into(), inner)]))),
+    ];
+    for (most, schema) in limits {
+        for (size, strict) in [(most, 2), (most + 1, 0)] {
+            let (mut request, mut tool) = (rig::prompt(), rig::tool("first"));
+            (tool.input_schema, tool.strict) = (schema(size), true);
+            request.tools = [tool].into();
+            request.output = Some(OutputFormat::new("answer", schema(size)).into());
+            for protocol in [Protocol::Responses, Protocol::Chat] {
+                let body = body(protocol, request.clone()).await.unwrap().to_string();
+                assert_eq!(body.matches(r#""strict":true"#).count(), strict, "{size}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_effort_that_only_later_models_have_is_refused_on_both_openai_protocols() {
+    for protocol in [Protocol::Responses, Protocol::Chat] {
+        let asking = |model| with_options(model, QueryOptions::new().effort(Effort::XHigh));
+        let error = body(protocol, asking("gpt-5.1")).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        body(protocol, asking("gpt-5.2")).await.unwrap();
+    }
+}

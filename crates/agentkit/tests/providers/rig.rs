@@ -96,11 +96,6 @@ pub fn recorded(path: &str) -> Vec<PathBuf> {
     cases
 }
 
-/// As [`recorded`], or `None` if there are no recordings here.
-pub fn recordings(path: &str) -> Option<Vec<PathBuf>> {
-    std::env::var_os("AGENTKIT_STREAMS").map(|_| recorded(path))
-}
-
 pub fn read_json(path: PathBuf) -> Option<Value> {
     Some(serde_json::from_slice(&std::fs::read(path).ok()?).unwrap())
 }

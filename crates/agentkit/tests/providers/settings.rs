@@ -98,3 +98,46 @@ fn defaults_and_limits_are_described() {
         assert_eq!(named.describe(None).model.unwrap(), "Mine");
     }
 }
+
+const LOOPBACK: [(&str, &str); 2] =
+    [("AGENTKIT_BASE_URL", "http://127.0.0.1:9"), ("AGENTKIT_API_KEY", "dummy")];
+
+#[test]
+fn listed_models_have_their_windows() {
+    let limits = |protocol, model| {
+        let info = from(protocol, &LOOPBACK).unwrap().describe(Some(model));
+        info.context_window.unwrap()
+    };
+    for (model, window) in [
+        ("claude-opus-4-5-20251101", 200_000),
+        ("claude-haiku-4-5", 200_000),
+        ("claude-sonnet-4-6", 1_000_000),
+        ("claude-mythos-5-1", 1_000_000),
+    ] {
+        assert_eq!(limits(Protocol::Claude, model), window, "{model}");
+    }
+    for (model, expected) in [
+        ("gpt-6.1-terra", 1_050_000),
+        ("gpt-5.4", 1_050_000),
+        ("gpt-5.4-mini", 400_000),
+        ("gpt-4.1", 1_047_576),
+        ("gpt-4o", 128_000),
+    ] {
+        assert_eq!([Protocol::Responses, Protocol::Chat].map(|p| limits(p, model)), [expected; 2]);
+    }
+}
+
+#[test]
+fn spans_name_the_vendor_of_a_known_server() {
+    for (server, name) in [
+        (Server::azure(), "azure.ai.openai"),
+        (Server::deepseek(), "deepseek"),
+        (Server::gemini(), "gcp.gemini"),
+        (Server::groq(), "groq"),
+        (Server::mistral(), "mistral_ai"),
+        (Server::generic(), "openai"),
+    ] {
+        let chat = OpenAiChat::builder().environment(LOOPBACK.into_iter().collect()).server(server);
+        assert_eq!(chat.build().unwrap().describe(None).span_name.unwrap(), name);
+    }
+}

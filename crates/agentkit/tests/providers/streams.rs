@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::rig::{self, Outcome};
 
-fn stream(events: impl IntoIterator<Item = Value>) -> Reply {
+pub fn stream(events: impl IntoIterator<Item = Value>) -> Reply {
     let data = |event: Value| event.as_str().map_or_else(|| event.to_string(), str::to_owned);
     Reply::raw(
         200,
@@ -14,7 +14,7 @@ fn stream(events: impl IntoIterator<Item = Value>) -> Reply {
     )
 }
 
-async fn read(protocol: Protocol, events: impl IntoIterator<Item = Value>) -> Outcome {
+pub async fn read(protocol: Protocol, events: impl IntoIterator<Item = Value>) -> Outcome {
     let mock = agentkit_mock::Mock::script([stream(events)]);
     rig::call(&rig::provider(protocol, &mock), rig::prompt()).await
 }

@@ -170,9 +170,13 @@ async fn a_filtered_or_overlong_reply_runs_no_call(protocol: Protocol) {
         Protocol::Responses => ("content_filter", "max_output_tokens"),
         Protocol::Chat => ("content_filter", "model_length"),
     };
+    let full = match protocol {
+        Protocol::Responses => StopReason::MAX_TOKENS,
+        _ => StopReason::CONTEXT_WINDOW_EXCEEDED,
+    };
     for (reason, ours) in [
         (filtered, StopReason::REFUSAL),
-        (overlong, StopReason::MAX_TOKENS),
+        (overlong, full),
         ("reason_of_next_year", StopReason::new("reason_of_next_year")),
     ] {
         let rig = Rig::new(protocol, [stopped_for(reason, echoes("a")), says("Ok.")]);

@@ -25,6 +25,7 @@ macro_rules! on_each_protocol {
     )+};
 }
 
+mod attachments;
 mod caching;
 mod commit;
 mod connection;
@@ -32,6 +33,7 @@ mod dialects;
 mod faults;
 mod framing;
 mod histories;
+mod hosted;
 mod limits;
 mod long_runs;
 mod mutations;

@@ -15,6 +15,7 @@ on_each_protocol!(
     a_cut_or_refused_output_is_an_error,
     a_strict_tool_has_a_schema_that_the_vendor_takes,
     types_beyond_strict_mode_are_never_narrowed,
+    a_tagged_enum_and_a_nullable_choice_are_strict,
 );
 
 #[derive(Debug, PartialEq, Deserialize, JsonSchema)]
@@ -159,6 +160,43 @@ async fn types_beyond_strict_mode_are_never_narrowed(protocol: Protocol) {
     comes_through::<(u8, String)>(protocol, json!([1, "a"]), true).await;
     comes_through::<std::collections::BTreeSet<char>>(protocol, json!(["a"]), true).await;
     comes_through::<Tree>(protocol, json!({"children": [{"children": []}]}), true).await;
+}
+
+#[derive(Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(tag = "kind")]
+enum Document {
+    Invoice(Invoice),
+    Other,
+}
+
+#[derive(Debug, PartialEq, Deserialize, JsonSchema)]
+struct Invoice {
+    state: Option<State>,
+    #[serde(default)]
+    reminders: u8,
+}
+
+#[derive(Debug, PartialEq, Deserialize, JsonSchema)]
+#[schemars(inline)]
+enum State {
+    Paid,
+    Due,
+}
+
+async fn a_tagged_enum_and_a_nullable_choice_are_strict(protocol: Protocol) {
+    let mut answer = json!({"inner": {"kind": "Invoice", "state": "Due"}});
+    if protocol != Protocol::Claude {
+        answer["inner"]["reminders"] = Value::Null;
+    }
+    let rig = rig(protocol, [says(&answer.to_string())]);
+    let output = rig.agent().stream("Go").output::<Open<Document>>().await.unwrap();
+    let invoice = Invoice { state: Some(State::Due), reminders: 0 };
+    assert_eq!(output.value.inner, Document::Invoice(invoice));
+    let request = rig.mock.last();
+    let (schema, strict) = output_schema(&request);
+    let fields = schema["$defs"]["Document"]["anyOf"][0]["properties"].as_object().unwrap();
+    assert_eq!(fields.keys().collect::<Vec<_>>(), ["kind", "state", "reminders"]);
+    assert!(strict);
 }
 
 #[tokio::test]

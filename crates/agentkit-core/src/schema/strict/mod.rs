@@ -3,9 +3,14 @@
 //! A constraint outside the subset moves into the description. A shape outside it, such as a map,
 //! has no strict form. Beyond that, objects are closed to properties that they do not declare.
 
+mod rewrite;
+
 use std::{borrow::Cow, collections::HashMap};
 
 use serde_json::{Map, Value, json};
+
+pub use self::rewrite::inline_references;
+use self::rewrite::{MAX_INLINED, split_by_type, with_target, without_lone_all_of};
 
 const MAX_DEPTH: usize = 64;
 /// Keywords that tell a model nothing, or that are written anew.
@@ -13,7 +18,15 @@ const DROPPED: [&str; 5] = ["$schema", "$id", "$comment", "$defs", "definitions"
 /// Keywords that allow values which the adapted schema would shut out.
 const INEXPRESSIBLE: [&str; 4] = ["patternProperties", "prefixItems", "$dynamicRef", "allOf"];
 
+const ANY_VALUE: NotStrict = "it allows a value of any type";
+const MALFORMED: NotStrict = "a keyword has a value that JSON Schema does not allow";
+const FOREIGN_REFERENCE: NotStrict = "a `$ref` does not name one of the schema's own definitions";
+const RECURSIVE: NotStrict = "it is recursive";
+
 type Object = Map<String, Value>;
+
+/// Why a schema is sent without strict mode.
+pub type NotStrict = &'static str;
 
 /// What a vendor's strict mode takes.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +37,8 @@ pub struct Subset {
     pub recursion: bool,
     /// Whether `$ref` may have a description beside it.
     pub ref_siblings: bool,
+    /// Whether `enum` or `const` may stand beside a list of types. If not, each type gets a branch.
+    pub enum_with_type_list: bool,
     /// Whether a keyword that is not about structure, such as `minimum`, may stay.
     pub keeps: fn(keyword: &str, value: &Value) -> bool,
 }
@@ -40,12 +55,16 @@ pub struct Strict {
 }
 
 impl Subset {
-    /// The strict form of an object's schema, if it has one.
-    pub fn adapt(&self, root: &Value) -> Option<Strict> {
-        let mut walk = Walk { subset: self, root, definitions: HashMap::new(), counts: [0; 2] };
+    /// The strict form of an object's schema.
+    ///
+    /// # Errors
+    /// The reason why it has none.
+    pub fn adapt(&self, root: &Value) -> Result<Strict, NotStrict> {
+        let mut walk =
+            Walk { subset: self, root, definitions: HashMap::new(), counts: [0; 2], inlined: 0 };
         let mut schema = walk.node(root, 0)?;
-        if schema.get("type")? != "object" {
-            return None;
+        if schema.get("type").is_none_or(|kind| kind != "object") {
+            return Err("its root is not a plain object");
         }
         let declared = ["$defs", "definitions"].into_iter().filter_map(|key| root[key].as_object());
         let used: Object = (declared.flat_map(Object::keys))
@@ -55,7 +74,7 @@ impl Subset {
             schema.insert("$defs".into(), used.into());
         }
         let [optional, unions] = walk.counts;
-        Some(Strict { schema: schema.into(), optional, unions })
+        Ok(Strict { schema: schema.into(), optional, unions })
     }
 }
 
@@ -66,6 +85,8 @@ struct Walk<'a> {
     definitions: HashMap<String, Option<Definition>>,
     /// Optional properties and unions.
     counts: [usize; 2],
+    /// How many references were merged with the properties beside them.
+    inlined: usize,
 }
 
 struct Definition {
@@ -74,10 +95,17 @@ struct Definition {
 }
 
 impl Walk<'_> {
-    fn node(&mut self, schema: &Value, depth: usize) -> Option<Object> {
-        let schema = without_lone_all_of(schema.as_object()?)?;
-        if depth > MAX_DEPTH || INEXPRESSIBLE.iter().any(|key| schema.contains_key(*key)) {
-            return None;
+    fn node(&mut self, schema: &Value, depth: usize) -> Result<Object, NotStrict> {
+        let schema = without_lone_all_of(schema.as_object().ok_or(ANY_VALUE)?)?;
+        if depth > MAX_DEPTH || self.inlined > MAX_INLINED {
+            return Err("it is nested too deeply, or a definition extends itself");
+        }
+        if INEXPRESSIBLE.iter().any(|key| schema.contains_key(*key)) {
+            return Err("it has a tuple, `patternProperties`, `allOf` or `$dynamicRef`");
+        }
+        if schema.contains_key("$ref") && schema.contains_key("properties") {
+            self.inlined += 1;
+            return self.node(&with_target(&schema, self.root)?.into(), depth + 1);
         }
         let mut out = self.shape(&schema, depth + 1)?;
         let mut notes = Vec::new();
@@ -93,38 +121,43 @@ impl Walk<'_> {
             }
         }
         describe(&mut out, schema.get("description"), &notes);
+        if !self.subset.enum_with_type_list {
+            split_by_type(&mut out)?;
+        }
         if !self.subset.ref_siblings
             && out.len() > 1
             && let Some(target) = out.shift_remove("$ref")
         {
             out.insert("anyOf".into(), json!([{ "$ref": target }]));
         }
-        Some(out)
+        Ok(out)
     }
 
     /// The keywords that say what kind of value this is.
-    fn shape(&mut self, schema: &Object, depth: usize) -> Option<Object> {
+    fn shape(&mut self, schema: &Object, depth: usize) -> Result<Object, NotStrict> {
         let mut choices = ["$ref", "anyOf", "oneOf"].into_iter().filter_map(|key| schema.get(key));
         let Some(choice) = choices.next() else { return self.typed(schema, depth) };
         if choices.next().is_some() || schema.contains_key("properties") {
-            return None;
+            return Err("it has alternatives beside properties or beside other alternatives");
         }
         if let Some(target) = choice.as_str() {
-            return Some(Object::from_iter([("$ref".into(), self.refer(target, depth)?.into())]));
+            return Ok(Object::from_iter([("$ref".into(), self.refer(target, depth)?.into())]));
         }
         self.count([0, 1]);
-        let branches = choice.as_array().filter(|branches| !branches.is_empty())?.iter();
-        let branches = branches.map(|branch| self.node(branch, depth)).collect::<Option<Vec<_>>>();
-        Some(Object::from_iter([("anyOf".into(), branches?.into())]))
+        let branches =
+            choice.as_array().filter(|branches| !branches.is_empty()).ok_or(MALFORMED)?.iter();
+        let branches =
+            branches.map(|branch| self.node(branch, depth)).collect::<Result<Vec<_>, _>>();
+        Ok(Object::from_iter([("anyOf".into(), branches?.into())]))
     }
 
-    fn typed(&mut self, schema: &Object, depth: usize) -> Option<Object> {
+    fn typed(&mut self, schema: &Object, depth: usize) -> Result<Object, NotStrict> {
         let listed = match (schema.get("enum"), schema.get("const")) {
-            (Some(values), _) => values.as_array()?.as_slice(),
+            (Some(values), _) => values.as_array().ok_or(MALFORMED)?.as_slice(),
             (None, value) => value.map(std::slice::from_ref).unwrap_or_default(),
         };
         let listed_types = scalar_types(listed)?;
-        let kind = schema.get("type").cloned().or(listed_types)?;
+        let kind = schema.get("type").cloned().or(listed_types).ok_or(ANY_VALUE)?;
         let (is_object, is_array) = (has_type(&kind, "object"), has_type(&kind, "array"));
         self.count([0, usize::from(kind.is_array())]);
         let mut out = Object::from_iter([("type".into(), kind)]);
@@ -132,26 +165,36 @@ impl Walk<'_> {
             out.extend(schema.get(key).map(|value| (key.into(), value.clone())));
         }
         if is_array {
-            out.insert("items".into(), self.node(schema.get("items")?, depth)?.into());
+            out.insert(
+                "items".into(),
+                self.node(schema.get("items").ok_or(ANY_VALUE)?, depth)?.into(),
+            );
         }
         if is_object {
             self.properties(schema, &mut out, depth)?;
         }
-        Some(out)
+        Ok(out)
     }
 
-    fn properties(&mut self, schema: &Object, out: &mut Object, depth: usize) -> Option<()> {
+    fn properties(
+        &mut self,
+        schema: &Object,
+        out: &mut Object,
+        depth: usize,
+    ) -> Result<(), NotStrict> {
         let none = Object::new();
         let others = schema.get("additionalProperties").or(schema.get("unevaluatedProperties"));
         let declared = match (schema.get("properties"), others) {
-            (Some(declared), None | Some(Value::Bool(false))) => declared.as_object()?,
+            (Some(declared), None | Some(Value::Bool(false))) => {
+                declared.as_object().ok_or(MALFORMED)?
+            }
             (None, Some(Value::Bool(false))) => &none,
-            _ => return None,
+            _ => return Err("it has a map, or an object that is open to any property"),
         };
         let required = schema.get("required").and_then(Value::as_array);
         let required: Vec<_> = required.into_iter().flatten().filter_map(Value::as_str).collect();
         if required.iter().any(|name| !declared.contains_key(*name)) {
-            return None;
+            return Err("it requires a property that it does not declare");
         }
         let (mut properties, mut now_required) = (Object::new(), Vec::new());
         for (name, property) in declared {
@@ -170,37 +213,41 @@ impl Walk<'_> {
         out.insert("properties".into(), properties.into());
         out.insert("required".into(), now_required.into());
         out.insert("additionalProperties".into(), false.into());
-        Some(())
+        Ok(())
     }
 
     /// Adapts the target of a reference, once, and gives the reference to write.
-    fn refer(&mut self, target: &str, depth: usize) -> Option<String> {
+    fn refer(&mut self, target: &str, depth: usize) -> Result<String, NotStrict> {
         if target == "#" {
-            return self.subset.recursion.then(|| target.into());
+            return self.subset.recursion.then(|| target.into()).ok_or(RECURSIVE);
         }
-        let (section, name) = target.strip_prefix("#/")?.split_once('/')?;
+        let (section, name) = target
+            .strip_prefix("#/")
+            .and_then(|path| path.split_once('/'))
+            .ok_or(FOREIGN_REFERENCE)?;
         let other = match section {
             "$defs" => "definitions",
             "definitions" => "$defs",
-            _ => return None,
+            _ => return Err(FOREIGN_REFERENCE),
         };
         if self.root[other].get(name).is_some() {
-            return None;
+            return Err("a name is in both `$defs` and `definitions`");
         }
         let counts = match self.definitions.get(name) {
             Some(Some(definition)) => definition.counts,
-            Some(None) => self.subset.recursion.then_some([0; 2])?,
+            Some(None) => self.subset.recursion.then_some([0; 2]).ok_or(RECURSIVE)?,
             None => {
                 self.definitions.insert(name.into(), None);
                 let outer = std::mem::take(&mut self.counts);
-                let schema = self.node(self.root[section].get(name)?, depth)?;
+                let schema =
+                    self.node(self.root[section].get(name).ok_or(FOREIGN_REFERENCE)?, depth)?;
                 let counts = std::mem::replace(&mut self.counts, outer);
                 self.definitions.insert(name.into(), Some(Definition { schema, counts }));
                 counts
             }
         };
         self.count(counts);
-        Some(format!("#/$defs/{name}"))
+        Ok(format!("#/$defs/{name}"))
     }
 
     fn count(&mut self, more: [usize; 2]) {
@@ -210,39 +257,26 @@ impl Walk<'_> {
     }
 }
 
-/// Older generators write `allOf` with one branch to put a description beside a reference.
-fn without_lone_all_of(schema: &Object) -> Option<Cow<'_, Object>> {
-    let Some([Value::Object(only)]) = schema.get("allOf").and_then(Value::as_array).map(|a| &a[..])
-    else {
-        return Some(Cow::Borrowed(schema));
-    };
-    let mut merged = schema.clone();
-    merged.shift_remove("allOf");
-    for (key, value) in only {
-        let kept = merged.entry(key).or_insert_with(|| value.clone());
-        if kept != value && !matches!(key.as_str(), "description" | "title") {
-            return None;
-        }
+fn scalar_type(value: &Value) -> Option<&'static str> {
+    match value {
+        Value::Null => Some("null"),
+        Value::Bool(_) => Some("boolean"),
+        Value::Number(_) => Some("number"),
+        Value::String(_) => Some("string"),
+        Value::Array(_) | Value::Object(_) => None,
     }
-    Some(Cow::Owned(merged))
 }
 
 /// The `type` that covers these values, if there are any. It fails unless all are scalars.
-fn scalar_types(values: &[Value]) -> Option<Option<Value>> {
+fn scalar_types(values: &[Value]) -> Result<Option<Value>, NotStrict> {
     let mut types = Vec::new();
     for value in values {
-        let kind = match value {
-            Value::Null => "null",
-            Value::Bool(_) => "boolean",
-            Value::Number(_) => "number",
-            Value::String(_) => "string",
-            Value::Array(_) | Value::Object(_) => return None,
-        };
+        let kind = scalar_type(value).ok_or("an `enum` or `const` holds an array or an object")?;
         if !types.contains(&kind) {
             types.push(kind);
         }
     }
-    Some(match types[..] {
+    Ok(match types[..] {
         [] => None,
         [only] => Some(only.into()),
         _ => Some(types.into()),
