@@ -23,8 +23,7 @@ impl Filter {
         let whole_path = pattern.contains('/');
         let expanded = if whole_path { expand_home(Path::new(pattern))? } else { pattern.into() };
         let inside = expanded.strip_prefix(root).unwrap_or(&expanded).to_string_lossy();
-        let in_home = expanded != Path::new(pattern);
-        let names_directory = pattern.ends_with('/') && (in_home || inside.ends_with('/'));
+        let names_directory = pattern.ends_with('/');
         let mut pattern = plain_name(inside.trim_start_matches("./"));
         if pattern.starts_with('/') || pattern.starts_with("../") {
             return Err(format!(

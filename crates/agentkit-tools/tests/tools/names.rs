@@ -30,7 +30,11 @@ async fn a_leading_tilde_means_the_home_directory() {
         let root = format!("{home}/{folder}/ws");
         f.ok("Write", json!({"path": format!("{root}/a.txt"), "content": home})).await;
         assert_eq!(f.text("a.txt"), home);
-        for pattern in [format!("{root}/*.txt"), format!("{root}/")] {
+        for pattern in [
+            format!("{root}/*.txt"),
+            format!("{root}/"),
+            format!("{}/", f.workspace.root().display()),
+        ] {
             assert_eq!(f.ok("Glob", json!({"pattern": pattern})).await, "a.txt");
         }
     }
