@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use agentkit_core::{
     Block, Native, ToolUse,
     provider::ProviderEvent,
-    wire::{List, Members},
+    wire::{Arguments, List, Members},
 };
 use serde_json::value::RawValue;
 
@@ -24,7 +24,7 @@ pub(super) enum Kind {
 pub(super) struct Open {
     pub(super) index: u64,
     pub(super) kind: Kind,
-    /// The text, the thinking or a call's input.
+    /// The text, the thinking or a server call's input.
     content: String,
     /// Boxed, since most blocks are plain text.
     rest: Option<Box<Rest>>,
@@ -35,6 +35,8 @@ struct Rest {
     /// A call's id, or for a server tool's result that of its call.
     id: String,
     name: String,
+    /// A local call's fragments.
+    arguments: Arguments,
     /// The input that a call opened with, which counts if no fragment follows.
     input: String,
     /// The members that have no field in a [`Block`], as a JSON object.
@@ -92,6 +94,15 @@ impl Open {
         self.rest.as_ref().map_or("", |rest| &rest.id)
     }
 
+    /// Whether `start` opens this very call again.
+    pub(super) fn is_repeated_by(&self, start: &Members<'_>) -> bool {
+        self.rest.as_ref().filter(|_| self.kind == Kind::Call).is_some_and(|call| {
+            start.text("id").is_some_and(|id| id == call.id)
+                && start.text("name").is_some_and(|name| name == call.name)
+                && start.get("input").map_or("{}", RawValue::get) == call.input
+        })
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.content.is_empty()
     }
@@ -105,11 +116,18 @@ impl Open {
         if text.is_empty() {
             return;
         }
+        if let (Kind::Call, Some(call)) = (self.kind, &mut self.rest) {
+            call.arguments.push(&text);
+            let delta = call.arguments.take_unshown(text);
+            out.extend(
+                delta.map(|text| ProviderEvent::tool_input_delta(&call.id, &call.name, text)),
+            );
+            return;
+        }
         self.content.push_str(&text);
-        out.push_back(match (self.kind, &self.rest) {
-            (Kind::Text, _) => ProviderEvent::TextDelta(text.into_owned()),
-            (Kind::Thinking, _) => ProviderEvent::ThinkingDelta(text.into_owned()),
-            (Kind::Call, Some(call)) => ProviderEvent::tool_input_delta(&call.id, &call.name, text),
+        out.push_back(match self.kind {
+            Kind::Text => ProviderEvent::TextDelta(text.into_owned()),
+            Kind::Thinking => ProviderEvent::ThinkingDelta(text.into_owned()),
             _ => return,
         });
     }
@@ -135,7 +153,7 @@ impl Open {
         Ok(())
     }
 
-    pub(super) fn finish(mut self) -> serde_json::Result<Block> {
+    pub(super) fn finish(mut self, out: &mut VecDeque<ProviderEvent>) -> serde_json::Result<Block> {
         if let Some(rest) = self.rest.as_mut().filter(|rest| !rest.citations.is_empty()) {
             let citations = RawValue::from_string(std::mem::take(&mut rest.citations) + "]")?;
             self.replace([("citations", &*citations)])?;
@@ -146,8 +164,15 @@ impl Open {
                 self.replace([("input", &*input)])?;
             }
         }
-        let Rest { id, name, input, members, .. } = self.rest.map(|rest| *rest).unwrap_or_default();
-        let content = self.content;
+        let Rest { id, name, arguments, input, members, .. } =
+            self.rest.map(|rest| *rest).unwrap_or_default();
+        let mut content = self.content;
+        if self.kind == Kind::Call {
+            let (whole, shown) = arguments.finish();
+            let held_back = whole.get(shown..).filter(|rest| !rest.is_empty());
+            out.extend(held_back.map(|rest| ProviderEvent::tool_input_delta(&id, &name, rest)));
+            content = whole;
+        }
         let call =
             |text: String| ToolUse::new(id, name, if text.is_empty() { input } else { text });
         let native = |json| Native::new(BLOCK_FORMAT, json);

@@ -143,6 +143,10 @@ impl Reply {
         data: &str,
         out: &mut Events,
     ) -> Result<()> {
+        // A second block for a call that a gateway sends again would run the tool twice.
+        if self.blocks.iter().any(|b| index == Some(b.index) && b.is_repeated_by(&start)) {
+            return Ok(());
+        }
         let position = self.blocks.len();
         wire::room_for_block(position)?;
         let is_taken = |id: &str| self.blocks.iter().any(|b| b.kind == Kind::Call && b.id() == id);
@@ -207,7 +211,8 @@ impl Reply {
         }
         let answered = |id: &str| self.blocks.iter().any(|b| b.kind == Kind::Other && b.id() == id);
         self.note.waiting.retain(|id| !answered(id));
-        let blocks: serde_json::Result<Vec<_>> = self.blocks.drain(..).map(Open::finish).collect();
+        let blocks: serde_json::Result<Vec<_>> =
+            self.blocks.drain(..).map(|block| block.finish(out)).collect();
         let blocks = blocks.map_err(|fault| malformed_event(fault, data))?;
         let mut message = Message::new(Role::Assistant, blocks.into_iter().chain(explanation));
         message.origin = self.origin.take();

@@ -1,5 +1,6 @@
 //! What agentkit's own provider crates share. It is no part of the stable API.
 
+mod arguments;
 mod calls;
 mod count;
 mod fields;
@@ -13,6 +14,7 @@ use std::borrow::Cow;
 use base64::{Engine, engine::general_purpose::STANDARD};
 
 pub use self::{
+    arguments::{Arguments, canonical_arguments},
     calls::{CallIds, IdFormat, call_arguments, call_name, result_text, unique_call_id},
     count::{Count, Lenient},
     fields::{Vendor, instructions, tool_choice},

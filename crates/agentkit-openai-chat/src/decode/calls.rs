@@ -6,14 +6,11 @@ use agentkit_core::{
     Block, Native, Result, ToolUse,
     http::malformed_event,
     provider::ProviderEvent,
-    wire::{self, Text},
+    wire::{self, Arguments, Text, canonical_arguments},
 };
 use serde_json::value::RawValue;
 
-use super::{
-    arguments::{Arguments, canonical},
-    chunk::Fragment,
-};
+use super::chunk::Fragment;
 use crate::BLOCK_FORMAT;
 
 #[derive(Default)]
@@ -80,10 +77,9 @@ impl Calls {
             call.extra_content = Some(extra.to_owned());
         }
         call.arguments.push(&arguments);
-        let unshown = if call.may_repeat.is_none() { call.arguments.take_unshown() } else { "" };
-        if !unshown.is_empty() {
-            // An ordinary piece is shown as it came, which saves a copy.
-            let delta = if unshown == &*arguments { arguments.0 } else { unshown.into() };
+        if call.may_repeat.is_none()
+            && let Some(delta) = call.arguments.take_unshown(arguments.0)
+        {
             out.push_back(ProviderEvent::tool_input_delta(&call.id, &call.name, delta));
         }
         Ok(())
@@ -121,7 +117,7 @@ impl Calls {
             let native = (call.extra_content)
                 .map(|extra| Native::new(BLOCK_FORMAT, format!(r#"{{"extra_content":{extra}}}"#)));
             if any_may_repeat {
-                let identity = (call.may_repeat.unwrap_or(at), canonical(&arguments));
+                let identity = (call.may_repeat.unwrap_or(at), canonical_arguments(&arguments));
                 let first = *seen.entry(identity).or_insert(blocks.len());
                 if let Some(original) = blocks.get_mut(first) {
                     original.native = original.native.take().or(native);

@@ -1,6 +1,5 @@
 //! Reads the stream of one reply, from any server.
 
-mod arguments;
 mod calls;
 mod chunk;
 mod reasoning;

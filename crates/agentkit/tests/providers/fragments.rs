@@ -147,3 +147,23 @@ async fn responses_takes_a_call_that_is_announced_or_finished_twice_once() {
     let events = vec![added.clone(), added, done.clone(), done, end];
     assert_eq!(arguments(Protocol::Responses, events).await, [WHOLE]);
 }
+
+#[tokio::test]
+async fn claude_takes_a_call_that_a_gateway_repeats_or_replaces_once() {
+    let block = json!({"type": "tool_use", "id": "c1", "name": "f", "input": {}});
+    let start = json!({"type": "content_block_start", "index": 0, "content_block": block});
+    let delta = |text: &str| {
+        let delta = json!({"type": "input_json_delta", "partial_json": text});
+        json!({"type": "content_block_delta", "index": 0, "delta": delta})
+    };
+    let (head, tail) = WHOLE.split_at(12);
+    for middle in [
+        vec![start.clone(), delta(head), delta(tail)],
+        vec![delta(head), delta(tail), start.clone(), delta(WHOLE)],
+        vec![delta("{}"), delta(head), delta(tail)],
+        vec![delta(head), delta(WHOLE)],
+    ] {
+        let events = [vec![start.clone()], middle, vec![json!({"type": "message_stop"})]].concat();
+        assert_eq!(arguments(Protocol::Claude, events).await, [WHOLE]);
+    }
+}

@@ -4,13 +4,14 @@
 //! whole arguments at the end, and some send all the text so far in every fragment. The plain join
 //! always wins if it is valid JSON, and nothing unfinished is ever completed.
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
 
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-#[derive(Default)]
-pub(super) struct Arguments {
+/// The arguments of a call that is being streamed.
+#[derive(Debug, Default)]
+pub struct Arguments {
     /// Every fragment, joined.
     joined: String,
     /// Where the newest version of the arguments starts in `joined`.
@@ -27,8 +28,9 @@ pub(super) struct Arguments {
 }
 
 impl Arguments {
+    /// Adds the next fragment.
     #[inline]
-    pub(super) fn push(&mut self, fragment: &str) {
+    pub fn push(&mut self, fragment: &str) {
         let opens = fragment.trim_start().starts_with('{') && !self.newest().trim().is_empty();
         if opens && self.is_whole() {
             self.close_version();
@@ -45,18 +47,20 @@ impl Arguments {
         self.joined.push_str(fragment);
     }
 
-    /// The text that the reader has not seen, and that no later fragment can replace.
+    /// Gives the text that the reader has not seen, unless a later fragment could replace it.
+    /// `fragment` is the one just pushed. It is nearly always that text, and then is not copied.
     #[inline]
-    pub(super) fn take_unshown(&mut self) -> &str {
+    pub fn take_unshown<'a>(&mut self, fragment: Cow<'a, str>) -> Option<Cow<'a, str>> {
         if self.shown.start != self.start || self.is_placeholder() {
-            return "";
+            return None;
         }
         let from = std::mem::replace(&mut self.shown.end, self.joined.len());
-        self.joined.get(from..).unwrap_or_default()
+        let unshown = self.joined.get(from..).filter(|unshown| !unshown.is_empty())?;
+        Some(if unshown.len() == fragment.len() { fragment } else { unshown.to_owned().into() })
     }
 
     /// The arguments, and how many of their bytes the reader has seen.
-    pub(super) fn finish(mut self) -> (String, usize) {
+    pub fn finish(mut self) -> (String, usize) {
         if self.start == 0 {
             return (self.joined, self.shown.end);
         }
@@ -71,21 +75,24 @@ impl Arguments {
         (text.to_owned(), if text.starts_with(shown) { shown.len() } else { text.len() })
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    /// Whether no text has come.
+    pub fn is_empty(&self) -> bool {
         self.joined.is_empty()
     }
 
-    pub(super) fn is_whole(&self) -> bool {
+    /// Whether the newest version is a whole JSON object.
+    pub fn is_whole(&self) -> bool {
         self.newest().trim_end().ends_with('}') && is_json(self.newest())
     }
 
-    pub(super) fn is_cut(&self) -> bool {
+    /// Whether text has come that is not JSON in any reading.
+    pub fn is_cut(&self) -> bool {
         !self.is_empty() && !is_json(self.newest()) && !is_json(&self.joined)
     }
 
     /// Whether the newest version is `{}`, which may stand in for arguments still to come.
     #[inline]
-    pub(super) fn is_placeholder(&self) -> bool {
+    pub fn is_placeholder(&self) -> bool {
         // The length comes first, so that a flood of blanks is not scanned for each fragment.
         let newest = self.newest();
         newest.len() <= 8 && newest.bytes().filter(|byte| !byte.is_ascii_whitespace()).eq(*b"{}")
@@ -98,7 +105,8 @@ impl Arguments {
         }
         let first = self.first_whole.get_or_insert(self.start..self.joined.len()).clone();
         let (first, newest) = (self.part(first), self.newest());
-        self.ambiguous |= first != newest && canonical(first) != canonical(newest);
+        self.ambiguous |=
+            first != newest && canonical_arguments(first) != canonical_arguments(newest);
     }
 
     #[inline]
@@ -112,7 +120,7 @@ impl Arguments {
 }
 
 /// Text that is equal for equal arguments, since a server that repeats them may write them anew.
-pub(super) fn canonical(arguments: &str) -> String {
+pub fn canonical_arguments(arguments: &str) -> String {
     let Ok(mut value) = serde_json::from_str::<Value>(arguments) else { return arguments.into() };
     value.sort_all_objects();
     value.to_string()
