@@ -19,6 +19,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
 //! | `http` | HTTP, server-sent events, retries and time limits, for provider crates |
 //! | `json-schema` | Output checked against a schema given at run time |
 //! | `schemars` | That, and tools and output whose schemas come from Rust types |
@@ -83,7 +84,9 @@ pub use self::persist::record::{
 };
 pub use self::persist::{manager::SessionManager, pending::PendingTurn};
 pub use self::storage::{SessionStore, memory::MemoryStore};
-pub use self::tool::{Tool, ToolError, ToolOutput, function::FunctionTool, scope::ToolContext};
+pub use self::tool::{
+    Json, Tool, ToolError, ToolOutput, function::FunctionTool, scope::ToolContext,
+};
 pub use self::turn::{resume::Resume, stream::CancelHandle, stream::EventStream};
 pub use self::wrap::{budget::Budget, budget::Price, fallback::Fallback, limiter::Limiter};
 pub use self::{

@@ -90,7 +90,7 @@ pub struct ToolExecutionReport<'a> {
     pub error: Option<&'a Error>,
 }
 
-/// A turn that has ended.
+/// A turn that has ended, or has been suspended.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct TurnReport<'a> {
@@ -104,7 +104,8 @@ pub struct TurnReport<'a> {
     pub stop_reason: Option<&'a StopReason>,
     /// The sum of the ledger.
     pub usage: Usage,
-    /// A row for each model call, also when the turn failed.
+    /// A row for each model call that no earlier report of this turn had, also when the turn failed.
+    /// So a turn that is suspended and resumed reports each call once.
     pub ledger: &'a [ModelCall],
     /// Why it failed.
     pub error: Option<&'a Error>,

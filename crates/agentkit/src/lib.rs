@@ -28,6 +28,7 @@
 //! | `json-schema` | Only output checked against a schema given at run time |
 //! | `tools` | Read, Grep, Glob, Write, Edit and Bash |
 //! | `sqlite`, `postgres` | That session store |
+//! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
 //! | `testing` | A scripted provider, record and replay, and the conformance suite for stores |
 
 mod registry;

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{usage::ModelCall, usage::Usage};
+use super::{history::History, usage::ModelCall, usage::Usage};
 
 /// A result whose error is agentkit's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -108,6 +108,7 @@ struct Details {
     unsent: bool,
     usage: Option<Usage>,
     ledger: Vec<ModelCall>,
+    messages: Option<History>,
     raw_output: Option<String>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
@@ -125,6 +126,7 @@ impl Error {
             unsent: false,
             usage: None,
             ledger: Vec::new(),
+            messages: None,
             raw_output: None,
             source: None,
         }))
@@ -163,6 +165,13 @@ impl Error {
     /// The failed turn's model calls. A call whose stream broke is marked `partial`.
     pub fn ledger(&self) -> &[ModelCall] {
         &self.0.ledger
+    }
+
+    /// What the failed turn did: its input, its whole replies and a result for each call. Nothing
+    /// was committed, so this is the record of its side effects. It is valid as a `history`, and
+    /// empty if the turn never began.
+    pub fn messages(&self) -> History {
+        self.0.messages.clone().unwrap_or_default()
     }
 
     /// The model's last answer, when typed output failed.
@@ -235,6 +244,11 @@ impl Error {
         Self::new(ErrorKind::Cancelled, "the turn was cancelled")
     }
 
+    pub(crate) fn with_messages(mut self, messages: Option<History>) -> Self {
+        self.0.messages = messages;
+        self
+    }
+
     pub(crate) fn with_ledger(mut self, ledger: Vec<ModelCall>) -> Self {
         self.0.usage = Some(Usage::sum(&ledger)).filter(|usage| *usage != Usage::default());
         self.0.ledger = ledger;
@@ -285,30 +299,36 @@ debug_as!(Error, |error, f| {
     out.finish()
 });
 
+#[derive(Serialize, Deserialize)]
+struct ErrorJson {
+    kind: ErrorKind,
+    message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    status: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    request_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry_after_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+}
+
 impl Serialize for Error {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        #[derive(Serialize)]
-        struct Json<'a> {
-            kind: ErrorKind,
-            message: &'a str,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            status: Option<u16>,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            request_id: Option<&'a str>,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            retry_after_ms: Option<u64>,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            usage: Option<Usage>,
-        }
-        Json {
-            kind: self.kind(),
-            message: self.message(),
-            status: self.status(),
-            request_id: self.request_id(),
-            retry_after_ms: self.retry_after().map(crate::util::clock::millis),
-            usage: self.usage(),
-        }
-        .serialize(serializer)
+        let Details { kind, status, usage, .. } = *self.0;
+        let (message, request_id) = (self.0.message.clone(), self.0.request_id.clone());
+        let retry_after_ms = self.retry_after().map(crate::util::clock::millis);
+        ErrorJson { kind, message, status, request_id, retry_after_ms, usage }.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Error {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let ErrorJson { kind, message, status, request_id, retry_after_ms, usage } =
+            ErrorJson::deserialize(deserializer)?;
+        let retry_after = retry_after_ms.map(Duration::from_millis);
+        let plain = *Self::new(kind, message).0;
+        Ok(Self(Box::new(Details { status, request_id, retry_after, usage, ..plain })))
     }
 }
 

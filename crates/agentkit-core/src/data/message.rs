@@ -5,7 +5,7 @@ use std::{borrow::Cow, fmt, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{error::Error, error::ErrorKind, error::Result};
+use super::{arguments, error::Error, error::ErrorKind, error::Result};
 
 const LOOP_FORMAT: &str = "agentkit.loop";
 
@@ -351,20 +351,18 @@ impl ToolUse {
         Self { id: id.into(), name: name.into(), arguments: arguments.into() }
     }
 
-    /// The input, parsed. Empty arguments and `null` mean `{}`.
+    /// The input, parsed. Empty arguments and `null` mean `{}`. An object that was encoded twice is
+    /// decoded again, and a raw line break or tab inside a string is taken as that character.
     ///
     /// # Errors
     /// `InvalidOutput` if the arguments are not JSON. They are never completed by guessing.
     pub fn input(&self) -> Result<Value> {
-        match self.arguments.trim() {
-            "" | "null" => Ok(Value::Object(serde_json::Map::new())),
-            text => serde_json::from_str(text).map_err(|fault| {
-                Error::new(
-                    ErrorKind::InvalidOutput,
-                    format!("the arguments are not valid JSON ({fault})"),
-                )
-            }),
-        }
+        arguments::parse(&self.arguments).map_err(|fault| {
+            Error::new(
+                ErrorKind::InvalidOutput,
+                format!("the arguments are not valid JSON ({fault})"),
+            )
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Plain values that every layer above shares. Nothing here does I/O.
 
 pub(crate) mod approval;
+mod arguments;
 pub(crate) mod billing;
 pub(crate) mod definition;
 pub(crate) mod error;

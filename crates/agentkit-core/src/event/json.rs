@@ -1,8 +1,8 @@
 //! The form that messages take inside an event: inputs as JSON, and no replay data.
 
-use std::{sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::Value;
 
 use crate::data::{
@@ -11,32 +11,89 @@ use crate::data::{
 };
 use crate::util::clock;
 
-#[derive(Serialize)]
+const KNOWN_TYPES: &[&str] = &[
+    "message_start",
+    "text_delta",
+    "thinking_delta",
+    "tool_input_delta",
+    "tool_use",
+    "tool_progress",
+    "tool_result",
+    "message_stop",
+    "retry",
+    "approval_request",
+    "compaction",
+    "turn_end",
+];
+
+/// Refuses a known type, so that a malformed event is an error and not an unknown event.
+pub(super) fn unknown_type<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    let name = String::deserialize(input)?;
+    match KNOWN_TYPES.contains(&name.as_str()) {
+        true => Err(de::Error::custom(format!("the `{name}` event is malformed"))),
+        false => Ok(name),
+    }
+}
+
+#[derive(Serialize, Deserialize)]
 struct ToolUseJson<'a> {
-    id: &'a str,
-    name: &'a str,
+    id: Cow<'a, str>,
+    name: Cow<'a, str>,
     /// A string, if the model did not write JSON.
     input: Value,
 }
 
-#[derive(Serialize)]
-struct Answer<'a> {
-    tool_use_id: &'a str,
-    name: &'a str,
-    content: Content<'a>,
+impl<'a> ToolUseJson<'a> {
+    fn new(call: &'a ToolUse) -> Self {
+        let input = call.input().unwrap_or_else(|_| call.arguments.as_str().into());
+        Self { id: call.id.as_str().into(), name: call.name.as_str().into(), input }
+    }
+
+    fn into_tool_use(self) -> ToolUse {
+        let as_written = self.input.as_str().map(|text| ToolUse::new(&*self.id, &*self.name, text));
+        let not_json = as_written.filter(|call| call.input().is_err());
+        not_json.unwrap_or_else(|| ToolUse::new(self.id, self.name, self.input.to_string()))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct ToolResultJson<'a> {
+    tool_use_id: Cow<'a, str>,
+    name: Cow<'a, str>,
+    content: ContentJson<'a>,
     is_error: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(untagged)]
-enum Content<'a> {
-    Text(std::borrow::Cow<'a, str>),
-    Blocks(Vec<Shown<'a>>),
+enum ContentJson<'a> {
+    Text(Cow<'a, str>),
+    Blocks(Vec<BlockJson<'a>>),
 }
 
-#[derive(Serialize)]
+impl<'a> ToolResultJson<'a> {
+    fn new(result: &'a ToolResult) -> Self {
+        let ToolResult { tool_use_id, name, content, is_error } = result;
+        let content = match content.iter().all(|block| block.as_text().is_some()) {
+            true => ContentJson::Text(result.text()),
+            false => ContentJson::Blocks(content.iter().map(BlockJson::new).collect()),
+        };
+        Self { tool_use_id: tool_use_id.into(), name: name.into(), content, is_error: *is_error }
+    }
+
+    fn into_result(self) -> ToolResult {
+        let content = match self.content {
+            ContentJson::Text(text) => vec![Block::text(text)],
+            ContentJson::Blocks(blocks) => blocks.into_iter().map(BlockJson::into_block).collect(),
+        };
+        let (tool_use_id, name) = (self.tool_use_id.into(), self.name.into());
+        ToolResult { tool_use_id, name, content, is_error: self.is_error }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-enum Shown<'a> {
+enum BlockJson<'a> {
     ToolUse {
         tool_use: ToolUseJson<'a>,
     },
@@ -44,47 +101,76 @@ enum Shown<'a> {
         server_tool_use: ToolUseJson<'a>,
     },
     #[serde(untagged)]
-    AsStored(&'a BlockKind),
+    AsStored(Cow<'a, BlockKind>),
+    /// A type of block that a later release added. It is read as an opaque block.
+    #[serde(untagged, skip_serializing)]
+    Unknown {},
 }
 
-fn call(call: &ToolUse) -> ToolUseJson<'_> {
-    let input = call.input().unwrap_or_else(|_| call.arguments.as_str().into());
-    ToolUseJson { id: &call.id, name: &call.name, input }
-}
-
-fn shown(block: &Block) -> Shown<'_> {
-    match &block.kind {
-        BlockKind::ToolUse { tool_use } => Shown::ToolUse { tool_use: call(tool_use) },
-        BlockKind::ServerToolUse { server_tool_use } => {
-            Shown::ServerToolUse { server_tool_use: call(server_tool_use) }
+impl<'a> BlockJson<'a> {
+    fn new(block: &'a Block) -> Self {
+        match &block.kind {
+            BlockKind::ToolUse { tool_use } => {
+                Self::ToolUse { tool_use: ToolUseJson::new(tool_use) }
+            }
+            BlockKind::ServerToolUse { server_tool_use } => {
+                Self::ServerToolUse { server_tool_use: ToolUseJson::new(server_tool_use) }
+            }
+            other => Self::AsStored(Cow::Borrowed(other)),
         }
-        other => Shown::AsStored(other),
+    }
+
+    fn into_block(self) -> Block {
+        match self {
+            Self::ToolUse { tool_use } => Block::tool_use(tool_use.into_tool_use()),
+            Self::ServerToolUse { server_tool_use: call } => {
+                Block::server_tool_use(call.into_tool_use())
+            }
+            Self::AsStored(kind) => Block { kind: kind.into_owned(), native: None },
+            Self::Unknown {} => Block { kind: BlockKind::Opaque, native: None },
+        }
     }
 }
 
-pub(super) fn tool_use<S: Serializer>(tool_use: &ToolUse, out: S) -> Result<S::Ok, S::Error> {
-    call(tool_use).serialize(out)
+#[derive(Serialize, Deserialize)]
+struct MessageJson<'a> {
+    role: Role,
+    content: Vec<BlockJson<'a>>,
 }
 
-pub(super) fn tool_result<S: Serializer>(result: &ToolResult, out: S) -> Result<S::Ok, S::Error> {
-    let ToolResult { tool_use_id, name, content, is_error } = result;
-    let content = if content.iter().all(|block| block.as_text().is_some()) {
-        Content::Text(result.text())
-    } else {
-        Content::Blocks(content.iter().map(shown).collect())
+impl<'a> MessageJson<'a> {
+    fn new(message: &'a Message) -> Self {
+        Self { role: message.role, content: message.content.iter().map(BlockJson::new).collect() }
+    }
+
+    fn into_message(self) -> Arc<Message> {
+        Arc::new(Message::new(self.role, self.content.into_iter().map(BlockJson::into_block)))
+    }
+}
+
+/// Declares a module for `#[serde(with = "...")]` from the conversions to and from a JSON form.
+macro_rules! json_form {
+    ($module:ident, $type:ty, $write:expr, $read:expr) => {
+        pub(super) mod $module {
+            use super::*;
+
+            pub(crate) fn serialize<S: Serializer>(
+                value: &$type,
+                out: S,
+            ) -> Result<S::Ok, S::Error> {
+                $write(value).serialize(out)
+            }
+
+            pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
+                input: D,
+            ) -> Result<$type, D::Error> {
+                Deserialize::deserialize(input).map($read)
+            }
+        }
     };
-    Answer { tool_use_id, name, content, is_error: *is_error }.serialize(out)
 }
 
-pub(super) fn message<S: Serializer>(message: &Arc<Message>, out: S) -> Result<S::Ok, S::Error> {
-    #[derive(Serialize)]
-    struct Json<'a> {
-        role: Role,
-        content: Vec<Shown<'a>>,
-    }
-    Json { role: message.role, content: message.content.iter().map(shown).collect() }.serialize(out)
-}
-
-pub(super) fn millis<S: Serializer>(duration: &Duration, out: S) -> Result<S::Ok, S::Error> {
-    out.serialize_u64(clock::millis(*duration))
-}
+json_form!(tool_use, ToolUse, ToolUseJson::new, ToolUseJson::into_tool_use);
+json_form!(tool_result, ToolResult, ToolResultJson::new, ToolResultJson::into_result);
+json_form!(message, Arc<Message>, MessageJson::new, MessageJson::into_message);
+json_form!(millis, Duration, |delay: &Duration| clock::millis(*delay), Duration::from_millis);

@@ -4,7 +4,8 @@ mod json;
 
 use std::{sync::Arc, time::Duration};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::data::{
     approval::PendingApproval, error::Error, history::History, message::Message,
@@ -17,9 +18,10 @@ use crate::data::{
 /// A `ToolResult` for each call follows. `TurnEnd` comes last, unless the turn fails.
 ///
 /// Events serialise to flat JSON objects for a browser, such as
-/// `{"type":"text_delta","turn_id":1,"text":"Hel"}`. That form leaves out replay data; to keep a
+/// `{"type":"text_delta","turn_id":1,"text":"Hel"}`. They deserialise from it too. That form leaves
+/// out replay data; to keep a
 /// conversation, serialise the [`Message`]s themselves.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
@@ -63,7 +65,7 @@ pub enum Event {
         /// The turn's number.
         turn_id: u64,
         /// The call.
-        #[serde(serialize_with = "json::tool_use")]
+        #[serde(with = "json::tool_use")]
         tool_use: ToolUse,
     },
     /// A running tool has something to show.
@@ -82,7 +84,7 @@ pub enum Event {
         /// The turn's number.
         turn_id: u64,
         /// The result.
-        #[serde(serialize_with = "json::tool_result")]
+        #[serde(with = "json::tool_result")]
         tool_result: ToolResult,
     },
     /// A model call is over. By the last one of a turn, the turn is committed.
@@ -91,7 +93,7 @@ pub enum Event {
         /// The turn's number.
         turn_id: u64,
         /// The whole reply.
-        #[serde(serialize_with = "json::message")]
+        #[serde(with = "json::message")]
         message: Arc<Message>,
         /// What the provider reported for this reply.
         usage: Usage,
@@ -104,7 +106,7 @@ pub enum Event {
         /// The turn's number.
         turn_id: u64,
         /// The wait before the next attempt.
-        #[serde(rename = "delay_ms", serialize_with = "json::millis")]
+        #[serde(rename = "delay_ms", with = "json::millis")]
         delay: Duration,
         /// Whether deltas since `MessageStart` came from the failed attempt and must be dropped.
         discard_partial: bool,
@@ -119,7 +121,7 @@ pub enum Event {
         /// Names the question for [`Resume::decide`](crate::Resume::decide).
         approval_id: String,
         /// The call.
-        #[serde(serialize_with = "json::tool_use")]
+        #[serde(with = "json::tool_use")]
         tool_use: ToolUse,
     },
     /// From here on the model sees a summary in place of the oldest messages.
@@ -142,6 +144,17 @@ pub enum Event {
         /// The sum over all its model calls, those of sub-agents and summaries included.
         usage: Usage,
     },
+    /// An event of a type that this release does not know. Only deserialising gives one.
+    #[non_exhaustive]
+    #[serde(untagged)]
+    Unknown {
+        /// Its `type`.
+        #[serde(rename = "type", deserialize_with = "json::unknown_type")]
+        name: String,
+        /// Its other fields.
+        #[serde(flatten)]
+        fields: Box<Map<String, Value>>,
+    },
 }
 
 impl Event {
@@ -160,12 +173,15 @@ impl Event {
             | Self::ApprovalRequest { turn_id, .. }
             | Self::Compaction { turn_id, .. }
             | Self::TurnEnd { turn_id, .. } => turn_id,
+            Self::Unknown { ref fields, .. } => {
+                fields.get("turn_id").and_then(Value::as_u64).unwrap_or(0)
+            }
         }
     }
 }
 
 /// How a turn that did not fail ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Outcome {

@@ -13,6 +13,9 @@ use crate::data::{
 use crate::state::step::Step;
 use crate::storage::Entry;
 
+/// serde_json reads 127 levels.
+const SURELY_READABLE_DEPTH: usize = 120;
+
 /// What a store keeps beside an entry's data.
 pub(crate) struct Kind {
     name: &'static str,
@@ -36,7 +39,19 @@ pub(crate) trait Lane: Serialize + Sized {
             Error::new(ErrorKind::Store, format!("a `{name}` entry cannot be written: {fault}"))
         })?;
         data.shrink_to_fit();
-        Ok(Entry::new(name, version, required, data))
+        let entry = Entry::new(name, version, required, data);
+        // Serialising has no limit on nesting, but parsing has one, so a deep entry is tried first.
+        let brackets = entry.data().iter().filter(|byte| matches!(byte, b'{' | b'[')).count();
+        if brackets > SURELY_READABLE_DEPTH
+            && let Some(Err(fault)) = Self::parse(&entry)
+        {
+            let cause = "a value in it is nested too deeply";
+            let message = format!(
+                "a `{name}` entry was not stored, because {cause} to be read back ({fault})"
+            );
+            return Err(Error::invalid_request(message));
+        }
+        Ok(entry)
     }
 
     /// Returns `None` for an unknown entry that can be skipped. `index` is its place in the lane.
@@ -107,6 +122,7 @@ kinds!(Step, "journal", {
     Prompt: "prompt", 1, REQUIRED;
     Compaction: "compaction", 1, OPTIONAL;
     Spend: "spend", 1, OPTIONAL;
+    Reported: "reported", 1, OPTIONAL;
 });
 
 kinds!(LeaseEntry, "journal", { Claim: "lease", 1, REQUIRED; });

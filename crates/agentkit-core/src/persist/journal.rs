@@ -17,6 +17,8 @@ pub(crate) struct Recovered {
     pub(crate) start: Start,
     pub(crate) state: TurnState,
     pub(crate) ledger: Vec<ModelCall>,
+    /// How many of those rows an earlier attempt has reported to telemetry.
+    pub(crate) reported_rows: usize,
     /// The steps that `state` was folded from.
     pub(crate) steps: Vec<Step>,
 }
@@ -73,6 +75,7 @@ impl<'a> Journal<'a> {
                     state: TurnState::new(log.history.clone(), log.summary.clone(), &start.input),
                     start: Start::clone(start),
                     ledger: Vec::new(),
+                    reported_rows: 0,
                     steps: Vec::new(),
                 }),
                 (Step::Start(_), Some(_)) | (_, None) => {
@@ -80,13 +83,21 @@ impl<'a> Journal<'a> {
                 }
                 (_, Some(turn)) => turn,
             };
-            if let Step::Spend(rows) = &step {
-                turn.ledger.extend(rows.iter().cloned());
+            match &step {
+                Step::Spend(rows) => turn.ledger.extend(rows.iter().cloned()),
+                Step::Reported(rows) => turn.reported_rows = *rows,
+                _ => {}
             }
             if !turn.state.apply(step.clone()) {
                 return Err(Step::damaged(entry, index, "it does not fit the steps before it"));
             }
             turn.steps.push(step);
+        }
+        // An attempt that gave its lease back has reported every row. One that was killed has not.
+        let was_given_back =
+            self.claim()?.is_none_or(|claim| claim.expires_at == SystemTime::UNIX_EPOCH);
+        if let Some(turn) = recovered.as_mut().filter(|_| was_given_back) {
+            turn.reported_rows = turn.ledger.len();
         }
         Ok(recovered)
     }

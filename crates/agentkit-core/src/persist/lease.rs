@@ -83,8 +83,9 @@ impl Lease {
     }
 
     /// Makes steps durable. With none, it still proves that the lease is ours.
-    pub(crate) async fn append(&self, steps: Vec<Entry>) -> Result<()> {
-        self.command(Command::Append(steps)).await
+    /// The write is under way when this returns.
+    pub(crate) fn append(&self, steps: Vec<Entry>) -> impl Future<Output = Result<()>> + use<> {
+        self.command(Command::Append(steps))
     }
 
     /// Appends to the log and clears the journal. It is under way when this returns.

@@ -88,7 +88,8 @@ pub struct Request {
     pub options: Arc<QueryOptions>,
     /// The shape that the final answer must have, for typed output.
     pub output: Option<Arc<OutputFormat>>,
-    /// The same short ASCII text for every request of a session, or of a stateless turn.
+    /// A short ASCII text that is the same for every request of a session, and for stateless turns
+    /// with the same agent id, instructions and tools.
     pub cache_key: Option<Arc<str>>,
     prefix: encoded::PrefixCache,
 }

@@ -99,6 +99,12 @@ impl TurnState {
             (ErrorKind::Refused, "the model refused to answer".to_owned())
         } else if *stop_reason == StopReason::MAX_TOKENS {
             (ErrorKind::InvalidOutput, "the output limit cut the answer; raise `max_tokens`".into())
+        } else if *stop_reason == StopReason::CONTEXT_WINDOW_EXCEEDED {
+            (
+                ErrorKind::InvalidOutput,
+                "the context window cut the answer; shorten the input, or turn on compaction"
+                    .into(),
+            )
         } else if message.tool_uses().next().is_some() {
             (ErrorKind::InvalidOutput, format!("the model stopped ({stop_reason}) in a tool call"))
         } else {

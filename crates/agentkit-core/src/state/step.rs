@@ -25,6 +25,8 @@ pub(crate) enum Step {
     Compaction(Summary),
     /// The ledger rows since the last such step.
     Spend(Vec<ModelCall>),
+    /// How many ledger rows telemetry had been told of when the turn was last resumed.
+    Reported(usize),
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -77,7 +77,7 @@ impl TurnState {
     pub(crate) fn apply(&mut self, step: Step) -> bool {
         let between_calls = self.calls.is_empty();
         match step {
-            Step::Start(_) | Step::Spend(_) => true,
+            Step::Start(_) | Step::Spend(_) | Step::Reported(_) => true,
             Step::Reply(reply) => {
                 self.is_answered = reply.is_final();
                 self.calls = reply.message.tool_uses().cloned().map(OpenCall::new).collect();
@@ -132,8 +132,9 @@ impl TurnState {
             self.update(index, |call| call.result = Some(ToolResult::error(&call.tool_use, why)));
         }
         // A paused reply can hold a server tool's call without its result.
-        let paused = self.history.iter().rev().take_while(|m| m.role == Role::Assistant).count();
-        if paused > 0 {
+        let this_turn = self.history.iter().rev().take(self.history.len() - self.input_at);
+        let paused = this_turn.take_while(|message| message.role == Role::Assistant).count();
+        if paused > 0 && !self.is_answered {
             self.history = self.history.iter().take(self.history.len() - paused).cloned().collect();
         }
     }

@@ -9,7 +9,9 @@ use std::{fmt, sync::Arc};
 use async_trait::async_trait;
 use serde_json::Value;
 
-use crate::data::{definition::ToolDefinition, error, error::ErrorKind, message::Block};
+use crate::data::{
+    definition::ToolDefinition, error, error::Error, error::ErrorKind, message::Block,
+};
 use crate::tool::scope::ToolContext;
 
 /// Something that a model can call. For a closure, use [`FunctionTool`](crate::FunctionTool).
@@ -59,17 +61,20 @@ forward_tool!(impl<T: Tool + ?Sized> Tool for Arc<T>);
 // A blanket `Box<T>` could collide with an implementation that a user has written.
 forward_tool!(impl Tool for Box<dyn Tool>);
 
-/// What a tool returns. Make one with `into()` from text, JSON, a block or blocks.
+/// What a tool returns. Make one with `into()` from text, a JSON value, [`Json`], `()`, a
+/// block or blocks.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ToolOutput {
     /// Text, image and document blocks.
     pub content: Vec<Block>,
+    /// Whether the content only says why a value could not be serialised.
+    pub(crate) is_error: bool,
 }
 
 impl From<Vec<Block>> for ToolOutput {
     fn from(content: Vec<Block>) -> Self {
-        Self { content }
+        Self { content, is_error: false }
     }
 }
 
@@ -94,6 +99,27 @@ impl From<&str> for ToolOutput {
 impl From<Value> for ToolOutput {
     fn from(json: Value) -> Self {
         json.to_string().into()
+    }
+}
+
+/// For a tool that has nothing to say. The model reads `Done.`
+impl From<()> for ToolOutput {
+    fn from((): ()) -> Self {
+        "Done.".into()
+    }
+}
+
+/// Lets a tool return any value that can be serialised: `Ok(Json(order))`. The model reads it as
+/// JSON text, or gets an error result if it cannot be serialised.
+#[derive(Clone, Debug)]
+pub struct Json<T>(pub T);
+
+impl<T: serde::Serialize> From<Json<T>> for ToolOutput {
+    fn from(Json(value): Json<T>) -> Self {
+        serde_json::to_string(&value).map(Self::from).unwrap_or_else(|fault| {
+            let text = format!("The tool ran, but its result cannot be written as JSON: {fault}");
+            Self { is_error: true, ..text.into() }
+        })
     }
 }
 
@@ -137,5 +163,19 @@ impl fmt::Display for ToolError {
 impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for ToolError {
     fn from(cause: E) -> Self {
         Self::new(error::chain(&*cause.into()))
+    }
+}
+
+/// Lets `tool.call(..).await?` work in a function that returns agentkit's [`Error`].
+impl From<ToolError> for Error {
+    fn from(failure: ToolError) -> Self {
+        Self::new(failure.fatal.unwrap_or(ErrorKind::Tool), failure.message)
+    }
+}
+
+#[cfg(feature = "anyhow")]
+impl From<ToolError> for anyhow::Error {
+    fn from(failure: ToolError) -> Self {
+        Error::from(failure).into()
     }
 }

@@ -1,14 +1,14 @@
 //! What a running tool knows about its turn, and how it talks back.
 
 use std::{
-    any::Any, collections::BTreeMap, collections::VecDeque, sync::Arc, sync::Mutex,
-    sync::atomic::AtomicBool, sync::atomic::Ordering,
+    any::Any, collections::BTreeMap, collections::VecDeque, sync::Arc, sync::Mutex, time::Duration,
 };
 
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
+use tokio_util::sync::CancellationToken;
 
 use crate::data::{query::Extensions, usage::ModelCall};
-use crate::util::sync::lock;
+use crate::util::{clock::LONGEST_WAIT, sync::lock};
 
 /// TurnState notes that wait for a slow reader. Beyond this the oldest are dropped.
 const MAX_QUEUED_PROGRESS: usize = 256;
@@ -26,11 +26,38 @@ pub(crate) struct Scope {
     /// Notes from running tools, each with its call's id.
     pub(crate) progress: Mutex<VecDeque<(String, String)>>,
     pub(crate) on_progress: Notify,
+    /// How long this turn's tools have gone unpolled, waiting for its reader or its store.
+    pub(crate) stalled: Mutex<Duration>,
     /// The turn that runs this one as a tool. It is charged at once, so a cancellation loses no row.
     pub(crate) parent: Option<Arc<Scope>>,
 }
 
 impl Scope {
+    /// How long the outermost turn has stalled, which stalls the tools of its sub-agents too.
+    fn stalled(&self) -> Duration {
+        self.parent.as_ref().map_or_else(|| *lock(&self.stalled), |parent| parent.stalled())
+    }
+
+    /// Gives `work` this much time, not counting any in which the turn was stalled.
+    pub(crate) async fn timeout<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let (mut work, mut stalled) = (std::pin::pin!(work), self.stalled());
+        let mut deadline = Instant::now() + limit.min(LONGEST_WAIT);
+        loop {
+            if let Ok(done) = tokio::time::timeout_at(deadline, &mut work).await {
+                return Some(done);
+            }
+            let earlier = std::mem::replace(&mut stalled, self.stalled());
+            if stalled == earlier {
+                return None;
+            }
+            deadline += stalled - earlier;
+        }
+    }
+
     pub(crate) fn ledger(&self) -> Vec<ModelCall> {
         lock(&self.ledger).clone()
     }
@@ -50,20 +77,10 @@ impl Scope {
 pub(crate) struct CallState {
     pub(crate) scope: Arc<Scope>,
     id: String,
-    cancelled: AtomicBool,
-    on_cancel: Notify,
-    ended: AtomicBool,
-}
-
-impl CallState {
-    pub(crate) fn cancel(&self) {
-        self.cancelled.store(true, Ordering::SeqCst);
-        self.on_cancel.notify_waiters();
-    }
-
-    pub(crate) fn end(&self) {
-        self.ended.store(true, Ordering::SeqCst);
-    }
+    /// Set when the call is cancelled or times out.
+    pub(crate) cancelled: CancellationToken,
+    /// Set when the call is over, however it ended.
+    pub(crate) ended: CancellationToken,
 }
 
 /// A tool call's link to its turn. `ToolContext::default()` belongs to none, for testing a tool.
@@ -107,22 +124,25 @@ impl ToolContext {
 
     /// Whether the call was cancelled or timed out. Work on another thread should check this.
     pub fn is_cancelled(&self) -> bool {
-        self.0.cancelled.load(Ordering::SeqCst)
+        self.0.cancelled.is_cancelled()
     }
 
-    /// Waits until the call is cancelled or times out. A spawned task can stop on this.
+    /// Waits until the call is cancelled or times out. After a call that ended normally it waits
+    /// for ever, so that work which the call left running in the background goes on.
     pub async fn cancelled(&self) {
-        let signal = self.0.on_cancel.notified();
-        if !self.is_cancelled() {
-            signal.await;
-        }
+        self.0.cancelled.cancelled().await;
+    }
+
+    /// Waits until the call is over, however it ended. A task that helps the call can stop on this.
+    pub async fn ended(&self) {
+        self.0.ended.cancelled().await;
     }
 
     /// Shows `text` to the turn's reader as a `tool_progress` event. The model does not see it.
     ///
     /// It never waits: of the notes that a slow reader has not taken, the newest 256 are kept.
     pub fn progress(&self, text: impl Into<String>) {
-        if self.0.ended.load(Ordering::SeqCst) {
+        if self.0.ended.is_cancelled() {
             return;
         }
         let mut queue = lock(&self.0.scope.progress);

@@ -16,6 +16,8 @@ const MAX_NAME_LEN: usize = 64;
 pub(crate) struct ToolSet {
     tools: Arc<[Arc<dyn Tool>]>,
     definitions: Arc<[ToolDefinition]>,
+    /// The names of the tools that were filtered out. A call that could mean one is not corrected.
+    withheld: Arc<[String]>,
 }
 
 impl ToolSet {
@@ -29,7 +31,7 @@ impl ToolSet {
             }
             definitions.push(definition);
         }
-        Ok(Self { tools: tools.into(), definitions: definitions.into() })
+        Ok(Self { tools: tools.into(), definitions: definitions.into(), withheld: Arc::default() })
     }
 
     pub(crate) fn definitions(&self) -> &Arc<[ToolDefinition]> {
@@ -40,9 +42,20 @@ impl ToolSet {
         self.tools.iter().zip(&*self.definitions).find(|(_, definition)| definition.name == name)
     }
 
+    /// The tool that a model means by `name`: the one of that name, else the only one whose name
+    /// differs in letter case, surrounding spaces or the prefix `functions.`.
+    pub(crate) fn resolve(&self, name: &str) -> Option<(&Arc<dyn Tool>, &ToolDefinition)> {
+        self.find(name).or_else(|| {
+            let bare = name.trim().strip_prefix("functions.").unwrap_or(name.trim());
+            let names = self.definitions.iter().map(|tool| &tool.name).chain(&*self.withheld);
+            let fitting: Vec<_> = names.filter(|name| name.eq_ignore_ascii_case(bare)).collect();
+            self.find(if let [only] = fitting[..] { only } else { bare })
+        })
+    }
+
     /// An unknown name has none, since its call only gets an error result.
     pub(crate) fn has_side_effects(&self, name: &str) -> bool {
-        self.find(name).is_some_and(|(_, definition)| !definition.read_only)
+        self.resolve(name).is_some_and(|(_, definition)| !definition.read_only)
     }
 
     pub(crate) fn names(&self) -> String {
@@ -60,7 +73,9 @@ impl ToolSet {
                     .filter(|(_, definition)| names.contains(&definition.name))
                     .map(|(tool, definition)| (tool.clone(), definition.clone()))
                     .unzip();
-            allowed = Self { tools: tools.into(), definitions: definitions.into() };
+            let all = self.definitions.iter().map(|definition| definition.name.clone());
+            let withheld = all.filter(|name| !names.contains(name)).collect();
+            allowed = Self { tools: tools.into(), definitions: definitions.into(), withheld };
         }
         match &options.tool_choice {
             Some(ToolChoice::Tool(name)) => allowed.require(name, "tool_choice")?,

@@ -1,6 +1,6 @@
 //! Starts a turn: checks the input, settles the options and takes the session's lease.
 
-use std::{hash::Hasher, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
@@ -67,7 +67,9 @@ impl Launch {
             (None, Input::New(query)) => self.stateless(query).await?,
             (None, Input::Resume(_)) => Err(Error::config("only a session can resume a turn"))?,
         };
+        turn.request.cache_key = Some(self.cache_key(&turn.request));
         let _ = self.slot.scope.set(turn.scope.clone());
+        watch.reported_rows = turn.reported_rows;
         turn.span = watch.began(turn.reporter(), &turn.provider, &turn.request.model);
         Ok(turn)
     }
@@ -111,20 +113,22 @@ impl Launch {
 
     async fn resumed(&self, session: &Arc<StoredSession>, resume: &Resume) -> Result<Box<Turn>> {
         let prepare = |log: &Log, journal: &Journal| {
-            let Recovered { start, mut state, ledger, mut steps } =
+            let Recovered { start, mut state, ledger, reported_rows, mut steps } =
                 session.require_pending(log, journal)?;
             let decided = decision_step(&state, resume)?;
             if let Some(step) = &decided {
                 state.apply(step.clone());
                 steps.push(step.clone());
             }
+            let reported = (reported_rows > 0).then_some(Step::Reported(reported_rows));
             // A turn that is stored only for its approval leaves the journal once that is given,
             // so that a failure from here on leaves nothing behind.
             let (journaling, added) = match start.resumable || state.awaited().is_some() {
-                true => (Journaling::EachStep, Some(Vec::from_iter(decided))),
+                true => (Journaling::EachStep, Some(decided.into_iter().chain(reported).collect())),
                 false => (Journaling::OnSuspension, None),
             };
-            let turn = self.build(&start, state, Some(log))?;
+            let mut turn = self.build(&start, state, Some(log))?;
+            turn.reported_rows = reported_rows;
             *lock(&turn.scope.ledger) = ledger;
             Ok(((turn, journaling, steps), added))
         };
@@ -171,7 +175,6 @@ impl Launch {
         request.instructions = log.and_then(|log| log.settings.instructions.clone());
         request.tools = tools.definitions().clone();
         request.output = output_check.as_ref().map(|check| check.format.clone());
-        request.cache_key = Some(self.cache_key().into());
         let rules = Rules::new(&state, &options, tools, output_check);
         request.options = Arc::new(QueryOptions { tags: scope.tags.clone(), ..options });
         Ok(Box::new(Turn {
@@ -185,6 +188,8 @@ impl Launch {
             state,
             reviewed: start.reviewed || agent.settings.approver.is_some(),
             recorder: None,
+            reported_rows: 0,
+            succeeded: false,
             learned_token_budget,
             after_commit: Vec::new(),
         }))
@@ -211,14 +216,19 @@ impl Launch {
         }
     }
 
-    /// The prompt cache key is a hash, since an id can be long or private.
-    fn cache_key(&self) -> String {
-        let Some(session) = &self.session else { return format!("{:016x}", ids::random()) };
-        let mut hash = ids::StableHasher::default();
-        [self.agent.settings.id.as_str(), "\0", session.key.session_id.as_str()]
-            .iter()
-            .for_each(|part| hash.write(part.as_bytes()));
-        format!("{:016x}", hash.finish())
+    /// The prompt cache key. A session has one of its own. Stateless turns share one while their
+    /// requests start alike. It is a hash, since an id can be long or private.
+    fn cache_key(&self, request: &Request) -> Arc<str> {
+        let add = |hash, text: &str| ids::stable_hash(hash, text.as_bytes());
+        let agent = add(0, &self.agent.settings.id);
+        let hash = match &self.session {
+            Some(session) => add(agent, &session.key.session_id),
+            None => {
+                let tools = request.tools.iter().map(|tool| tool.name.as_str());
+                request.instructions.as_deref().into_iter().chain(tools).fold(agent, add)
+            }
+        };
+        format!("{hash:016x}").into()
     }
 }
 

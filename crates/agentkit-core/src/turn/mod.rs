@@ -58,7 +58,8 @@ impl Turn {
             Ok(outcome) => outcome,
             Err(error) => {
                 let error = watch.fail(error);
-                if let Some(recorder) = self.recorder.take() {
+                if let Some(mut recorder) = self.recorder.take() {
+                    recorder.save_last_spend(&self.scope);
                     recorder.leased.lease.release().await;
                 }
                 return Err(error);
@@ -82,6 +83,7 @@ impl Turn {
             Some(recorder) => recorder.conclude(&self.state, &self.scope, summary, watch).await?,
             None => watch.finish(Ok(summary))?,
         };
+        self.succeeded = true;
         let mut events = std::mem::take(&mut self.after_commit);
         if let Some(PendingApproval { id, tool_use }) = summary.approval.clone() {
             events.push(Event::ApprovalRequest { turn_id, approval_id: id, tool_use });
@@ -91,5 +93,19 @@ impl Turn {
             self.slot.emit(event).await;
         }
         Ok(summary)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    fn size_of_result<A, F>(_: fn(A) -> F) -> usize {
+        size_of::<F>()
+    }
+
+    /// Every open stream pays for these.
+    #[test]
+    fn a_running_turn_stays_small() {
+        let sizes = (size_of_result(super::run), size_of::<super::Turn>());
+        assert!(sizes.0 <= 1024 && sizes.1 <= 1024, "{sizes:?}");
     }
 }

@@ -58,10 +58,26 @@ impl Recorder {
         }
     }
 
-    async fn save(&mut self, scope: &Scope) -> Result<()> {
+    /// Journals the spend of a turn that failed or was dropped, so that its resume counts it too.
+    /// The lease's task makes the write before it gives the lease back.
+    pub(super) fn save_last_spend(&mut self, scope: &Scope) {
+        if self.journaling == Journaling::EachStep
+            && let Some(spend) = self.new_spend(scope)
+            && let Ok(entries) = to_entries([&spend])
+        {
+            drop(self.leased.lease.append(entries));
+        }
+    }
+
+    fn new_spend(&mut self, scope: &Scope) -> Option<Step> {
         let rows = lock(&scope.ledger).get(self.saved_rows..).unwrap_or_default().to_vec();
         self.saved_rows += rows.len();
-        self.unsaved.extend((!rows.is_empty()).then_some(Step::Spend(rows)));
+        (!rows.is_empty()).then_some(Step::Spend(rows))
+    }
+
+    async fn save(&mut self, scope: &Scope) -> Result<()> {
+        let spend = self.new_spend(scope);
+        self.unsaved.extend(spend);
         let steps = std::mem::take(&mut self.unsaved);
         self.leased.lease.append(to_entries(&steps)?).await
     }

@@ -27,6 +27,10 @@ pub(super) struct Turn {
     pub(super) learned_token_budget: Option<u64>,
     /// The final reply's `MessageStop` and the events that follow it, which wait for the commit.
     pub(super) after_commit: Vec<Event>,
+    /// How many ledger rows were reported to telemetry before the turn was resumed.
+    pub(super) reported_rows: usize,
+    /// Whether the turn was committed or suspended.
+    pub(super) succeeded: bool,
 }
 
 impl Turn {
@@ -45,5 +49,17 @@ impl Turn {
             Some(recorder) if !self.state.is_answered => recorder.after_step(&self.scope).await,
             _ => Ok(()),
         }
+    }
+}
+
+/// A turn that failed or was cancelled leaves its spend in the journal, and its messages for its error.
+impl Drop for Turn {
+    fn drop(&mut self) {
+        if self.succeeded {
+            return;
+        }
+        self.recorder.iter_mut().for_each(|recorder| recorder.save_last_spend(&self.scope));
+        self.state.interrupt();
+        let _ = self.slot.messages.set(self.state.messages());
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use futures::task::AtomicWaker;
 
-use crate::data::{error::Error, error::Result};
+use crate::data::{error::Error, error::Result, history::History};
 use crate::event::Event;
 use crate::tool::scope::Scope;
 use crate::util::sync::lock;
@@ -24,6 +24,8 @@ pub(crate) struct EventSlot {
     pub(super) reader: AtomicWaker,
     /// The running turn's scope, from which a cancelled turn's error gets its ledger.
     pub(crate) scope: OnceLock<Arc<Scope>>,
+    /// What a turn that did not succeed had done, for its error.
+    pub(super) messages: OnceLock<History>,
 }
 
 impl EventSlot {

@@ -63,7 +63,9 @@ impl EventStream {
     fn end(&mut self, result: Result<TurnSummary>) -> Poll<Option<Result<Event>>> {
         *lock(&self.running) = None;
         let result = result.map_err(|error| match self.slot.scope.get() {
-            Some(scope) => error.with_ledger(scope.ledger()),
+            Some(scope) => {
+                error.with_ledger(scope.ledger()).with_messages(self.slot.messages.get().cloned())
+            }
             None => error,
         });
         let last = result.as_ref().err().cloned().map(Err);

@@ -4,6 +4,7 @@ use std::{any::Any, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use serde_json::Value;
+use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::{running::Turn, watch::ToolWatch};
@@ -44,7 +45,8 @@ impl Turn {
     pub(super) async fn run_tools(&mut self, batch: Vec<usize>) -> Result<()> {
         let mut jobs = Vec::new();
         for index in batch {
-            let Some(call) = self.state.calls.get(index).cloned() else { continue };
+            let Some(mut call) = self.state.calls.get(index).cloned() else { continue };
+            self.correct(&mut call.tool_use);
             let Some(job) = self.review(index, &call).await else {
                 self.run_jobs(jobs).await?;
                 return self.ask_for_decision(index, call.tool_use).await;
@@ -52,6 +54,20 @@ impl Turn {
             jobs.push(job);
         }
         self.run_jobs(jobs).await
+    }
+
+    /// Gives a nearly right call its one meaning, which is what is then judged, shown and run.
+    /// The history keeps what the model wrote.
+    fn correct(&self, call: &mut ToolUse) {
+        let Some((tool, definition)) = self.rules.tools.resolve(&call.name) else { return };
+        call.name.clone_from(&definition.name);
+        if let Ok(written @ Value::Object(_)) = call.input() {
+            let mut input = written.clone();
+            tool.correct_input(&mut input);
+            if input != written {
+                call.arguments = input.to_string();
+            }
+        }
     }
 
     /// Returns `None` if the call must wait for a decision.
@@ -114,7 +130,6 @@ impl Turn {
         if !input.is_object() {
             return Err("The arguments must be a JSON object. Call again with one.".into());
         }
-        tool.correct_input(&mut input);
         if definition.strict {
             drop_added_nulls(&mut input, &definition.input_schema);
         }
@@ -168,7 +183,7 @@ impl Turn {
                 },
                 () = self.scope.on_progress.notified() => None,
             };
-            let answered = finished.transpose()?;
+            let (answered, stalled_at) = (finished.transpose()?, Instant::now());
             if let Some(answered) = &answered {
                 self.record([Step::ToolResult(Box::new(answered.clone()))]).await?;
             }
@@ -180,6 +195,7 @@ impl Turn {
             if let Some(Answered { result, .. }) = answered {
                 self.slot.emit(Event::ToolResult { turn_id, tool_result: result }).await;
             }
+            *lock(&self.scope.stalled) += stalled_at.elapsed();
         }
     }
 }
@@ -195,11 +211,11 @@ impl Job {
                 note =
                     input_changed.then(|| format!("[The approver changed the input to {input}]"));
                 let call = AssertUnwindSafe(async { tool.call(input, context.clone()).await });
-                match tokio::time::timeout(timeout, call.catch_unwind()).await {
-                    Ok(returned) => returned.unwrap_or_else(panicked).and_then(sendable),
-                    Err(_) => {
+                match context.0.scope.timeout(timeout, call.catch_unwind()).await {
+                    Some(returned) => returned.unwrap_or_else(panicked).and_then(sendable),
+                    None => {
                         kind = ErrorKind::Timeout;
-                        context.0.cancel();
+                        context.0.cancelled.cancel();
                         Err(ToolError::new(format!(
                             "The call was stopped after {timeout:?}, and may have had part of its \
                              effect. Try a smaller task."
@@ -233,6 +249,9 @@ fn panicked(payload: Box<dyn Any + Send>) -> Result<ToolOutput, ToolError> {
 
 fn sendable(output: ToolOutput) -> Result<ToolOutput, ToolError> {
     match output.content.iter().all(Block::is_content) {
+        true if output.is_error => Err(ToolError::new(
+            output.content.iter().filter_map(Block::as_text).collect::<String>(),
+        )),
         true => Ok(output),
         false => Err(ToolError::new(
             "The tool returned a block that is not text, an image or a document.",

@@ -2,8 +2,8 @@
 
 use std::{borrow::Cow, collections::HashSet, collections::VecDeque};
 
-use super::stable_hash;
 use crate::data::{message::ToolResult, message::ToolUse};
+use crate::util::ids::stable_hash;
 
 const MAX_NAME_CHARS: usize = 64;
 
@@ -95,7 +95,10 @@ pub fn call_arguments(call: &ToolUse) -> Cow<'_, str> {
     match call.arguments.trim() {
         "" | "null" => "{}".into(),
         // A check of the syntax alone would pass half a surrogate pair, or the number 1e999.
-        text if call.input().is_ok_and(|input| input.is_object()) => text.into(),
+        text if serde_json::from_str::<serde_json::Map<_, _>>(text).is_ok() => text.into(),
+        _ if let Ok(input @ serde_json::Value::Object(_)) = call.input() => {
+            input.to_string().into()
+        }
         text => serde_json::json!({ "invalid_arguments": text }).to_string().into(),
     }
 }

@@ -30,6 +30,7 @@ use crate::provider::Request;
 pub use crate::schema::strict::{
     NotStrict, Strict, Subset, inline_references, is_simple_pattern, tool_schema,
 };
+pub use crate::util::ids::stable_hash;
 
 const EXPLANATION_FORMAT: &str = "agentkit.explanation";
 
@@ -143,19 +144,6 @@ pub fn log_not_strict(request: &Request, name: &str, reason: NotStrict) {
 /// cannot change either, so failing the turn would help nobody.
 pub fn left_out(reason: &Error) -> String {
     format!("[An attachment was left out: {reason}]")
-}
-
-/// Extends a hash by `bytes`. Stored sessions hold its values, so it must never change. It guards
-/// against accidents, not attackers.
-pub fn stable_hash(state: u64, bytes: &[u8]) -> u64 {
-    fn mix(state: u64, word: u64) -> u64 {
-        let product = u128::from(state ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
-        (product >> 64) as u64 ^ product as u64
-    }
-    let (words, rest) = bytes.as_chunks::<8>();
-    let state = words.iter().fold(state, |state, word| mix(state, u64::from_le_bytes(*word)));
-    let tail = rest.iter().fold(0, |word, byte| word << 8 | u64::from(*byte));
-    mix(mix(state, tail), bytes.len() as u64)
 }
 
 /// Whether `model` is `name`, or a dated snapshot such as `name-20251101` or `name-2025-11-01`.

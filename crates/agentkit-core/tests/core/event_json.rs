@@ -97,3 +97,31 @@ fn a_message_round_trips_through_its_own_json_without_loss() {
     assert_eq!(json!(message), expected);
     assert_eq!(serde_json::from_value::<Message>(expected).unwrap(), message);
 }
+
+#[test]
+fn events_read_back_from_their_json() {
+    let more = [
+        r#"{"type":"compaction","turn_id":1,"summarized_messages":2,"summary":"Short."}"#,
+        r#"{"type":"tool_use","turn_id":1,"tool_use":{"id":"c","name":"t","input":"12"}}"#,
+    ];
+    for line in include_str!("fixtures/events.jsonl").lines().chain(more) {
+        let event: Event = serde_json::from_str(line).unwrap();
+        assert!(!matches!(event, Event::Unknown { .. }), "{line}");
+        assert_eq!(serde_json::to_string(&event).unwrap(), line);
+        // A known type that lacks its fields is an error, and does not pass as an unknown one.
+        serde_json::from_value::<Event>(json!({"type": kind(&event)})).unwrap_err();
+    }
+}
+
+#[test]
+fn what_a_later_release_adds_is_tolerated() {
+    let json = json!({"type": "weather", "turn_id": 3, "sky": "grey"});
+    let event: Event = serde_json::from_value(json.clone()).unwrap();
+    assert!(matches!(&event, Event::Unknown { name, .. } if name == "weather"));
+    assert_eq!((event.turn_id(), json!(event)), (3, json));
+
+    let message = json!({"role": "assistant", "content": [{"type": "audio"}, {"type": "text", "text": "Hi"}]});
+    let json = json!({"type": "message_stop", "turn_id": 1, "message": message, "usage": {}, "stop_reason": "new", "extra": 1});
+    let event = serde_json::from_value(json).unwrap();
+    assert!(matches!(event, Event::MessageStop { message, .. } if message.text() == "Hi"));
+}

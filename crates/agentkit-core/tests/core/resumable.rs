@@ -12,6 +12,7 @@ async fn a_turn_dropped_at_any_event_resumes_with_each_tool_run_once() {
     let count = events(builder(&provider).build().unwrap().stream("go")).await.len();
     for read in 1..count - 1 {
         let (store, runs) = (MemoryStore::new(), Counter::default());
+        let earlier_requests = provider.requests().len();
         let open = || {
             resumable(&store, &provider)
                 .tools([runs.tool("a"), runs.tool("b")])
@@ -38,9 +39,12 @@ async fn a_turn_dropped_at_any_event_resumes_with_each_tool_run_once() {
             "resume, keep or discard",
         );
         let turn = session.resume_turn(Resume::new()).finish().await.unwrap();
+        // A reply that was dropped halfway is asked for again, and both calls count.
+        let calls = (provider.requests().len() - earlier_requests) as u64;
+        assert!((3..=4).contains(&calls));
         assert_eq!(
             (turn.text.as_str(), turn.usage.input_tokens, runs.get()),
-            ("all done", Some(30), 2)
+            ("all done", Some(10 * calls), 2)
         );
         assert_eq!(session.history().await.unwrap(), turn.messages);
         assert_eq!(provider.requests().last().unwrap().options.max_tokens, Some(9));

@@ -49,13 +49,20 @@ impl Reporter {
 pub(super) struct TurnWatch {
     reporter: Reporter,
     span: Span,
+    /// How many ledger rows were reported before the turn was resumed.
+    pub(super) reported_rows: usize,
     /// When the turn started. Every watch takes this out when it reports, so it reports once.
     started: Option<Instant>,
 }
 
 impl TurnWatch {
     pub(super) fn start(reporter: Reporter) -> Self {
-        Self { span: spans::turn(&reporter.scope), reporter, started: Some(Instant::now()) }
+        Self {
+            span: spans::turn(&reporter.scope),
+            reporter,
+            reported_rows: 0,
+            started: Some(Instant::now()),
+        }
     }
 
     /// Notes what is known once the turn has its number and model, and returns its span.
@@ -89,6 +96,7 @@ impl TurnWatch {
     fn report(&mut self, result: Result<&TurnSummary, &Error>) {
         let Some(started) = self.started.take() else { return };
         let ledger = result.map_or_else(Error::ledger, |summary| &summary.ledger);
+        let ledger = ledger.get(self.reported_rows..).unwrap_or_default();
         let report = TurnReport {
             turn: self.reporter.turn_info(),
             duration: started.elapsed(),
@@ -270,7 +278,7 @@ impl ToolWatch {
 
     fn report(&mut self, error: Option<&Error>) {
         let Some(started) = self.started.take() else { return };
-        self.context.0.end();
+        self.context.0.ended.cancel();
         let report = ToolExecutionReport {
             turn: self.reporter.turn_info(),
             call: &self.call,
@@ -286,7 +294,7 @@ impl ToolWatch {
 impl Drop for ToolWatch {
     fn drop(&mut self) {
         if self.started.is_some() {
-            self.context.0.cancel();
+            self.context.0.cancelled.cancel();
             self.report(Some(&Error::cancelled()));
         }
     }

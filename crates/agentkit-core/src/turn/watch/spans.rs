@@ -27,6 +27,7 @@ macro_rules! span {
             gen_ai.usage.input_tokens = Empty,
             gen_ai.usage.output_tokens = Empty,
             gen_ai.usage.cache_read.input_tokens = Empty,
+            gen_ai.usage.cache_write.input_tokens = Empty,
             gen_ai.usage.cache_creation.input_tokens = Empty,
             gen_ai.usage.reasoning.output_tokens = Empty,
             $($fields)*
@@ -122,6 +123,8 @@ pub(super) fn ended(
         ("gen_ai.usage.input_tokens", usage.input_tokens),
         ("gen_ai.usage.output_tokens", usage.output_tokens),
         ("gen_ai.usage.cache_read.input_tokens", usage.cache_read_input_tokens),
+        ("gen_ai.usage.cache_write.input_tokens", usage.cache_creation_input_tokens),
+        // This is the older name of the same count, which existing dashboards read.
         ("gen_ai.usage.cache_creation.input_tokens", usage.cache_creation_input_tokens),
         ("gen_ai.usage.reasoning.output_tokens", usage.reasoning_tokens),
     ] {
