@@ -1,13 +1,11 @@
 //! A spending cap that holds under concurrency.
 
-use std::{collections::BTreeMap, sync::Arc, sync::Mutex, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use tokio::sync::Notify;
-
+use super::account::{Account, Balance, Claim, Reservation, Unspent};
 use super::{gate::Gate, gate::Gated};
 use crate::data::{billing::Attempt, error::Error, error::ErrorKind, error::Result, usage::Usage};
 use crate::provider::{Provider, ProviderInfo, Request};
-use crate::util::sync::lock;
 
 /// Money is counted in whole billionths, so that sums are exact.
 const UNITS_PER_MONEY: f64 = 1e9;
@@ -16,10 +14,22 @@ const HIDDEN_TOKENS: u64 = 128;
 /// What a vendor adds to explain tools or an output format.
 const HIDDEN_TOOL_TOKENS: u64 = 1024;
 const DEFAULT_IMAGE_TOKENS: u64 = 8192;
-/// The longest wait for other calls' reservations: a model call's own default limit.
+/// The lowest that a budget sets `max_tokens`, beyond any `budget_tokens` for thinking. A shorter
+/// reply would too often be cut off.
+const LEAST_REPLY_TOKENS: u32 = 1024;
+/// The longest wait for other calls' reservations. It equals the default limit of a model call.
 const MAX_WAIT: Duration = Duration::from_secs(3600);
 
 /// What a model's tokens cost, per million, in any currency.
+///
+/// ```
+/// use agentkit_core::{Budget, Price};
+///
+/// let price = Price::per_million(3.0, 15.0).cache_read(0.3).cache_write(3.75);
+/// let budget = Budget::money(50.0, [("my-model", price)])?;
+/// assert_eq!(budget.remaining(), 50.0);
+/// # Ok::<(), agentkit_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Price {
@@ -59,6 +69,13 @@ impl Price {
         cost(tokens, self.input.max(self.cache_read).max(self.cache_write))
     }
 
+    /// The most output tokens that `units` pay for.
+    fn affordable_output(self, units: u64) -> u32 {
+        let tokens = (units as f64 / self.output) as u32;
+        // The division can round up.
+        tokens.saturating_sub((cost(tokens.into(), self.output) > units).into())
+    }
+
     fn reported_input(self, usage: Usage) -> Option<u64> {
         let read = usage.cache_read_input_tokens.unwrap_or(0);
         let written = usage.cache_creation_input_tokens.unwrap_or(0);
@@ -68,14 +85,14 @@ impl Price {
         Some(parts.into_iter().fold(0, u64::saturating_add))
     }
 
-    /// Some servers count reasoning only in the total.
+    /// The cost of the reported output. Some servers count reasoning only in the total.
     fn reported_output(self, usage: Usage) -> Option<u64> {
         let rest = usage.total_tokens.zip(usage.input_tokens).map(|(all, i)| all.saturating_sub(i));
         Some(cost(usage.output_tokens?.max(rest.unwrap_or(0)), self.output))
     }
 }
 
-/// Rounds up, and saturates.
+/// The cost of `tokens` in whole units. It rounds up and saturates.
 fn cost(tokens: u64, units_per_token: f64) -> u64 {
     (tokens as f64 * units_per_token).ceil() as u64
 }
@@ -84,37 +101,51 @@ fn cost(tokens: u64, units_per_token: f64) -> u64 {
 ///
 /// Before each attempt of a call it reserves the worst case: a token for every byte of the request,
 /// and the whole `max_tokens`. Afterwards it charges what was reported. What was not reported, as
-/// after a broken or cancelled call, stays charged at its reservation. A call whose worst case
-/// fits only once others have settled waits for them, for up to an hour; one that cannot fit fails
-/// with `BudgetExceeded`.
+/// after a broken or cancelled call, stays charged at its reservation, unless the call was still
+/// queued. A call whose worst case fits only once others have settled waits for them, in order of
+/// arrival and for up to an hour.
+///
+/// If `max_tokens` is not set and the provider's default costs more than is left, the budget lowers
+/// it to what is left, but not below 1,024. A call that still cannot fit fails with
+/// `BudgetExceeded`.
 ///
 /// The cap holds as long as the server obeys `max_tokens`, bills no HTTP error, and adds no input
 /// of its own beyond a short preamble. Server tools such as web search do add input, and fees.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, Budget, ErrorKind, QueryOptions, Usage};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> agentkit_core::Result<()> {
+/// let model = ScriptedProvider::from_fn(|_| ScriptedReply::text("Hello").usage(Usage::new(10, 490)));
+/// let budget = Budget::tokens(1000);
+/// let options = QueryOptions::new().max_tokens(500);
+/// let agent = Agent::builder().provider(budget.wrap(model)).options(options).build()?;
+///
+/// agent.stream("Hi").finish().await?;
+/// assert_eq!(budget.spent(), 500.0);
+/// let refused = agent.stream("Hi").finish().await.unwrap_err();
+/// assert_eq!(refused.kind(), ErrorKind::BudgetExceeded);
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Budget {
-    cap: u64,
-    /// In units per token, by model. `None` counts tokens.
+    /// The prices by model, in units per token. `None` for a budget that counts tokens.
     prices: Option<Arc<BTreeMap<String, Price>>>,
     image_tokens: u64,
     account: Arc<Account>,
 }
 
-#[derive(Default)]
-struct Account {
-    balance: Mutex<Balance>,
-    on_settle: Notify,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Balance {
-    spent: u64,
-    reserved: u64,
-}
-
 impl Budget {
     /// A cap on input plus output tokens.
     pub fn tokens(cap: u64) -> Self {
-        Self { cap, prices: None, image_tokens: DEFAULT_IMAGE_TOKENS, account: Arc::default() }
+        Self {
+            prices: None,
+            image_tokens: DEFAULT_IMAGE_TOKENS,
+            account: Arc::new(Account::new(cap)),
+        }
     }
 
     /// A cap in the currency of `prices`, which are keyed by model. A call to a model that has no
@@ -154,13 +185,13 @@ impl Budget {
 
     /// What has been charged, in tokens or money.
     pub fn spent(&self) -> f64 {
-        self.shown(lock(&self.account.balance).spent)
+        self.shown(self.account.balance().spent)
     }
 
     /// The cap, less what has been charged and what calls in flight have reserved.
     pub fn remaining(&self) -> f64 {
-        let Balance { spent, reserved } = *lock(&self.account.balance);
-        self.shown(self.cap.saturating_sub(spent).saturating_sub(reserved))
+        let Balance { spent, reserved } = self.account.balance();
+        self.shown(self.account.cap.saturating_sub(spent).saturating_sub(reserved))
     }
 
     fn shown(&self, units: u64) -> f64 {
@@ -189,88 +220,87 @@ impl Budget {
         Ok(tokens.min(to.context_window.unwrap_or(u64::MAX)))
     }
 
-    /// `Ok(false)` if it would fit but for other calls' reservations.
-    fn try_reserve(&self, worst: u64) -> Result<bool> {
-        let mut balance = lock(&self.account.balance);
-        let unspent = self.cap.saturating_sub(balance.spent);
-        if worst > unspent {
-            let [worst, unspent, cap] = [worst, unspent, self.cap].map(|units| self.shown(units));
-            let message = format!(
-                "the call could cost {worst}, and {unspent} of the budget's {cap} is left; raise \
-                 the cap or lower `max_tokens`"
-            );
-            return Err(Error::new(ErrorKind::BudgetExceeded, message));
-        }
-        let fits = worst <= unspent.saturating_sub(balance.reserved);
-        balance.reserved += if fits { worst } else { 0 };
-        Ok(fits)
+    async fn reserve(&self, claim: Claim) -> Result<Reservation> {
+        let message = match tokio::time::timeout(MAX_WAIT, self.account.reserve(claim)).await {
+            Ok(Ok(reservation)) => return Ok(reservation),
+            Ok(Err(Unspent(unspent))) => {
+                let [worst, unspent, cap] =
+                    [claim.least, unspent, self.account.cap].map(|units| self.shown(units));
+                format!(
+                    "the call could cost {worst}, and {unspent} of the budget's {cap} is left; \
+                     raise the cap or lower `max_tokens`"
+                )
+            }
+            Err(_) => "other calls have kept the rest of the budget reserved for an hour".into(),
+        };
+        Err(Error::new(ErrorKind::BudgetExceeded, message))
     }
 }
 
-/// Dropping it turns what was reserved into a charge of `input` plus `output`.
-pub(super) struct Reservation {
-    account: Arc<Account>,
+/// One attempt's reservation, and what its input and its output cost at worst.
+pub(super) struct Pass {
+    reservation: Reservation,
     price: Price,
-    reserved: u64,
     input: u64,
     output: u64,
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        let mut balance = lock(&self.account.balance);
-        balance.reserved -= self.reserved;
-        balance.spent = balance.spent.saturating_add(self.input).saturating_add(self.output);
-        drop(balance);
-        self.account.on_settle.notify_waiters();
-    }
+    /// Whether the budget lowered `max_tokens`, so that the call holds all that was left.
+    is_lowered: bool,
 }
 
 impl Gate for Budget {
-    type Pass = Reservation;
+    type Pass = Pass;
 
-    async fn admit(&self, request: &Request, to: &ProviderInfo) -> Result<Reservation> {
+    async fn admit(
+        &self,
+        request: &mut Request,
+        to: &ProviderInfo,
+        is_first: bool,
+    ) -> Result<Pass> {
         let model = to.model.as_deref().unwrap_or(&request.model);
         let price = self.price(model)?;
-        let reply_tokens =
-            request.options.max_tokens.or(to.max_output_tokens).ok_or_else(|| {
-                Error::config(format!(
-                    "a budget needs a bound on the reply of `{model}`; set `max_tokens`"
-                ))
-            })?;
-        let input = price.worst_input(self.worst_input_tokens(request, to)?);
-        let output = cost(reply_tokens.into(), price.output);
-        let reserved = input.saturating_add(output);
-        let wait = async {
-            loop {
-                let settled = self.account.on_settle.notified();
-                if self.try_reserve(reserved)? {
-                    let account = self.account.clone();
-                    return Ok(Reservation { account, price, reserved, input, output });
-                }
-                settled.await;
-            }
+        let options = &request.options;
+        let mut reply_tokens = options.max_tokens.or(to.max_output_tokens).ok_or_else(|| {
+            Error::config(format!(
+                "a budget needs a bound on the reply of `{model}`; set `max_tokens`"
+            ))
+        })?;
+        let least_tokens = if is_first && options.max_tokens.is_none() {
+            reply_tokens.min(LEAST_REPLY_TOKENS.saturating_add(options.budget_tokens.unwrap_or(0)))
+        } else {
+            reply_tokens
         };
-        tokio::time::timeout(MAX_WAIT, wait).await.unwrap_or_else(|_| {
-            let message = "other calls have kept the rest of the budget reserved for an hour";
-            Err(Error::new(ErrorKind::BudgetExceeded, message))
-        })
+        let input = price.worst_input(self.worst_input_tokens(request, to)?);
+        let worst = |tokens: u32| input.saturating_add(cost(tokens.into(), price.output));
+        let claim = Claim { least: worst(least_tokens), most: worst(reply_tokens) };
+        let reservation = self.reserve(claim).await?;
+        let is_lowered = reservation.amount < claim.most;
+        if is_lowered {
+            reply_tokens = price.affordable_output(reservation.amount - input).max(least_tokens);
+            Arc::make_mut(&mut request.options).max_tokens = Some(reply_tokens);
+        }
+        let output = cost(reply_tokens.into(), price.output);
+        Ok(Pass { reservation, price, input, output, is_lowered })
     }
 
-    fn settle(&self, mut pass: Reservation, attempt: &Attempt<'_>) {
+    fn mark_sent(pass: &mut Pass) {
+        pass.reservation.charge = pass.input.saturating_add(pass.output);
+    }
+
+    fn settle(&self, mut pass: Pass, attempt: &Attempt<'_>) -> Option<Pass> {
         if !attempt.may_be_billed() {
-            (pass.input, pass.output) = (0, 0);
-            return;
+            pass.reservation.charge = 0;
+            // A retry cannot be lowered again, so it would not fit if another call spent first.
+            return pass.is_lowered.then_some(pass);
         }
-        // No prompt is free: a count of 0 is a server's placeholder.
-        if attempt.usage.input_tokens == Some(0) {
-            return;
+        // No prompt is free, so an input count of 0 is a server's placeholder for an unknown usage.
+        if attempt.usage.input_tokens != Some(0) {
+            let input = pass.price.reported_input(attempt.usage).unwrap_or(pass.input);
+            let output = pass.price.reported_output(attempt.usage).unwrap_or(pass.output);
+            // The model may have written more than a broken stream got to report.
+            let floor = if attempt.error.is_some() { pass.output } else { 0 };
+            pass.reservation.charge = input.saturating_add(output.max(floor));
         }
-        pass.input = pass.price.reported_input(attempt.usage).unwrap_or(pass.input);
-        let output = pass.price.reported_output(attempt.usage);
-        // The model may have written more than a broken stream got to report.
-        let floor = if attempt.error.is_some() { pass.output } else { 0 };
-        pass.output = output.unwrap_or(pass.output).max(floor);
+        None
     }
 }
 
@@ -278,5 +308,5 @@ debug_as!(Budget, |budget, f| write!(
     f,
     "Budget({} of {} spent)",
     budget.spent(),
-    budget.shown(budget.cap)
+    budget.shown(budget.account.cap)
 ));

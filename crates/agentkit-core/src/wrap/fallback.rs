@@ -12,6 +12,23 @@ use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Req
 /// Each model call starts again with the first. The reader sees a `retry` event, the ledger names
 /// the provider that answered, and reasoning returns only to the one that wrote it. The options go
 /// to all unchanged, and context is sized for the first.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, Error, ErrorKind, Fallback};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> agentkit_core::Result<()> {
+/// let overloaded = Error::new(ErrorKind::Overloaded, "try later");
+/// let first = ScriptedProvider::new([ScriptedReply::error(overloaded)]);
+/// let spare = ScriptedProvider::new([ScriptedReply::text("Hello")]);
+/// let agent = Agent::builder().provider(Fallback::new(first).or(spare, "spare-model")).build()?;
+///
+/// let turn = agent.stream("Hi").finish().await?;
+/// assert_eq!((turn.text.as_str(), turn.ledger[0].model.as_str()), ("Hello", "spare-model"));
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct Fallback {
@@ -77,7 +94,7 @@ struct FallbackCall {
     chain: Fallback,
     request: Request,
     events: ProviderStream,
-    /// How many of the others.
+    /// How many of the providers after the first have been tried.
     tried: usize,
     has_content: bool,
 }

@@ -1,24 +1,38 @@
 //! What a budget and a limiter have in common: each attempt of a call, retries included, needs a
 //! pass before it starts and is settled when it ends.
 
-use std::sync::Arc;
+use std::{cell::Cell, future::poll_fn, sync::Arc, task::Context, task::Poll};
 
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
+use tokio::time::Instant;
 
 use crate::data::{billing::Attempt, error::Error, error::Result, usage::Usage};
-use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Request};
+use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Request, Retry};
+
+thread_local! {
+    /// Set by a gate that returns `Pending` before its attempt is sent. The gates around it, whose
+    /// polls are further up the same stack, so learn that their attempt has not been sent either.
+    static IS_HELD_BACK: Cell<bool> = const { Cell::new(false) };
+}
 
 pub(super) trait Gate: Clone + Send + Sync + 'static {
     type Pass: Send;
 
+    /// Waits until an attempt may go. The provider gets the request after the first admission, so
+    /// only that one may change it.
     fn admit(
         &self,
-        request: &Request,
+        request: &mut Request,
         to: &ProviderInfo,
+        is_first: bool,
     ) -> impl Future<Output = Result<Self::Pass>> + Send;
 
-    /// A pass that is dropped instead belongs to an attempt that was cancelled.
-    fn settle(&self, pass: Self::Pass, attempt: &Attempt<'_>);
+    /// From here on, the attempt may have reached the server.
+    fn mark_sent(_: &mut Self::Pass) {}
+
+    /// Ends an attempt, and returns the pass if a retry should keep it. A pass that is dropped
+    /// instead belongs to an attempt that was cancelled.
+    fn settle(&self, pass: Self::Pass, attempt: &Attempt<'_>) -> Option<Self::Pass>;
 }
 
 #[derive(Clone)]
@@ -28,11 +42,14 @@ pub(super) struct Gated<G> {
 }
 
 struct GatedCall<G: Gate> {
-    gate: G,
+    gated: Gated<G>,
     request: Request,
     to: ProviderInfo,
-    events: ProviderStream,
+    /// Made after the first admission, since a provider may start its call in `generate`.
+    events: Option<ProviderStream>,
     pass: Option<G::Pass>,
+    /// While the attempt is surely not sent: the end of the delay that its retry announced.
+    unsent_until: Option<Instant>,
     usage: Usage,
     has_content: bool,
 }
@@ -43,14 +60,13 @@ impl<G: Gate> Provider for Gated<G> {
     }
 
     fn generate(&self, request: Request) -> ProviderStream {
-        let inner = self.inner.clone();
         let call = Box::new(GatedCall {
-            gate: self.gate.clone(),
-            to: inner.describe(Some(&request.model)),
-            request: request.clone(),
-            // Even a provider that starts in `generate` must wait for its pass.
-            events: stream::once(async move { inner.generate(request) }).flatten().boxed(),
+            gated: self.clone(),
+            to: self.inner.describe(Some(&request.model)),
+            request,
+            events: None,
             pass: None,
+            unsent_until: Some(Instant::now()),
             usage: Usage::default(),
             has_content: false,
         });
@@ -67,31 +83,61 @@ impl<G: Gate> Provider for Gated<G> {
 impl<G: Gate> GatedCall<G> {
     async fn next(&mut self) -> Option<Result<ProviderEvent>> {
         if self.pass.is_none() {
-            match self.gate.admit(&self.request, &self.to).await {
+            // The box keeps the admission's state out of every open stream.
+            let is_first = self.events.is_none();
+            let mut admission =
+                self.gated.gate.admit(&mut self.request, &self.to, is_first).boxed();
+            match poll_fn(move |cx| held_back(admission.poll_unpin(cx))).await {
                 Ok(pass) => self.pass = Some(pass),
                 Err(error) => return Some(Err(error)),
             }
         }
-        let event = self.events.next().await?;
+        let event = poll_fn(|cx| self.poll_inner(cx)).await?;
         match &event {
             Ok(ProviderEvent::Usage(usage)) => self.usage.merge(**usage),
-            Ok(ProviderEvent::Done(reply)) => self.settle(reply.usage, None),
-            Ok(ProviderEvent::Retry(retry)) => {
-                self.settle(retry.error.usage().unwrap_or_default(), Some(&retry.error));
-                self.to = retry.next.clone().unwrap_or_else(|| self.to.clone());
-            }
+            Ok(ProviderEvent::Done(reply)) => drop(self.settle(reply.usage, None)),
+            Ok(ProviderEvent::Retry(retry)) => self.prepare_retry(retry),
             Ok(_) => self.has_content = true,
-            Err(error) => self.settle(error.usage().unwrap_or_default(), Some(error)),
+            Err(error) => drop(self.settle(error.usage().unwrap_or_default(), Some(error))),
         }
         Some(event)
     }
 
-    fn settle(&mut self, last: Usage, error: Option<&Error>) {
+    fn poll_inner(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<ProviderEvent>>> {
+        let inner = &self.gated.inner;
+        let events = self.events.get_or_insert_with(|| inner.generate(self.request.clone()));
+        let Some(unsent_until) = self.unsent_until else { return events.poll_next_unpin(cx) };
+        IS_HELD_BACK.set(false);
+        let polled = events.poll_next_unpin(cx);
+        let is_unsent =
+            polled.is_pending() && (IS_HELD_BACK.get() || Instant::now() < unsent_until);
+        IS_HELD_BACK.set(is_unsent);
+        if !is_unsent {
+            self.unsent_until = None;
+            self.pass.iter_mut().for_each(G::mark_sent);
+        }
+        polled
+    }
+
+    fn prepare_retry(&mut self, retry: &Retry) {
+        let kept = self.settle(retry.error.usage().unwrap_or_default(), Some(&retry.error));
+        let now = Instant::now();
+        self.unsent_until = Some(now.checked_add(retry.delay).unwrap_or(now));
+        match &retry.next {
+            Some(next) => self.to = next.clone(),
+            None => self.pass = kept,
+        }
+    }
+
+    fn settle(&mut self, last: Usage, error: Option<&Error>) -> Option<G::Pass> {
         let mut usage = std::mem::take(&mut self.usage);
         usage.merge(last);
         let has_content = std::mem::take(&mut self.has_content);
-        if let Some(pass) = self.pass.take() {
-            self.gate.settle(pass, &Attempt { usage, error, has_content });
-        }
+        self.gated.gate.settle(self.pass.take()?, &Attempt { usage, error, has_content })
     }
+}
+
+fn held_back<T>(admission: Poll<T>) -> Poll<T> {
+    IS_HELD_BACK.set(admission.is_pending());
+    admission
 }

@@ -15,15 +15,32 @@ use crate::util::sync::lock;
 const MINUTE: Duration = Duration::from_secs(60);
 /// The pause after a 429 that names no delay.
 const DEFAULT_PAUSE: Duration = Duration::from_secs(1);
-/// One answer must not stop every run for hours.
+/// The longest pause after a 429, so that one `Retry-After` cannot stop every call for hours.
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
-/// Counted for a reply until its usage is known, if `max_tokens` is not set.
+/// The tokens that a reply counts as until its usage is known, if `max_tokens` is not set.
 const DEFAULT_REPLY_TOKENS: u32 = 1024;
 
 /// Limits shared by all providers that it [wraps](Self::wrap) and all clones. Set them first.
 ///
 /// Each attempt, a retry too, waits its turn in order of arrival. When one gets a 429, all wait
 /// for its `Retry-After`: a second if it has none, and at most 2 minutes.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, Limiter};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> agentkit_core::Result<()> {
+/// let model = ScriptedProvider::from_fn(|_| ScriptedReply::text("Hello"));
+/// let limiter = Limiter::new().concurrency(2).requests_per_minute(500);
+/// let agent = Agent::builder().provider(limiter.wrap(model)).build()?;
+///
+/// // All ten turns start at once, and at most two of them call the model at a time.
+/// let turns = (0..10).map(|_| agent.stream("Hi").finish());
+/// assert_eq!(futures::future::try_join_all(turns).await?.len(), 10);
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct Limiter {
@@ -45,7 +62,7 @@ struct Shared {
 #[derive(Default)]
 struct Window {
     attempts: VecDeque<(Instant, u64)>,
-    /// How many have left the window, which makes a position a lasting id.
+    /// How many attempts have left the window. An attempt's id is this plus its position.
     expired: usize,
     tokens: u64,
     paused_until: Option<Instant>,
@@ -97,7 +114,7 @@ impl Limiter {
         Gated { gate: self.clone(), inner: Arc::new(provider) }
     }
 
-    /// Enters the window and gives the attempt's id there, or tells when to look again.
+    /// Adds an attempt to the window and returns its id, or returns the time to try again.
     fn try_enter(&self, tokens: u64) -> Result<Option<usize>, Instant> {
         let (mut window, now) = (lock(&self.shared.window), Instant::now());
         if let Some(until) = window.paused_until.filter(|until| *until > now) {
@@ -155,7 +172,7 @@ pub(super) struct Ticket {
 impl Gate for Limiter {
     type Pass = Ticket;
 
-    async fn admit(&self, request: &Request, _: &ProviderInfo) -> Result<Ticket> {
+    async fn admit(&self, request: &mut Request, _: &ProviderInfo, _: bool) -> Result<Ticket> {
         let slots = self.slots.as_ref().map(|(calls, _)| *calls);
         if slots == Some(0)
             || self.requests_per_minute == Some(0)
@@ -180,7 +197,7 @@ impl Gate for Limiter {
             })
     }
 
-    fn settle(&self, ticket: Ticket, attempt: &Attempt<'_>) {
+    fn settle(&self, ticket: Ticket, attempt: &Attempt<'_>) -> Option<Ticket> {
         let window = &mut *lock(&self.shared.window);
         if let Some(error) = attempt.error.filter(|error| error.kind() == ErrorKind::RateLimited) {
             let pause = error.retry_after().unwrap_or(DEFAULT_PAUSE).min(LONGEST_PAUSE);
@@ -200,6 +217,7 @@ impl Gate for Limiter {
             *counted = used;
         }
         self.shared.on_settle.notify_waiters();
+        None
     }
 }
 

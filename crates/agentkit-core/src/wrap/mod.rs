@@ -1,5 +1,6 @@
 //! Providers that wrap providers.
 
+mod account;
 pub(crate) mod budget;
 pub(crate) mod fallback;
 mod gate;

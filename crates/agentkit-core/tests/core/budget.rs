@@ -134,3 +134,185 @@ async fn a_call_that_cannot_be_bounded_or_paid_is_never_sent() {
         "0 or more",
     );
 }
+
+/// A provider whose replies are at most 64,000 tokens unless `max_tokens` is set, as Claude's are.
+#[derive(Clone)]
+struct WithDefaultLimit<P>(P);
+
+impl<P: Provider> Provider for WithDefaultLimit<P> {
+    fn describe(&self, model: Option<&str>) -> provider::ProviderInfo {
+        let mut info = self.0.describe(model);
+        info.max_output_tokens = Some(64_000);
+        info
+    }
+
+    fn generate(&self, request: Request) -> provider::ProviderStream {
+        self.0.generate(request)
+    }
+}
+
+/// Announces a retry after a 429, waits out its 10 seconds, and then lets the script answer.
+struct RetriesOnce(ScriptedProvider);
+
+impl Provider for RetriesOnce {
+    fn describe(&self, model: Option<&str>) -> provider::ProviderInfo {
+        self.0.describe(model)
+    }
+
+    fn generate(&self, request: Request) -> provider::ProviderStream {
+        use futures::{StreamExt, stream};
+        let (script, delay) = (self.0.clone(), Duration::from_secs(10));
+        let limited = Error::new(ErrorKind::RateLimited, "").with_status(429);
+        let again = stream::once(async move {
+            tokio::time::sleep(delay).await;
+            script.generate(request)
+        });
+        stream::iter([Ok(provider::ProviderEvent::retry(limited, delay))])
+            .chain(again.flatten())
+            .boxed()
+    }
+}
+
+fn agent_of(provider: impl Provider) -> Agent {
+    Agent::builder().provider(provider).build().unwrap()
+}
+
+fn limited_to(tokens: u32, prompt: &str) -> Query {
+    Query::new(prompt).options(QueryOptions::new().max_tokens(tokens))
+}
+
+/// Answers after a second, at 10 tokens in and 5 out.
+fn slow() -> ScriptedProvider {
+    ScriptedProvider::from_fn(|_| {
+        Say::text("ok").usage(Usage::new(10, 5)).delay(Duration::from_secs(1))
+    })
+}
+
+/// Polls the stream until nothing more happens for a moment.
+async fn run_until_it_waits(stream: &mut EventStream) {
+    let run = async { while stream.next().await.is_some() {} };
+    tokio::time::timeout(Duration::from_millis(1), run).await.unwrap_err();
+}
+
+#[tokio::test]
+async fn a_default_limit_is_lowered_to_what_is_left() {
+    let sent = async |cap, options: QueryOptions| {
+        let budget = Budget::money(cap, [("scripted", Price::per_million(3.0, 15.0))]).unwrap();
+        let provider = script([Say::text("no usage")]);
+        let agent = agent_of(budget.wrap(WithDefaultLimit(provider.clone())));
+        let turn = agent.stream(Query::new("hi").options(options)).finish().await;
+        assert!(budget.spent() <= cap, "{budget:?}");
+        turn.map(|_| provider.requests()[0].options.max_tokens).map_err(|error| error.kind())
+    };
+    let unset = QueryOptions::new;
+    assert_eq!(sent(1.0, unset()).await, Ok(None));
+    // The input's 204 tokens can cost $0.000765, and the rest pays for 33,282 tokens.
+    assert_eq!(sent(0.5, unset()).await, Ok(Some(33_282)));
+    assert_eq!(sent(0.0162, unset()).await, Ok(Some(1029)));
+    let refused = Err(ErrorKind::BudgetExceeded);
+    assert_eq!(sent(0.0161, unset()).await, refused);
+    assert_eq!(sent(0.5, unset().max_tokens(64_000)).await, refused);
+    assert_eq!(sent(0.5, unset().budget_tokens(32_000)).await, Ok(Some(33_282)));
+    assert_eq!(sent(0.5, unset().budget_tokens(33_000)).await, refused);
+}
+
+#[tokio::test(start_paused = true)]
+async fn lowered_calls_take_turns_and_survive_their_retries() {
+    let (budget, provider) = (Budget::tokens(5000), slow());
+    let agent = agent_of(budget.wrap(WithDefaultLimit(RetriesOnce(provider.clone()))));
+    futures::future::try_join_all((0..3).map(|_| agent.stream("hi").finish())).await.unwrap();
+    let limits: Vec<_> =
+        provider.requests().iter().map(|r| r.options.max_tokens.unwrap()).collect();
+    assert_eq!(limits, [limits[0], limits[0] - 15, limits[0] - 30]);
+    assert_eq!((budget.spent(), budget.remaining()), (45.0, 4955.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_call_is_not_overtaken_by_later_small_ones() {
+    let provider = slow();
+    let agent = agent_of(Budget::tokens(100_000).wrap(provider.clone()));
+    let small = (0..16).map(|n| {
+        let agent = &agent;
+        async move {
+            tokio::time::sleep(Duration::from_millis(n * 50)).await;
+            for _ in 0..20 {
+                agent.stream(limited_to(4000, "small")).finish().await.unwrap();
+            }
+        }
+    });
+    let large = async {
+        tokio::time::sleep(Duration::from_millis(2920)).await;
+        let arrived_after = provider.requests().len();
+        agent.stream(limited_to(64_000, "large")).finish().await.unwrap();
+        arrived_after
+    };
+    let (_, arrived_after) = tokio::join!(futures::future::join_all(small), large);
+    assert_eq!(last(&provider.requests()[arrived_after]).text(), "large");
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiting_calls_go_in_order_of_arrival() {
+    let provider = slow();
+    let agent = agent_of(Budget::tokens(1_000_000).wrap(provider.clone()));
+    let mut turns = Vec::new();
+    for n in 0..300 {
+        let mut stream =
+            agent.stream(limited_to(if n % 3 == 1 { 600_000 } else { 500_000 }, &n.to_string()));
+        run_until_it_waits(&mut stream).await;
+        turns.push(tokio::spawn(stream.finish()));
+    }
+    futures::future::join_all(turns).await;
+    let order: Vec<usize> =
+        provider.requests().iter().map(|r| last(r).text().parse().unwrap()).collect();
+    assert_eq!(order, Vec::from_iter(0..300));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_call_that_is_dropped_or_not_polled_holds_up_no_one() {
+    let budget = Budget::tokens(1000);
+    let agent = agent_of(budget.wrap(slow()));
+    let [mut first, mut dropped, mut unpolled] =
+        [(); 3].map(|()| agent.stream(limited_to(600, "hi")));
+    for stream in [&mut first, &mut dropped, &mut unpolled] {
+        run_until_it_waits(stream).await;
+    }
+    drop(dropped);
+    first.finish().await.unwrap();
+    let later = agent.stream(limited_to(600, "hi")).finish();
+    tokio::time::timeout(Duration::from_secs(3), later).await.unwrap().unwrap();
+    unpolled.finish().await.unwrap();
+    assert_eq!((budget.spent(), budget.remaining()), (45.0, 955.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_cancelled_before_it_is_sent_costs_nothing() {
+    let (outer, inner) = (Budget::tokens(1_000_000), Budget::tokens(1_000_000));
+    let (limiter, provider) = (Limiter::new().concurrency(1), slow());
+    let chain = Fallback::new(inner.wrap(limiter.wrap(provider.clone())));
+    let agent = agent_of(outer.wrap(WithDefaultLimit(chain)));
+    let mut streams: Vec<_> = (0..15).map(|_| agent.stream(limited_to(64_000, "hi"))).collect();
+    for stream in &mut streams {
+        run_until_it_waits(stream).await;
+    }
+    streams.truncate(2);
+    streams.remove(0).finish().await.unwrap();
+    assert_eq!((outer.spent(), inner.spent()), (15.0, 15.0));
+
+    // The call that was queued is sent next, and from then on a cancellation is charged.
+    run_until_it_waits(&mut streams[0]).await;
+    drop(streams);
+    assert_eq!(provider.requests().len(), 2);
+    assert!(outer.spent() > 64_000.0 && inner.spent() == outer.spent(), "{outer:?} {inner:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_is_cancelled_during_its_delay_costs_nothing() {
+    for (millis, is_charged) in [(9000, false), (10_500, true)] {
+        let budget = Budget::tokens(1000);
+        let turn =
+            agent_of(budget.wrap(RetriesOnce(slow()))).stream(limited_to(100, "hi")).finish();
+        tokio::time::timeout(Duration::from_millis(millis), turn).await.unwrap_err();
+        assert_eq!(budget.spent() > 0.0, is_charged);
+        assert_eq!(budget.remaining(), 1000.0 - budget.spent());
+    }
+}
