@@ -180,3 +180,61 @@ async fn a_typed_turn_that_is_resumed_as_a_plain_one_still_obeys_its_schema() {
         VALID
     );
 }
+
+/// What one answer of these text blocks is read as, with no second request.
+async fn read_once(blocks: &[&str]) -> Result<Value> {
+    let schema = json!({"type": "object", "properties": {"total": {}}});
+    let provider = script([Say::blocks(blocks.iter().map(|text| Block::text(*text)))]);
+    let agent = builder(&provider).options(QueryOptions::new().output_retries(0)).build()?;
+    let output = agent.stream("go").output_json(&OutputSchema::new(schema)?).await?;
+    assert_eq!(output.turn.text, blocks.concat(), "the turn keeps what the model wrote");
+    Ok(output.value)
+}
+
+#[tokio::test]
+async fn reasoning_and_words_around_an_answer_are_read_through() {
+    for answer in [
+        "<think>Maybe {\"total\": 99}? No.</think>\n{\"total\": 12}",
+        "Maybe {\"total\": 99}? No.\n</think>\n\n{\"total\": 12}",
+        "<think>\n```json\n{\"total\": 99}\n```\n{\"total\": \"</think>```json\n{\"total\": 12}\n```",
+        "<think>I end with </think> and then\n{\"total\": 99}\n</think>{\"total\": 12}",
+        "[THINK]{\"total\": 99}[/THINK]{\"total\": 12}",
+        "{\"total\": 12}\n<Thinking>\n{\"total\": 99}\n</Thinking>",
+        "Here it is:\n```json\n{\"total\": 12}\n```",
+        "Voilà:\r\n``` JSON\r\n{\"total\": 12}\r\n```\r\nIt is not {\"total\": 99}, see [1] or {name}.",
+        "```sh\nsum {a,b}\n```\nThat gives\n```\n{\n  \"total\": 12\n}\n```",
+        "Here it is: {\"total\": 12}",
+        "{\"total\": 12}\n\nI added the rows, with no <think> tag.",
+    ] {
+        assert_eq!(read_once(&[answer]).await.expect(answer), json!({"total": 12}), "{answer}");
+    }
+    // Tags and fences inside the answer's own strings are text.
+    let value = json!({"total": "<think>a</think>\n```json\n{\"total\": 99}\n```"});
+    for answer in [
+        format!("{value}"),
+        format!("<think>a</think>{value}"),
+        format!("So:\n```json\n{value}\n```\nBye"),
+    ] {
+        assert_eq!(read_once(&[&answer]).await.unwrap(), value, "{answer}");
+    }
+}
+
+#[tokio::test]
+async fn an_answer_without_one_whole_meaning_is_not_guessed() {
+    for (blocks, fault) in [
+        (&["<think>\n```json\n{\"total\": 99}\n```"][..], "never closed"),
+        (&["<think>\n", "{\"total\": 99}"], "never closed"),
+        (&["<think>{\"total\": 99}</think>I cannot tell."], "not JSON"),
+        (&["```json\n{\"total\": 99}\n```\n</think>I cannot tell."], "not JSON"),
+        (&["I would not say {\"total\": 99} here."], "not JSON"),
+        (&["Here:\n```json\n{\"rows\": [\n{\"total\": 99}\n"], "not JSON"),
+        (&["Here:\n[\n{\"total\": 99}\n"], "not JSON"),
+        (&["{rows:\n{\"total\": 99}\n}"], "not JSON"),
+        (&["\"rows\": {\"total\": 99}\n}"], "not JSON"),
+        (&["```json\n{\"total\": 99}\n```\nOr rather:\n```json\n{\"total\": 1"], "not JSON"),
+        (&["```json\n{\"total\": 99}\n```\nOr rather:\n{\"total\": 12}"], "several"),
+        (&["```json\n{\"total\": 12},\n{\"total\": 99}\n```"], "several"),
+    ] {
+        fails(read_once(blocks).await, ErrorKind::InvalidOutput, fault);
+    }
+}
