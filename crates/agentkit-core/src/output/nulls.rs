@@ -1,50 +1,75 @@
 //! Undoes what a strict schema adds: a `null` for each optional property that was left out.
+//!
+//! Each part of the value is visited once, and meets each subschema at most once.
 
-use serde_json::Value;
+use std::{collections::HashSet, ptr};
 
-/// Bounds the walk over `$ref`s and unions, which can form cycles.
-const MAX_BRANCHES: usize = 1024;
+use serde_json::{Map, Value};
 
 /// Removes each `null` that `schema` would reject but whose property it does not require.
 pub(crate) fn drop_added_nulls(value: &mut Value, schema: &Value) {
-    walk(value, &[schema], schema);
+    walk(value, &branches([schema], schema), schema);
 }
 
+/// `schemas` are all the subschemas that may describe `value`.
 fn walk(value: &mut Value, schemas: &[&Value], root: &Value) {
-    let schemas = branches(schemas, root);
     match value {
+        _ if schemas.is_empty() => {}
         Value::Array(items) => {
-            let item_schemas: Vec<&Value> = schemas.iter().filter_map(|s| s.get("items")).collect();
+            let item_schemas = branches(schemas.iter().filter_map(|s| s.get("items")), root);
             items.iter_mut().for_each(|item| walk(item, &item_schemas, root));
         }
         Value::Object(fields) => {
-            // Of a union's branches, only those that declare all the fields can be meant.
-            let declares_all = |s: &&Value| fields.keys().all(|k| s["properties"].get(k).is_some());
-            let exact: Vec<&Value> = schemas.iter().copied().filter(declares_all).collect();
-            let owners = if exact.is_empty() { schemas } else { exact };
+            let owners = meant_by(fields, schemas);
             fields.retain(|name, field| {
+                if !(field.is_null() || field.is_array() || field.is_object()) {
+                    return true;
+                }
                 let declared = owners.iter().filter_map(|owner| owner["properties"].get(name));
-                let declared: Vec<&Value> = declared.collect();
+                let declared = branches(declared, root);
                 walk(field, &declared, root);
-                let requires = |owner: &&Value| lists(&owner["required"], name);
                 !field.is_null()
                     || declared.is_empty()
-                    || owners.iter().all(requires)
-                    || branches(&declared, root).into_iter().any(takes_null)
+                    || owners.iter().all(|owner| lists(&owner["required"], name))
+                    || declared.into_iter().any(takes_null)
             });
         }
         _ => {}
     }
 }
 
-fn branches<'a>(schemas: &[&'a Value], root: &'a Value) -> Vec<&'a Value> {
-    let mut found = schemas.to_vec();
-    let mut next = 0;
-    while let Some(schema) = found.get(next).copied().filter(|_| next < MAX_BRANCHES) {
+/// The branches of a union that an object can mean: those that declare all its fields, and of
+/// those the ones whose tags it has. A test that no branch passes is skipped.
+fn meant_by<'a>(fields: &Map<String, Value>, schemas: &[&'a Value]) -> Vec<&'a Value> {
+    let declares_all = |s: &Value| fields.keys().all(|name| s["properties"].get(name).is_some());
+    let has_tags =
+        |s: &Value| fields.iter().all(|(name, field)| !is_other_tag(&s["properties"][name], field));
+    let narrow = |schemas: &[&'a Value], test: &dyn Fn(&Value) -> bool| {
+        let passed: Vec<_> = schemas.iter().copied().filter(|schema| test(schema)).collect();
+        if passed.is_empty() { schemas.to_vec() } else { passed }
+    };
+    narrow(&narrow(schemas, &declares_all), &has_tags)
+}
+
+/// Whether `field` is a string other than those that `property` lists.
+fn is_other_tag(property: &Value, field: &Value) -> bool {
+    field.is_string()
+        && (property.get("const").is_some_and(|tag| tag != field)
+            || property["enum"].as_array().is_some_and(|tags| !tags.contains(field)))
+}
+
+/// These schemas and all that they lead to through `$ref`s and unions, each once.
+fn branches<'a>(schemas: impl IntoIterator<Item = &'a Value>, root: &'a Value) -> Vec<&'a Value> {
+    let (mut found, mut known) = (Vec::new(), HashSet::new());
+    let mut pending: Vec<&Value> = schemas.into_iter().collect();
+    while let Some(schema) = pending.pop() {
+        if !known.insert(ptr::from_ref(schema)) {
+            continue;
+        }
+        found.push(schema);
         let target = schema["$ref"].as_str().and_then(|to| root.pointer(to.strip_prefix('#')?));
         let unions = ["anyOf", "oneOf", "allOf"].into_iter().filter_map(|w| schema[w].as_array());
-        found.extend(target.into_iter().chain(unions.flatten()));
-        next += 1;
+        pending.extend(target.into_iter().chain(unions.flatten()));
     }
     found
 }

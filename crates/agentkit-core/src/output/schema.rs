@@ -13,6 +13,22 @@ use crate::schema::check::Checker;
 const WRAPPER: &str = "value";
 
 /// A JSON Schema, compiled once for any number of [`output_json`](crate::EventStream::output_json) calls.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, OutputSchema, json};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> agentkit_core::Result<()> {
+/// let model = ScriptedProvider::new([ScriptedReply::text(r#"{"total": 12}"#)]);
+/// let agent = Agent::builder().provider(model).build()?;
+/// let schema = json!({"type": "object", "properties": {"total": {"type": "integer"}}});
+///
+/// let output = agent.stream("Add 5 and 7.").output_json(&OutputSchema::new(schema)?).await?;
+/// assert_eq!(output.value["total"], 12);
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct OutputSchema {
     pub(crate) format: Arc<OutputFormat>,

@@ -13,6 +13,7 @@ mod output;
 mod records;
 mod replay;
 mod resumable;
+mod schemas;
 mod sessions;
 mod spans;
 mod spend;
