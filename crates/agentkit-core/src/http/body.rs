@@ -9,7 +9,8 @@ use crate::provider::encoded::Encoded;
 
 struct Pieces(std::vec::IntoIter<Bytes>);
 
-/// Its length is known, so it is sent with `content-length` and not chunked.
+/// Makes a body of the pieces. Its length is known, so it is sent with `content-length` and is
+/// not chunked.
 pub(super) fn of(pieces: &[Encoded]) -> reqwest::Body {
     let filled: Vec<Bytes> = pieces.iter().filter(|p| !p.is_empty()).map(|p| p.0.clone()).collect();
     reqwest::Body::wrap(Pieces(filled.into_iter()))

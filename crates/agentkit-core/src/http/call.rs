@@ -15,9 +15,10 @@ pub(super) struct HttpCall {
     transport: Arc<Transport>,
     request: Request,
     state: State,
-    /// Set by the first poll, since the stream is lazy.
+    /// When `call_timeout` ends. The first poll sets it, since the call starts only then.
     deadline: Option<Instant>,
     retries: u32,
+    /// The error of an earlier attempt that the protocol can avoid with a changed request.
     rejected: Option<Error>,
     key: Option<Arc<str>>,
     /// Whether this attempt's content has reached the reader.

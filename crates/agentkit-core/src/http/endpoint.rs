@@ -9,6 +9,42 @@ use crate::data::error::Result;
 use crate::provider::{ProviderStream, Request};
 
 /// A URL that streams replies in one [`Protocol`]. Clones share its connections.
+///
+/// This protocol posts the last message, and takes the first event as the whole reply:
+///
+/// ```
+/// use std::collections::VecDeque;
+///
+/// use agentkit_core::http::{Attempt, BaseUrl, Decoder, Endpoint, HttpOptions, Protocol};
+/// use agentkit_core::provider::{ProviderEvent, Request};
+/// use agentkit_core::{Error, Message, Result, StopReason, Usage, json};
+///
+/// struct OneEvent;
+///
+/// impl Protocol for OneEvent {
+///     fn prepare(&self, request: &Request, _rejected: Option<&Error>) -> Result<Attempt> {
+///         let body = json!({"prompt": request.messages.last().map(|message| message.text())});
+///         Ok(Attempt::new([body.to_string().into_bytes().into()], OneEvent))
+///     }
+/// }
+///
+/// impl Decoder for OneEvent {
+///     fn decode(&mut self, _: Option<&str>, data: &str, out: &mut VecDeque<ProviderEvent>) -> Result<()> {
+///         let reply = Message::assistant(data);
+///         out.push_back(ProviderEvent::done(reply, Usage::default(), StopReason::END_TURN));
+///         Ok(())
+///     }
+/// }
+///
+/// let request = Request::new("my-model", vec![Message::user("Hi")]);
+/// assert_eq!(OneEvent.prepare(&request, None)?.body(), br#"{"prompt":"Hi"}"#);
+///
+/// let url = BaseUrl::parse("http://127.0.0.1:8080")?.join("/generate");
+/// let endpoint = Endpoint::new(url, Some(("authorization", "key".into())), HttpOptions::new(), OneEvent)?;
+/// // A provider returns this from `generate`. Nothing is sent until it is polled.
+/// let events = endpoint.call(request);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Endpoint(Arc<Transport>);
 

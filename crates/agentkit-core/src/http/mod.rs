@@ -5,6 +5,7 @@
 
 mod body;
 mod call;
+mod client;
 mod endpoint;
 mod failure;
 pub(crate) mod key;
@@ -27,7 +28,7 @@ pub use self::{
 use crate::data::{error::Error, error::Result};
 use crate::provider::{ProviderEvent, Request, encoded::Encoded};
 
-/// A wire protocol: how a [`Request`] is written and its answer read.
+/// A wire protocol: how a [`Request`] is written and its answer read. [`Endpoint`] has an example.
 pub trait Protocol: Send + Sync + 'static {
     /// Prepares one attempt. `rejected` is the error that [`can_recover`](Self::can_recover)
     /// accepted on an earlier attempt of this call.

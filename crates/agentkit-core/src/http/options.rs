@@ -5,11 +5,27 @@ use std::time::Duration;
 use crate::util::clock::LONGEST_WAIT;
 
 /// Headers, proxy, certificates, retries, and limits on time and size. All limits are on by default.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use agentkit_core::http::HttpOptions;
+///
+/// // Give these to the `http` method of a provider's builder.
+/// let options = HttpOptions::new()
+///     .header("x-tenant", "acme")
+///     .proxy("socks5h://127.0.0.1:1080")
+///     .idle_timeout(Duration::from_secs(60))
+///     .max_retries(4);
+/// // `Debug` shows no header's value, since that can be a secret.
+/// assert!(!format!("{options:?}").contains("acme"));
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct HttpOptions {
     pub(super) headers: Vec<(String, String)>,
     pub(super) proxy: Option<String>,
+    pub(super) http2: bool,
     pub(super) root_certificates: Vec<Vec<u8>>,
     pub(super) connect_timeout: Duration,
     pub(super) idle_timeout: Duration,
@@ -28,6 +44,7 @@ impl Default for HttpOptions {
         Self {
             headers: Vec::new(),
             proxy: None,
+            http2: false,
             root_certificates: Vec::new(),
             connect_timeout: Duration::from_secs(10),
             idle_timeout: Duration::from_secs(300),
@@ -55,10 +72,20 @@ impl HttpOptions {
         self
     }
 
-    /// Sends every request through this HTTP or HTTPS proxy. Without it, the system's proxy
+    /// Sends every request through this HTTP, HTTPS or SOCKS proxy. Without it, the system's proxy
     /// settings apply to all hosts but loopback.
     pub fn proxy(self, url: impl Into<String>) -> Self {
         Self { proxy: Some(url.into()), ..self }
+    }
+
+    /// Uses HTTP/2 with a TLS server that offers it. Off by default, so each call in flight has an
+    /// HTTP/1.1 connection of its own.
+    ///
+    /// With HTTP/2 all of a provider's calls share one connection, and fail together if it breaks.
+    /// Calls beyond the server's limit on streams, often 100, wait within `idle_timeout`. A paused
+    /// reader holds up to 256 KiB of the connection's window of 1 GiB.
+    pub fn http2(self, enabled: bool) -> Self {
+        Self { http2: enabled, ..self }
     }
 
     /// Trusts the certificates in this PEM text, beside the system's.
@@ -72,8 +99,9 @@ impl HttpOptions {
         Self { connect_timeout: limit.min(LONGEST_WAIT), ..self }
     }
 
-    /// The longest that the server may be silent. By default 5 minutes, since a model can reason
-    /// that long without a word. Time in which the reader does not poll is not counted.
+    /// The longest that the server may be silent, or leave the request unread. By default 5 minutes,
+    /// since a model can reason that long without sending anything. Time in which the reader does
+    /// not poll is not counted.
     pub fn idle_timeout(self, limit: Duration) -> Self {
         Self { idle_timeout: limit.min(LONGEST_WAIT), ..self }
     }

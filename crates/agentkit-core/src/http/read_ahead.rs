@@ -15,7 +15,7 @@ use futures::{SinkExt, Stream, StreamExt, channel::mpsc};
 use http_body::Body;
 use tokio::task::AbortHandle;
 
-/// A batch ends once it has this much, and at most two wait for a slow reader.
+/// A batch is passed on once it has this many bytes. At most two batches wait for a slow reader.
 const BATCH_BYTES: usize = 16 << 10;
 
 /// A response's body. Dropping it closes the request.
@@ -63,12 +63,12 @@ async fn pump(mut body: reqwest::Body, mut reader: mpsc::Sender<reqwest::Result<
 #[derive(Default)]
 struct Batch {
     bytes: Vec<u8>,
-    /// Whether the connection has had a turn since the last chunk.
+    /// Whether this task has yielded to the connection's task since the last chunk.
     waited: bool,
 }
 
 impl Batch {
-    /// Ready when the batch should go, with how the body ended if it has.
+    /// Returns `Ready` when the batch should be passed on, with `Some` if the body has ended.
     fn poll_fill(
         &mut self,
         body: &mut reqwest::Body,

@@ -1,13 +1,15 @@
 //! Reads one response: bytes to server-sent events to provider events, within the limits.
 
 use std::{
-    collections::VecDeque, pin::Pin, sync::Arc, sync::atomic::AtomicUsize,
-    sync::atomic::Ordering::Relaxed, task::Context, task::Poll, task::ready, time::Duration,
+    collections::VecDeque, pin::Pin, sync::Arc, sync::atomic::AtomicBool,
+    sync::atomic::AtomicUsize, sync::atomic::Ordering::Relaxed, task::Context, task::Poll,
+    task::ready, time::Duration,
 };
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use reqwest::{Response, Version};
+use serde::de::IgnoredAny;
 use sse_stream::SseByteStream;
 use tokio::time::{Instant, Sleep};
 
@@ -20,11 +22,14 @@ const STREAM_OVERHEAD: usize = 8;
 /// The longest wait for the end of a response whose last event has come.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Byte counts, shared because the event parser owns the body and has no limit of its own.
+/// The progress of the body. It is shared, because the event parser owns the body and has no size
+/// limit of its own.
 #[derive(Default)]
 struct Meter {
     received: AtomicUsize,
     received_at_last_event: AtomicUsize,
+    /// The body has ended cleanly, so any further event is one that the server left unfinished.
+    has_ended: AtomicBool,
 }
 
 struct MeteredBody {
@@ -54,7 +59,9 @@ impl Stream for MeteredBody {
             None => match ready!(self.body.poll_next_unpin(cx)) {
                 Some(Ok(chunk)) => chunk,
                 Some(Err(cause)) => return Poll::Ready(Some(Err(connection_broke(cause)))),
-                None => return Poll::Ready(None),
+                None if self.meter.has_ended.swap(true, Relaxed) => return Poll::Ready(None),
+                // The parser would drop a last event that lacks its blank line.
+                None => return Poll::Ready(Some(Ok(Bytes::from_static(b"\n\n")))),
             },
         };
         self.meter.received.store(received.saturating_add(chunk.len()), Relaxed);
@@ -67,10 +74,10 @@ pub(super) struct Reader {
     decoder: Box<dyn Decoder>,
     meter: Arc<Meter>,
     decoded: VecDeque<ProviderEvent>,
-    /// What to report once `decoded` is empty.
+    /// The error to report once the events in `decoded` have been delivered.
     failure: Option<Error>,
     content_bytes: usize,
-    /// Set once, and moved only when it fires, so that a delta costs no timer work.
+    /// The timer for both time limits. It is reset only when it fires, so a delta does not touch it.
     timer: Pin<Box<Sleep>>,
     /// When the present silence began, and the bytes received by then.
     silence: (Instant, usize),
@@ -144,8 +151,11 @@ impl Reader {
             }
             self.failure = match self.events.poll_next_unpin(cx) {
                 Poll::Ready(Some(Ok(event))) => self.decode(event, options).err(),
-                Poll::Ready(Some(Err(fault))) => Some(parser_fault(fault)),
-                Poll::Ready(None) => Some(self.end()),
+                // Once the body has ended, a fault only means that it ended inside a character.
+                Poll::Ready(Some(Err(fault))) if !self.meter.has_ended.load(Relaxed) => {
+                    Some(parser_fault(fault))
+                }
+                Poll::Ready(_) => Some(self.end()),
                 Poll::Pending => Some(ready!(self.poll_timeout(cx, options, deadline))),
             };
         };
@@ -160,11 +170,14 @@ impl Reader {
         if data.len() > options.max_event_bytes {
             return Err(event_too_large(options.max_event_bytes));
         }
+        if self.meter.has_ended.load(Relaxed) && !is_whole(&data) {
+            return Ok(());
+        }
         self.suspect_label = None;
         self.decoder.decode(event.event.as_deref(), &data, &mut self.decoded)
     }
 
-    /// The error to report unless the decoder can still finish the reply.
+    /// Handles the end of the body. The error is reported unless the decoder finishes the reply here.
     fn end(&mut self) -> Error {
         if let Err(error) = self.decoder.end(&mut self.decoded) {
             return error;
@@ -212,6 +225,13 @@ impl Reader {
             let _ = tokio::time::timeout(DRAIN_TIMEOUT, rest).await;
         }
     }
+}
+
+/// Whether the data of an unfinished event shows by itself that none of it is missing.
+#[cold]
+fn is_whole(data: &str) -> bool {
+    let data = data.trim();
+    data == "[DONE]" || data.starts_with('{') && serde_json::from_str::<IgnoredAny>(data).is_ok()
 }
 
 fn parser_fault(fault: sse_stream::Error) -> Error {

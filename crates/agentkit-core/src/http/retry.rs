@@ -3,6 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use reqwest::header::HeaderMap;
+use time::{
+    OffsetDateTime, PrimitiveDateTime, format_description, format_description::well_known::Rfc2822,
+};
 
 use super::options::HttpOptions;
 use crate::data::{error::Error, error::ErrorKind};
@@ -39,8 +42,26 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
             Duration::try_from_secs_f64(seconds).unwrap_or(LONGEST_WAIT).min(LONGEST_WAIT),
         );
     }
-    let date = httpdate::parse_http_date(header(headers, "retry-after")?).ok()?;
-    date.duration_since(SystemTime::now()).ok()
+    let date = http_date(header(headers, "retry-after")?)?;
+    SystemTime::from(date).duration_since(SystemTime::now()).ok()
+}
+
+/// Reads HTTP's date format, and the two obsolete ones that RFC 9110 asks a client to accept.
+fn http_date(text: &str) -> Option<OffsetDateTime> {
+    const RFC_850: &str = "[weekday], [day]-[month repr:short]-[year] [hour]:[minute]:[second] GMT";
+    const ASCTIME: &str = "[weekday repr:short] [month repr:short] [day padding:space] \
+                           [hour]:[minute]:[second] [year]";
+    let obsolete = |text: &str, format| {
+        let format = format_description::parse_borrowed::<2>(format).ok()?;
+        PrimitiveDateTime::parse(text, &format).ok().map(PrimitiveDateTime::assume_utc)
+    };
+    let date = OffsetDateTime::parse(text, &Rfc2822).ok().or_else(|| obsolete(text, ASCTIME));
+    date.or_else(|| {
+        // RFC 850 writes the year with two digits, and those from 70 are in the last century.
+        let (day, year_and_time) = text.rsplit_once('-')?;
+        let century = if year_and_time < "70" { 20 } else { 19 };
+        obsolete(&format!("{day}-{century}{year_and_time}"), RFC_850)
+    })
 }
 
 /// The wait before the next attempt, or `None` if there should be none.
@@ -53,4 +74,21 @@ pub(super) fn delay(options: &HttpOptions, error: &Error, retries: u32) -> Optio
     }
     let jitter = 0.75 + (ids::random() % 1000) as f64 / 4000.0;
     Some(options.first_retry_delay.saturating_mul(1 << retries.min(4)).mul_f64(jitter))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_form_of_an_http_date_is_read() {
+        let seconds = |text| super::http_date(text).map(|date| date.unix_timestamp());
+        for text in [
+            "Sun, 06 Nov 1994 08:49:37 GMT",
+            "Sunday, 06-Nov-94 08:49:37 GMT",
+            "Sun Nov  6 08:49:37 1994",
+        ] {
+            assert_eq!(seconds(text), Some(784_111_777), "{text}");
+        }
+        assert_eq!(seconds("Friday, 01-Jan-27 00:00:00 GMT"), Some(1_798_761_600));
+        assert_eq!(seconds("-3"), None);
+    }
 }

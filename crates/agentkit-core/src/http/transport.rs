@@ -4,14 +4,13 @@ use std::{collections::VecDeque, sync::Arc, sync::Mutex, time::Duration};
 
 use bytes::Bytes;
 use reqwest::{
-    Certificate, Client, Proxy, Response, StatusCode, Version,
+    Client, Response, StatusCode, Version,
     header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
-    redirect::Policy,
 };
 use tokio::task::JoinHandle;
 
 use super::{
-    Attempt, Protocol, body, key, key::ApiKey, options::HttpOptions, reader::Reader,
+    Attempt, Protocol, body, client, key, key::ApiKey, options::HttpOptions, reader::Reader,
     reader::from_response, retry, url::BaseUrl,
 };
 use crate::data::{error, error::Error, error::ErrorKind, error::Result};
@@ -20,8 +19,8 @@ use crate::util::{sync::lock, text};
 
 const MAX_REDIRECTS: usize = 3;
 const MAX_MESSAGE_BYTES: usize = 8 << 10;
-/// How long a call waits for the last one's connection, rather than open another. About the cost
-/// of a TLS handshake.
+/// How long a call waits for the previous call's connection before it opens a new one. This is
+/// about the cost of a TLS handshake.
 const REUSE_WAIT: Duration = Duration::from_millis(50);
 const MAX_TRACKED_DRAINS: usize = 64;
 
@@ -54,7 +53,7 @@ impl Transport {
             key_value(name, key)?;
         }
         Ok(Self {
-            client: client(&url, &options)?,
+            client: client::build(&url, &options)?,
             url,
             headers,
             auth,
@@ -82,7 +81,7 @@ impl Transport {
         let opened = match self.first_bytes(&mut response).await {
             Ok(first) if status.is_success() && !is_document(&response, &first) => Ok(first),
             Ok(first) => Err(self.rejection(&mut response, first).await),
-            // The status alone still tells what happened.
+            // The body could not be read, but the status is enough to classify the error.
             Err(_) if !status.is_success() => Err(self.protocol.error(status.as_u16(), "")),
             Err(error) => Err(error),
         };
@@ -188,7 +187,7 @@ impl Transport {
         Error::new(kind, message).with_unsent(error.is_connect()).with_source(error)
     }
 
-    /// Makes an error fit to show: no secrets, and of bounded length.
+    /// Removes secrets from an error and cuts its message to size, so that it can be shown.
     pub(super) fn scrub(&self, error: Error, key: Option<&str>) -> Error {
         let from_headers = self.options.headers.iter().filter(|(name, _)| is_secret_name(name));
         let from_query: Vec<_> =
@@ -218,12 +217,13 @@ impl Transport {
         if !drain.is_finished() {
             let _ = tokio::time::timeout(REUSE_WAIT, drain).await;
         }
-        // The connection's own task hands it back to the pool.
+        // Yielding lets the connection's own task hand the connection back to the pool.
         tokio::task::yield_now().await;
     }
 }
 
-/// Looks at the bytes too, since some servers label their event streams wrongly or not at all.
+/// Whether the response is JSON or HTML and not an event stream. The first bytes count too, since
+/// some servers label their event streams wrongly or not at all.
 fn is_document(response: &Response, first: &[u8]) -> bool {
     let start = first.strip_prefix(b"\xef\xbb\xbf").unwrap_or(first).trim_ascii_start();
     let label = retry::header(response.headers(), "content-type").unwrap_or_default();
@@ -258,33 +258,4 @@ fn key_value(name: &HeaderName, key: &str) -> Result<HeaderValue> {
         "authorization" => secret_value("authorization", &format!("Bearer {key}")),
         name => secret_value(name, key),
     }
-}
-
-fn client(url: &BaseUrl, options: &HttpOptions) -> Result<Client> {
-    let invalid = |what: &'static str| {
-        move |error: reqwest::Error| {
-            Error::config(format!("{what}: {}", error::chain(&error.without_url())))
-        }
-    };
-    let mut builder = Client::builder()
-        .user_agent(concat!("agentkit/", env!("CARGO_PKG_VERSION")))
-        .connect_timeout(options.connect_timeout)
-        .redirect(Policy::none())
-        .retry(reqwest::retry::never());
-    if let Some(proxy) = &options.proxy {
-        builder = builder.proxy(Proxy::all(proxy).map_err(invalid("the proxy URL is not valid"))?);
-    } else if url.is_loopback() {
-        builder = builder.no_proxy();
-    }
-    let mut roots = Vec::new();
-    for pem in &options.root_certificates {
-        match Certificate::from_pem_bundle(pem) {
-            Ok(found) if !found.is_empty() => roots.extend(found),
-            _ => return Err(Error::config("`root_certificates` holds no PEM certificate")),
-        }
-    }
-    // A local plain server needs no trust store, which takes time to load and may be missing.
-    let plain = url.0.scheme() == "http" && url.is_loopback() && options.proxy.is_none();
-    builder = if plain { builder.tls_certs_only(roots) } else { builder.tls_certs_merge(roots) };
-    builder.build().map_err(invalid("the HTTP client could not be set up"))
 }

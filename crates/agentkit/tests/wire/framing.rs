@@ -3,8 +3,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use agentkit::Value;
-use agentkit_mock::{Mock, Protocol, Reply};
+use agentkit::{ErrorKind, Value};
+use agentkit_mock::{End, Mock, Protocol, Reply};
 use futures::StreamExt;
 use reqwest_eventsource::{Event, EventSource};
 
@@ -15,6 +15,8 @@ on_each_protocol!(
     a_leading_byte_order_mark_is_skipped,
     any_framing_reads_as_another_client_reads_it,
     an_event_of_megabytes_arrives_whole,
+    the_last_event_needs_no_blank_line,
+    a_body_that_ends_within_an_event_is_incomplete,
 );
 
 const TEXT: &str = "日本語🙂 é";
@@ -124,4 +126,37 @@ async fn an_event_of_megabytes_arrives_whole(protocol: Protocol) {
     let splits = (0..body.len()).step_by(16 * 1024);
     let rig = Rig::new(protocol, [Reply::raw(200, body).split_at(splits)]);
     assert!(rig.succeeds().await.text == text);
+}
+
+async fn the_last_event_needs_no_blank_line(protocol: Protocol) {
+    let body = body_of(protocol, says(TEXT)).await;
+    // Chat Completions is also whole without its `[DONE]`, and then the last event has the usage.
+    let last = body.trim_end().trim_end_matches("data: [DONE]").trim_end();
+    let usage = Rig::new(protocol, [Reply::raw(200, body.clone())]).succeeds().await.usage;
+    for whole in [body.trim_end(), last] {
+        for ending in ["", "\n", "\r\n", "\r"] {
+            let rig = Rig::new(protocol, [Reply::raw(200, format!("{whole}{ending}"))]);
+            let turn = rig.succeeds().await;
+            assert_eq!((turn.text.as_str(), turn.usage), (TEXT, usage));
+        }
+    }
+}
+
+async fn a_body_that_ends_within_an_event_is_incomplete(protocol: Protocol) {
+    let body = body_of(protocol, says(TEXT)).await;
+    let text = body.find("日本語").unwrap();
+    let end_of_event = text + body[text..].find("\n\n").unwrap();
+    // Each of these ends, inside a character too, comes before the reply's last event.
+    let mut cuts: Vec<_> = (text - 3..=end_of_event + 12).map(|at| (at, End::Clean)).collect();
+    if protocol != Protocol::Chat {
+        let whole = body.trim_end().len();
+        cuts.extend([(whole - 1, End::Clean), (whole, End::Cut)]);
+    }
+    let reply = |&(at, end): &(usize, End)| Reply::raw(200, &body.as_bytes()[..at]).end(end);
+    let rig = Rig::new(protocol, cuts.iter().map(reply)).http(|http| http.max_retries(0));
+    let agent = rig.agent();
+    for cut in cuts {
+        let error = drain(agent.stream("Go")).await.1.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Transport, "{cut:?}: {error}");
+    }
 }

@@ -37,6 +37,7 @@ mod hosted;
 mod limits;
 mod long_runs;
 mod mutations;
+mod network;
 mod options;
 mod reasoning;
 mod retries;

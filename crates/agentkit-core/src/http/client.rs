@@ -1,0 +1,73 @@
+//! Builds the HTTP client from the options: its version of HTTP, its proxy and its certificates.
+
+use reqwest::{Certificate, Client, ClientBuilder, Proxy, redirect::Policy};
+
+use super::{options::HttpOptions, url::BaseUrl};
+use crate::data::{error, error::Error, error::Result};
+
+/// What one paused reader can hold of an HTTP/2 connection's window, and the whole window. With
+/// hyper's defaults of 2 and 5 MiB, three paused readers would stop every call on the connection.
+const HTTP2_STREAM_WINDOW: u32 = 256 << 10;
+const HTTP2_CONNECTION_WINDOW: u32 = 1 << 30;
+const PROXY_SCHEMES: [&str; 6] = ["http", "https", "socks4", "socks4a", "socks5", "socks5h"];
+
+pub(super) fn build(url: &BaseUrl, options: &HttpOptions) -> Result<Client> {
+    let mut builder = Client::builder()
+        .user_agent(concat!("agentkit/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(options.connect_timeout)
+        .redirect(Policy::none())
+        .retry(reqwest::retry::never());
+    builder = if options.http2 {
+        builder
+            .http2_initial_stream_window_size(HTTP2_STREAM_WINDOW)
+            .http2_initial_connection_window_size(HTTP2_CONNECTION_WINDOW)
+    } else {
+        builder.http1_only()
+    };
+    // By reqwest's default, the kernel gives up after 30 s on a request that the server has not
+    // read yet. The kernel takes the limit in milliseconds, as an `i32`.
+    #[cfg(any(target_os = "android", target_os = "fuchsia", target_os = "linux"))]
+    {
+        let longest = std::time::Duration::from_millis(i32::MAX as u64);
+        builder = builder.tcp_user_timeout(options.idle_timeout.min(longest));
+    }
+    if let Some(proxy_url) = &options.proxy {
+        builder = builder.proxy(proxy(proxy_url)?);
+    } else if url.is_loopback() {
+        builder = builder.no_proxy();
+    }
+    let builder = with_roots(builder, url, options)?;
+    builder.build().map_err(|error| invalid("the HTTP client could not be set up", error))
+}
+
+fn proxy(url: &str) -> Result<Proxy> {
+    // reqwest accepts any scheme, and then connects directly if it does not know it.
+    if let Some((scheme, _)) = url.trim().split_once("://")
+        && !PROXY_SCHEMES.iter().any(|known| scheme.eq_ignore_ascii_case(known))
+    {
+        let known = PROXY_SCHEMES.join(", ");
+        return Err(Error::config(format!("the proxy URL is not valid: use a scheme of {known}")));
+    }
+    Proxy::all(url).map_err(|error| invalid("the proxy URL is not valid", error))
+}
+
+fn with_roots(
+    builder: ClientBuilder,
+    url: &BaseUrl,
+    options: &HttpOptions,
+) -> Result<ClientBuilder> {
+    let mut roots = Vec::new();
+    for pem in &options.root_certificates {
+        match Certificate::from_pem_bundle(pem) {
+            Ok(found) if !found.is_empty() => roots.extend(found),
+            _ => return Err(Error::config("`root_certificates` holds no PEM certificate")),
+        }
+    }
+    // A local plain server needs no trust store, which takes time to load and may be missing.
+    let plain = url.0.scheme() == "http" && url.is_loopback() && options.proxy.is_none();
+    Ok(if plain { builder.tls_certs_only(roots) } else { builder.tls_certs_merge(roots) })
+}
+
+fn invalid(what: &str, error: reqwest::Error) -> Error {
+    Error::config(format!("{what}: {}", error::chain(&error.without_url())))
+}
