@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Instant;
 
 use crate::render::{self, Scene};
-use crate::reply::{Body, End, Reply};
+use crate::reply::{Body, End, Fault, Reply};
 use crate::request::{Protocol, Request};
 use crate::rules::{self, Dialect, Violation};
 use crate::wire;
@@ -21,6 +21,7 @@ type Answer = Box<dyn Fn(&Request) -> Reply + Send + Sync>;
 pub struct Options {
     dialect: Dialect,
     context_limit: Option<u64>,
+    request_limit: Option<usize>,
 }
 
 impl Options {
@@ -34,6 +35,13 @@ impl Options {
     /// no violation, and takes no reply from the script.
     pub fn context_limit(mut self, tokens: u64) -> Self {
         self.context_limit = Some(tokens);
+        self
+    }
+
+    /// Answers with the vendor's 413 when a request's body exceeds `bytes`, in place of
+    /// [`Protocol::max_request_bytes`]. That is no violation, and takes no reply from the script.
+    pub fn request_limit(mut self, bytes: usize) -> Self {
+        self.request_limit = Some(bytes);
         self
     }
 
@@ -128,7 +136,7 @@ impl Mock {
         self.0.state().open.len()
     }
 
-    /// How many requests exceeded the context limit.
+    /// How many requests exceeded the context limit or the limit on their size.
     pub fn overflows(&self) -> usize {
         self.0.state().overflows
     }
@@ -204,7 +212,11 @@ impl Shared {
     }
 
     fn reply_to(&self, request: &Request) -> Reply {
-        let Options { dialect, context_limit } = self.options;
+        let Options { dialect, context_limit, request_limit } = self.options;
+        if request.body.len() > request_limit.unwrap_or(request.protocol.max_request_bytes()) {
+            self.state().overflows += 1;
+            return Reply::error(Fault::TooLarge);
+        }
         let refuse = |violation: Violation| {
             let body = render::errors::invalid(request.protocol, dialect, &violation.message);
             self.state().violations.push(Violation { request: request.index, ..violation });

@@ -158,3 +158,16 @@ fn an_overflow_is_no_violation_but_an_empty_script_is() {
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| mock.assert_valid())).is_err()
     );
 }
+
+#[test]
+fn a_request_over_the_size_limit_takes_no_reply() {
+    let mock = Options::default().request_limit(200).script([Reply::new().text("Yes")]);
+    let ask = |text: String| {
+        let messages = json!([{"role": "user", "content": text}]);
+        let body = json!({"model": "m", "max_tokens": 9, "stream": true, "messages": messages});
+        post(&mock, Protocol::Claude, &body).unwrap()
+    };
+    assert_eq!((ask("x".repeat(200)), mock.overflows()), (vec![], 1));
+    assert_eq!(ask("x".into()).last().unwrap()["type"], "message_stop");
+    mock.assert_valid();
+}
