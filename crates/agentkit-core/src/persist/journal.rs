@@ -23,9 +23,27 @@ pub(crate) struct Recovered {
     pub(crate) steps: Vec<Step>,
 }
 
+/// How many entries of each sort a journal has.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counts {
+    pub(super) leases: usize,
+    pub(super) steps: usize,
+}
+
+impl Counts {
+    pub(super) fn plus(self, entries: &[Entry]) -> Self {
+        let leases = entries.iter().filter(|entry| is_lease(entry)).count();
+        Self { leases: self.leases + leases, steps: self.steps + entries.len() - leases }
+    }
+}
+
 impl<'a> Journal<'a> {
     pub(crate) fn new(key: &'a SessionKey, entries: Vec<Entry>) -> Self {
         Self { key, entries }
+    }
+
+    pub(super) fn counts(&self) -> Counts {
+        Counts::default().plus(&self.entries)
     }
 
     pub(super) fn claim(&self) -> Result<Option<Claim>> {

@@ -1,60 +1,101 @@
 //! A turn's claim on its session, and the only way that a turn writes.
 //!
 //! A task of its own makes every write, one at a time. So dropping the turn cuts none short, the
-//! lease is renewed while the reader is slow, and it is given back after a drop. Each write expects
-//! the revision of the last, which fences an owner that was replaced whatever the clocks say.
+//! lease is renewed while the reader is slow, and it is given back after a drop or an outage.
 
-use std::{collections::HashMap, sync::LazyLock, sync::Mutex, time::Duration, time::SystemTime};
+use std::{collections::HashMap, sync::LazyLock, sync::Mutex, time::Duration};
 
-use futures::{StreamExt, channel::mpsc};
-use tokio::sync::{oneshot, watch};
+use futures::{FutureExt, StreamExt, channel::mpsc};
+use tokio::{sync::oneshot, time::Instant, time::sleep_until, time::timeout};
 
 use super::{
-    format::Claim, format::Committed, format::Lane, format::LeaseEntry, journal::Journal,
-    log::log_end, manager::STORE_TIMEOUT, manager::SessionManager,
+    journal::Journal, lease_writer::LeaseWriter, lease_writer::Opening, manager::STORE_TIMEOUT,
+    manager::SessionManager,
 };
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
+use crate::storage::{Entry, Revision, SessionKey};
 use crate::util::{ids, sync::lock};
 
-/// The waits between looks at a commit whose outcome is in doubt: 6.3 seconds in all.
-const COMMIT_CHECK_DELAYS_MS: [u64; 7] = [0, 100, 200, 400, 800, 1600, 3200];
+/// The wait before a failed release is tried again. It doubles up to the longest.
+const FIRST_RELEASE_DELAY: Duration = Duration::from_millis(100);
+const LONGEST_RELEASE_DELAY: Duration = Duration::from_secs(1);
 
-/// Leases whose turn has ended while their task still commits or releases. It spans the process,
-/// because the next turn can come through another manager.
-static WINDING_DOWN: LazyLock<Mutex<HashMap<SessionKey, Vec<watch::Receiver<()>>>>> =
+/// Leases whose turn has ended while their task still commits or releases. The table spans the
+/// process, because the next turn can come through another manager.
+static WINDING_DOWN: LazyLock<Mutex<HashMap<SessionKey, Vec<EndedLease>>>> =
     LazyLock::new(Mutex::default);
 
-/// Waits until this process has finished with its earlier turns on the session.
-pub(crate) async fn settled(key: &SessionKey) {
-    let tasks = lock(&WINDING_DOWN).get(key).cloned();
-    for mut task in tasks.into_iter().flatten() {
-        let _ = Box::pin(tokio::time::timeout(STORE_TIMEOUT, task.changed())).await;
-    }
+#[derive(Clone)]
+struct EndedLease {
+    owner: String,
+    store_id: usize,
+    /// The revision at which the lease was taken, so that a read need not load the log.
+    taken_at: Revision,
+    commands: Commands,
 }
 
-/// What happens to the journal when the lease is taken.
-pub(super) enum Opening {
-    /// Clear it, and add these steps.
-    Fresh(Vec<Entry>),
-    /// Keep the steps that it has, and add these.
-    Continue(Vec<Entry>),
+/// Waits until this process has finished with its earlier turns on the session. A release that
+/// has failed is tried once more.
+pub(crate) async fn settled(manager: &SessionManager, key: &SessionKey) {
+    let Some(ended) = lock(&WINDING_DOWN).get(key).cloned() else { return };
+    let wait = async {
+        for lease in ended {
+            if lease.store_id == manager.store_id() || lease.is_in(manager, key).await {
+                let _ = lease.commands.send(Command::Release).await;
+            }
+        }
+    };
+    let _ = Box::pin(timeout(STORE_TIMEOUT, wait)).await;
+}
+
+impl EndedLease {
+    /// Another store may be the same database opened twice. Only its journal can tell.
+    async fn is_in(&self, manager: &SessionManager, key: &SessionKey) -> bool {
+        let snapshot = manager.store().read(key, Some(self.taken_at)).await;
+        let claim = snapshot.and_then(|snapshot| Journal::new(key, snapshot.journal).claim());
+        matches!(claim, Ok(Some(claim)) if claim.owner == self.owner)
+    }
 }
 
 enum Command {
     Open(Opening),
     Append(Vec<Entry>),
     Commit(Vec<Entry>),
+    /// Is answered after one attempt, whatever its outcome.
+    Release,
 }
 
-type Envelope = Box<(Command, oneshot::Sender<Result<()>>)>;
+type Reply = oneshot::Sender<Result<()>>;
+type Envelope = Box<(Command, Reply)>;
+
+/// The way to a lease's task. It holds only a few commands, and one for each caller that waits.
+#[derive(Clone)]
+struct Commands(mpsc::UnboundedSender<Envelope>);
+
+impl Commands {
+    /// The command is under way when this returns.
+    fn send(&self, command: Command) -> impl Future<Output = Result<()>> + use<> {
+        let kind = match command {
+            Command::Commit(_) => ErrorKind::CommitUnknown,
+            _ => ErrorKind::Store,
+        };
+        let (reply, result) = oneshot::channel();
+        let _ = self.0.unbounded_send(Box::new((command, reply)));
+        async move {
+            let stopped = |_| Err(Error::new(kind, "the task that writes the session has stopped"));
+            result.await.unwrap_or_else(stopped)
+        }
+    }
+}
 
 pub(crate) struct Lease {
     pub(crate) owner: String,
     key: SessionKey,
-    /// The channel never holds more than one command, since each command is awaited.
-    commands: mpsc::UnboundedSender<Envelope>,
-    task: watch::Receiver<()>,
+    store_id: usize,
+    taken_at: Revision,
+    commands: Commands,
+    /// Whether the task has been told to commit or to release.
+    ending: bool,
 }
 
 impl Lease {
@@ -66,83 +107,72 @@ impl Lease {
         opening: Opening,
     ) -> Result<Self> {
         let (commands, inbox) = mpsc::unbounded();
-        let (alive, task) = watch::channel(());
-        let lease = Self { owner: ids::ulid(), key: key.clone(), commands, task };
-        let task = LeaseTask {
-            manager: manager.clone(),
+        let lease = Self {
+            owner: ids::ulid(),
             key: key.clone(),
-            owner: lease.owner.clone(),
-            revision,
-            has_steps: false,
-            unsure: false,
-            alive: Some(alive),
+            store_id: manager.store_id(),
+            taken_at: revision,
+            commands: Commands(commands),
+            ending: false,
         };
-        tokio::spawn(Box::new(task).serve(inbox));
-        lease.command(Command::Open(opening)).await?;
+        let writer = LeaseWriter::new(manager, key, &lease.owner, revision);
+        tokio::spawn(Box::new(LeaseTask { writer, inbox }).serve());
+        lease.commands.send(Command::Open(opening)).await?;
         Ok(lease)
     }
 
     /// Makes steps durable. With none, it still proves that the lease is ours.
     /// The write is under way when this returns.
     pub(crate) fn append(&self, steps: Vec<Entry>) -> impl Future<Output = Result<()>> + use<> {
-        self.command(Command::Append(steps))
+        self.commands.send(Command::Append(steps))
     }
 
     /// Appends to the log and clears the journal. It is under way when this returns.
     pub(super) fn commit(self, entries: Vec<Entry>) -> impl Future<Output = Result<()>> + use<> {
-        self.command(Command::Commit(entries))
+        self.end(Command::Commit(entries))
     }
 
-    /// Gives the lease back, as dropping it does, and waits for that.
+    /// Gives the lease back, as dropping it does, and waits for the first attempt.
     pub(crate) async fn release(self) {
-        let mut task = self.task.clone();
-        drop(self);
-        let _ = task.changed().await;
+        let _ = self.end(Command::Release).await;
     }
 
-    fn command(&self, command: Command) -> impl Future<Output = Result<()>> + use<> {
-        let kind = match command {
-            Command::Commit(_) => ErrorKind::CommitUnknown,
-            _ => ErrorKind::Store,
-        };
-        let (reply, result) = oneshot::channel();
-        let _ = self.commands.unbounded_send(Box::new((command, reply)));
-        async move {
-            let stopped = |_| Err(Error::new(kind, "the task that writes the session has stopped"));
-            result.await.unwrap_or_else(stopped)
-        }
+    fn end(mut self, command: Command) -> impl Future<Output = Result<()>> + use<> {
+        self.ending = true;
+        self.commands.send(command)
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        if !self.ending {
+            drop(self.commands.send(Command::Release));
+        }
         let mut table = lock(&WINDING_DOWN);
-        if self.task.has_changed().is_ok() {
-            table.entry(self.key.clone()).or_default().push(self.task.clone());
+        if !self.commands.0.is_closed() {
+            table.entry(self.key.clone()).or_default().push(EndedLease {
+                owner: std::mem::take(&mut self.owner),
+                store_id: self.store_id,
+                taken_at: self.taken_at,
+                commands: self.commands.clone(),
+            });
         }
     }
 }
 
 struct LeaseTask {
-    manager: SessionManager,
-    key: SessionKey,
-    owner: String,
-    revision: Revision,
-    /// Whether the journal holds steps, which a renewal or release must then keep.
-    has_steps: bool,
-    /// Whether a write failed without saying if it happened.
-    unsure: bool,
-    alive: Option<watch::Sender<()>>,
+    writer: LeaseWriter,
+    inbox: mpsc::UnboundedReceiver<Envelope>,
 }
 
 impl Drop for LeaseTask {
     fn drop(&mut self) {
         let mut table = lock(&WINDING_DOWN);
-        self.alive = None;
-        if let Some(tasks) = table.get_mut(&self.key) {
-            tasks.retain(|task| task.has_changed().is_ok());
-            if tasks.is_empty() {
-                table.remove(&self.key);
+        self.inbox.close();
+        if let Some(leases) = table.get_mut(&self.writer.key) {
+            leases.retain(|lease| !lease.commands.0.is_closed());
+            if leases.is_empty() {
+                table.remove(&self.writer.key);
             }
         }
     }
@@ -150,152 +180,66 @@ impl Drop for LeaseTask {
 
 impl LeaseTask {
     // The writes are boxed because this future lives as long as the turn, and they rarely run.
-    async fn serve(mut self: Box<Self>, mut inbox: mpsc::UnboundedReceiver<Envelope>) {
-        let period = self.manager.lease / 3;
-        let mut renew_at = tokio::time::Instant::now() + period;
+    async fn serve(mut self: Box<Self>) {
+        let period = self.writer.manager.lease / 3;
+        let mut renew_at = Instant::now() + period;
         loop {
             tokio::select! {
                 biased;
-                envelope = inbox.next() => match envelope {
+                envelope = self.inbox.next() => match envelope {
                     Some(envelope) => if !Box::pin(self.handle_command(envelope)).await { return },
-                    None => break,
+                    None => return,
                 },
-                () = tokio::time::sleep_until(renew_at) => {}
+                () = sleep_until(renew_at) => {}
             }
-            if renew_at <= tokio::time::Instant::now() {
-                renew_at = tokio::time::Instant::now() + period;
+            if renew_at <= Instant::now() {
+                renew_at = Instant::now() + period;
                 // A failure shows at the turn's next write, if it matters.
-                let _ = Box::pin(self.claim_for(self.manager.lease)).await;
+                let _ = Box::pin(self.writer.renew()).await;
             }
         }
-        // If this fails too, the lease runs out by itself.
-        let _ = Box::pin(self.release()).await;
     }
 
-    /// Returns false once a commit has ended or the lease could not be taken.
+    /// Returns false once there is no lease left to renew.
     async fn handle_command(&mut self, envelope: Envelope) -> bool {
         let (command, reply) = *envelope;
-        let (result, held) = match command {
+        let (result, goes_on) = match command {
             Command::Open(opening) => {
-                let result = self.open(opening).await;
-                let held = result.is_ok() || self.unsure;
-                (result, held)
+                let result = self.writer.open(opening).await;
+                let opened = result.is_ok();
+                (result, opened)
             }
-            Command::Append(steps) => {
-                self.has_steps |= !steps.is_empty();
-                (self.write(Edit::Append(steps)).await, true)
+            Command::Append(steps) => (self.writer.append(steps).await, true),
+            Command::Commit(entries) => (self.writer.commit(entries).await, false),
+            Command::Release => {
+                self.release(vec![reply]).await;
+                return false;
             }
-            Command::Commit(entries) => (self.commit(entries).await, false),
         };
         let _ = reply.send(result);
-        held
-    }
-
-    async fn open(&mut self, opening: Opening) -> Result<()> {
-        let claim = self.claim(SystemTime::now() + self.manager.lease)?;
-        self.has_steps = !matches!(&opening, Opening::Fresh(steps) if steps.is_empty());
-        let edit = match opening {
-            Opening::Fresh(steps) => Edit::Replace([claim].into_iter().chain(steps).collect()),
-            Opening::Continue(steps) => Edit::Append([claim].into_iter().chain(steps).collect()),
-        };
-        self.write(edit).await
-    }
-
-    fn claim(&self, expires_at: SystemTime) -> Result<Entry> {
-        LeaseEntry::Claim(Claim { owner: self.owner.clone(), expires_at }).to_entry()
-    }
-
-    async fn claim_for(&mut self, duration: Duration) -> Result<()> {
-        let claim = vec![self.claim(SystemTime::now() + duration)?];
-        self.write(if self.has_steps { Edit::Append(claim) } else { Edit::Replace(claim) }).await
-    }
-
-    async fn release(&mut self) -> Result<()> {
-        let edit = match self.has_steps {
-            true => Edit::Append(vec![self.claim(SystemTime::UNIX_EPOCH)?]),
-            false => Edit::Replace(Vec::new()),
-        };
-        self.write(edit).await
-    }
-
-    async fn write(&mut self, journal: Edit) -> Result<()> {
-        if self.unsure {
-            let snapshot = self.manager.store().read(&self.key, Some(self.revision)).await?;
-            self.adopt(snapshot)?;
+        if !goes_on {
+            self.release(Vec::new()).await;
         }
-        self.write_at_revision(Edit::Keep, journal).await
+        goes_on
     }
 
-    async fn write_at_revision(&mut self, log: Edit, journal: Edit) -> Result<()> {
-        let write = Write::new(Expect::At(self.revision)).log(log).journal(journal);
-        match self.manager.store().write(&self.key, write).await {
-            Ok(revision) => {
-                (self.revision, self.unsure) = (revision, false);
-                Ok(())
+    /// Tries until the lease is given back or has run out. Each of those `waiting` is woken, by
+    /// dropping its reply, after the first attempt that began once it had asked.
+    async fn release(&mut self, mut waiting: Vec<Reply>) {
+        let mut delay = FIRST_RELEASE_DELAY;
+        while self.writer.may_hold_lease() {
+            let _ = self.writer.release().await;
+            if !self.writer.may_hold_lease() || self.writer.has_run_out() {
+                return;
             }
-            Err(error) if error.kind() == ErrorKind::Conflict => Err(self.lost()),
-            Err(error) => {
-                self.unsure = true;
-                Err(error)
-            }
-        }
-    }
-
-    /// Goes on from the store's revision, if nothing but our own writes led to it.
-    fn adopt(&mut self, snapshot: Snapshot) -> Result<()> {
-        let Snapshot { revision, journal, .. } = snapshot;
-        let claim = Journal::new(&self.key, journal).claim()?;
-        let same_log = log_end(revision) == log_end(self.revision);
-        if !same_log || claim.is_none_or(|claim| claim.owner != self.owner) {
-            return Err(self.lost());
-        }
-        self.revision = revision;
-        Ok(())
-    }
-
-    fn lost(&self) -> Error {
-        let message = format!(
-            "{} was taken over, rewritten or deleted during the turn, which commits nothing",
-            self.key
-        );
-        Error::new(ErrorKind::Conflict, message)
-    }
-
-    async fn commit(&mut self, entries: Vec<Entry>) -> Result<()> {
-        let clear = || Edit::Replace(Vec::new());
-        let earlier_doubt = self.unsure;
-        let mut failure = match self.write_at_revision(Edit::Append(entries.clone()), clear()).await
-        {
-            Err(error) if error.kind() != ErrorKind::Conflict || earlier_doubt => error,
-            certain => return certain,
-        };
-        for delay in COMMIT_CHECK_DELAYS_MS {
-            tokio::time::sleep(Duration::from_millis(delay)).await;
-            match self.manager.store().read(&self.key, Some(self.revision)).await {
-                Ok(snapshot) if snapshot.log.iter().any(|entry| self.is_our_turn(entry)) => {
-                    return Ok(());
+            waiting.clear();
+            if let Ok(Some(first)) = timeout(delay, self.inbox.next()).await {
+                waiting.push(first.1);
+                while let Some(Some(next)) = self.inbox.next().now_or_never() {
+                    waiting.push(next.1);
                 }
-                Ok(snapshot) => self.adopt(snapshot)?,
-                Err(error) if error.kind() == ErrorKind::SessionNotFound => return Err(self.lost()),
-                Err(_) => continue,
             }
-            // The first write may still be on its way; the revision lets only one of them happen.
-            match self.write_at_revision(Edit::Append(entries.clone()), clear()).await {
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
-                Err(error) => failure = error,
-                Ok(()) => return Ok(()),
-            }
+            delay = (delay * 2).min(LONGEST_RELEASE_DELAY);
         }
-        // A release that succeeds moves the revision, so no commit can happen after it.
-        let (kind, verdict) = match self.release().await {
-            Ok(()) => (ErrorKind::Store, "was not committed"),
-            Err(_) => (ErrorKind::CommitUnknown, "may or may not be committed; check the history"),
-        };
-        let message = format!("the turn on {} {verdict}: {failure}", self.key);
-        Err(Error::new(kind, message).with_source(failure))
-    }
-
-    fn is_our_turn(&self, entry: &Entry) -> bool {
-        matches!(Committed::from_entry(entry, 0), Ok(Some(Committed::Turn(turn))) if turn.attempt == self.owner)
     }
 }

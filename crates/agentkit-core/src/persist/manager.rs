@@ -45,6 +45,11 @@ impl SessionManager {
         &self.store
     }
 
+    /// The same number for managers that are clones of each other, while any of them lives.
+    pub(super) fn store_id(&self) -> usize {
+        Arc::as_ptr(&self.store.0).addr()
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         if (Duration::from_millis(30)..=Duration::from_secs(86_400)).contains(&self.lease) {
             return Ok(());

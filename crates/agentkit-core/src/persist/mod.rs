@@ -5,6 +5,7 @@ pub(crate) mod ext;
 pub(crate) mod format;
 pub(crate) mod journal;
 mod lease;
+mod lease_writer;
 pub(crate) mod log;
 pub(crate) mod manager;
 pub(crate) mod pending;

@@ -10,7 +10,7 @@ use futures::future::BoxFuture;
 use super::{
     format::Committed, format::Forked, format::Header, format::Lane, format::Settings,
     format::to_entries, format::turn_entry, journal::Journal, journal::in_progress, lease,
-    lease::Lease, lease::Opening, log::Log, log::log_end, manager::SessionManager,
+    lease::Lease, lease_writer::Opening, log::Log, log::log_end, manager::SessionManager,
     record::TurnRecord,
 };
 use crate::data::{
@@ -74,7 +74,7 @@ impl StoredSession {
 
     pub(crate) async fn close(&self) {
         self.closed.store(true, Ordering::SeqCst);
-        lease::settled(&self.key).await;
+        lease::settled(&self.manager, &self.key).await;
         *lock(&self.log) = None;
     }
 
@@ -84,7 +84,7 @@ impl StoredSession {
             let message = format!("this handle on {} is closed; resume the session", self.key);
             return Err(Error::new(ErrorKind::SessionClosed, message));
         }
-        lease::settled(&self.key).await;
+        lease::settled(&self.manager, &self.key).await;
         // No lock is held during the read: a stream that is left unpolled would block its handle.
         let mut since = lock(&self.log).as_ref().map(|log| log.revision);
         loop {
@@ -166,7 +166,9 @@ impl StoredSession {
                 journal.require_free()?;
                 let (turn, steps) = prepare(log, &journal)?;
                 let opening = match steps {
-                    Some(steps) if journal.has_turn() => Opening::Continue(to_entries(&steps)?),
+                    Some(steps) if journal.has_turn() => {
+                        Opening::Continue(journal.counts(), to_entries(&steps)?)
+                    }
                     steps => Opening::Fresh(to_entries(steps.iter().flatten())?),
                 };
                 Ok((turn, opening, log.revision))

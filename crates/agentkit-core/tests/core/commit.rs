@@ -157,7 +157,8 @@ async fn any_one_lost_write_leaves_the_session_whole_and_free() {
             FaultyStore::new(move |_| if writes.add() == nth { fault } else { Fault::None });
         let session = agent_on(store, &stepper(&["a", "b"]), &Counter::default()).default_session();
         let succeeded = session.stream("go").finish().await.is_ok();
-        assert_eq!(succeeded, nth == 5);
+        // Creating the session and taking its lease are not retried, since nothing is paid yet.
+        assert_eq!(succeeded, nth > 2);
         assert_eq!(
             session.stream("next").finish().await.unwrap().turn_id,
             1 + u64::from(succeeded)

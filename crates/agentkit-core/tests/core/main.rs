@@ -8,6 +8,7 @@ mod budget;
 mod commit;
 mod context;
 mod event_json;
+mod lease;
 mod limiter;
 mod output;
 mod records;

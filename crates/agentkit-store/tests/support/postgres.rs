@@ -47,14 +47,6 @@ pub struct Schema {
 }
 
 impl Schema {
-    /// As [`Self::create`], or `None` if this machine has no PostgreSQL.
-    pub async fn new() -> Option<Self> {
-        if PROGRAMS.is_none() && variable("AGENTKIT_TEST_PG_URL").is_none() {
-            return None;
-        }
-        Some(Self::create().await)
-    }
-
     /// A test that calls this is marked `#[ignore = "needs PostgreSQL"]`.
     pub async fn create() -> Self {
         static SHARED: LazyLock<Server> = LazyLock::new(Server::start);

@@ -2,7 +2,7 @@
 
 use std::{
     env, fs,
-    io::{Write, stdin},
+    io::Write,
     path::PathBuf,
     process::{self, Stdio},
     time::Duration,
@@ -22,7 +22,7 @@ use nix::{
 };
 use serde::{Deserialize, Serialize};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines, stdin},
     process::{Child, ChildStdout, Command},
     signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
@@ -184,8 +184,10 @@ async fn serve(setup: Setup) {
     let _handler = signal(SignalKind::from_raw(Signal::SIGXFSZ as i32)).unwrap();
     report(json!({"type": "started"}));
     let session = setup.session().await;
-    for line in stdin().lines() {
-        let order = serde_json::from_str(&line.unwrap()).unwrap();
+    // A blocking read would stop the tasks that give a lease back between two orders.
+    let mut orders = BufReader::new(stdin()).lines();
+    while let Some(line) = orders.next_line().await.unwrap() {
+        let order = serde_json::from_str(&line).unwrap();
         match async { obey(order, &session.clone()?).await }.await {
             Ok(value) => report(json!({"ok": value})),
             Err(error) => report(error),

@@ -1,0 +1,261 @@
+//! The lease and its writes, on a store that fails. Time is paused, so the waits are exact.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep};
+
+use crate::support::*;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// What becomes of one write.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fate {
+    Works,
+    Lost,
+    AnswerLost,
+    /// It fails, and still reaches the store just before the next write does.
+    Late,
+    Hangs,
+}
+
+struct Wire {
+    fate: Box<dyn FnMut(&Write) -> Fate + Send>,
+    late: Option<Write>,
+    down_until: Instant,
+    calls: usize,
+}
+
+/// A connection to a memory store.
+#[derive(Clone)]
+struct Remote {
+    inner: MemoryStore,
+    wire: Arc<Mutex<Wire>>,
+}
+
+impl Remote {
+    fn new(fate: impl FnMut(&Write) -> Fate + Send + 'static) -> Self {
+        let wire = Wire { fate: Box::new(fate), late: None, down_until: Instant::now(), calls: 0 };
+        Self { inner: MemoryStore::new(), wire: Arc::new(Mutex::new(wire)) }
+    }
+
+    fn go_down_for(&self, outage: Duration) {
+        self.wire.lock().unwrap().down_until = Instant::now() + outage;
+    }
+
+    fn reach(&self) -> Result<()> {
+        let mut wire = self.wire.lock().unwrap();
+        wire.calls += 1;
+        if Instant::now() < wire.down_until { Err(broken()) } else { Ok(()) }
+    }
+
+    fn calls(&self) -> usize {
+        self.wire.lock().unwrap().calls
+    }
+
+    async fn journal(&self, session: &Session) -> Vec<String> {
+        let journal = self.inner.read(&key(session), None).await.unwrap().journal;
+        journal.iter().map(|entry| entry.kind().to_owned()).collect()
+    }
+}
+
+fn broken() -> Error {
+    Error::new(ErrorKind::Store, "connection lost")
+}
+
+#[async_trait]
+impl SessionStore for Remote {
+    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
+        self.reach()?;
+        let (fate, late) = {
+            let mut wire = self.wire.lock().unwrap();
+            ((wire.fate)(&write), wire.late.take())
+        };
+        if let Some(late) = late {
+            let _ = self.inner.write(key, late).await;
+        }
+        match fate {
+            Fate::Works => return self.inner.write(key, write).await,
+            Fate::Lost => {}
+            Fate::AnswerLost => drop(self.inner.write(key, write).await),
+            Fate::Late => self.wire.lock().unwrap().late = Some(write),
+            Fate::Hangs => std::future::pending().await,
+        }
+        Err(broken())
+    }
+
+    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
+        self.reach()?;
+        self.inner.read(key, since).await
+    }
+
+    async fn delete(&self, key: &SessionKey) -> Result<()> {
+        self.inner.delete(key).await
+    }
+}
+
+/// A session whose turns call the tools `a` and `b`.
+async fn session_on(store: impl SessionStore, resumable: bool, runs: &Counter) -> Session {
+    let agent = builder(&stepper(&["a", "b"])).tools([runs.tool("a"), runs.tool("b")]);
+    let agent = agent.session_manager(SessionManager::new(store).resumable(resumable));
+    agent.build().unwrap().open_session("one", QueryOptions::new()).await.unwrap()
+}
+
+/// Runs a turn with pauses for renewals, and returns its journal's steps just before the commit.
+async fn steps_of_a_turn(store: Remote) -> Vec<String> {
+    let runs = Counter::default();
+    let session = session_on(store.clone(), true, &runs).await;
+    let mut stream = session.stream("go");
+    for event in ["tool_use", "tool_result", "tool_use", "text_delta"] {
+        until(&mut stream, event).await;
+        sleep(45 * SECOND).await;
+    }
+    let mut steps = store.journal(&session).await;
+    steps.retain(|kind| kind != "lease");
+    stream.finish().await.unwrap();
+    assert_eq!((runs.get(), session.turns().await.unwrap().len()), (2, 1));
+    steps
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_mix_of_failed_writes_loses_or_doubles_a_step() {
+    let expected = steps_of_a_turn(Remote::new(|_| Fate::Works)).await;
+    assert_eq!(expected.iter().filter(|kind| *kind == "tool_result").count(), 2);
+    let fates = [Fate::Works, Fate::Lost, Fate::AnswerLost, Fate::Late];
+    // Every run of two fates, at every write after the session's header and the first lease.
+    for first in 3..35 {
+        for pair in fates.into_iter().flat_map(|one| fates.map(|other| [one, other])) {
+            let writes = Counter::default();
+            let fate = move |_: &Write| {
+                let position = writes.add().checked_sub(first);
+                position.and_then(|at| pair.get(at).copied()).unwrap_or(Fate::Works)
+            };
+            assert_eq!(steps_of_a_turn(Remote::new(fate)).await, expected, "{first}: {pair:?}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_short_outage_at_any_event_fails_no_turn() {
+    for (resumable, read) in (1..14).flat_map(|read| [(false, read), (true, read)]) {
+        let (store, runs) = (Remote::new(|_| Fate::Works), Counter::default());
+        let session = session_on(store.clone(), resumable, &runs).await;
+        let mut stream = session.stream("go");
+        for _ in 0..read {
+            stream.next().await;
+        }
+        store.go_down_for(5 * SECOND);
+        assert_eq!(stream.finish().await.unwrap().ledger.len(), 3);
+        assert_eq!(runs.get(), 2);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_is_given_back_after_a_long_outage() {
+    for (event, kind) in [("tool_use", ErrorKind::Store), ("text_delta", ErrorKind::CommitUnknown)]
+    {
+        let store = Remote::new(|_| Fate::Works);
+        let session = session_on(store.clone(), false, &Counter::default()).await;
+        let mut stream = session.stream("go");
+        until(&mut stream, event).await;
+        store.go_down_for(9 * SECOND);
+        fails(stream.finish().await, kind, "connection lost");
+        assert_eq!(store.journal(&session).await, ["lease"]);
+        sleep(4 * SECOND).await;
+        assert_eq!(store.journal(&session).await, [""; 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_next_turn_waits_for_neither_an_outage_nor_the_next_retry_of_a_release() {
+    let store = Remote::new(|_| Fate::Works);
+    let session = session_on(store.clone(), false, &Counter::default()).await;
+    let mut stream = session.stream("go");
+    until(&mut stream, "message_start").await;
+    store.go_down_for(5 * SECOND);
+    drop(stream);
+    let started = Instant::now();
+    fails(session.stream("early").finish().await, ErrorKind::Store, "connection lost");
+    sleep(5 * SECOND).await;
+    session.stream("next").finish().await.unwrap();
+    assert_eq!(started.elapsed(), 5 * SECOND);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_is_given_up_when_the_lease_has_run_out() {
+    let store = Remote::new(|_| Fate::Works);
+    let session = session_on(store.clone(), false, &Counter::default()).await;
+    let mut stream = session.stream("go");
+    until(&mut stream, "message_start").await;
+    store.go_down_for(1000 * SECOND);
+    drop(stream);
+    sleep(32 * SECOND).await;
+    let calls = store.calls();
+    sleep(100 * SECOND).await;
+    assert!(calls > 30 && store.calls() == calls, "{calls}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stuck_release_delays_only_its_own_store() {
+    let is_release = |write: &Write| write.journal == Edit::Replace(Vec::new());
+    let stuck = Remote::new(move |write| if is_release(write) { Fate::Hangs } else { Fate::Works });
+    let session = session_on(stuck, false, &Counter::default()).await;
+    let mut stream = session.stream("go");
+    until(&mut stream, "message_start").await;
+    drop(stream);
+
+    let started = Instant::now();
+    let namesake = session_on(MemoryStore::new(), false, &Counter::default()).await;
+    namesake.stream("go").finish().await.unwrap();
+    namesake.close().await;
+    assert_eq!(started.elapsed(), Duration::ZERO);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_turn_through_another_manager_waits_for_a_release_in_the_same_database() {
+    let store = FaultyStore::new(|_| Fault::Slow);
+    let session = session_on(store.clone(), false, &Counter::default()).await;
+    let other = session_on(store, false, &Counter::default()).await;
+    let mut stream = session.stream("dropped");
+    until(&mut stream, "message_start").await;
+    drop(stream);
+    assert_eq!(other.stream("next").finish().await.unwrap().turn_id, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_day_of_renewals_leaves_a_short_journal_that_resumes() {
+    let (store, runs) = (Remote::new(|_| Fate::Works), Counter::default());
+    let session = session_on(store.clone(), true, &runs).await;
+    let mut stream = session.stream("go");
+    until(&mut stream, "tool_result").await;
+    for _ in 0..24 {
+        sleep(3600 * SECOND).await;
+        let journal = store.journal(&session).await;
+        assert!(journal.iter().filter(|kind| *kind == "lease").count() <= 9, "{journal:?}");
+    }
+    fails(session.stream("other").finish().await, ErrorKind::TurnInProgress, "");
+    drop(stream);
+    session.resume_turn(Resume::new()).finish().await.unwrap();
+    assert_eq!((runs.get(), session.history().await.unwrap().len()), (2, 6));
+}
+
+#[tokio::test(start_paused = true)]
+async fn leases_never_outgrow_the_steps_of_a_turn_that_is_resumed_again_and_again() {
+    let store = Remote::new(|_| Fate::Works);
+    let agent = builder(&stepper(&["a"])).tool(Counter::default().tool("a"));
+    let agent = agent.approver(|_| async { Decision::Suspend });
+    let agent = agent.session_manager(SessionManager::new(store.clone())).build().unwrap();
+    let session = new_session(&agent).await;
+    let question = session.stream("go").finish().await.unwrap().approval.unwrap();
+    for _ in 0..100 {
+        let again = session.resume_turn(Resume::new()).finish().await.unwrap();
+        assert_eq!(again.approval.unwrap().id, question.id);
+    }
+    let journal = store.journal(&session).await;
+    // Each resume adds two lease entries.
+    let (leases, steps): (Vec<_>, Vec<_>) = journal.iter().partition(|kind| *kind == "lease");
+    assert!(leases.len() <= steps.len().max(8) + 2, "{journal:?}");
+}
