@@ -11,8 +11,8 @@ use serde::Deserialize;
 
 #[derive(Deserialize, JsonSchema)]
 struct File {
-    /// File path relative to the workspace, such as README.md
-    path: String,
+    /// The file's name, exactly as the user wrote it
+    name: String,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -23,9 +23,12 @@ struct City {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    tool_loop().await?;
-    sessions().await?;
-    typed_output().await
+    // A run takes minutes on a local model, so one failure does not hide the later checks.
+    let outcomes = [tool_loop().await, sessions().await, typed_output().await];
+    let failures: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
+    failures.iter().for_each(|failure| eprintln!("FAILED: {failure:#}"));
+    ensure!(failures.is_empty(), "{} of the {} checks failed", failures.len(), outcomes.len());
+    Ok(())
 }
 
 fn builder() -> Result<AgentBuilder> {
@@ -35,9 +38,8 @@ fn builder() -> Result<AgentBuilder> {
 async fn tool_loop() -> Result<()> {
     println!("-- tool loop");
     let read = FunctionTool::typed("Read", "Reads a file.", |file: File, _| async move {
-        // A small model likes to invent a folder.
-        match file.path.rsplit('/').next() {
-            Some("notes.txt") => Ok("The release code name is Marigold."),
+        match file.name.as_str() {
+            "notes.txt" => Ok("The release code name is Marigold."),
             _ => Err("There is no such file. The only file is notes.txt.".into()),
         }
     });

@@ -11,6 +11,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a child has to end after SIGTERM.
+#[cfg(unix)]
+const STOP_LIMIT: Duration = Duration::from_secs(10);
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
@@ -85,6 +88,16 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        // SIGTERM comes first, so that a server can stop the processes that it started.
+        #[cfg(unix)]
+        if let Ok(None) = self.0.try_wait() {
+            use nix::sys::signal::{Signal, kill};
+            let _ = kill(nix::unistd::Pid::from_raw(self.0.id().cast_signed()), Signal::SIGTERM);
+            let started = std::time::Instant::now();
+            while started.elapsed() < STOP_LIMIT && matches!(self.0.try_wait(), Ok(None)) {
+                thread::sleep(POLL_INTERVAL);
+            }
+        }
         // Failure means that it has ended already.
         let _ = self.0.kill();
         let _ = self.0.wait();

@@ -11,7 +11,7 @@ const QUESTION: &str = "Read the file LICENSE and tell me the name of the licens
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Use the local model even if a key or a base URL is configured (--gguf implies this)
+    /// Use the local model even if a key or a base URL is configured (--gguf and --ollama imply this)
     #[arg(long)]
     local: bool,
     #[command(flatten)]
@@ -22,7 +22,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mut chat = cargo("run --quiet --example chat -- --root . --tools Read");
     chat.arg(QUESTION);
     process::run(&mut cargo("build --example chat"))?;
-    if !options.local && options.model.gguf.is_none() {
+    if !options.local && !options.model.ollama && options.model.gguf.is_none() {
         if let Some(hosted) = Hosted::detect()? {
             return hosted.run(&mut chat);
         }

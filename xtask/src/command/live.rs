@@ -12,7 +12,7 @@ const RUN: &str = "run --quiet --example live";
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// Run once on the backend that the environment or .env configures, not on the local model
-    #[arg(long, conflicts_with = "gguf")]
+    #[arg(long, conflicts_with_all = ["gguf", "ollama"])]
     hosted: bool,
     #[command(flatten)]
     model: local_model::Options,

@@ -1,6 +1,7 @@
-//! A real model on loopback. llama.cpp's server speaks all three protocols.
+//! A real model on loopback. llama.cpp's server and Ollama both speak all three protocols.
 
 mod install;
+mod ollama;
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -21,6 +22,9 @@ pub(crate) const BACKENDS: [&str; 3] = ["claude", "openai", "openai-chat"];
 /// Long enough to read a very large model from a slow disk.
 const START_LIMIT: Duration = Duration::from_secs(600);
 const LOG_LINES_SHOWN: usize = 20;
+const CONTEXT_TOKENS: &str = "8192";
+/// Ollama restricts the characters in a name, so the file's own cannot serve.
+const OLLAMA_MODEL: &str = "local";
 
 #[derive(clap::Args)]
 #[group(id = "local_model")]
@@ -32,10 +36,14 @@ pub(crate) struct Options {
     /// A Jinja chat template, for a GGUF file whose own has no tool calls
     #[arg(long, value_name = "FILE", requires = "gguf")]
     chat_template: Option<PathBuf>,
+    /// Serve the model with Ollama instead of llama.cpp
+    #[arg(long, conflicts_with = "chat_template")]
+    pub(crate) ollama: bool,
 }
 
 /// A running server, which stops when this value is dropped.
 pub(crate) struct Server {
+    name: &'static str,
     process: Running,
     log: NamedTempFile,
     port: u16,
@@ -50,32 +58,49 @@ impl Server {
         for file in [&options.gguf, &options.chat_template].into_iter().flatten() {
             ensure!(file.is_file(), "{} is not a file", file.display());
         }
-        let program = install::llama_server()?;
+        let program = if options.ollama { ollama::program() } else { install::llama_server() }?;
         let (gguf, template) = match &options.gguf {
             Some(own) => (own.clone(), options.chat_template.clone()),
             None => (install::default_model()?, Some(install::asset("chat.jinja"))),
         };
-        let model = gguf.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let port = free_port(port)?;
-        let log = NamedTempFile::with_prefix("agentkit-llama-server-")?;
+        eprintln!("Starting {} with {}.", program.display(), gguf.display());
+        if options.ollama {
+            let ollama = || ollama::command(&program, port);
+            let server = Self::launch("ollama", ollama()?.arg("serve"), port, OLLAMA_MODEL, "/")?;
+            ollama::import(ollama()?, OLLAMA_MODEL, &gguf, options.gguf.is_none(), threads)?;
+            return Ok(server);
+        }
 
+        let model = gguf.file_stem().unwrap_or_default().to_string_lossy();
         let mut command = Command::new(program);
         command.arg("--model").arg(&gguf).args(["--alias", &model]);
         command.args(["--host", "127.0.0.1", "--port", &port.to_string(), "--offline"]);
-        command.args(["--jinja", "--ctx-size", "8192", "--parallel", "1", "--temp", "0"]);
+        command.args(["--jinja", "--ctx-size", CONTEXT_TOKENS, "--parallel", "1", "--temp", "0"]);
         if let Some(template) = template {
             command.arg("--chat-template-file").arg(template);
         }
         if let Some(threads) = threads {
             command.args(["--threads", &threads.to_string()]);
         }
+        Self::launch("llama-server", &mut command, port, &model, "/health")
+    }
+
+    /// Runs `command`, and waits until `health_path` answers 200.
+    fn launch(
+        name: &'static str,
+        command: &mut Command,
+        port: u16,
+        model: &str,
+        health_path: &str,
+    ) -> Result<Self> {
+        let log = NamedTempFile::with_prefix(format!("agentkit-{name}-"))?;
         command.stdin(Stdio::null());
         command.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
-
-        eprintln!("Starting llama-server with {}.", gguf.display());
         process::catch_interrupts()?;
-        let mut server = Self { process: Running::start(&mut command)?, log, port, model };
-        server.wait_until_ready()?;
+        let process = Running::start(command)?;
+        let mut server = Self { name, process, log, port, model: model.into() };
+        server.wait_until_ready(health_path)?;
         Ok(server)
     }
 
@@ -110,29 +135,31 @@ impl Server {
     pub(crate) fn require_alive(&mut self) -> Result<()> {
         match self.process.status()? {
             None => Ok(()),
-            Some(status) => bail!("llama-server stopped ({status}):\n{}", self.log_tail()),
+            Some(status) => bail!("{} stopped ({status}):\n{}", self.name, self.log_tail()),
         }
     }
 
-    fn wait_until_ready(&mut self) -> Result<()> {
+    fn wait_until_ready(&mut self, health_path: &str) -> Result<()> {
         let started = Instant::now();
         process::wait_for(|| {
             self.require_alive()?;
             ensure!(
                 started.elapsed() < START_LIMIT,
-                "llama-server was not ready after {START_LIMIT:?}:\n{}",
+                "{} was not ready after {START_LIMIT:?}:\n{}",
+                self.name,
                 self.log_tail()
             );
-            Ok(self.is_healthy().unwrap_or(false).then_some(()))
+            Ok(self.is_healthy(health_path).unwrap_or(false).then_some(()))
         })
     }
 
     /// The server refuses connections at first, and answers 503 while it loads the model.
-    fn is_healthy(&self) -> io::Result<bool> {
+    fn is_healthy(&self, path: &str) -> io::Result<bool> {
         let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?;
         socket.set_read_timeout(Some(Duration::from_secs(2)))?;
-        socket
-            .write_all(b"GET /health HTTP/1.1\r\nhost: 127.0.0.1\r\nconnection: close\r\n\r\n")?;
+        let request =
+            format!("GET {path} HTTP/1.1\r\nhost: 127.0.0.1\r\nconnection: close\r\n\r\n");
+        socket.write_all(request.as_bytes())?;
         let mut status = [0; 12];
         socket.read_exact(&mut status)?;
         Ok(&status == b"HTTP/1.1 200")
