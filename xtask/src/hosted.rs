@@ -33,6 +33,8 @@ impl Hosted {
         let path = process::root().join(".env");
         let file = match fs::read(&path) {
             Ok(bytes) => parse(&bytes),
+            // A Python virtual environment often has this name.
+            Err(_) if path.is_dir() => Ok(HashMap::new()),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(HashMap::new()),
             Err(error) => Err(error.into()),
         };
@@ -63,6 +65,15 @@ fn parse(bytes: &[u8]) -> Result<HashMap<String, String>> {
         _ => String::from_utf8_lossy(bytes).into_owned(),
     };
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    // Lines in another program's syntax are passed over, as the examples do.
+    let is_ours = |line: &str| {
+        let line = line.trim_start().trim_start_matches("export ");
+        line.starts_with(BACKEND_VARIABLE)
+            || VARIABLES.iter().any(|(name, _)| line.starts_with(name))
+    };
+    let is_valid = |line: &str| dotenvy::from_read_iter(line.as_bytes()).all(|pair| pair.is_ok());
+    let text: String =
+        text.split_inclusive('\n').filter(|it| is_ours(it) || is_valid(it)).collect();
     // The parser's own error quotes the line, which may hold a key.
     dotenvy::from_read_iter(text.as_bytes())
         .collect::<Result<_, _>>()
@@ -85,6 +96,7 @@ mod tests {
             ("ANTHROPIC_API_KEY=\nOPENAI_API_KEY=' '", None),
             ("ANTHROPIC_API_KEY=k\nOPENAI_API_KEY=k", Some("claude")),
             ("OPENAI_API_KEY=k", Some("openai")),
+            ("OWNER=O'Neil\nTITLE=My app\nKEY=k\nOPENAI_API_KEY=${KEY}", Some("openai")),
             ("OPENAI_API_KEY=k\nOPENAI_BASE_URL=http://127.0.0.1:1", Some("openai-chat")),
             ("AGENTKIT_API_KEY=k\nAGENTKIT_BACKEND=openai-chat", Some("openai-chat")),
         ] {
