@@ -1,13 +1,12 @@
-//! Compaction: what is summarised, and what the model sees afterwards.
+//! The compaction policy, the summary that it stores, and the transcript that the summariser reads.
 
 use std::{fmt::Write, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{fit_results, is_cut_point, prompt_of};
+use super::is_cut_point;
 use crate::data::{
-    estimate::estimate_tokens, history::History, message::Block, message::BlockKind,
-    message::Message, message::Role, truncator::ContextLimits,
+    history::History, message::BlockKind, message::Message, message::Role, truncator::ContextLimits,
 };
 use crate::util::text;
 
@@ -22,10 +21,29 @@ const INSTRUCTIONS: &str = "You summarise the earlier part of a conversation, so
 /// Replaces the oldest messages, in what the model sees, with a summary that the model writes.
 ///
 /// It acts before any model call, between tool steps too, once the messages fill four fifths of
-/// their token budget. The newest quarter and the prompt that is being worked on stay word for word. A
-/// session stores the summary with the turn and keeps its whole history; the cost is in the ledger.
+/// their token budget. The newest quarter and the prompt that is being worked on stay word for
+/// word. A session stores the summary with the turn and keeps its whole history; the cost is in the
+/// ledger.
 ///
 /// While the context window is not known it waits for the server to report an overflow.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, Compaction};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// let story = "Once upon a time. ".repeat(110);
+/// let provider = ScriptedProvider::new([&story, "A story was told.", "Glad to."].map(ScriptedReply::text));
+/// let compaction = Compaction::new().max_message_tokens(1000);
+/// let session = Agent::builder().provider(provider.clone()).compaction(compaction).build()?.default_session();
+///
+/// session.stream("Tell me a story.").finish().await?;
+/// session.stream("Thank you! ".repeat(50)).finish().await?;
+/// let sent = &provider.requests()[2].messages;
+/// assert!(sent.iter().any(|message| message.text().ends_with("A story was told.")));
+/// assert_eq!(session.history().await?.len(), 4);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Compaction {
@@ -64,74 +82,29 @@ impl Compaction {
     }
 }
 
-/// Stands for the first `covers` messages of a history.
+/// A summary that replaces the first `covers` messages of a history in the model's view.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Summary {
     pub(crate) covers: usize,
     pub(crate) text: Arc<str>,
+    /// How many of those messages the summariser did not read, because their turns were refused.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) left_out: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 impl Summary {
+    /// Whether the rest of `history` can follow this summary in a request.
     pub(crate) fn fits(&self, history: &History) -> bool {
         is_cut_point(history, self.covers)
-    }
-
-    /// The history as the model sees it. With `room`, oversized results are shortened too.
-    pub(crate) fn view(
-        summary: Option<&Self>,
-        history: &History,
-        token_budget: Option<u64>,
-    ) -> History {
-        if summary.is_none() && token_budget.is_none() {
-            return history.clone();
-        }
-        let mut view = History::new();
-        if let Some(Self { covers, text }) = summary {
-            let prompt = prompt_of(history, *covers).filter(|prompt| prompt < covers);
-            // One message with the prompt, so that a truncator keeps both or neither.
-            let prompt = prompt.and_then(|prompt| history.get(prompt));
-            let blocks = prompt.into_iter().flat_map(|prompt| prompt.content.iter().cloned());
-            let summary = Block::text(format!("Summary of the conversation so far:\n\n{text}"));
-            view.push(Message::new(Role::User, blocks).with(summary));
-        }
-        let rest = history.iter_from(summary.map_or(0, |summary| summary.covers));
-        view.extend(rest.map(|message| fit_results(message, token_budget.unwrap_or(u64::MAX))));
-        view
-    }
-
-    /// How many messages the next summary should cover, if one is due.
-    pub(crate) fn next_cut(
-        summary: Option<&Self>,
-        history: &History,
-        token_budget: u64,
-    ) -> Option<usize> {
-        let size =
-            estimate_tokens(Self::view(summary, history, Some(token_budget)).iter().cloned());
-        if size <= token_budget / 5 * 4 {
-            return None;
-        }
-        let covered = summary.map_or(0, |summary| summary.covers);
-        let (mut cut, mut tail) = (None, 0);
-        for index in (covered + 1..history.len()).rev() {
-            tail += estimate_tokens(
-                history.get(index).map(|message| fit_results(message, token_budget)),
-            );
-            if cut.is_some() && tail > token_budget / 4 {
-                break;
-            }
-            cut = Some(index).filter(|index| is_cut_point(history, *index)).or(cut);
-        }
-        let cut = cut?;
-        let kept_prompt = prompt_of(history, cut);
-        let dropped = (covered..cut).filter(|index| Some(*index) != kept_prompt);
-        let freed = estimate_tokens(dropped.filter_map(|index| history.get(index).cloned()));
-        // When a long prompt fills most of the token budget, a summary at every step would gain nothing.
-        (freed > token_budget / 8 || (size > token_budget && freed > 0)).then_some(cut)
     }
 }
 
 /// Messages as plain text, which any model can read with no tools on offer.
-pub(crate) fn transcript<'a>(messages: impl Iterator<Item = &'a Arc<Message>>) -> String {
+pub(crate) fn transcript<'a>(messages: impl Iterator<Item = &'a Message>) -> String {
     let short = |text: &str| text::head_and_tail(text, MAX_TOOL_BYTES).into_owned();
     let mut out = String::new();
     for message in messages {

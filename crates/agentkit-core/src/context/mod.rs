@@ -1,7 +1,11 @@
-//! Keeping a conversation within the model's context window.
+//! Decides what a model sees of a history, so that the server accepts the request.
 
+pub(crate) mod attachments;
 pub(crate) mod compaction;
+pub(crate) mod learned;
+pub(crate) mod refusal;
 pub(crate) mod truncate;
+pub(crate) mod view;
 
 use std::sync::Arc;
 
@@ -21,12 +25,13 @@ fn is_cut_point(messages: &History, index: usize) -> bool {
     })
 }
 
-/// The position of the prompt that the message at `index` is, or works on.
+/// The position of the last prompt at or before `index`.
 fn prompt_of(messages: &History, index: usize) -> Option<usize> {
     (0..=index).rev().find(|at| messages.get(*at).is_some_and(|message| message.is_prompt()))
 }
 
-/// Shortens tool results that take more than half of the token budget, since no cut can remove the newest.
+/// Shortens a message of tool results that takes more than half of the token budget. No cut can
+/// remove the newest results, so they must fit by themselves.
 fn fit_results(message: &Arc<Message>, token_budget: u64) -> Arc<Message> {
     let holds_results = message.role == Role::User && !message.is_prompt();
     if !holds_results || estimate_tokens([&**message]) <= token_budget / 2 {

@@ -1,7 +1,12 @@
 //! The built-in truncators.
 
+use std::{collections::VecDeque, sync::Arc};
+
 use super::{fit_results, is_cut_point, prompt_of};
-use crate::data::{history::History, truncator::ContextLimits, truncator::ContextTruncator};
+use crate::data::{
+    estimate::estimate_tokens, history::History, message::Message, truncator::ContextLimits,
+    truncator::ContextTruncator,
+};
 
 /// Sends the newest `max_messages` messages.
 ///
@@ -21,10 +26,11 @@ impl SlidingWindowTruncator {
 }
 
 impl ContextTruncator for SlidingWindowTruncator {
-    fn truncate(&self, messages: &History, _: &ContextLimits) -> History {
+    fn truncate(&self, messages: &History, limits: &ContextLimits) -> History {
         let end = messages.len();
         let start = end.saturating_sub(self.max_messages);
-        let Some(prompt) = prompt_of(messages, end).filter(|_| start > 0) else {
+        let prompt = limits.with_memo(|newest: &mut NewestPrompt| newest.find(messages));
+        let Some(prompt) = prompt.filter(|_| start > 0) else {
             return messages.clone();
         };
         if prompt >= start {
@@ -38,14 +44,50 @@ impl ContextTruncator for SlidingWindowTruncator {
     }
 }
 
+/// The newest prompt of the previous request, so that a long turn is not searched at every step.
+#[derive(Default)]
+struct NewestPrompt {
+    messages: History,
+    position: Option<usize>,
+}
+
+impl NewestPrompt {
+    fn find(&mut self, messages: &History) -> Option<usize> {
+        if !messages.starts_with(&self.messages) {
+            *self = Self::default();
+        }
+        let is_prompt = |at: &usize| messages.get(*at).is_some_and(|message| message.is_prompt());
+        self.position = (self.messages.len()..messages.len()).rfind(is_prompt).or(self.position);
+        self.messages = messages.clone();
+        self.position
+    }
+}
+
 /// Drops the oldest messages when the conversation outgrows the context window.
 ///
 /// It keeps the conversation's first prompt and the one that is being worked on, and never parts a
-/// call from its result. Each cut frees half of the token budget, and where it falls depends only on the
-/// history, so the requests between two cuts extend each other and hit the prompt cache, after a
-/// resume too. A tool result larger than half of the token budget loses its middle.
+/// call from its result. Each cut frees half of the token budget, and where it falls depends only
+/// on the history, so the requests between two cuts extend each other and hit the prompt cache,
+/// after a resume too. A tool result larger than half of the token budget loses its middle.
 ///
 /// While the window is not known it cuts nothing, until the server reports an overflow.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, QueryOptions, TokenTruncator};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// let provider = ScriptedProvider::from_fn(|_| ScriptedReply::text("Noted."));
+/// let options = QueryOptions::new().context_truncator(TokenTruncator::new().max_message_tokens(200));
+/// let session = Agent::builder().provider(provider.clone()).options(options).build()?.default_session();
+///
+/// for number in 0..20 {
+///     session.stream(format!("Remember {number}.")).finish().await?;
+/// }
+/// assert!(provider.requests()[19].messages.len() < 12);
+/// assert_eq!(session.history().await?.len(), 40);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct TokenTruncator {
     max_message_tokens: Option<u64>,
@@ -64,7 +106,8 @@ impl TokenTruncator {
     }
 }
 
-/// The messages that a request keeps: two prompts, and all from `cut` on.
+/// The positions of the messages that a request keeps: the conversation's first prompt, the prompt
+/// that is being worked on at `cut`, and every message from `cut` on.
 #[derive(Clone, Copy, Default)]
 struct Kept {
     first: Option<usize>,
@@ -84,37 +127,82 @@ impl ContextTruncator for TokenTruncator {
         let Some(token_budget) = limits.capped(self.max_message_tokens) else {
             return messages.clone();
         };
-        let messages: History =
-            messages.iter().map(|message| fit_results(message, token_budget)).collect();
-        let mut before = vec![0];
-        for message in messages.iter() {
-            before.push(before.last().unwrap_or(&0) + limits.estimate(message));
-        }
-        let span = |from: usize, to: usize| before[to] - before[from];
-        let size = |kept: Kept, end: usize| {
-            kept.prompts().map(|index| span(index, index + 1)).sum::<u64>() + span(kept.cut, end)
-        };
-        let first = prompt_of(&messages, 0).filter(|_| span(0, 1) <= token_budget / 4);
+        limits.with_memo(|cuts: &mut Cuts| {
+            if cuts.token_budget != token_budget || !messages.starts_with(&cuts.messages) {
+                *cuts = Cuts { token_budget, ..Cuts::default() };
+            }
+            cuts.extend(messages);
+            cuts.view.clone()
+        })
+    }
+}
 
-        // Replays the conversation's growth, so that every earlier cut falls where it fell before.
-        let mut kept = Kept { first, ..Kept::default() };
-        for end in 1..=messages.len() {
-            if size(kept, end) <= token_budget {
+/// Follows a conversation's growth one message at a time. A new `Cuts` that is given the whole
+/// conversation therefore cuts in the same places as one that saw every request.
+#[derive(Default)]
+struct Cuts {
+    token_budget: u64,
+    /// The messages that have been followed so far.
+    messages: History,
+    /// For each message, the estimated tokens up to its end.
+    totals: Vec<u64>,
+    kept: Kept,
+    /// The messages from the cut on, with oversized results shortened.
+    tail: VecDeque<Arc<Message>>,
+    /// The kept prompts, followed by the tail.
+    view: History,
+}
+
+impl Cuts {
+    fn extend(&mut self, messages: &History) {
+        let (known, earlier_cut) = (self.messages.len(), self.kept.cut);
+        self.messages = messages.clone();
+        for (index, message) in (known..).zip(messages.iter_from(known)) {
+            let fitted = fit_results(message, self.token_budget);
+            let tokens = estimate_tokens([&*fitted]);
+            if index == 0 && fitted.is_prompt() && tokens <= self.token_budget / 4 {
+                self.kept.first = Some(0);
+            }
+            self.totals.push(self.tokens_before(index) + tokens);
+            self.tail.push_back(fitted);
+            if self.kept_tokens() > self.token_budget {
+                self.cut();
+            }
+        }
+        if self.kept.cut == earlier_cut {
+            self.view.extend(self.tail.range(known - earlier_cut..).cloned());
+        } else {
+            let prompts = self.kept.prompts().filter_map(|index| messages.get(index));
+            self.view = prompts.chain(&self.tail).cloned().collect();
+        }
+    }
+
+    /// Moves the cut forward until half of the token budget is free, or as far as it can go.
+    fn cut(&mut self) {
+        let earlier_cut = self.kept.cut;
+        for cut in earlier_cut + 1..self.totals.len() {
+            if !is_cut_point(&self.messages, cut) {
                 continue;
             }
-            for cut in (kept.cut + 1..end).filter(|index| is_cut_point(&messages, *index)) {
-                let is_prompt = messages.get(cut).is_some_and(|message| message.is_prompt());
-                let prompt = match kept.prompt {
-                    Some(prompt) if !is_prompt => Some(prompt),
-                    _ => prompt_of(&messages, cut),
-                };
-                kept = Kept { first, prompt, cut };
-                if size(kept, end) <= token_budget / 2 {
-                    break;
-                }
+            let is_prompt = self.messages.get(cut).is_some_and(|message| message.is_prompt());
+            if is_prompt || self.kept.prompt.is_none() {
+                self.kept.prompt = prompt_of(&self.messages, cut);
+            }
+            self.kept.cut = cut;
+            if self.kept_tokens() <= self.token_budget / 2 {
+                break;
             }
         }
-        let prompts = kept.prompts().filter_map(|index| messages.get(index));
-        prompts.chain(messages.iter_from(kept.cut)).cloned().collect()
+        self.tail.drain(..self.kept.cut - earlier_cut);
+    }
+
+    fn kept_tokens(&self) -> u64 {
+        let between = |from: usize, to: usize| self.tokens_before(to) - self.tokens_before(from);
+        let prompts: u64 = self.kept.prompts().map(|index| between(index, index + 1)).sum();
+        prompts + between(self.kept.cut, self.totals.len())
+    }
+
+    fn tokens_before(&self, index: usize) -> u64 {
+        index.checked_sub(1).map_or(0, |previous| self.totals[previous])
     }
 }

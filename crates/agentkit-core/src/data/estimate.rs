@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use super::{message::Block, message::BlockKind, message::Media, message::Message};
 
-/// English has about 4 and code about 3.5; guessing low errs towards a request that fits.
+/// A token is about 4 bytes of English and 3.5 of code. A low guess makes a request more likely to fit.
 pub(crate) const BYTES_PER_TOKEN: u64 = 3;
 /// The role markers and JSON that a chat template puts around a message, block or tool.
 const FRAMING_BYTES: u64 = 24;
@@ -12,7 +12,7 @@ const IMAGE_TOKENS: u64 = 1600;
 /// A page is billed as its text plus a picture of it, and takes about 50 kB.
 const DOCUMENT_BYTES_PER_TOKEN: u64 = 20;
 
-/// What a request holds, by how it is billed.
+/// The size of a request, in the units by which it is billed.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Size {
     pub(crate) text_bytes: u64,
@@ -38,7 +38,7 @@ impl Size {
     }
 
     fn add_block(&mut self, block: &Block) {
-        // Replay data stands for reasoning and search results that the model reads again.
+        // Native data counts, because it holds reasoning and search results that the model reads again.
         self.text_bytes += block.native.as_ref().map_or(0, |native| native.json.len() as u64);
         match &block.kind {
             BlockKind::Text { text } | BlockKind::Thinking { thinking: text } => {

@@ -14,8 +14,16 @@ type Chunk = Arc<Vec<Arc<Message>>>;
 /// A list of messages. Clones share their messages, so cloning and pushing take constant time.
 #[derive(Clone, Default)]
 pub struct History {
-    full: Arc<Vec<Chunk>>,
+    shared: Arc<Shared>,
     tail: Chunk,
+}
+
+/// The part of a history that few pushes change.
+#[derive(Clone, Default)]
+struct Shared {
+    full: Vec<Chunk>,
+    /// The positions of the replies that are refusals, so that no request has to search for them.
+    refusals: Vec<usize>,
 }
 
 impl History {
@@ -26,7 +34,7 @@ impl History {
 
     /// The number of messages.
     pub fn len(&self) -> usize {
-        self.full.len() * CHUNK + self.tail.len()
+        self.shared.full.len() * CHUNK + self.tail.len()
     }
 
     /// Whether there are no messages.
@@ -36,9 +44,9 @@ impl History {
 
     /// The message at `index`.
     pub fn get(&self, index: usize) -> Option<&Arc<Message>> {
-        match self.full.get(index / CHUNK) {
+        match self.shared.full.get(index / CHUNK) {
             Some(chunk) => chunk.get(index % CHUNK),
-            None => self.tail.get(index - self.full.len() * CHUNK),
+            None => self.tail.get(index - self.shared.full.len() * CHUNK),
         }
     }
 
@@ -49,14 +57,18 @@ impl History {
 
     /// The messages, oldest first. Collecting clones of them makes a history that shares them.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Arc<Message>> + Clone {
-        self.full.iter().chain([&self.tail]).flat_map(|chunk| chunk.iter())
+        self.shared.full.iter().chain([&self.tail]).flat_map(|chunk| chunk.iter())
     }
 
     /// Appends a message.
     pub fn push(&mut self, message: impl Into<Arc<Message>>) {
-        Arc::make_mut(&mut self.tail).push(message.into());
+        let (message, index) = (message.into(), self.len());
+        if message.is_refusal() {
+            Arc::make_mut(&mut self.shared).refusals.push(index);
+        }
+        Arc::make_mut(&mut self.tail).push(message);
         if self.tail.len() == CHUNK {
-            Arc::make_mut(&mut self.full).push(std::mem::take(&mut self.tail));
+            Arc::make_mut(&mut self.shared).full.push(std::mem::take(&mut self.tail));
         }
     }
 
@@ -65,8 +77,12 @@ impl History {
         (start..self.len()).filter_map(|index| self.get(index))
     }
 
+    pub(crate) fn refusals(&self) -> &[usize] {
+        &self.shared.refusals
+    }
+
     pub(crate) fn starts_with(&self, prefix: &History) -> bool {
-        let chunks = self.full.iter().zip(prefix.full.iter());
+        let chunks = self.shared.full.iter().zip(prefix.shared.full.iter());
         let shared = chunks.take_while(|(ours, theirs)| Arc::ptr_eq(ours, theirs)).count() * CHUNK;
         let mut rest = self.iter_from(shared).zip(prefix.iter_from(shared));
         prefix.len() <= self.len() && rest.all(|(a, b)| Arc::ptr_eq(a, b) || a == b)

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{arguments, error::Error, error::ErrorKind, error::Result};
 
 const LOOP_FORMAT: &str = "agentkit.loop";
+const REFUSAL_FORMAT: &str = "agentkit.refusal";
 
 /// Who wrote a message. Tool results are the user's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +76,19 @@ impl Message {
     /// A user message that the loop wrote, marked so that no truncator takes it for the task.
     pub(crate) fn from_loop(text: String) -> Self {
         Self { native: Some(Native::new(LOOP_FORMAT, "{}")), ..Self::user(text) }
+    }
+
+    /// Marks a reply as a refusal, so that later requests leave its turn out. The provider's own
+    /// data is kept inside the mark.
+    pub(crate) fn mark_as_refusal(&mut self) {
+        if !self.is_refusal() {
+            let json = serde_json::json!({ "native": self.native }).to_string();
+            self.native = Some(Native::new(REFUSAL_FORMAT, json));
+        }
+    }
+
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.native.as_ref().is_some_and(|native| native.format == REFUSAL_FORMAT)
     }
 
     /// Whether the user wrote this, rather than a model, tools or the loop.

@@ -1,10 +1,29 @@
 //! The trait that chooses which messages a request holds. It is here because options hold one.
 
-use std::sync::Arc;
+use std::{any::Any, sync::Arc, sync::Mutex};
 
 use super::{estimate::estimate_tokens, history::History, message::Message};
+use crate::util::sync::lock;
 
 /// Chooses the messages of each request. The stored history is never changed.
+///
+/// ```
+/// use agentkit_core::{ContextLimits, ContextTruncator, History, Message};
+///
+/// /// Sends only the turn that is being worked on.
+/// struct ThisTurn;
+///
+/// impl ContextTruncator for ThisTurn {
+///     fn truncate(&self, messages: &History, _: &ContextLimits) -> History {
+///         let after_prompt = messages.iter().rev().take_while(|m| !m.is_prompt()).count();
+///         messages.iter().skip(messages.len().saturating_sub(after_prompt + 1)).cloned().collect()
+///     }
+/// }
+///
+/// let history = History::from([Message::user("Hi"), Message::assistant("Hello"), Message::user("Bye")]);
+/// let sent = ThisTurn.truncate(&history, &ContextLimits::default());
+/// assert_eq!(sent, History::from([Message::user("Bye")]));
+/// ```
 pub trait ContextTruncator: Send + Sync + 'static {
     /// The messages to send. They must keep each call with its result, or the turn fails with
     /// `Config`. Keep the start the same for as long as possible: prompt caches depend on it.
@@ -17,15 +36,32 @@ impl<T: ContextTruncator + ?Sized> ContextTruncator for Arc<T> {
     }
 }
 
-/// The room that a request's messages have.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// The token budget for a request's messages.
+#[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct ContextLimits {
     /// The context window less instructions, tools and the reply, in tokens as
     /// [`estimate`](Self::estimate) counts them. It is `None` while the window is not known, and
     /// falls each time that the server reports an overflow.
     pub message_tokens: Option<u64>,
+    pub(crate) memo: Option<Memo>,
 }
+
+/// Where a built-in truncator keeps its work from one request of a conversation to the next. The
+/// truncator cannot hold it, because one truncator serves many conversations.
+pub(crate) type Memo = Arc<Mutex<Option<Box<dyn Any + Send>>>>;
+
+impl PartialEq for ContextLimits {
+    fn eq(&self, other: &Self) -> bool {
+        self.message_tokens == other.message_tokens
+    }
+}
+
+impl Eq for ContextLimits {}
+
+debug_as!(ContextLimits, |limits, f| {
+    f.debug_struct("ContextLimits").field("message_tokens", &limits.message_tokens).finish()
+});
 
 impl ContextLimits {
     /// A cautious guess at a message's tokens: 3 bytes each, and a flat sum for an image.
@@ -33,6 +69,20 @@ impl ContextLimits {
         estimate_tokens([message])
     }
 
+    /// Runs `work` on the value that it left for the previous request, or else on a default one.
+    pub(crate) fn with_memo<M: Any + Send + Default, T>(
+        &self,
+        work: impl FnOnce(&mut M) -> T,
+    ) -> T {
+        let Some(memo) = &self.memo else { return work(&mut M::default()) };
+        let earlier = lock(memo).take().and_then(|any| any.downcast::<M>().ok());
+        let mut value = earlier.unwrap_or_default();
+        let result = work(&mut value);
+        *lock(memo) = Some(value);
+        result
+    }
+
+    /// The lower of this token budget and a policy's `own`.
     pub(crate) fn capped(&self, own: Option<u64>) -> Option<u64> {
         self.message_tokens.into_iter().chain(own).min()
     }

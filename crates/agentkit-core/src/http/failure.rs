@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use crate::data::{error::Error, error::ErrorKind};
 
-/// Far more than is shown in the end, so that a secret is removed before the last cut.
+/// How much of a server's message is kept. It is far more than an error finally shows, so that a
+/// secret is still whole when it is scrubbed.
 const MAX_QUOTED_BYTES: usize = 64 << 10;
 const MAX_PARSED_BYTES: usize = 1 << 20;
 
@@ -32,11 +33,18 @@ const OVERFLOW_PHRASES: &[&str] = &[
     "exceeded max context length",
     "exceeds the available context size",
     "input token count",
+    "is longer than the maximum model length",    // vLLM
+    "is longer than the model's context length",  // SGLang
+    "is longer than the context length",          // Ollama
+    "exceeds the context length",                 // Ollama
+    "input is too long",                          // Bedrock
+    "`inputs` tokens + `max_new_tokens` must be", // TGI
+    "`inputs` must have less than",               // TGI
 ];
 const REFUSAL_CODES: &[&str] = &["content_filter", "policy"];
 /// Some servers answer a bad key with a 400.
 const BAD_KEY_PHRASES: &[&str] = &["api key not valid", "valid api key", "incorrect api key"];
-/// Inside a stream there is no status, so a part of the code stands for one.
+/// An error inside a stream has no HTTP status, so one is inferred from a part of its code.
 const STATUS_BY_CODE: &[(&str, u16)] = &[
     ("authentication", 401),
     ("api_key", 401),
@@ -79,13 +87,15 @@ fn start(text: &str, limit: usize) -> &str {
     text.get(..text.floor_char_boundary(limit)).unwrap_or_default()
 }
 
-/// What a body says, in whichever layout.
+/// The parts of an error body, read from any server's layout.
 struct Report<'a> {
     message: String,
-    /// The most specific first.
+    /// The error's codes and types, the most specific first.
     codes: Vec<&'a str>,
     /// An HTTP status given inside the body.
     status: Option<u64>,
+    /// Whether it lists a moderator's reasons, as OpenRouter's 403 for flagged input does.
+    is_flagged: bool,
 }
 
 impl<'a> Report<'a> {
@@ -99,7 +109,7 @@ impl<'a> Report<'a> {
             [&error["details"]["error_code"], &error["code"], &error["type"], &error["status"]];
         let number = |value: &Value| value.as_u64().or_else(|| value.as_str()?.parse().ok());
         Self {
-            // A gateway's own message says little; its upstream's is the cause.
+            // A gateway's own message says little, so that of the server behind it is added.
             message: match error["metadata"]["raw"].as_str() {
                 Some(upstream) => format!("{said}: {upstream}"),
                 None => said.to_owned(),
@@ -111,6 +121,7 @@ impl<'a> Report<'a> {
                 .into_iter()
                 .filter_map(number)
                 .find(|status| (400..600).contains(status)),
+            is_flagged: error["metadata"]["reasons"].is_array(),
         }
     }
 
@@ -134,7 +145,7 @@ impl<'a> Report<'a> {
             _ if self.has_code(QUOTA_CODES) || says(QUOTA_PHRASES) => ErrorKind::Quota,
             402 => ErrorKind::Quota,
             _ if self.has_code(OVERFLOW_CODES) => ErrorKind::ContextOverflow,
-            _ if self.has_code(REFUSAL_CODES) => ErrorKind::Refused,
+            _ if self.has_code(REFUSAL_CODES) || self.is_flagged => ErrorKind::Refused,
             401 | 403 => ErrorKind::Auth,
             429 => ErrorKind::RateLimited,
             _ if says(OVERFLOW_PHRASES) => ErrorKind::ContextOverflow,
@@ -144,11 +155,12 @@ impl<'a> Report<'a> {
             400 if says(BAD_KEY_PHRASES) => ErrorKind::Auth,
             408 | 504 => ErrorKind::Timeout,
             413 => ErrorKind::LimitExceeded,
-            // llama.cpp, known by this pair, refuses with a 500 what it can never serve.
+            // llama.cpp answers 500, with this code and type, to requests that it can never serve.
             500 if !in_stream && self.status == Some(500) && self.codes == ["server_error"] => {
                 ErrorKind::InvalidRequest
             }
-            409 | 500.. => ErrorKind::Overloaded,
+            // Groq answers 498 when its flex tier is full.
+            409 | 498 | 500.. => ErrorKind::Overloaded,
             400.. => ErrorKind::InvalidRequest,
             _ => ErrorKind::Protocol,
         }

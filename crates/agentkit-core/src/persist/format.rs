@@ -6,7 +6,7 @@ use std::{sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::{record::SessionUsageSummary, record::TurnRecord};
-use crate::context::compaction::Summary;
+use crate::context::{compaction::Summary, learned::LearnedLimits};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
 };
@@ -108,6 +108,7 @@ kinds!(Committed, "log", {
     Settings: "settings", 1, REQUIRED;
     Turn: "turn", 1, REQUIRED;
     Compaction: "compaction", 1, OPTIONAL;
+    Limits: "limits", 1, OPTIONAL;
     Fork: "fork", 1, REQUIRED;
     History: "history", 1, REQUIRED;
 });
@@ -121,6 +122,7 @@ kinds!(Step, "journal", {
     Decide: "approval_decision", 1, REQUIRED;
     Prompt: "prompt", 1, REQUIRED;
     Compaction: "compaction", 1, OPTIONAL;
+    Refused: "refusal", 1, OPTIONAL;
     Spend: "spend", 1, OPTIONAL;
     Reported: "reported", 1, OPTIONAL;
 });
@@ -137,6 +139,8 @@ pub(crate) enum Committed {
     Turn(Box<TurnRecord>),
     /// A summary, stored right before the turn in which it was written.
     Compaction(Summary),
+    /// What a server's errors have shown about the requests that it accepts.
+    Limits(LearnedLimits),
     /// Marks the entries before it as the parent session's.
     Fork(Forked),
     /// Replaces the history, when a record's was edited to differ from its turns.

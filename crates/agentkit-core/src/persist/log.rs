@@ -7,8 +7,10 @@ use super::{
     manager::check_id, record::SESSION_STATE_VERSION, record::SessionRecord, record::SessionState,
     record::SessionUsageSummary, record::TurnRecord,
 };
-use crate::context::compaction::Summary;
-use crate::data::{error::Error, error::ErrorKind, error::Result, history::History};
+use crate::context::{compaction::Summary, learned::Learned, refusal};
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, history::History, message::StopReason,
+};
 use crate::storage::{Entry, Revision, SessionKey, Snapshot};
 
 /// A session's committed state at one revision.
@@ -17,6 +19,7 @@ pub(crate) struct Log {
     pub(crate) settings: Settings,
     pub(crate) history: History,
     pub(crate) summary: Option<Summary>,
+    pub(crate) learned: Learned,
     pub(crate) parent_id: Option<String>,
     pub(crate) created_at: SystemTime,
     pub(crate) updated_at: SystemTime,
@@ -96,6 +99,7 @@ impl Log {
             settings: header.settings,
             history: header.history,
             summary: None,
+            learned: Learned::default(),
             parent_id: header.parent_id,
             created_at: header.created_at,
             base_usage: header.base_usage,
@@ -114,7 +118,10 @@ impl Log {
                 self.updated_at = settings.changed_at;
                 self.settings = *settings;
             }
-            Committed::Turn(turn) => {
+            Committed::Turn(mut turn) => {
+                if turn.stop_reason == StopReason::REFUSAL {
+                    refusal::mark_last_reply(&mut turn.output);
+                }
                 self.updated_at = self.updated_at.max(turn.committed_at);
                 self.history.extend(turn.messages().cloned());
                 self.turn_ends.push((turn.turn_id, self.revision.log_len));
@@ -122,13 +129,14 @@ impl Log {
                 self.turns.push(*turn);
             }
             Committed::Compaction(summary) => self.summary = Some(summary),
+            Committed::Limits(limits) => self.learned.insert(limits),
             Committed::Fork(fork) => {
                 self.base_usage = self.base_usage.plus(&std::mem::take(&mut self.turns));
                 self.parent_id = Some(fork.parent_id);
                 (self.created_at, self.updated_at) = (fork.created_at, fork.created_at);
             }
             Committed::History(history) => {
-                (self.history, self.summary) = (history, None);
+                (self.history, self.summary) = (refusal::carry_marks(&self.history, history), None);
                 // An earlier state would lack what the edit added, and have what it removed.
                 self.turn_ends.clear();
             }

@@ -13,6 +13,7 @@ use super::{
     lease::Lease, lease_writer::Opening, log::Log, log::log_end, manager::SessionManager,
     record::TurnRecord,
 };
+use crate::context::{learned::Learned, view::ViewCache};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, message::StopReason, options::QueryOptions,
     truncator::ContextTruncator, usage::ModelCall, usage::Usage,
@@ -35,14 +36,16 @@ pub(crate) struct StoredSession {
     /// The log as read so far, so that a turn reads only what is new.
     log: Mutex<Option<Box<Log>>>,
     local: Mutex<Local>,
+    /// The view of the latest request, which the next turn extends.
+    pub(crate) view_cache: Mutex<Option<Box<ViewCache>>>,
 }
 
 /// What a handle knows that a store does not keep.
 #[derive(Clone, Default)]
 pub(crate) struct Local {
     pub(crate) truncator: Option<Arc<dyn ContextTruncator>>,
-    /// A model, and its token budget for messages as lowered after a context overflow.
-    pub(crate) learned_token_budget: Option<(String, u64)>,
+    /// The limits that turns have learned since the last commit, which the next commit stores.
+    pub(crate) learned: Learned,
 }
 
 /// A session whose lease this turn holds.
@@ -55,8 +58,8 @@ pub(crate) struct LeasedSession {
 
 impl StoredSession {
     pub(crate) fn new(manager: &SessionManager, key: SessionKey) -> Self {
-        let (first_header, closed, log, local) = Default::default();
-        Self { key, manager: manager.clone(), first_header, closed, log, local }
+        let (first_header, closed, log, local, view_cache) = Default::default();
+        Self { key, manager: manager.clone(), first_header, closed, log, local, view_cache }
     }
 
     pub(crate) fn local(&self) -> MutexGuard<'_, Local> {
@@ -76,6 +79,7 @@ impl StoredSession {
         self.closed.store(true, Ordering::SeqCst);
         lease::settled(&self.manager, &self.key).await;
         *lock(&self.log) = None;
+        *lock(&self.view_cache) = None;
     }
 
     /// Reads what is new, and lets `look` see the result.
@@ -207,7 +211,9 @@ impl LeasedSession {
             attempt: lease.owner.clone(),
         };
         let summary = state.new_summary().cloned().map(Committed::Compaction);
-        let written = to_entries(&summary).map(|mut entries| {
+        let limits = session.local().learned.take().into_iter().map(Committed::Limits);
+        let before_turn: Vec<Committed> = limits.chain(summary).collect();
+        let written = to_entries(&before_turn).map(|mut entries| {
             entries.push(turn_entry(turn.clone()));
             lease.commit(entries)
         });
@@ -217,7 +223,7 @@ impl LeasedSession {
             if let Some(log) = lock(&session.log).as_mut()
                 && log_end(log.revision) == log_end(base)
             {
-                let items = summary.into_iter().chain([Committed::Turn(Box::new(turn))]);
+                let items = before_turn.into_iter().chain([Committed::Turn(Box::new(turn))]);
                 items.for_each(|item| log.apply(item));
             }
             Ok(())

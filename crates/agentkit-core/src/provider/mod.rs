@@ -53,6 +53,8 @@ pub struct ProviderInfo {
     pub model: Option<String>,
     /// The model's context window, in tokens.
     pub context_window: Option<u64>,
+    /// The most tokens that a request can have, where that is less than the window.
+    pub max_input_tokens: Option<u64>,
     /// The most tokens that a reply can have when `max_tokens` is not set.
     pub max_output_tokens: Option<u32>,
 }
@@ -65,6 +67,7 @@ impl ProviderInfo {
             span_name: None,
             model: model.map(str::to_owned),
             context_window: None,
+            max_input_tokens: None,
             max_output_tokens: None,
         }
     }

@@ -22,7 +22,7 @@ pub(crate) struct Rules {
     max_turns: u32,
     /// The number of the last reply that the turn may ask for.
     last_reply: u32,
-    output_retries: u32,
+    pub(crate) output_retries: u32,
 }
 
 impl Rules {

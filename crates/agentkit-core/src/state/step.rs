@@ -23,6 +23,8 @@ pub(crate) enum Step {
     /// The loop's own message that asks again for typed output.
     Prompt(Arc<Message>),
     Compaction(Summary),
+    /// The server refused the request, and the turn fails without a reply.
+    Refused(Refused),
     /// The ledger rows since the last such step.
     Spend(Vec<ModelCall>),
     /// How many ledger rows telemetry had been told of when the turn was last resumed.
@@ -56,6 +58,9 @@ impl Replied {
             && !(is_whole && self.message.tool_uses().next().is_some())
     }
 }
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Refused {}
 
 // `call` is a position among the latest reply's calls, since their ids can repeat.
 

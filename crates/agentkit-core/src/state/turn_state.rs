@@ -26,6 +26,8 @@ pub(crate) struct TurnState {
     pub(crate) stop_reason: Option<StopReason>,
     /// Whether the latest reply ends the turn.
     pub(crate) is_answered: bool,
+    /// Whether the server refused the request that followed the latest reply.
+    was_refused: bool,
     pub(crate) replies: u32,
     pub(crate) output_retries: u32,
 }
@@ -68,6 +70,7 @@ impl TurnState {
             calls: Vec::new(),
             stop_reason: None,
             is_answered: false,
+            was_refused: false,
             replies: 0,
             output_retries: 0,
         }
@@ -79,7 +82,7 @@ impl TurnState {
         match step {
             Step::Start(_) | Step::Spend(_) | Step::Reported(_) => true,
             Step::Reply(reply) => {
-                self.is_answered = reply.is_final();
+                (self.is_answered, self.was_refused) = (reply.is_final(), false);
                 self.calls = reply.message.tool_uses().cloned().map(OpenCall::new).collect();
                 self.replies = self.replies.saturating_add(1);
                 self.stop_reason = Some(reply.stop_reason);
@@ -95,6 +98,10 @@ impl TurnState {
                 let fits = summary.fits(&self.history);
                 (self.summary, self.summary_is_new) = (Some(summary), true);
                 fits
+            }
+            Step::Refused(_) => {
+                self.was_refused = true;
+                true
             }
             Step::ToolStart(start) => self.update(start.call, |call| {
                 call.started = Some(if start.read_only {
@@ -137,6 +144,11 @@ impl TurnState {
         if paused > 0 && !self.is_answered {
             self.history = self.history.iter().take(self.history.len() - paused).cloned().collect();
         }
+        if self.was_refused {
+            let mut refusal = Message::new(Role::Assistant, []);
+            refusal.mark_as_refusal();
+            self.history.push(refusal);
+        }
     }
 
     pub(crate) fn output(&self) -> impl Iterator<Item = &Arc<Message>> {
@@ -152,8 +164,11 @@ impl TurnState {
         messages
     }
 
+    /// The summary to store with this turn. One that tells of a refused turn could never be sent.
     pub(crate) fn new_summary(&self) -> Option<&Summary> {
-        self.summary.as_ref().filter(|_| self.summary_is_new)
+        let is_refused = self.history.refusals().last().is_some_and(|at| *at > self.input_at);
+        let summary = self.summary.as_ref().filter(|_| self.summary_is_new);
+        summary.filter(|summary| !is_refused || summary.covers <= self.input_at)
     }
 
     pub(crate) fn awaited(&self) -> Option<(usize, &PendingApproval)> {

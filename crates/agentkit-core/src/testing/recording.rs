@@ -31,6 +31,8 @@ struct Head {
 struct Exchange {
     request: Value,
     context_window: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_input_tokens: Option<u64>,
     max_output_tokens: Option<u32>,
     events: Vec<Recorded>,
 }
@@ -181,11 +183,12 @@ impl Provider for RecordingProvider {
     }
 
     fn generate(&self, request: Request) -> ProviderStream {
-        let ProviderInfo { context_window, max_output_tokens, .. } =
+        let ProviderInfo { context_window, max_input_tokens, max_output_tokens, .. } =
             self.describe(Some(&request.model));
         let mut exchange = Exchange {
             request: identity(&request),
             context_window,
+            max_input_tokens,
             max_output_tokens,
             events: Vec::new(),
         };
@@ -283,6 +286,7 @@ impl Provider for ReplayProvider {
         let sample = exchanges.iter().find(|exchange| exchange.request["model"].as_str() == model);
         ProviderInfo {
             context_window: sample.and_then(|exchange| exchange.context_window),
+            max_input_tokens: sample.and_then(|exchange| exchange.max_input_tokens),
             max_output_tokens: sample.and_then(|exchange| exchange.max_output_tokens),
             ..ProviderInfo::new(&head.provider, model)
         }

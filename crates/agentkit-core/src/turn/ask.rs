@@ -1,33 +1,77 @@
-//! Asks the model for a reply, and asks again with a smaller view if the server refuses its size.
+//! Asks the model for a reply, and asks again when a changed request can cure the failure.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{running::Turn, view::MAX_OVERFLOW_RETRIES, watch::Purpose};
+use super::{running::Turn, watch::Purpose};
+use crate::context::attachments;
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
-    options::ToolChoice,
+    error::Error, error::ErrorKind, error::Result, estimate::estimate_tokens, history::History,
+    message::StopReason, options::QueryOptions, options::ToolChoice,
 };
 use crate::event::Event;
 use crate::provider::{Reply, Request};
+use crate::state::{step::Refused, step::Step};
+
+/// The first retry sends three quarters of what overflowed and each later one half of that, so the
+/// last sends 2%.
+pub(super) const MAX_OVERFLOW_RETRIES: u32 = 6;
+/// A session that has remembered more refused attachments than this forgets them, and learns anew
+/// which of them its view still holds.
+const MAX_REFUSED_ATTACHMENTS: usize = 4096;
+
+/// What has been tried to get one reply.
+#[derive(Default)]
+struct Retries {
+    overflows: u32,
+    discarded_replies: u32,
+    /// The sets of attachments that are still to be tried without, once the server has refused one.
+    suspects: Option<std::vec::IntoIter<BTreeSet<u64>>>,
+}
 
 impl Turn {
-    /// Asks for the next reply, and shrinks the context for as long as that helps against overflow.
+    // Every open stream pays for the size of this future, so all but the model call is boxed.
     pub(super) async fn ask_model(&mut self) -> Result<Box<Reply>> {
         let mut request = Box::pin(self.first_attempt()).await?;
-        let mut overflows = 0;
+        let mut retries: Option<Box<Retries>> = None;
         loop {
             let sent = request.messages.clone();
-            match self.call_model(request, Purpose::Reply).await {
-                Err(error)
-                    if error.kind() == ErrorKind::ContextOverflow
-                        && overflows < MAX_OVERFLOW_RETRIES =>
-                {
-                    request = Box::pin(self.smaller_attempt(sent, overflows, error)).await?;
-                    overflows += 1;
+            let error = match self.call_model(request, Purpose::Reply).await {
+                Ok(reply) if self.is_overflow(&reply) => window_filled(),
+                Ok(reply) => {
+                    if retries.is_some_and(|tried| tried.overflows > 0 || tried.suspects.is_some())
+                    {
+                        self.remember_learned_limits();
+                    }
+                    if reply.stop_reason != StopReason::REFUSAL {
+                        return Ok(reply);
+                    }
+                    return Ok(Box::pin(self.marked_refusal(reply)).await);
                 }
-                result => return result.inspect(|_| self.remember_token_budget()),
-            }
+                Err(error) => error,
+            };
+            request =
+                Box::pin(self.next_attempt(sent, error, retries.get_or_insert_default())).await?;
         }
+    }
+
+    /// Whether the window's end cut the reply, and a policy could make room for the rest.
+    fn is_overflow(&self, reply: &Reply) -> bool {
+        reply.stop_reason == StopReason::CONTEXT_WINDOW_EXCEEDED && self.has_context_policy()
+    }
+
+    async fn marked_refusal(&mut self, mut reply: Box<Reply>) -> Box<Reply> {
+        reply.message.mark_as_refusal();
+        // With typed output a refusal fails the turn, and the reply is not recorded.
+        if self.request.output.is_some() {
+            self.record_refusal().await;
+        }
+        reply
+    }
+
+    /// Notes in the journal why the turn fails, so that it counts as refused if it is kept.
+    async fn record_refusal(&mut self) {
+        // The refusal is the error to report, even if the store fails too.
+        let _ = self.record([Step::Refused(Refused {})]).await;
     }
 
     async fn first_attempt(&mut self) -> Result<Box<Request>> {
@@ -36,18 +80,80 @@ impl Turn {
         Ok(self.request_with(messages))
     }
 
-    async fn smaller_attempt(
+    /// The request to send after `sent` failed with `error`, or that error if nothing can help.
+    async fn next_attempt(
         &mut self,
         sent: History,
-        overflows: u32,
         error: Error,
+        retries: &mut Retries,
     ) -> Result<Box<Request>> {
-        let Some(messages) = self.shrunk_messages(&sent, overflows).await? else {
-            return Err(error);
+        let messages = match error.kind() {
+            ErrorKind::ContextOverflow => self.shrunk(&sent, false, retries).await?,
+            _ if is_too_large(&error) => self.shrunk(&sent, true, retries).await?,
+            ErrorKind::InvalidRequest => self.without_suspects(&sent, &error, retries).await?,
+            // The server gave up on a reply that it could not hold to a schema or a call's form.
+            ErrorKind::InvalidOutput if error.is_retryable() => {
+                retries.discarded_replies += 1;
+                (retries.discarded_replies <= self.rules.output_retries).then_some(sent)
+            }
+            ErrorKind::Refused => {
+                self.record_refusal().await;
+                None
+            }
+            _ => None,
         };
-        let (turn_id, delay) = (self.scope.turn_id, std::time::Duration::ZERO);
+        let Some(messages) = messages else { return Err(error) };
+        let (turn_id, delay) = (self.scope.turn_id, Duration::ZERO);
         self.slot.emit(Event::Retry { turn_id, delay, discard_partial: true, error }).await;
         Ok(self.request_with(messages))
+    }
+
+    /// A smaller view than `sent`, if a context policy can find one. With `by_bytes` the oldest
+    /// attachments go first, and messages only when that frees nothing.
+    async fn shrunk(
+        &mut self,
+        sent: &History,
+        by_bytes: bool,
+        retries: &mut Retries,
+    ) -> Result<Option<History>> {
+        if !self.has_context_policy() || retries.overflows == MAX_OVERFLOW_RETRIES {
+            return Ok(None);
+        }
+        retries.overflows += 1;
+        let lowered = |size: u64| if retries.overflows == 1 { size / 4 * 3 } else { size / 2 };
+        if by_bytes {
+            let bytes = attachments::message_bytes(sent);
+            let byte_budget = attachments::next_byte_budget(sent, lowered(bytes));
+            let earlier = self.learn(|limits| limits.message_bytes.replace(byte_budget));
+            let messages = self.fitted_messages().await?;
+            if attachments::message_bytes(&messages) < bytes {
+                return Ok(Some(messages));
+            }
+            self.learn(|limits| limits.message_bytes = earlier);
+        }
+        let tokens = estimate_tokens(sent.iter().cloned());
+        self.learn(|limits| limits.message_tokens = Some(lowered(tokens)));
+        let messages = self.fitted_messages().await?;
+        Ok((estimate_tokens(messages.iter().cloned()) < tokens).then_some(messages))
+    }
+
+    /// The view with notes in place of the next set of attachments that `error` may be about.
+    async fn without_suspects(
+        &mut self,
+        sent: &History,
+        error: &Error,
+        retries: &mut Retries,
+    ) -> Result<Option<History>> {
+        let suspects = retries.suspects.get_or_insert_with(|| {
+            let known = self.learned().map(|learned| &learned.refused_attachments);
+            let known = known.filter(|known| known.len() <= MAX_REFUSED_ATTACHMENTS);
+            let mut sets = attachments::suspects(sent, error);
+            sets.iter_mut().for_each(|set| set.extend(known.into_iter().flatten()));
+            sets.into_iter()
+        });
+        let Some(refused) = suspects.next() else { return Ok(None) };
+        self.learn(|limits| limits.refused_attachments = refused);
+        self.fitted_messages().await.map(Some)
     }
 
     fn request_with(&self, messages: History) -> Box<Request> {
@@ -63,4 +169,15 @@ impl Turn {
         }
         request
     }
+}
+
+/// Whether the server refused the request for its size in bytes. The limits on the size of a reply
+/// give errors of the same kind, but not this status.
+pub(super) fn is_too_large(error: &Error) -> bool {
+    error.kind() == ErrorKind::LimitExceeded && error.status() == Some(413)
+}
+
+pub(super) fn window_filled() -> Error {
+    let message = "the context window filled up before the model finished its reply";
+    Error::new(ErrorKind::ContextOverflow, message)
 }

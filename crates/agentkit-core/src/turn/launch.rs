@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{
     config::AgentConfig, recorder::Journaling, recorder::Recorder, resume::Resume, running::Turn,
-    slot::EventSlot, watch::Reporter, watch::TurnWatch,
+    slot::EventSlot, view::ViewState, watch::Reporter, watch::TurnWatch,
 };
 use crate::data::{
     approval::Decision, error::Error, error::ErrorKind, error::Result, history::History,
@@ -166,8 +166,8 @@ impl Launch {
         };
         let parents_turn = self.parent.as_ref().map(|parent| parent.turn_id);
         let scope = self.scope(log.map(Log::next_turn_id).or(parents_turn).unwrap_or(1), &options);
-        let learned = self.session.as_ref().and_then(|s| s.local().learned_token_budget.clone());
-        let learned_token_budget = learned.filter(|(of, _)| *of == model).map(|(_, tokens)| tokens);
+        let session = self.session.as_ref().zip(log);
+        let learned = session.map(|(session, log)| log.learned.current(&session.local().learned));
         let stored_check = || start.output.clone().map(OutputCheck::stored);
         let output_check = self.output_check.clone().or_else(stored_check);
 
@@ -190,7 +190,7 @@ impl Launch {
             recorder: None,
             reported_rows: 0,
             succeeded: false,
-            learned_token_budget,
+            view: ViewState::new(learned.unwrap_or_default()),
             after_commit: Vec::new(),
         }))
     }

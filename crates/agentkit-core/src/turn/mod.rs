@@ -11,6 +11,7 @@ pub(crate) mod resume;
 mod running;
 mod slot;
 pub(crate) mod stream;
+mod summary;
 mod tools;
 #[cfg(feature = "json-schema")]
 pub(crate) mod typed;

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{config::AgentConfig, recorder::Recorder, slot::EventSlot, watch::Reporter};
+use super::{
+    config::AgentConfig, recorder::Recorder, slot::EventSlot, view::ViewState, watch::Reporter,
+};
 use crate::data::error::Result;
 use crate::event::Event;
 use crate::provider::{ProviderInfo, Request};
@@ -23,8 +25,7 @@ pub(super) struct Turn {
     pub(super) reviewed: bool,
     /// Writes the session. A stateless turn has none.
     pub(super) recorder: Option<Recorder>,
-    /// The token budget for messages, lowered after the server reported a context overflow.
-    pub(super) learned_token_budget: Option<u64>,
+    pub(super) view: ViewState,
     /// The final reply's `MessageStop` and the events that follow it, which wait for the commit.
     pub(super) after_commit: Vec<Event>,
     /// How many ledger rows were reported to telemetry before the turn was resumed.

@@ -5,7 +5,7 @@ fn tokens(history: &History) -> u64 {
 }
 
 /// Every state of a random conversation at which a request would be sent.
-fn conversation(seed: u64) -> Vec<History> {
+pub fn conversation(seed: u64) -> Vec<History> {
     let mut rng = fastrand::Rng::with_seed(seed);
     let (mut history, mut requests) = (History::new(), Vec::new());
     for turn in 0..6 {
@@ -74,7 +74,7 @@ fn the_token_truncator_fits_keeps_the_task_and_cuts_rarely() {
     }
 }
 
-fn is_summary(request: &Request) -> bool {
+pub fn is_summary(request: &Request) -> bool {
     last(request).text().contains("<conversation>")
 }
 
@@ -246,4 +246,113 @@ async fn a_summary_has_room_of_its_own_and_is_refused_if_it_breaks_off() {
         "no whole summary",
     );
     assert_eq!(provider.requests()[0].options.max_tokens, Some(675));
+}
+
+/// A query whose history has about this many tokens.
+fn after_history(tokens: usize) -> Query {
+    let pair = [Message::user("q".repeat(126)), Message::assistant("a".repeat(78))];
+    let history: Vec<_> = std::iter::repeat_n(pair, tokens / 100).flatten().collect();
+    Query::new("go").options(QueryOptions::new().history(history))
+}
+
+fn compacting(provider: &ScriptedProvider) -> AgentBuilder {
+    builder(provider).compaction(Compaction::new().max_message_tokens(3000))
+}
+
+#[tokio::test]
+async fn an_empty_summary_is_asked_for_again() {
+    let only_thought = Say::blocks([Block::thinking("Hm.")]).stop_reason(StopReason::MAX_TOKENS);
+    let provider = script([Say::text(" "), only_thought, Say::text("Gist."), Say::text("done")]);
+    let turn = compacting(&provider).build().unwrap().stream(after_history(3100)).finish().await;
+    assert_eq!(turn.unwrap().ledger.iter().filter(|row| row.compaction).count(), 3);
+    assert!(texts(&provider.requests()[3].messages)[0].ends_with("Gist."));
+}
+
+#[tokio::test]
+async fn without_a_summary_a_turn_goes_on_only_while_its_messages_fit() {
+    let steps = Counter::default();
+    let provider = ScriptedProvider::from_fn(move |request| match () {
+        () if is_summary(request) => Say::blocks([]),
+        () if steps.add() < 3 => call("a"),
+        () => Say::text("done"),
+    });
+    let agent = compacting(&provider).tool(steps_tool()).build().unwrap();
+    let seen = events(agent.stream(after_history(2600))).await;
+    assert!(seen.iter().all(|event| kind(event) != "compaction"));
+    let requests = provider.requests();
+    assert_eq!(
+        requests.iter().map(is_summary).collect::<Vec<_>>(),
+        [true, true, true, false, false, false]
+    );
+
+    fails(
+        agent.stream(after_history(3100)).finish().await,
+        ErrorKind::InvalidOutput,
+        "no whole summary",
+    );
+    assert_eq!(provider.requests().len(), requests.len() + 3);
+}
+
+fn steps_tool() -> FunctionTool {
+    Counter::default().tool("a")
+}
+
+#[tokio::test]
+async fn a_summary_that_fills_the_window_is_asked_for_in_smaller_pieces() {
+    let provider = ScriptedProvider::from_fn(|request| match last(request).text().len() {
+        4000.. => Say::text("It beg").stop_reason(StopReason::CONTEXT_WINDOW_EXCEEDED),
+        _ => Say::text("Gist."),
+    });
+    compacting(&provider).build().unwrap().stream(after_history(3100)).finish().await.unwrap();
+    assert!(texts(&provider.requests().last().unwrap().messages)[0].ends_with("Gist."));
+}
+
+#[tokio::test]
+async fn a_learned_window_is_stored_for_its_model_and_for_a_day() {
+    let (provider, big) = small_model(40);
+    let [truncating, _] = policies(&provider);
+    let agent = truncating.tool(big).build().unwrap();
+    let session = new_session(&agent).await;
+    session.stream("the task").finish().await.unwrap();
+    session.stream("more").finish().await.unwrap();
+    let mut export: Value = serde_json::from_str(&session.export().await.unwrap()).unwrap();
+    let is_limits = |entry: &Value| entry["kind"] == "limits";
+    let entries: Vec<_> =
+        export["log"].as_array().unwrap().iter().filter(|e| is_limits(e)).collect();
+    assert_eq!((entries.len(), &entries[0]["required"]), (1, &json!(false)));
+
+    let overflows = async |session: Session, options: QueryOptions| {
+        let seen = events(session.stream(Query::new("again").options(options))).await;
+        seen.iter().any(|event| kind(event) == "retry")
+    };
+    let resumed = || agent.resume_session(session.id());
+    assert!(!overflows(resumed().await.unwrap(), QueryOptions::new()).await);
+    assert!(!overflows(resumed().await.unwrap().fork().await.unwrap(), QueryOptions::new()).await);
+    assert!(overflows(resumed().await.unwrap(), QueryOptions::new().model("other")).await);
+
+    let entry = export["log"].as_array_mut().unwrap().iter_mut().find(|e| is_limits(e)).unwrap();
+    entry["data"]["learned_at"] = json!("2020-01-01T00:00:00Z");
+    let aged = agent.import_session(&export.to_string(), Some("aged")).await.unwrap();
+    assert!(overflows(aged, QueryOptions::new()).await);
+}
+
+#[tokio::test]
+async fn an_input_cap_below_the_window_bounds_the_messages() {
+    struct Capped(ScriptedProvider);
+    impl Provider for Capped {
+        fn describe(&self, model: Option<&str>) -> provider::ProviderInfo {
+            let mut info = self.0.describe(model);
+            info.max_input_tokens = Some(1000);
+            info
+        }
+
+        fn generate(&self, request: Request) -> provider::ProviderStream {
+            self.0.generate(request)
+        }
+    }
+    let provider = echo().context_window(100_000);
+    let [truncating, _] = policies(&provider);
+    let agent = truncating.provider(Capped(provider.clone())).build().unwrap();
+    agent.stream(after_history(3000)).finish().await.unwrap();
+    assert!((400..1000).contains(&tokens(&provider.requests()[0].messages)));
 }

@@ -189,7 +189,7 @@ async fn a_filtered_or_overlong_reply_runs_no_call(protocol: Protocol) {
 #[tokio::test]
 async fn a_reply_that_claude_could_not_hold_to_its_schema_is_discarded() {
     let failed = stopped_for("schema_enforcement_failed", echoes("a"));
-    let rig = Rig::new(Protocol::Claude, [failed]);
+    let rig = Rig::new(Protocol::Claude, [failed.clone(), failed.clone(), failed]);
     assert!(rig.fails().await.is_retryable());
     assert!(rig.runs().is_empty());
 }

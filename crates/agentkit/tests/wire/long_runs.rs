@@ -105,9 +105,11 @@ async fn an_unknown_window_is_learnt_from_overflows(protocol: Protocol) {
             "it shrank early"
         );
 
-        // The resumed session has to learn the window again, from a history of three times its size.
+        // A new handle starts from the window that the session has stored.
+        let overflows = rig.mock.overflows();
         let resumed = open(agent(&rig, policy, 1500)).await;
         assert_eq!(finish(resumed.stream("And the goats?")).await.text, "Done.");
+        assert_eq!(rig.mock.overflows(), overflows, "{policy:?}");
     }
 }
 

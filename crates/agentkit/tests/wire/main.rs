@@ -40,6 +40,7 @@ mod mutations;
 mod network;
 mod options;
 mod reasoning;
+mod recovery;
 mod retries;
 mod rig;
 mod secrets;

@@ -1,0 +1,67 @@
+//! Finds the turns that a model refused. A server goes on refusing for as long as such a turn is in
+//! the request, so later views leave it out.
+//!
+//! The mark is on the refusing reply itself. It therefore travels with the messages through forks,
+//! rewrites, exports and a stateless caller's own history.
+
+use std::{ops::Range, sync::Arc};
+
+use super::prompt_of;
+use crate::data::{history::History, message::Message, message::Role};
+
+/// The positions of the finished turns that ended in a refusal, in order.
+pub(super) fn refused_turns(history: &History) -> Vec<Range<usize>> {
+    let mut turns: Vec<Range<usize>> = Vec::new();
+    for mut turn in history.refusals().iter().filter_map(|reply| turn_ended_by(history, *reply)) {
+        if let Some(previous) = turns.pop_if(|previous| previous.end == turn.start) {
+            // Leaving the previous turn out did not help. The cause may be in an interrupted turn
+            // right before it, whose last message no model has ever answered.
+            let earliest = turns.last().map_or(0, |earlier| earlier.end);
+            turn.start = previous.start;
+            while turn.start > earliest && role_at(history, turn.start - 1) == Some(Role::User) {
+                turn.start = prompt_of(history, turn.start - 1).unwrap_or(0);
+            }
+        }
+        turns.push(turn);
+    }
+    turns
+}
+
+/// The turn whose last reply is at `reply`, if another turn follows it.
+fn turn_ended_by(history: &History, reply: usize) -> Option<Range<usize>> {
+    let mut later = (reply + 1..).zip(history.iter_from(reply + 1));
+    let (end, next) = later.find(|(_, next)| next.is_prompt() || next.role == Role::Assistant)?;
+    next.is_prompt().then(|| prompt_of(history, reply).unwrap_or(0)..end)
+}
+
+fn role_at(history: &History, index: usize) -> Option<Role> {
+    history.get(index).map(|message| message.role)
+}
+
+/// Marks the last reply of a turn that was stored with the stop reason `refusal`. Release 0.1.0
+/// stores such a reply without the mark.
+pub(crate) fn mark_last_reply(output: &mut [Arc<Message>]) {
+    let last_reply = output.iter_mut().rfind(|message| message.role == Role::Assistant);
+    if let Some(reply) = last_reply.filter(|reply| !reply.is_refusal()) {
+        Arc::make_mut(reply).mark_as_refusal();
+    }
+}
+
+/// Marks the refusals of `original` in `rewritten`, which release 0.1.0 may have stored without
+/// marks. A refusal is recognised by its reply together with the message that it answered.
+pub(crate) fn carry_marks(original: &History, rewritten: History) -> History {
+    if original.refusals().is_empty() {
+        return rewritten;
+    }
+    let marked = |index: usize, reply: &Message| {
+        let asked = rewritten.get(index.checked_sub(1)?);
+        original.refusals().iter().find_map(|at| {
+            let refusal = original.get(*at)?;
+            let same =
+                refusal.content == reply.content && original.get(at.checked_sub(1)?) == asked;
+            same.then_some(refusal)
+        })
+    };
+    let messages = rewritten.iter().enumerate();
+    messages.map(|(index, message)| marked(index, message).unwrap_or(message).clone()).collect()
+}

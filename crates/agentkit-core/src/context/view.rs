@@ -1,0 +1,150 @@
+//! The history as the model sees it: a summary in place of the oldest messages, no refused turns,
+//! and oversized tool results shortened.
+
+use std::{ops::Range, sync::Arc};
+
+use super::{compaction::Summary, fit_results, is_cut_point, prompt_of, refusal::refused_turns};
+use crate::data::{
+    estimate::estimate_tokens, history::History, message::Block, message::Message, message::Role,
+    truncator::Memo,
+};
+
+/// The work of earlier requests, kept so that each request costs only what is new in it. Every
+/// part checks that its input has only grown, and starts again otherwise.
+#[derive(Default)]
+pub(crate) struct ViewCache {
+    pub(crate) view: View,
+    pub(crate) truncator: Memo,
+    /// The truncator's latest messages, in which every call has its result.
+    paired: History,
+}
+
+impl ViewCache {
+    /// Checks that every call in `messages` has its result.
+    pub(crate) fn check_pairing(&mut self, messages: &History) -> Result<(), String> {
+        let is_paired = messages.starts_with(&self.paired) && {
+            let added: History = messages.iter_from(self.paired.len()).cloned().collect();
+            added.check_pairing().is_ok()
+        };
+        if !is_paired {
+            messages.check_pairing()?;
+        }
+        self.paired = messages.clone();
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct View {
+    history: History,
+    token_budget: Option<u64>,
+    refused_turns: Vec<Range<usize>>,
+    /// The summary that the view begins with.
+    pub(crate) summary: Option<Summary>,
+    /// The position of the prompt that was being worked on where the summary ends.
+    prompt: Option<usize>,
+    pub(crate) messages: History,
+    /// The position in the history of each message after the summary.
+    positions: Vec<usize>,
+    /// The estimated size of `messages`.
+    pub(crate) tokens: u64,
+}
+
+impl View {
+    /// Makes this the view of `history`. Results are shortened only if there is a token budget.
+    pub(crate) fn update(
+        &mut self,
+        history: &History,
+        summary: Option<&Summary>,
+        token_budget: Option<u64>,
+    ) {
+        let refused_turns = refused_turns(history);
+        // A summary that was written from a refused turn would bring that turn back.
+        let summary = summary
+            .filter(|summary| summary.left_out == count_before(&refused_turns, summary.covers));
+        if !history.starts_with(&self.history) {
+            *self = Self::default();
+        }
+        let mut next = self.history.len();
+        if (summary, token_budget, &refused_turns)
+            != (self.summary.as_ref(), self.token_budget, &self.refused_turns)
+        {
+            let prompt = summary.and_then(|summary| self.prompt_at(history, summary.covers));
+            *self = Self { token_budget, refused_turns, prompt, ..Self::default() };
+            self.summary = summary.cloned();
+            self.push_summary(history);
+            next = self.covered();
+        }
+        for (index, message) in (next..).zip(history.iter_from(next)) {
+            let turn = self.refused_turns.partition_point(|turn| turn.end <= index);
+            if self.refused_turns.get(turn).is_none_or(|turn| index < turn.start) {
+                self.positions.push(index);
+                self.push(fit_results(message, token_budget.unwrap_or(u64::MAX)));
+            }
+        }
+        self.history = history.clone();
+    }
+
+    fn covered(&self) -> usize {
+        self.summary.as_ref().map_or(0, |summary| summary.covers)
+    }
+
+    /// As `prompt_of`, but it searches back only as far as this view's summary.
+    fn prompt_at(&self, history: &History, index: usize) -> Option<usize> {
+        if index < self.covered() {
+            return prompt_of(history, index);
+        }
+        let is_prompt = |at: &usize| history.get(*at).is_some_and(|message| message.is_prompt());
+        (self.covered()..=index).rfind(is_prompt).or(self.prompt)
+    }
+
+    fn push_summary(&mut self, history: &History) {
+        let Some(Summary { covers, text, .. }) = &self.summary else { return };
+        // The prompt and the summary are one message, so that a truncator keeps both or neither.
+        let prompt = self.prompt.filter(|prompt| prompt < covers).and_then(|at| history.get(at));
+        let blocks = prompt.into_iter().flat_map(|prompt| prompt.content.iter().cloned());
+        let summary = Block::text(format!("Summary of the conversation so far:\n\n{text}"));
+        self.push(Arc::new(Message::new(Role::User, blocks).with(summary)));
+    }
+
+    fn push(&mut self, message: Arc<Message>) {
+        self.tokens += estimate_tokens([&*message]);
+        self.messages.push(message);
+    }
+
+    /// How many messages of the history the next summary should cover, if one is due.
+    pub(crate) fn next_cut(&self) -> Option<usize> {
+        let token_budget = self.token_budget.filter(|budget| self.tokens > budget / 5 * 4)?;
+        let (mut cut, mut tail) = (None, 0);
+        for (index, message) in self.positions.iter().skip(1).rev().zip(self.messages.iter().rev())
+        {
+            tail += estimate_tokens([&**message]);
+            if cut.is_some() && tail > token_budget / 4 {
+                break;
+            }
+            cut = Some(*index).filter(|index| is_cut_point(&self.history, *index)).or(cut);
+        }
+        let cut = cut?;
+        let kept_prompt = self.prompt_at(&self.history, cut);
+        let dropped = self.before(cut).filter(|(index, _)| Some(*index) != kept_prompt);
+        let freed = estimate_tokens(dropped.map(|(_, message)| message));
+        // When a long prompt fills most of the budget, a summary at every step would gain nothing.
+        (freed > token_budget / 8 || (self.tokens > token_budget && freed > 0)).then_some(cut)
+    }
+
+    /// The whole messages, with their positions, that a summary which ends at `cut` must take in.
+    pub(crate) fn before(&self, cut: usize) -> impl Iterator<Item = (usize, &Message)> {
+        let positions = self.positions.iter().take_while(move |index| **index < cut);
+        positions.filter_map(|index| Some((*index, &**self.history.get(*index)?)))
+    }
+
+    /// The summary that `text` makes of this view up to `cut`.
+    pub(crate) fn summary_up_to(&self, cut: usize, text: &str) -> Summary {
+        Summary { covers: cut, text: text.into(), left_out: count_before(&self.refused_turns, cut) }
+    }
+}
+
+/// How many positions of `ranges` lie before `end`.
+fn count_before(ranges: &[Range<usize>], end: usize) -> usize {
+    ranges.iter().map(|range| range.end.min(end).saturating_sub(range.start)).sum()
+}

@@ -1,0 +1,188 @@
+//! Has the model write the summary that compaction puts in place of the oldest messages.
+
+use std::sync::Arc;
+
+use super::{
+    ask::MAX_OVERFLOW_RETRIES, ask::is_too_large, ask::window_filled, running::Turn, watch::Purpose,
+};
+use crate::context::{compaction::Compaction, compaction::transcript, view::View};
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, estimate::BYTES_PER_TOKEN, message::Message,
+    message::StopReason, options::QueryOptions,
+};
+use crate::event::Event;
+use crate::provider::{Reply, Request};
+use crate::state::step::Step;
+use crate::util::text;
+
+/// A transcript that needs more pieces than this loses its middle.
+const MAX_SUMMARY_PIECES: usize = 32;
+const SMALLEST_PIECE_BYTES: usize = 256;
+/// How often a piece is asked for again after an empty answer, as reasoning models sometimes give.
+const MAX_EMPTY_RETRIES: u32 = 2;
+
+/// Why a turn goes on without a summary that is due.
+#[derive(Clone, Copy)]
+pub(super) enum SummaryFailure {
+    /// The summary was empty or broke off. The turn asks again once its messages do not fit.
+    Unusable,
+    /// The model refused, and would refuse the same transcript in every later turn. The turn drops
+    /// its oldest messages instead.
+    Refused,
+}
+
+impl Turn {
+    /// Records a summary of `view` up to `cut`, unless the turn can go on without one that failed.
+    pub(super) async fn compact(
+        &mut self,
+        view: &View,
+        cut: usize,
+        token_budget: u64,
+    ) -> Result<()> {
+        let Some(compaction) = self.agent.settings.compaction.clone() else { return Ok(()) };
+        let fits = view.tokens <= token_budget;
+        match self.view.summary_failure {
+            Some(SummaryFailure::Refused) => return Ok(()),
+            Some(SummaryFailure::Unusable) if fits => return Ok(()),
+            _ => {}
+        }
+        let transcript = transcript(view.before(cut).map(|(_, message)| message));
+        let so_far = view.summary.as_ref().map(|summary| summary.text.to_string());
+        let summary = match self.summarise(&compaction, so_far, &transcript, token_budget).await {
+            Ok(summary) => summary,
+            Err(error) => {
+                self.view.summary_failure = Some(match error.kind() {
+                    ErrorKind::Refused => SummaryFailure::Refused,
+                    ErrorKind::InvalidOutput if fits => SummaryFailure::Unusable,
+                    _ => return Err(error),
+                });
+                tracing::warn!(parent: &self.span, kind = %error.kind(), "compaction got no summary; the turn goes on without it");
+                return Ok(());
+            }
+        };
+        self.view.summary_failure = None;
+        self.record([Step::Compaction(view.summary_up_to(cut, &summary))]).await?;
+        let turn_id = self.scope.turn_id;
+        self.slot.emit(Event::Compaction { turn_id, summarized_messages: cut, summary }).await;
+        Ok(())
+    }
+
+    /// Reads the transcript in pieces that fit, each with the summary of all before it.
+    async fn summarise(
+        &self,
+        compaction: &Compaction,
+        mut so_far: Option<String>,
+        transcript: &str,
+        token_budget: u64,
+    ) -> Result<String> {
+        let budget_bytes =
+            usize::try_from(token_budget.saturating_mul(BYTES_PER_TOKEN)).unwrap_or(usize::MAX);
+        let mut piece_bytes = (budget_bytes / 4 * 3).max(SMALLEST_PIECE_BYTES);
+        let (mut rest, mut overflows) = (transcript.to_owned(), 0);
+        for pieces_left in (1..=MAX_SUMMARY_PIECES).rev() {
+            let summary_bytes = piece_bytes / 3;
+            rest = text::head_and_tail(&rest, piece_bytes.saturating_mul(pieces_left)).into_owned();
+            let end =
+                if pieces_left == 1 { rest.len() } else { rest.floor_char_boundary(piece_bytes) };
+            let (piece, later) = rest.split_at_checked(end).unwrap_or((&rest, ""));
+            let request = self.summary_request(compaction, so_far.as_deref(), piece, summary_bytes);
+            so_far = match self.ask_for_summary(request, summary_bytes).await {
+                Err(error)
+                    if (error.kind() == ErrorKind::ContextOverflow || is_too_large(&error))
+                        && overflows < MAX_OVERFLOW_RETRIES
+                        && pieces_left > 1 =>
+                {
+                    (piece_bytes, overflows) = ((end / 2).max(SMALLEST_PIECE_BYTES), overflows + 1);
+                    continue;
+                }
+                summary => Some(summary?),
+            };
+            rest = later.to_owned();
+            if rest.is_empty() {
+                break;
+            }
+        }
+        Ok(so_far.unwrap_or_default())
+    }
+
+    async fn ask_for_summary(&self, request: Box<Request>, bytes: usize) -> Result<String> {
+        let mut retries = 0;
+        loop {
+            let reply = self.call_model(request.clone(), Purpose::Summary).await;
+            let is_empty = reply.as_ref().is_ok_and(|reply| reply.message.text().trim().is_empty());
+            match reply.and_then(|reply| summary_of(&reply, bytes)) {
+                Err(error)
+                    if error.kind() == ErrorKind::InvalidOutput
+                        && (is_empty || error.is_retryable())
+                        && retries < MAX_EMPTY_RETRIES =>
+                {
+                    retries += 1
+                }
+                summary => return summary,
+            }
+        }
+    }
+
+    fn summary_request(
+        &self,
+        compaction: &Compaction,
+        so_far: Option<&str>,
+        piece: &str,
+        summary_bytes: usize,
+    ) -> Box<Request> {
+        let earlier = so_far.map(|summary| {
+            let summary = text::head_and_tail(summary, summary_bytes);
+            format!("<earlier_summary>\n{summary}\n</earlier_summary>\n")
+        });
+        let prompt = format!(
+            "{}<conversation>\n{piece}\n</conversation>\nSummarise all of the above in at most {} words.",
+            earlier.unwrap_or_default(),
+            summary_words(summary_bytes)
+        );
+        let ours = &self.request.options;
+        // A limit that suits the turn's replies may be too low for a summary.
+        let needed = (3 * summary_words(summary_bytes))
+            .min(self.provider.max_output_tokens.unwrap_or(u32::MAX));
+        let mut options = QueryOptions {
+            max_tokens: ours.max_tokens.map(|limit| limit.max(needed)),
+            tags: ours.tags.clone(),
+            ..QueryOptions::new()
+        };
+        if compaction.model.is_none() {
+            (options.effort, options.vendor) = (ours.effort, ours.vendor.clone());
+        }
+        let model = compaction.model.as_ref().unwrap_or(&self.request.model);
+        let mut request = Request::new(model, [Message::user(prompt)]);
+        request.instructions = Some(compaction.summariser_instructions());
+        request.options = Arc::new(options);
+        Box::new(request)
+    }
+}
+
+/// The number of words to ask for, so that the summary stays well within `bytes`.
+fn summary_words(bytes: usize) -> u32 {
+    (bytes / 10).clamp(10, 2000) as u32
+}
+
+/// The summary in `reply`. One that is empty or broke off early is an error, because it would stand
+/// for the messages that it covers in every later request.
+fn summary_of(reply: &Reply, bytes: usize) -> Result<String> {
+    let (text, stop_reason) = (reply.message.text(), &reply.stop_reason);
+    if *stop_reason == StopReason::CONTEXT_WINDOW_EXCEEDED {
+        return Err(window_filled());
+    }
+    if *stop_reason == StopReason::REFUSAL {
+        return Err(Error::new(ErrorKind::Refused, "the model refused to write a summary"));
+    }
+    let ran_on = *stop_reason == StopReason::MAX_TOKENS
+        && text.split_whitespace().count() >= summary_words(bytes) as usize;
+    if text.trim().is_empty() || (*stop_reason != StopReason::END_TURN && !ran_on) {
+        let message = format!(
+            "the model wrote no whole summary for compaction ({stop_reason}); raise `max_tokens`, \
+             or name another model in `Compaction`"
+        );
+        return Err(Error::new(ErrorKind::InvalidOutput, message));
+    }
+    let note = if ran_on { "\n[The summary was cut here.]" } else { "" };
+    Ok(format!("{}{note}", text::head_and_tail(text.trim(), bytes)))
+}
