@@ -96,3 +96,12 @@ fn a_request_is_refused_as_long_as_it_holds_flagged_text() {
     }
     mock.assert_valid();
 }
+
+#[test]
+fn claude_answers_a_request_of_over_32_megabytes_with_a_413() {
+    let mock = Mock::answer(|_| Reply::new().text("Gladly."));
+    let response = answer(&mock, Protocol::Claude, &"x".repeat(32_000_000));
+    assert!(response.starts_with("HTTP/1.1 413") && response.contains("request_too_large"));
+    assert!(answer(&mock, Protocol::Claude, &"x".repeat(31_999_000)).contains("Gladly."));
+    mock.assert_valid();
+}
