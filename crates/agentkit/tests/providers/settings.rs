@@ -106,7 +106,7 @@ const LOOPBACK: [(&str, &str); 2] =
 fn listed_models_have_their_windows() {
     let limits = |protocol, model| {
         let info = from(protocol, &LOOPBACK).unwrap().describe(Some(model));
-        info.context_window.unwrap()
+        (info.context_window.unwrap(), info.max_input_tokens)
     };
     for (model, window) in [
         ("claude-opus-4-5-20251101", 200_000),
@@ -114,17 +114,20 @@ fn listed_models_have_their_windows() {
         ("claude-sonnet-4-6", 1_000_000),
         ("claude-mythos-5-1", 1_000_000),
     ] {
-        assert_eq!(limits(Protocol::Claude, model), window, "{model}");
+        assert_eq!(limits(Protocol::Claude, model), (window, None), "{model}");
     }
     for (model, expected) in [
-        ("gpt-6.1-terra", 1_050_000),
-        ("gpt-5.4", 1_050_000),
-        ("gpt-5.4-mini", 400_000),
-        ("gpt-4.1", 1_047_576),
-        ("gpt-4o", 128_000),
+        ("gpt-6.1-terra", (1_050_000, Some(922_000))),
+        ("gpt-5.4", (1_050_000, None)),
+        ("gpt-5.4-mini", (400_000, Some(272_000))),
+        ("gpt-4.1", (1_047_576, None)),
+        ("gpt-4o", (128_000, None)),
     ] {
         assert_eq!([Protocol::Responses, Protocol::Chat].map(|p| limits(p, model)), [expected; 2]);
     }
+    let own =
+        OpenAi::builder().environment(LOOPBACK.into_iter().collect()).context_window(2_000_000);
+    assert_eq!(own.build().unwrap().describe(None).max_input_tokens, None);
 }
 
 #[test]

@@ -23,11 +23,13 @@ pub struct Model {
 #[derive(Clone, Copy, Debug)]
 struct Limits {
     window: u64,
+    /// The cap on the input, which holds however short the reply is allowed to be.
+    input: Option<u64>,
     output: u32,
 }
 
-const fn limits(window: u64, output: u32) -> Option<Limits> {
-    Some(Limits { window, output })
+const fn limits(window: u64, input: Option<u64>, output: u32) -> Option<Limits> {
+    Some(Limits { window, input, output })
 }
 
 const ALWAYS: Model = Model {
@@ -35,22 +37,24 @@ const ALWAYS: Model = Model {
     efforts: &[Low, Medium, High, XHigh, Max],
     tools_while_reasoning: false,
     stop_sequences: true,
-    limits: limits(1_050_000, 128_000),
+    limits: limits(1_050_000, Some(922_000), 128_000),
 };
 const OPTIONAL: Model = Model { efforts: &[Effort::None, Low, Medium, High, XHigh, Max], ..ALWAYS };
 const V5_5: Model = Model {
     efforts: &[Effort::None, Low, Medium, High, XHigh],
     tools_while_reasoning: true,
-    limits: limits(1_050_000, 128_000),
+    limits: limits(1_050_000, None, 128_000),
     ..ALWAYS
 };
 const V5_4: Model = Model { reasons_by_default: false, tools_while_reasoning: false, ..V5_5 };
-const V5_2: Model = Model { reasons_by_default: false, limits: limits(400_000, 128_000), ..V5_5 };
+const V5_2: Model =
+    Model { reasons_by_default: false, limits: limits(400_000, Some(272_000), 128_000), ..V5_5 };
 const V5: Model =
     Model { reasons_by_default: true, efforts: &[Minimal, Low, Medium, High], ..V5_2 };
 const O_SERIES: Model =
-    Model { efforts: &[Low, Medium, High], limits: limits(200_000, 100_000), ..V5 };
-const V4_1: Model = Model { efforts: &[Effort::None], limits: limits(1_047_576, 32_768), ..V5_2 };
+    Model { efforts: &[Low, Medium, High], limits: limits(200_000, None, 100_000), ..V5 };
+const V4_1: Model =
+    Model { efforts: &[Effort::None], limits: limits(1_047_576, None, 32_768), ..V5_2 };
 
 const MODELS: &[(&[&str], Model)] = &[
     (&["6.2-sol", "6.2-astra", "6-astra", "6.1-sol"], ALWAYS),
@@ -67,7 +71,7 @@ const MODELS: &[(&[&str], Model)] = &[
     (&["o1", "o3-mini"], O_SERIES),
     (&["o3", "o4-mini"], Model { stop_sequences: false, ..O_SERIES }),
     (&["4.1", "4.1-mini", "4.1-nano"], V4_1),
-    (&["4o", "4o-mini"], Model { limits: limits(128_000, 16_384), ..V4_1 }),
+    (&["4o", "4o-mini"], Model { limits: limits(128_000, None, 16_384), ..V4_1 }),
 ];
 
 /// Whether this names a model that only OpenAI serves, listed or not.
@@ -76,11 +80,13 @@ pub fn is_own_model(id: &str) -> bool {
     version.is_some_and(|version| version.starts_with(|c: char| c.is_ascii_digit()))
 }
 
-/// Describes a model with its known limits. A `window` that the user set replaces the known one.
+/// Describes a model with its known limits. A `window` that the user set replaces the known window
+/// and the cap on the input.
 pub fn describe(provider: &str, model: Option<&str>, window: Option<u64>) -> ProviderInfo {
     let limits = model.and_then(Model::find).and_then(|known| known.limits);
     let mut info = ProviderInfo::new(provider, model);
     info.context_window = window.or(limits.map(|limits| limits.window));
+    info.max_input_tokens = limits.and_then(|limits| limits.input).filter(|_| window.is_none());
     info.max_output_tokens = limits.map(|limits| limits.output);
     info
 }
