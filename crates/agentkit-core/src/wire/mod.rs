@@ -28,7 +28,7 @@ use crate::data::{
 };
 use crate::provider::Request;
 pub use crate::schema::strict::{
-    NotStrict, Strict, Subset, inline_references, is_simple_pattern, tool_schema,
+    NotStrict, Strict, Subset, is_simple_pattern, rewrite::inline_references, tool_schema,
 };
 pub use crate::util::ids::stable_hash;
 

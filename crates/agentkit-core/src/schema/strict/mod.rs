@@ -3,13 +3,12 @@
 //! A constraint outside the subset moves into the description. A shape outside it, such as a map,
 //! has no strict form. Beyond that, objects are closed to properties that they do not declare.
 
-mod rewrite;
+pub(crate) mod rewrite;
 
 use std::{borrow::Cow, collections::HashMap};
 
 use serde_json::{Map, Value, json};
 
-pub use self::rewrite::inline_references;
 use self::rewrite::{MAX_INLINED, split_by_type, with_target, without_lone_all_of};
 
 const MAX_DEPTH: usize = 64;
