@@ -34,7 +34,7 @@ mod context;
 mod data;
 mod environment;
 mod event;
-mod hook;
+pub mod hook;
 #[cfg(feature = "http")]
 pub mod http;
 mod output;
@@ -65,10 +65,12 @@ pub mod store {
 pub use async_trait::async_trait;
 pub use serde_json::{Value, json};
 
-pub use self::agent::{Agent, builder::AgentBuilder, session::Session, sub_agent::agent_tool};
+pub use self::agent::{
+    Agent, builder::AgentBuilder, session::Session, sub_agent::SubAgent, sub_agent::agent_tool,
+};
 pub use self::context::compaction::Compaction;
 pub use self::context::truncate::{SlidingWindowTruncator, TokenTruncator};
-pub use self::data::approval::{Decision, PendingApproval};
+pub use self::data::approval::{Decision, DeferredCall, PendingApproval};
 pub use self::data::error::{Error, ErrorKind, Result};
 pub use self::data::message::{
     Block, BlockKind, Media, Message, Native, Origin, Role, StopReason, ToolResult, ToolUse,
@@ -85,12 +87,15 @@ pub use self::persist::record::{
 pub use self::persist::{manager::SessionManager, pending::PendingTurn};
 pub use self::storage::{SessionStore, memory::MemoryStore};
 pub use self::tool::{
-    Json, Tool, ToolError, ToolOutput, function::FunctionTool, scope::ToolContext,
+    Json, Tool, ToolError, ToolOutput, context::ToolContext, function::FunctionTool,
 };
-pub use self::turn::{resume::Resume, stream::CancelHandle, stream::EventStream};
+pub use self::turn::{
+    handle::CancelHandle, handle::TurnHandle, resume::Resume, stream::EventStream,
+};
 pub use self::wrap::{budget::Budget, budget::Price, fallback::Fallback, limiter::Limiter};
 pub use self::{
-    environment::Environment, hook::ApprovalRequest, provider::Provider, telemetry::Telemetry,
+    environment::Environment, hook::ApprovalRequest, hook::Hook, provider::Provider,
+    telemetry::Telemetry,
 };
 #[cfg(feature = "json-schema")]
 pub use self::{output::schema::OutputSchema, turn::typed::Output};

@@ -8,12 +8,13 @@ use super::Agent;
 use crate::context::compaction::Compaction;
 use crate::data::{approval::Decision, error::Error, error::Result, options::QueryOptions};
 use crate::environment::Environment;
-use crate::hook::ApprovalRequest;
+use crate::hook::{ApprovalRequest, Hook, chain::DEFAULT_HOOK_TIMEOUT, closures::before_tool};
 use crate::persist::{manager::SessionManager, manager::check_id};
 use crate::provider::Provider;
 use crate::telemetry::Telemetry;
 use crate::tool::{Tool, set::ToolSet};
 use crate::turn::{config::AgentConfig, config::AgentSettings, instructions};
+use crate::util::clock::LONGEST_WAIT;
 
 /// Part of every stored session's key, so it can never change.
 const DEFAULT_AGENT_ID: &str = "default";
@@ -44,7 +45,9 @@ impl<A: From<Agent>> AgentBuilder<A> {
             options: QueryOptions::default(),
             sessions: SessionManager::default(),
             telemetry: Vec::new(),
-            approver: None,
+            hooks: Vec::new(),
+            tools_may_grow: false,
+            hook_timeout: DEFAULT_HOOK_TIMEOUT,
             compaction: None,
             tool_timeout: Duration::from_secs(3600),
             max_parallel_tools: 8,
@@ -134,8 +137,22 @@ impl<A: From<Agent>> AgentBuilder<A> {
         self
     }
 
-    /// Asks `review` before each call runs, read-only ones too. Without it every call is allowed.
-    /// A call that it leaves undecided for 24 hours is denied.
+    /// Adds a hook. Hooks run in the order in which they were added.
+    pub fn hook(mut self, hook: impl Hook) -> Self {
+        self.settings.hooks.push(Arc::new(hook));
+        self.settings.tools_may_grow = true;
+        self
+    }
+
+    /// The longest that one call of a hook may take. By default 24 hours, since an approver may wait
+    /// for a person. An undecided call is then denied, and any other hook fails the turn.
+    pub fn hook_timeout(mut self, limit: Duration) -> Self {
+        self.settings.hook_timeout = limit.min(LONGEST_WAIT);
+        self
+    }
+
+    /// Adds a hook that asks `review` before each call runs, read-only ones too. With none, every
+    /// call is allowed; with several, all are asked, as [`Hook::before_tool`] describes.
     pub fn approver<F>(
         mut self,
         review: impl Fn(ApprovalRequest) -> F + Send + Sync + 'static,
@@ -143,7 +160,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
     where
         F: Future<Output = Decision> + Send + 'static,
     {
-        self.settings.approver = Some(Box::new(move |request| review(request).boxed()));
+        self.settings.hooks.push(Arc::new(before_tool(move |call| review(call).map(Ok))));
         self
     }
 
@@ -193,7 +210,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
         settings.workspace =
             settings.workspace.as_deref().map(instructions::resolve).transpose()?;
         let tools = ToolSet::new(self.tools)?;
-        tools.allowed_by(&settings.options)?;
+        tools.allowed_by(&settings.options, settings.tools_may_grow)?;
         let provider = match self.provider {
             Some(provider) => provider,
             None => (self.fallback)(&self.environment.unwrap_or_else(Environment::from_process))?,

@@ -211,8 +211,8 @@ impl Session {
     /// that its outcome is unknown. The stream has the events from here on.
     ///
     /// # Errors
-    /// As [`stream`](Self::stream); `InvalidRequest` if no turn is pending, or if the decision
-    /// names a question that is not open.
+    /// As [`stream`](Self::stream); `InvalidRequest` if no turn is pending, or if a decision or
+    /// result names a question that is not open. The turn then stays as it was.
     pub fn resume_turn(&self, resume: Resume) -> EventStream {
         self.launch(Input::Resume(resume))
     }

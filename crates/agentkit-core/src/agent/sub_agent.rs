@@ -4,65 +4,109 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::Agent;
-use crate::data::{
-    definition::ToolDefinition, error::ErrorKind, message::StopReason, query::Query,
-};
-use crate::event::Event;
-use crate::tool::{Tool, ToolError, ToolOutput, scope::ToolContext};
-use crate::turn::{launch::Input, launch::Launch, stream::EventStream};
+use crate::data::{definition::ToolDefinition, error::ErrorKind, message::StopReason};
+use crate::event::{Event, Outcome};
+use crate::tool::{Tool, ToolError, ToolOutput, context::ToolContext, notes::Note};
+use crate::turn::{launch::Launch, stream::EventStream};
 
-/// Makes `agent` a tool that takes `{"prompt": "..."}` and answers with its final reply.
+/// An agent as a tool that takes `{"prompt": "..."}` and answers with its final reply.
 ///
-/// The tool has the agent's name, with `_` for any character that a tool's name cannot hold, and
-/// is read-only if all the agent's tools are. Each call is a stateless turn that inherits the
-/// caller's tags and context values, streams its text as tool progress, and is charged to the
-/// caller's ledger. The sub-agent's own approver reviews its calls, not the caller's.
+/// Each call is a turn with a fresh context. It inherits the caller's tags and context values, and
+/// is charged to the caller's ledger.
 ///
-/// Its failure is an error result for the calling model, except that a spent budget ends the turn.
-pub fn agent_tool(agent: impl Into<Agent>, description: impl Into<String>) -> impl Tool {
-    AgentTool { agent: agent.into(), description: description.into() }
-}
-
-struct AgentTool {
+/// - Its events reach the caller's reader as [`Event::Nested`], in order and with none dropped.
+/// - The caller's `before_tool`, `after_tool` and `edit_progress` hooks apply to its calls, after its own.
+/// - An approval or a deferred call of its own suspends the caller, at any depth.
+///
+/// The tool has the agent's name, with `_` for any character that a tool's name cannot hold. It is
+/// read-only if all the agent's tools are and the agent has no hooks. Its failure is an error result
+/// for the calling model, except that a spent budget or a failed hook ends the caller's turn.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, SubAgent, json};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// let provider = ScriptedProvider::new([
+///     ScriptedReply::tool_call("researcher", json!({"prompt": "How tall is Everest?"})),
+///     ScriptedReply::text("8,849 m."),
+///     ScriptedReply::text("It is 8,849 m tall."),
+/// ]);
+/// let researcher = Agent::builder().name("researcher").provider(provider.clone()).build()?;
+/// let lead = Agent::builder().provider(provider).tool(SubAgent::new(researcher, "Finds facts.")).build()?;
+/// assert_eq!(lead.stream("Everest?").finish().await?.ledger.len(), 3);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct SubAgent {
     agent: Agent,
     description: String,
+    /// True for [`agent_tool`], which keeps the caller's hooks out and shows only text.
+    is_separate: bool,
+}
+
+impl SubAgent {
+    /// Makes `agent` a tool. The description tells the calling model when to use it.
+    pub fn new(agent: impl Into<Agent>, description: impl Into<String>) -> Self {
+        Self { agent: agent.into(), description: description.into(), is_separate: false }
+    }
+
+    fn note(&self, event: Event, path: &[String]) -> Option<Note> {
+        match event {
+            Event::TextDelta { text, .. } if self.is_separate => Some(Note::ChildText(text)),
+            _ if self.is_separate => None,
+            // The caller asks these questions as its own, once it has stored them.
+            Event::ApprovalRequest { .. } | Event::ToolDeferred { .. } => None,
+            Event::Nested { agent_path, event, .. } => Some(Note::ChildEvent(agent_path, event)),
+            event => Some(Note::ChildEvent(path.to_vec(), Box::new(event))),
+        }
+    }
+}
+
+/// A [`SubAgent`] that stands apart from its caller. **Only its own hooks and approvers review its
+/// calls**, and the caller's reader gets only its text, as tool progress.
+///
+/// It is read-only if all the agent's tools are, and it has no hooks but approvers.
+pub fn agent_tool(agent: impl Into<Agent>, description: impl Into<String>) -> impl Tool {
+    SubAgent { is_separate: true, ..SubAgent::new(agent, description) }
 }
 
 #[async_trait]
-impl Tool for AgentTool {
+impl Tool for SubAgent {
     fn definition(&self) -> ToolDefinition {
         let keep = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
         let name: String = self.agent.name().chars().map(keep).collect();
         let prompt = json!({"type": "string", "description": "The whole task, with all context."});
         let schema =
             json!({"type": "object", "properties": {"prompt": prompt}, "required": ["prompt"]});
-        let read_only = self.agent.0.tools.definitions().iter().all(|tool| tool.read_only);
+        let (settings, tools) = (&self.agent.0.settings, self.agent.0.tools.definitions());
+        let has_hooks =
+            if self.is_separate { settings.tools_may_grow } else { !settings.hooks.is_empty() };
+        let read_only = !has_hooks && tools.iter().all(|tool| tool.read_only);
         ToolDefinition { read_only, ..ToolDefinition::new(name, &self.description, schema) }
     }
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError> {
         let prompt = input["prompt"].as_str().ok_or("Give the task as a string in `prompt`.")?;
-        let caller = context.0.scope.clone();
-        let query = Query { extensions: caller.extensions.clone(), ..prompt.into() };
-        let launch = Launch::new(self.agent.0.clone(), None, Input::New(query));
-        let mut events = EventStream::new(Launch { parent: Some(caller), ..launch });
-        while let Some(event) = events.next().await {
-            if let Ok(Event::TextDelta { text, .. }) = event {
-                context.progress(text);
+        let path = [&context.0.scope.agent_path[..], &[self.agent.name().to_owned()]].concat();
+        let launch =
+            Launch::child(self.agent.0.clone(), prompt, context.clone(), !self.is_separate);
+        let mut events = EventStream::new(launch);
+        while let Some(Ok(event)) = events.next().await {
+            if let Some(note) = self.note(event, &path) {
+                context.send(note).await;
             }
         }
+        let whole = [StopReason::END_TURN, StopReason::STOP_SEQUENCE];
         match events.finish().await {
-            Ok(turn)
-                if [StopReason::END_TURN, StopReason::STOP_SEQUENCE]
-                    .contains(&turn.stop_reason) =>
-            {
-                Ok(turn.text.into())
-            }
+            // The child has left its steps on the context, so the caller's loop ignores this text.
+            Ok(turn) if turn.outcome == Outcome::Suspended => Err("The agent is suspended.".into()),
+            Ok(turn) if whole.contains(&turn.stop_reason) => Ok(turn.text.into()),
             Ok(turn) => Err(ToolError::new(format!(
                 "The agent stopped early ({}). It had written: {}",
                 turn.stop_reason, turn.text
             ))),
-            Err(error) if error.kind() == ErrorKind::BudgetExceeded => {
+            Err(error) if [ErrorKind::BudgetExceeded, ErrorKind::Hook].contains(&error.kind()) => {
                 Err(ToolError { fatal: Some(error.kind()), ..error.into() })
             }
             Err(error) => Err(error.into()),

@@ -1,7 +1,7 @@
-//! Asking before a tool runs.
+//! What a suspended turn waits for: decisions on calls, and results from elsewhere.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 
 use super::message::ToolUse;
 
@@ -31,4 +31,58 @@ pub struct PendingApproval {
     pub id: String,
     /// The call, with its exact input.
     pub tool_use: ToolUse,
+    /// If a sub-agent made the call, the agents' names from the turn's own down to it. Else empty.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub agent_path: Vec<String>,
+}
+
+/// A call that waits for its result; see [`ToolContext::defer`](crate::ToolContext::defer).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DeferredCall {
+    /// Names this call for [`Resume::result`](crate::Resume::result). It never repeats.
+    pub id: String,
+    /// The call, with the input that the tool was given.
+    pub tool_use: ToolUse,
+    /// What the tool passed to `defer`, such as the id of a job.
+    pub payload: Value,
+    /// If a sub-agent made the call, the agents' names from the turn's own down to it. Else empty.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub agent_path: Vec<String>,
+}
+
+/// A sub-agent's suspended turn, as its caller stores it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct SuspendedChild {
+    pub(crate) agent_id: String,
+    /// The child's journal entries. They stay JSON text, so that children nest to any depth.
+    pub(crate) steps: Box<RawValue>,
+    /// What the child waits for, repeated here so that the caller need not read its steps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) approval: Option<PendingApproval>,
+    pub(crate) deferred: Vec<DeferredCall>,
+}
+
+/// Why a call that has started has no result yet.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Wait {
+    Result(DeferredCall),
+    Child(SuspendedChild),
+}
+
+impl Wait {
+    pub(crate) fn approval(&self) -> Option<&PendingApproval> {
+        match self {
+            Self::Result(_) => None,
+            Self::Child(child) => child.approval.as_ref(),
+        }
+    }
+
+    pub(crate) fn deferred(&self) -> &[DeferredCall] {
+        match self {
+            Self::Result(call) => std::slice::from_ref(call),
+            Self::Child(child) => &child.deferred,
+        }
+    }
 }

@@ -79,6 +79,8 @@ error_kinds! {
     Store = "store",
     /// The provider, model or store cannot do what was asked.
     Unsupported = "unsupported",
+    /// A hook failed, panicked or outlasted its time limit.
+    Hook = "hook",
 }
 
 impl fmt::Display for ErrorKind {
@@ -130,6 +132,12 @@ impl Error {
             raw_output: None,
             source: None,
         }))
+    }
+
+    /// An error of the kind `Hook` from any cause: `search(text).await.map_err(Error::hook)?`.
+    pub fn hook(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        let cause = cause.into();
+        Self::new(ErrorKind::Hook, chain(&*cause)).with_source(cause)
     }
 
     /// The class of the failure.

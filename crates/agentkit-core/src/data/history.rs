@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{message::BlockKind, message::Message, message::Role};
+use super::{
+    message::Block, message::BlockKind, message::Message, message::Role, message::ToolResult,
+};
 
 /// Messages per shared chunk: the most that a push to a shared history copies.
 const CHUNK: usize = 32;
@@ -70,6 +72,32 @@ impl History {
         if self.tail.len() == CHUNK {
             Arc::make_mut(&mut self.shared).full.push(std::mem::take(&mut self.tail));
         }
+    }
+
+    /// Adds the result of one of the last reply's calls, to the message that holds its other results.
+    pub fn push_result(&mut self, result: ToolResult) {
+        let earlier = self.last().filter(|last| last.tool_results().next().is_some()).cloned();
+        let mut results = Message::new(Role::User, []);
+        if let Some(earlier) = earlier {
+            *self = self.first(self.len() - 1);
+            results = Arc::unwrap_or_clone(earlier);
+        }
+        self.push(results.with(Block::tool_result(result)));
+    }
+
+    /// The first `len` messages. It shares the chunks before the cut, and so is cheap near the end.
+    pub(crate) fn first(&self, len: usize) -> Self {
+        let kept = len.min(self.len()) / CHUNK;
+        let mut first = Self { shared: self.shared.clone(), tail: Chunk::default() };
+        if kept < self.shared.full.len()
+            || self.refusals().last().is_some_and(|at| *at >= kept * CHUNK)
+        {
+            let shared = Arc::make_mut(&mut first.shared);
+            shared.full.truncate(kept);
+            shared.refusals.retain(|at| *at < kept * CHUNK);
+        }
+        first.extend(self.iter_from(kept * CHUNK).take(len - kept * CHUNK).cloned());
+        first
     }
 
     /// The messages from `start` on, without walking the earlier ones.

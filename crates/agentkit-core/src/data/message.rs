@@ -91,6 +91,12 @@ impl Message {
         self.native.as_ref().is_some_and(|native| native.format == REFUSAL_FORMAT)
     }
 
+    /// Checks a message that a hook or a handle adds to a running turn, and marks it as the loop's.
+    pub(crate) fn into_added_input(self) -> Result<Self> {
+        self.check_input()?;
+        Ok(Self { native: Some(Native::new(LOOP_FORMAT, "{}")), ..self })
+    }
+
     /// Whether the user wrote this, rather than a model, tools or the loop.
     pub fn is_prompt(&self) -> bool {
         let is_loops = self.native.as_ref().is_some_and(|native| native.format == LOOP_FORMAT);
@@ -103,6 +109,20 @@ impl Message {
             BlockKind::ToolResult { tool_result } => Some(tool_result),
             _ => None,
         })
+    }
+}
+
+/// A user message of one text block.
+impl From<String> for Message {
+    fn from(text: String) -> Self {
+        Self::user(text)
+    }
+}
+
+/// A user message of one text block.
+impl From<&str> for Message {
+    fn from(text: &str) -> Self {
+        Self::user(text)
     }
 }
 
@@ -442,6 +462,8 @@ impl StopReason {
     pub const PAUSE_TURN: Self = Self(Cow::Borrowed("pause_turn"));
     /// The turn did not finish, and the caller kept its finished steps as history.
     pub const INTERRUPTED: Self = Self(Cow::Borrowed("interrupted"));
+    /// A hook stopped the turn.
+    pub const STOPPED: Self = Self(Cow::Borrowed("stopped"));
 
     /// A reason that has no constant.
     pub fn new(reason: impl Into<String>) -> Self {

@@ -16,12 +16,21 @@ pub struct Query {
     pub(crate) input: Message,
     pub(crate) options: QueryOptions,
     pub(crate) extensions: Extensions,
+    /// The history to go on from, in place of an input.
+    pub(crate) continues: Option<History>,
 }
 
 impl Query {
     /// A query of a text prompt or a user [`Message`].
     pub fn new(input: impl Into<Query>) -> Self {
         input.into()
+    }
+
+    /// A stateless query that goes on from a history which ends in tool results. Use it after a turn
+    /// that was suspended with [deferred](crate::TurnSummary::deferred) calls, once you have added
+    /// their results with [`History::push_result`]. Hooks do not see those results.
+    pub fn continuing(history: impl Into<History>) -> Self {
+        Self { continues: Some(history.into()), ..Message::new(Role::User, []).into() }
     }
 
     /// Sets the options of this turn, which win over the session's and the agent's.
@@ -38,15 +47,34 @@ impl Query {
 
     /// The options' history, followed by the input.
     pub fn messages(&self) -> History {
+        if let Some(history) = &self.continues {
+            return history.clone();
+        }
         let mut messages = self.options.history.clone();
         messages.push(self.input.clone());
         messages
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
-        let blocks = &self.input.content;
+    /// Checks the query, and returns its input. That of a continuing one is the last results.
+    pub(crate) fn checked_input(&self) -> Result<Arc<Message>> {
+        let Some(history) = &self.continues else {
+            self.input.check_input()?;
+            return self.options.check().map(|()| Arc::new(self.input.clone()));
+        };
+        self.options.clone().history(history.clone()).check()?;
+        let results = history.last().filter(|last| last.tool_results().next().is_some());
+        results.cloned().filter(|_| self.options.history.is_empty()).ok_or_else(|| {
+            Error::invalid_request("`Query::continuing` needs a history that ends in tool results, and no `history` option")
+        })
+    }
+}
+
+impl Message {
+    /// Checks that a user may send this.
+    pub(crate) fn check_input(&self) -> Result<()> {
+        let blocks = &self.content;
         let is_blank = |block: &Block| block.as_text().is_some_and(|text| text.trim().is_empty());
-        let fault = if self.input.role != Role::User {
+        let fault = if self.role != Role::User {
             "the input must be a user message; put assistant messages in `history`"
         } else if blocks.iter().all(is_blank) {
             "the prompt is empty; give some text, an image or a document"
@@ -55,7 +83,7 @@ impl Query {
         } else if let Some(fault) = blocks.iter().find_map(media_fault) {
             fault
         } else {
-            return self.options.check();
+            return Ok(());
         };
         Err(Error::invalid_request(fault))
     }
@@ -80,7 +108,12 @@ fn media_fault(block: &Block) -> Option<&'static str> {
 
 impl From<Message> for Query {
     fn from(input: Message) -> Self {
-        Self { input, options: QueryOptions::default(), extensions: Extensions::default() }
+        Self {
+            input,
+            options: QueryOptions::default(),
+            extensions: Extensions::default(),
+            continues: None,
+        }
     }
 }
 

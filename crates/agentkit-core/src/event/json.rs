@@ -24,6 +24,9 @@ const KNOWN_TYPES: &[&str] = &[
     "approval_request",
     "compaction",
     "turn_end",
+    "tool_deferred",
+    "input",
+    "nested",
 ];
 
 /// Refuses a known type, so that a malformed event is an error and not an unknown event.

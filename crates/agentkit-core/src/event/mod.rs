@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::data::{
-    approval::PendingApproval, error::Error, history::History, message::Message,
-    message::StopReason, message::ToolResult, message::ToolUse, usage::ModelCall, usage::Usage,
+    approval::DeferredCall, approval::PendingApproval, error::Error, history::History,
+    message::Message, message::StopReason, message::ToolResult, message::ToolUse, usage::ModelCall,
+    usage::Usage,
 };
 
 /// One step of a turn. Match variants with `..`.
@@ -123,6 +124,9 @@ pub enum Event {
         /// The call.
         #[serde(with = "json::tool_use")]
         tool_use: ToolUse,
+        /// If a sub-agent made the call, the agents' names from the turn's own down to it.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        agent_path: Vec<String>,
     },
     /// From here on the model sees a summary in place of the oldest messages.
     #[non_exhaustive]
@@ -143,6 +147,44 @@ pub enum Event {
         outcome: Outcome,
         /// The sum over all its model calls, those of sub-agents and summaries included.
         usage: Usage,
+    },
+    /// The turn is suspended, and this call waits for its result. Each suspension reports every
+    /// call that still waits. `TurnEnd` follows.
+    #[non_exhaustive]
+    ToolDeferred {
+        /// The turn's number.
+        turn_id: u64,
+        /// Names the call for [`Resume::result`](crate::Resume::result).
+        deferred_id: String,
+        /// The call.
+        #[serde(with = "json::tool_use")]
+        tool_use: ToolUse,
+        /// What the tool passed to [`defer`](crate::ToolContext::defer).
+        payload: Box<Value>,
+        /// If a sub-agent made the call, the agents' names from the turn's own down to it.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        agent_path: Vec<String>,
+    },
+    /// A message has joined the turn's history: one that was steered or queued, or one from a hook.
+    #[non_exhaustive]
+    Input {
+        /// The turn's number.
+        turn_id: u64,
+        /// The message.
+        #[serde(with = "json::message")]
+        message: Arc<Message>,
+    },
+    /// An event of a [`SubAgent`](crate::SubAgent), or of one of its own sub-agents.
+    #[non_exhaustive]
+    Nested {
+        /// The turn's number.
+        turn_id: u64,
+        /// The id of this turn's call that runs the sub-agent.
+        tool_use_id: String,
+        /// The agents' names, from the turn's own down to the one whose event this is.
+        agent_path: Vec<String>,
+        /// The event, which is never itself `Nested`.
+        event: Box<Event>,
     },
     /// An event of a type that this release does not know. Only deserialising gives one.
     #[non_exhaustive]
@@ -172,6 +214,9 @@ impl Event {
             | Self::Retry { turn_id, .. }
             | Self::ApprovalRequest { turn_id, .. }
             | Self::Compaction { turn_id, .. }
+            | Self::ToolDeferred { turn_id, .. }
+            | Self::Input { turn_id, .. }
+            | Self::Nested { turn_id, .. }
             | Self::TurnEnd { turn_id, .. } => turn_id,
             Self::Unknown { ref fields, .. } => {
                 fields.get("turn_id").and_then(Value::as_u64).unwrap_or(0)
@@ -187,7 +232,7 @@ impl Event {
 pub enum Outcome {
     /// The model gave its final reply, and a session has committed the turn.
     Completed,
-    /// The turn waits in the store for a decision on a call.
+    /// The turn waits for a decision on a call, or for the results of deferred calls.
     Suspended,
 }
 
@@ -209,6 +254,8 @@ pub struct TurnSummary {
     pub ledger: Vec<ModelCall>,
     /// Why the last reply stopped. Check it: `max_tokens` and `refusal` complete a turn too.
     pub stop_reason: StopReason,
-    /// The question, if the turn is suspended.
+    /// The call that waits for a decision, if the turn is suspended for one.
     pub approval: Option<PendingApproval>,
+    /// The calls that wait for their results, if the turn is suspended.
+    pub deferred: Vec<DeferredCall>,
 }

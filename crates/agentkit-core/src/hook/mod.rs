@@ -1,18 +1,135 @@
-//! The points at which user code takes part in a turn.
+//! Hooks: the points at which your code takes part in a turn.
+//!
+//! Implement [`Hook`], or use one of this module's functions to make a hook of a closure.
+//!
+//! ```
+//! use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+//! use agentkit_core::{Agent, hook};
+//!
+//! # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+//! let retrieval = hook::before_model(|mut step, turn| async move {
+//!     if turn.step() == 0 {
+//!         step.add_message("From the handbook: the shop opens at nine.");
+//!     }
+//!     Ok(step)
+//! });
+//! let provider = ScriptedProvider::new([ScriptedReply::text("At nine.")]);
+//! let agent = Agent::builder().provider(provider).hook(retrieval).build()?;
+//! assert_eq!(agent.stream("When do you open?").finish().await?.messages.len(), 3);
+//! # Ok(()) }
+//! ```
 
+pub(crate) mod chain;
+pub(crate) mod closures;
+pub(crate) mod offer;
+pub(crate) mod step;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
 use serde_json::Value;
 
-use crate::data::message::ToolUse;
-use crate::tool::scope::ToolContext;
+pub use self::closures::{
+    after_model, after_tool, before_model, before_tool, edit_progress, tools,
+};
+pub use self::{offer::ToolOffer, step::ModelStep, step::TurnContext};
+use crate::data::{approval::Decision, error::Result, message::ToolResult, message::ToolUse};
+use crate::provider::Reply;
+use crate::tool::context::ToolContext;
 
-/// A call that is about to run, as [`AgentBuilder::approver`](crate::AgentBuilder::approver)
-/// sees it. The calls before it that have side effects have finished.
+/// Code that takes part in each turn of an agent; see
+/// [`AgentBuilder::hook`](crate::AgentBuilder::hook). Every method has a default that changes nothing.
+///
+/// Hooks run in the order in which they were added, and each sees the edits of those before it.
+/// What a hook decides is stored with the turn, so a resumed turn does not ask it again.
+///
+/// # Errors
+/// A hook's error fails the turn. So does a panic, with [`ErrorKind::Hook`](crate::ErrorKind::Hook),
+/// and so does outlasting [`hook_timeout`](crate::AgentBuilder::hook_timeout).
+#[async_trait]
+#[allow(unused_variables)]
+pub trait Hook: Send + Sync + 'static {
+    /// Prepares a model call. It runs once for each step, however often the call is retried.
+    /// After a resume it runs again, and its messages are ignored if the step already has some.
+    async fn before_model(&self, step: &mut ModelStep, turn: &TurnContext) -> Result<()> {
+        Ok(())
+    }
+
+    /// Chooses the tools of a model call, after `before_model`. Only an offered tool can run.
+    ///
+    /// Tools are code and cannot be stored, so this is asked again when a turn is resumed with open
+    /// calls. It then sees the messages before their reply, and should give the same answer.
+    async fn tools(&self, offer: &mut ToolOffer, turn: &TurnContext) -> Result<()> {
+        Ok(())
+    }
+
+    /// Judges a reply before it is stored and before its calls run. The reader has already seen its
+    /// deltas. A reply that the server paused is judged once, when it is whole.
+    async fn after_model(&self, reply: &Reply, turn: &TurnContext) -> Result<Verdict> {
+        Ok(Verdict::Accept)
+    }
+
+    /// Decides on a call that is about to run. `Deny` ends the chain of hooks, `Suspend` outranks
+    /// `Allow`, and later hooks see the input of `AllowWith`. A hook that times out denies the call.
+    async fn before_tool(&self, call: &ApprovalRequest) -> Result<Decision> {
+        Ok(Decision::Allow)
+    }
+
+    /// Rewrites a call's result before it is stored, traced or emitted. It also sees the error
+    /// results of calls that were denied, and the results that a resume supplies.
+    async fn after_tool(&self, call: &ApprovalRequest, result: &mut ToolResult) -> Result<()> {
+        Ok(())
+    }
+
+    /// Rewrites a tool's progress note before it is emitted. A note that it empties is dropped.
+    fn edit_progress(&self, text: &mut String, context: &ToolContext) {}
+}
+
+#[async_trait]
+impl<H: Hook + ?Sized> Hook for Arc<H> {
+    async fn before_model(&self, step: &mut ModelStep, turn: &TurnContext) -> Result<()> {
+        (**self).before_model(step, turn).await
+    }
+
+    async fn tools(&self, offer: &mut ToolOffer, turn: &TurnContext) -> Result<()> {
+        (**self).tools(offer, turn).await
+    }
+
+    async fn after_model(&self, reply: &Reply, turn: &TurnContext) -> Result<Verdict> {
+        (**self).after_model(reply, turn).await
+    }
+
+    async fn before_tool(&self, call: &ApprovalRequest) -> Result<Decision> {
+        (**self).before_tool(call).await
+    }
+
+    async fn after_tool(&self, call: &ApprovalRequest, result: &mut ToolResult) -> Result<()> {
+        (**self).after_tool(call, result).await
+    }
+
+    fn edit_progress(&self, text: &mut String, context: &ToolContext) {
+        (**self).edit_progress(text, context);
+    }
+}
+
+/// What [`Hook::after_model`] makes of a reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// The reply stands.
+    Accept,
+    /// None of the reply's calls runs, and the model gets this feedback and answers again. After
+    /// `output_retries` such retries the turn fails with `InvalidOutput`.
+    Retry(String),
+}
+
+/// A call as approvers and hooks see it. The calls before it that have side effects have finished.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ApprovalRequest {
-    /// The call.
+    /// The call. If its name or input was nearly right, this is the corrected one.
     pub tool_use: ToolUse,
-    /// Its input, exactly as the tool would get it.
+    /// Its input, exactly as the tool gets it. It is `null` for a call whose arguments are not JSON.
     pub input: Value,
     /// Whether the tool is free of side effects.
     pub read_only: bool,

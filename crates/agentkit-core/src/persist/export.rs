@@ -30,7 +30,7 @@ struct Export<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Exported<'a> {
+pub(super) struct Exported<'a> {
     kind: String,
     version: u32,
     required: bool,
@@ -42,7 +42,7 @@ struct Exported<'a> {
 }
 
 impl<'a> Exported<'a> {
-    fn new(entry: &'a Entry) -> Self {
+    pub(super) fn new(entry: &'a Entry) -> Self {
         let json = serde_json::from_slice::<Option<&RawValue>>(entry.data()).ok().flatten();
         let data = json.filter(|json| json.get().len() == entry.data().len());
         Self {
@@ -54,7 +54,7 @@ impl<'a> Exported<'a> {
         }
     }
 
-    fn into_entry(self) -> Result<Entry> {
+    pub(super) fn into_entry(self) -> Result<Entry> {
         let decoded = self.base64.and_then(|text| STANDARD.decode(text).ok());
         let data = self.data.map(|json| json.get().into()).or(decoded);
         let data =
@@ -68,7 +68,8 @@ impl StoredSession {
         self.load().await?;
         let key = &self.key;
         let Snapshot { log, journal, .. } = self.manager.store().read(key, None).await?;
-        let journal = Journal::new(key, journal).into_steps();
+        let journal = Journal::new(key, journal);
+        let journal = if journal.is_provisional() { Vec::new() } else { journal.into_steps() };
         let export = Export {
             format: FORMAT.into(),
             version: VERSION,

@@ -30,11 +30,18 @@ pub(crate) trait Lane: Serialize + Sized {
 
     fn kind(&self) -> Kind;
 
+    /// Whether version 1 of the value's kind can express it. It is then written at that version,
+    /// so that older releases on the same store can read it.
+    fn fits_first_version(&self) -> bool {
+        false
+    }
+
     /// Returns `None` for a kind or version that this release does not know.
     fn parse(entry: &Entry) -> Option<serde_json::Result<Self>>;
 
     fn to_entry(&self) -> Result<Entry> {
         let Kind { name, version, required } = self.kind();
+        let version = if self.fits_first_version() { 1 } else { version };
         let mut data = serde_json::to_vec(self).map_err(|fault| {
             Error::new(ErrorKind::Store, format!("a `{name}` entry cannot be written: {fault}"))
         })?;
@@ -83,9 +90,11 @@ const OPTIONAL: bool = false;
 
 /// Gives each variant of an enum its kind's name, its newest version and whether it is required.
 macro_rules! kinds {
-    ($type:ty, $lane:literal, { $($variant:ident: $name:literal, $version:literal, $required:ident;)* }) => {
+    ($type:ty, $lane:literal, { $($variant:ident: $name:literal, $version:literal, $required:ident;)* } $($methods:item)*) => {
         impl Lane for $type {
             const NAME: &str = $lane;
+
+            $($methods)*
 
             fn kind(&self) -> Kind {
                 match self {
@@ -118,14 +127,20 @@ kinds!(Step, "journal", {
     Reply: "reply", 1, REQUIRED;
     ToolStart: "tool_start", 1, REQUIRED;
     ToolResult: "tool_result", 1, REQUIRED;
-    Suspend: "approval_request", 1, REQUIRED;
+    Suspend: "approval_request", 2, REQUIRED;
     Decide: "approval_decision", 1, REQUIRED;
+    Defer: "tool_deferred", 1, REQUIRED;
+    Input: "input", 1, REQUIRED;
     Prompt: "prompt", 1, REQUIRED;
     Compaction: "compaction", 1, OPTIONAL;
     Refused: "refusal", 1, OPTIONAL;
     Spend: "spend", 1, OPTIONAL;
     Reported: "reported", 1, OPTIONAL;
-});
+}
+    fn fits_first_version(&self) -> bool {
+        matches!(self, Self::Suspend(asked) if !asked.input_changed)
+    }
+);
 
 kinds!(LeaseEntry, "journal", { Claim: "lease", 1, REQUIRED; });
 
@@ -192,6 +207,10 @@ pub(crate) struct Claim {
     /// 1970 for a lease that was given back.
     #[serde(with = "crate::util::clock")]
     pub(crate) expires_at: SystemTime,
+    /// Whether the journal's steps are void once this claim has ended. They are while a turn that is
+    /// not resumable runs between two suspensions: it keeps them only so as not to write them again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) provisional: bool,
 }
 
 /// The entry of a turn, serialised only when a store reads it. Its fields always serialise.

@@ -3,8 +3,11 @@
 use std::time::{Duration, SystemTime};
 
 use super::{format::Claim, format::Lane, format::LeaseEntry, log::Log, log::in_session};
-use crate::data::{error::Error, error::ErrorKind, error::Result, usage::ModelCall};
-use crate::state::{step::Start, step::Step, turn_state::TurnState};
+use crate::context::compaction::Summary;
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, history::History, usage::ModelCall,
+};
+use crate::state::{step::Step, turn_state::TurnState};
 use crate::storage::{Entry, SessionKey};
 
 pub(crate) struct Journal<'a> {
@@ -14,13 +17,10 @@ pub(crate) struct Journal<'a> {
 
 /// An unfinished turn, rebuilt from its steps.
 pub(crate) struct Recovered {
-    pub(crate) start: Start,
     pub(crate) state: TurnState,
     pub(crate) ledger: Vec<ModelCall>,
     /// How many of those rows an earlier attempt has reported to telemetry.
     pub(crate) reported_rows: usize,
-    /// The steps that `state` was folded from.
-    pub(crate) steps: Vec<Step>,
 }
 
 /// How many entries of each sort a journal has.
@@ -64,6 +64,11 @@ impl<'a> Journal<'a> {
 
     pub(super) fn has_turn(&self) -> bool {
         self.entries.iter().any(|entry| entry.is_required() && !is_lease(entry))
+            && !self.is_provisional()
+    }
+
+    pub(super) fn is_provisional(&self) -> bool {
+        matches!(self.claim(), Ok(Some(claim)) if claim.provisional)
     }
 
     pub(crate) fn require_no_turn(&self) -> Result<()> {
@@ -81,20 +86,25 @@ impl<'a> Journal<'a> {
     }
 
     pub(crate) fn recover(&self, log: &Log) -> Result<Option<Recovered>> {
-        self.fold(log).map_err(|error| in_session(self.key, &error))
+        if self.is_provisional() {
+            return Ok(None);
+        }
+        self.fold(&log.history, log.summary.as_ref()).map_err(|error| in_session(self.key, &error))
     }
 
-    fn fold(&self, log: &Log) -> Result<Option<Recovered>> {
+    pub(super) fn fold(
+        &self,
+        history: &History,
+        summary: Option<&Summary>,
+    ) -> Result<Option<Recovered>> {
         let mut recovered: Option<Recovered> = None;
         for (index, entry) in (0..).zip(&self.entries).filter(|(_, entry)| !is_lease(entry)) {
             let Some(step) = Step::from_entry(entry, index)? else { continue };
             let turn = match (&step, &mut recovered) {
                 (Step::Start(start), None) => recovered.insert(Recovered {
-                    state: TurnState::new(log.history.clone(), log.summary.clone(), &start.input),
-                    start: Start::clone(start),
+                    state: TurnState::new(history.clone(), summary.cloned(), start.clone()),
                     ledger: Vec::new(),
                     reported_rows: 0,
-                    steps: Vec::new(),
                 }),
                 (Step::Start(_), Some(_)) | (_, None) => {
                     return Err(Step::damaged(entry, index, "it is out of order"));
@@ -106,10 +116,9 @@ impl<'a> Journal<'a> {
                 Step::Reported(rows) => turn.reported_rows = *rows,
                 _ => {}
             }
-            if !turn.state.apply(step.clone()) {
+            if !turn.state.apply(step) {
                 return Err(Step::damaged(entry, index, "it does not fit the steps before it"));
             }
-            turn.steps.push(step);
         }
         // An attempt that gave its lease back has reported every row. One that was killed has not.
         let was_given_back =

@@ -9,8 +9,8 @@ use futures::{FutureExt, StreamExt, channel::mpsc};
 use tokio::{sync::oneshot, time::Instant, time::sleep_until, time::timeout};
 
 use super::{
-    journal::Journal, lease_writer::LeaseWriter, lease_writer::Opening, manager::STORE_TIMEOUT,
-    manager::SessionManager,
+    journal::Journal, lease_writer::LeaseWriter, lease_writer::Opening, lease_writer::Position,
+    lease_writer::Steps, manager::STORE_TIMEOUT, manager::SessionManager,
 };
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::storage::{Entry, Revision, SessionKey};
@@ -59,7 +59,9 @@ impl EndedLease {
 
 enum Command {
     Open(Opening),
-    Append(Vec<Entry>),
+    Append(Steps),
+    /// Appends, and then releases. It tells the position if the first attempt at that succeeds.
+    Suspend(Steps, oneshot::Sender<Position>),
     Commit(Vec<Entry>),
     /// Is answered after one attempt, whatever its outcome.
     Release,
@@ -123,8 +125,16 @@ impl Lease {
 
     /// Makes steps durable. With none, it still proves that the lease is ours.
     /// The write is under way when this returns.
-    pub(crate) fn append(&self, steps: Vec<Entry>) -> impl Future<Output = Result<()>> + use<> {
+    pub(crate) fn append(&self, steps: Steps) -> impl Future<Output = Result<()>> + use<> {
         self.commands.send(Command::Append(steps))
+    }
+
+    /// Makes the last steps durable and gives the lease back. The position is `None` if the lease
+    /// could not be given back at once.
+    pub(super) async fn suspend(self, entries: Vec<Entry>) -> Result<Option<Position>> {
+        let (position, released) = oneshot::channel();
+        self.end(Command::Suspend(Steps { entries, provisional: false }, position)).await?;
+        Ok(released.await.ok())
     }
 
     /// Appends to the log and clears the journal. It is under way when this returns.
@@ -210,6 +220,13 @@ impl LeaseTask {
                 (result, opened)
             }
             Command::Append(steps) => (self.writer.append(steps).await, true),
+            Command::Suspend(steps, position) => {
+                let result = self.writer.append(steps).await;
+                if self.writer.release().await.is_ok() {
+                    let _ = position.send(self.writer.position());
+                }
+                (result, false)
+            }
             Command::Commit(entries) => (self.writer.commit(entries).await, false),
             Command::Release => {
                 self.release(vec![reply]).await;

@@ -24,8 +24,19 @@ pub(super) enum Opening {
     /// Clear it, and add these steps.
     Fresh(Vec<Entry>),
     /// Keep the entries that it has, and add these steps.
-    Continue(Counts, Vec<Entry>),
+    Continue(Counts, Steps),
 }
+
+/// Entries to add to the journal.
+#[derive(Default)]
+pub(crate) struct Steps {
+    pub(crate) entries: Vec<Entry>,
+    /// Whether all the journal's steps are void from here on unless a later write says otherwise.
+    pub(crate) provisional: bool,
+}
+
+/// Where a journal stood when its lease was given back.
+pub(super) type Position = (Revision, Counts);
 
 #[derive(PartialEq)]
 enum Standing {
@@ -45,6 +56,8 @@ pub(super) struct LeaseWriter {
     /// The journal's entries at `revision`.
     counts: Counts,
     standing: Standing,
+    /// Whether our claims mark the journal's steps as provisional.
+    provisional: bool,
     /// When the latest claim that may have reached the store ends.
     expires_at: Instant,
     /// Why steps were given up. No later step may follow the gap that they left.
@@ -65,6 +78,7 @@ impl LeaseWriter {
             revision: at,
             counts: Counts::default(),
             standing: Standing::NotHeld,
+            provisional: false,
             expires_at: Instant::now(),
             gap: None,
         }
@@ -74,35 +88,47 @@ impl LeaseWriter {
         self.standing != Standing::NotHeld
     }
 
+    pub(super) fn position(&self) -> Position {
+        (self.revision, self.counts)
+    }
+
     pub(super) fn has_run_out(&self) -> bool {
         self.expires_at <= Instant::now()
     }
 
     /// Takes the lease. It is not retried, since the turn has cost nothing yet.
     pub(super) async fn open(&mut self, opening: Opening) -> Result<()> {
+        self.provisional = matches!(&opening, Opening::Continue(_, steps) if steps.provisional);
         let claim = [self.new_claim()?].into_iter();
         let edit = match opening {
             Opening::Fresh(steps) => Edit::Replace(claim.chain(steps).collect()),
             Opening::Continue(counts, steps) => {
                 self.counts = counts;
-                Edit::Append(claim.chain(steps).collect())
+                Edit::Append(claim.chain(steps.entries).collect())
             }
         };
         self.write(Edit::Keep, edit).await
     }
 
     /// Adds steps to the journal exactly once, outlasting a short outage.
-    pub(super) async fn append(&mut self, steps: Vec<Entry>) -> Result<()> {
+    pub(super) async fn append(&mut self, Steps { mut entries, provisional }: Steps) -> Result<()> {
         if let Some(error) = &self.gap {
             return Err(error.clone());
+        }
+        let was_provisional = std::mem::replace(&mut self.provisional, provisional);
+        if provisional != was_provisional {
+            entries.push(self.new_claim()?);
         }
         let before = self.counts.steps;
         let has_happened = |writer: &Self, snapshot: &Snapshot| {
             // Only this write adds steps, so their number tells it from a renewal that came late.
             matches!(writer.counts_if_ours(snapshot), Ok(Some(now)) if now.steps > before)
         };
-        let result = self.write_with_retries(Edit::Keep, Edit::Append(steps), has_happened).await;
+        let result = self.write_with_retries(Edit::Keep, Edit::Append(entries), has_happened).await;
         self.gap = result.clone().err();
+        if result.is_err() {
+            self.provisional = was_provisional;
+        }
         result
     }
 
@@ -136,9 +162,9 @@ impl LeaseWriter {
 
     pub(super) async fn release(&mut self) -> Result<()> {
         self.catch_up().await?;
-        match self.counts.steps {
-            0 => self.write(Edit::Keep, Edit::Replace(Vec::new())).await?,
-            _ => self.put_claim(self.claim(SystemTime::UNIX_EPOCH)?).await?,
+        match self.counts.steps == 0 || self.provisional {
+            true => self.write(Edit::Keep, Edit::Replace(Vec::new())).await?,
+            false => self.put_claim(self.claim(SystemTime::UNIX_EPOCH)?).await?,
         }
         self.standing = Standing::NotHeld;
         Ok(())
@@ -169,7 +195,12 @@ impl LeaseWriter {
     }
 
     fn claim(&self, expires_at: SystemTime) -> Result<Entry> {
-        LeaseEntry::Claim(Claim { owner: self.owner.clone(), expires_at }).to_entry()
+        LeaseEntry::Claim(Claim {
+            owner: self.owner.clone(),
+            expires_at,
+            provisional: self.provisional,
+        })
+        .to_entry()
     }
 
     /// After a failure, looks whether the write `has_happened`, and if not sends it again.

@@ -1,11 +1,12 @@
 //! Sessions in a store: their stored format, their lease, and reading and writing them.
 
+pub(crate) mod child;
 pub(crate) mod export;
 pub(crate) mod ext;
 pub(crate) mod format;
 pub(crate) mod journal;
 mod lease;
-mod lease_writer;
+pub(crate) mod lease_writer;
 pub(crate) mod log;
 pub(crate) mod manager;
 pub(crate) mod pending;

@@ -2,13 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{journal::Journal, journal::Recovered, log::Log, stored_session::StoredSession};
+use super::{journal::Recovered, lease_writer::Steps, log::Log, stored_session::StoredSession};
 use crate::data::{
-    approval::PendingApproval, error::Error, error::Result, history::History, message::StopReason,
-    message::ToolUse, usage::Usage,
+    approval::DeferredCall, approval::PendingApproval, error::Result, history::History,
+    message::StopReason, message::ToolUse, usage::Usage,
 };
 
-/// A turn that is in the journal but not committed: suspended for approval, or resumable and
+/// A turn that is in the journal but not committed: suspended, or resumable and
 /// running or broken off.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -19,6 +19,8 @@ pub struct PendingTurn {
     pub messages: History,
     /// The call that waits for a decision.
     pub approval: Option<PendingApproval>,
+    /// The calls that wait for their results.
+    pub deferred: Vec<DeferredCall>,
     /// Calls with side effects that started and have no result. They never run again.
     pub unknown_outcomes: Vec<ToolUse>,
     /// What its journalled model calls reported.
@@ -36,7 +38,8 @@ impl StoredSession {
             Ok(Some(PendingTurn {
                 turn_id: log.next_turn_id(),
                 messages: state.messages(),
-                approval: state.awaited().map(|(_, approval)| approval.clone()),
+                approval: state.approval().cloned(),
+                deferred: state.deferred(),
                 unknown_outcomes: state.unknown_outcomes().cloned().collect(),
                 usage: Usage::sum(&ledger),
                 leased_for: journal.held_for()?,
@@ -46,16 +49,10 @@ impl StoredSession {
     }
 
     pub(crate) async fn keep_pending(self: &Arc<Self>) -> Result<()> {
-        let prepare = |log: &Log, journal: &Journal| {
-            Ok(((log.next_turn_id(), self.require_pending(log, journal)?), Some(Vec::new())))
-        };
-        let ((turn_id, Recovered { mut state, ledger, .. }), leased) = self.take(prepare).await?;
+        let prepare = |log: &Log, turn| Ok(((log.next_turn_id(), turn), Steps::default()));
+        let ((turn_id, Recovered { mut state, ledger, .. }), leased) =
+            self.take_for_pending_turn(prepare).await?;
         state.interrupt();
         leased.commit(turn_id, &state, ledger, StopReason::INTERRUPTED).await
-    }
-
-    pub(crate) fn require_pending(&self, log: &Log, journal: &Journal) -> Result<Recovered> {
-        let none = || Error::invalid_request(format!("{} has no pending turn", self.key));
-        journal.recover(log)?.ok_or_else(none)
     }
 }

@@ -9,9 +9,9 @@ use futures::future::BoxFuture;
 
 use super::{
     format::Committed, format::Forked, format::Header, format::Lane, format::Settings,
-    format::to_entries, format::turn_entry, journal::Journal, journal::in_progress, lease,
-    lease::Lease, lease_writer::Opening, log::Log, log::log_end, manager::SessionManager,
-    record::TurnRecord,
+    format::to_entries, format::turn_entry, journal::Journal, journal::Recovered,
+    journal::in_progress, lease, lease::Lease, lease_writer::Opening, lease_writer::Position,
+    lease_writer::Steps, log::Log, log::log_end, manager::SessionManager, record::TurnRecord,
 };
 use crate::context::{learned::Learned, view::ViewCache};
 use crate::data::{
@@ -36,6 +36,8 @@ pub(crate) struct StoredSession {
     /// The log as read so far, so that a turn reads only what is new.
     log: Mutex<Option<Box<Log>>>,
     local: Mutex<Local>,
+    /// The turn that this handle last suspended, so that resuming it reads and parses nothing.
+    suspended: Mutex<Option<Box<(Position, Recovered)>>>,
     /// The view of the latest request, which the next turn extends.
     pub(crate) view_cache: Mutex<Option<Box<ViewCache>>>,
 }
@@ -58,8 +60,17 @@ pub(crate) struct LeasedSession {
 
 impl StoredSession {
     pub(crate) fn new(manager: &SessionManager, key: SessionKey) -> Self {
-        let (first_header, closed, log, local, view_cache) = Default::default();
-        Self { key, manager: manager.clone(), first_header, closed, log, local, view_cache }
+        let (first_header, closed, log, local, view_cache, suspended) = Default::default();
+        Self {
+            key,
+            manager: manager.clone(),
+            first_header,
+            closed,
+            log,
+            local,
+            view_cache,
+            suspended,
+        }
     }
 
     pub(crate) fn local(&self) -> MutexGuard<'_, Local> {
@@ -80,6 +91,7 @@ impl StoredSession {
         lease::settled(&self.manager, &self.key).await;
         *lock(&self.log) = None;
         *lock(&self.view_cache) = None;
+        *lock(&self.suspended) = None;
     }
 
     /// Reads what is new, and lets `look` see the result.
@@ -159,38 +171,84 @@ impl StoredSession {
         Err(in_progress(&self.key))
     }
 
-    /// Takes the lease for a turn that `prepare` makes of the session's state. It returns the turn,
-    /// and the steps that stay in or go into the journal: `None` clears it.
-    pub(crate) async fn take<T>(
+    /// Takes the lease for a new turn, which `prepare` makes of the log. `steps` begin the journal.
+    pub(crate) async fn take_for_new_turn<T>(
         self: &Arc<Self>,
-        prepare: impl Fn(&Log, &Journal) -> Result<(T, Option<Vec<Step>>)>,
+        steps: &[Step],
+        prepare: impl Fn(&Log) -> Result<T>,
+    ) -> Result<(T, LeasedSession)> {
+        self.take(|log, journal| {
+            journal.require_no_turn()?;
+            Ok((prepare(log)?, Opening::Fresh(to_entries(steps)?)))
+        })
+        .await
+    }
+
+    /// Takes the lease for the pending turn. `prepare` also returns what to add to the journal.
+    pub(crate) async fn take_for_pending_turn<T>(
+        self: &Arc<Self>,
+        prepare: impl Fn(&Log, Recovered) -> Result<(T, Steps)>,
+    ) -> Result<(T, LeasedSession)> {
+        // The remembered turn may be stale. The lease's revision tells, and then the store is read.
+        let remembered = lock(&self.suspended).take().and_then(|suspended| {
+            let ((revision, counts), turn) = *suspended;
+            let log = lock(&self.log);
+            let log = log.as_ref().filter(|log| log_end(log.revision) == log_end(revision))?;
+            let (turn, steps) = prepare(log, turn).ok()?;
+            Some((turn, Opening::Continue(counts, steps), revision))
+        });
+        if let Some((turn, opening, base)) = remembered
+            && let Some(leased) = self.try_lease(base, opening).await?
+        {
+            return Ok((turn, leased));
+        }
+        self.take(|log, journal| {
+            let none = || Error::invalid_request(format!("{} has no pending turn", self.key));
+            let (turn, steps) = prepare(log, journal.recover(log)?.ok_or_else(none)?)?;
+            Ok((turn, Opening::Continue(journal.counts(), steps)))
+        })
+        .await
+    }
+
+    async fn take<T>(
+        self: &Arc<Self>,
+        prepare: impl Fn(&Log, &Journal) -> Result<(T, Opening)>,
     ) -> Result<(T, LeasedSession)> {
         for _ in 0..MAX_RACES {
             let prepared = self.view(|log, journal| {
                 journal.require_free()?;
-                let (turn, steps) = prepare(log, &journal)?;
-                let opening = match steps {
-                    Some(steps) if journal.has_turn() => {
-                        Opening::Continue(journal.counts(), to_entries(&steps)?)
-                    }
-                    steps => Opening::Fresh(to_entries(steps.iter().flatten())?),
-                };
-                Ok((turn, opening, log.revision))
+                Ok((prepare(log, &journal)?, log.revision))
             });
-            let (turn, opening, base) = prepared.await?;
-            match Lease::take(&self.manager, &self.key, base, opening).await {
-                Ok(lease) => {
-                    return Ok((turn, LeasedSession { session: self.clone(), lease, base }));
-                }
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
-                Err(error) => return Err(error),
+            let ((turn, opening), base) = prepared.await?;
+            if let Some(leased) = self.try_lease(base, opening).await? {
+                return Ok((turn, leased));
             }
         }
         Err(in_progress(&self.key))
     }
+
+    /// Returns `None` if the session has moved on from `base`.
+    async fn try_lease(
+        self: &Arc<Self>,
+        base: Revision,
+        opening: Opening,
+    ) -> Result<Option<LeasedSession>> {
+        match Lease::take(&self.manager, &self.key, base, opening).await {
+            Ok(lease) => Ok(Some(LeasedSession { session: self.clone(), lease, base })),
+            Err(error) if error.kind() == ErrorKind::Conflict => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
 }
 
 impl LeasedSession {
+    /// Journals the last `steps` of `turn`, and gives the lease back.
+    pub(crate) async fn suspend(self, steps: Vec<Step>, turn: Recovered) -> Result<()> {
+        let position = self.lease.suspend(to_entries(&steps)?).await?;
+        *lock(&self.session.suspended) = position.map(|position| Box::new((position, turn)));
+        Ok(())
+    }
+
     /// Starts the commit, which finishes even if the returned future is dropped.
     pub(crate) fn commit(
         self,
@@ -202,7 +260,7 @@ impl LeasedSession {
         let Self { session, lease, base } = self;
         let turn = TurnRecord {
             turn_id,
-            input: state.input.clone(),
+            input: state.start.input.clone(),
             output: state.output().cloned().collect(),
             usage: Usage::sum(&ledger),
             ledger,

@@ -1,5 +1,10 @@
 //! A turn as a fold of its steps, and the rule for what it does next. Nothing here does I/O.
 
 pub(crate) mod next;
+pub(crate) mod open_call;
+mod rebuild;
 pub(crate) mod step;
 pub(crate) mod turn_state;
+
+#[cfg(test)]
+mod tests;

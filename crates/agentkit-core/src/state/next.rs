@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    step::Answered, step::Replied, step::Step, turn_state::OpenCall, turn_state::TurnState,
+    open_call::OpenCall, step::Answered, step::Replied, step::Step, turn_state::TurnState,
 };
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, message::Message, message::StopReason,
@@ -62,73 +62,109 @@ impl TurnState {
                 format!("the model was not done after {most} round trips; raise `max_turns`");
             return Action::Fail(Error::new(ErrorKind::MaxTurnsExceeded, message));
         }
-        if self.awaited().is_some() {
-            return Action::Suspend;
+        if self.calls.is_empty() {
+            return Action::CallModel;
         }
-        let mut open = self.calls.iter().enumerate().filter(|(_, call)| call.result.is_none());
-        let Some((index, first)) = open.next() else { return Action::CallModel };
+        if let Some(index) = self.calls.iter().position(|call| call.answers.is_some()) {
+            return Action::RunTools(vec![index]);
+        }
+        let reachable =
+            self.calls.iter().enumerate().take_while(|(_, call)| !call.holds_up_later_calls());
+        let mut ready =
+            reachable.filter(|(_, call)| call.result.is_none() && call.deferred.is_none());
+        let Some((index, first)) = ready.next() else { return Action::Suspend };
         // A call with side effects runs alone. Neighbours that have none run together.
         let is_harmless = |call: &OpenCall| !rules.tools.has_side_effects(&call.tool_use.name);
-        let rest = open.take_while(|(_, call)| is_harmless(first) && is_harmless(call));
+        let rest = ready.take_while(|(_, call)| is_harmless(first) && is_harmless(call));
         Action::RunTools([index].into_iter().chain(rest.map(|(index, _)| index)).collect())
     }
 
     /// The steps that record `reply` with the verdict on it, so that one write stores both.
-    /// It fails if typed output was asked for and the reply leaves no way to get it.
-    pub(crate) fn steps_for(&self, reply: &Replied, rules: &Rules) -> Result<Vec<Step>> {
+    /// `feedback` is from a hook that sent the reply back. It fails if the reply will not do and
+    /// cannot be asked for again.
+    pub(crate) fn steps_for(
+        &self,
+        reply: &Replied,
+        feedback: Option<&str>,
+        rules: &Rules,
+    ) -> Result<Vec<Step>> {
         let mut steps = vec![Step::Reply(reply.clone())];
-        match &rules.output_check {
-            _ if !reply.is_final() => {}
-            None => steps.extend(unfinished_calls(reply)),
-            Some(check) => steps.extend(self.judge_output(reply, check, rules)?),
+        match (feedback, &rules.output_check) {
+            (Some(feedback), _) => {
+                steps.extend(unrun_calls(reply, "the reply was sent back".into()));
+                let prompt = if feedback.trim().is_empty() { "Try again." } else { feedback };
+                steps.push(self.ask_again(reply, prompt.into(), feedback, rules)?);
+            }
+            (None, _) if !reply.is_final() => {}
+            (None, None) if reply.stop_reason == StopReason::MAX_TOKENS => {
+                steps.extend(unrun_calls(
+                    reply,
+                    "the output limit cut the reply. Call again with less input".into(),
+                ));
+            }
+            (None, None) => steps.extend(unrun_calls(
+                reply,
+                format!("the reply stopped with `{}`", reply.stop_reason),
+            )),
+            (None, Some(output)) => {
+                require_whole_answer(reply)?;
+                if let Err(fault) = (output.check)(&reply.message) {
+                    let prompt = format!(
+                        "Your answer is not valid: {fault}\nReply with only the corrected JSON."
+                    );
+                    steps.push(self.ask_again(reply, prompt, &fault, rules)?);
+                }
+            }
         }
         Ok(steps)
     }
 
-    /// The prompt that asks again, if the answer is not valid.
-    fn judge_output(
+    /// Whether the turn could take a waiting message after this final reply. It does not after a
+    /// refusal, whose turn must end to be left out of later requests, nor at its limit of replies.
+    pub(crate) fn may_go_on_after(&self, reply: &Replied, rules: &Rules) -> bool {
+        let is_dead_end =
+            [StopReason::REFUSAL, StopReason::CONTEXT_WINDOW_EXCEEDED].contains(&reply.stop_reason);
+        !is_dead_end && self.replies + 1 < rules.last_reply
+    }
+
+    fn ask_again(
         &self,
         reply: &Replied,
-        output: &OutputCheck,
+        prompt: String,
+        fault: &str,
         rules: &Rules,
-    ) -> Result<Option<Step>> {
-        let Replied { message, stop_reason } = reply;
-        let may_retry =
-            self.output_retries < rules.output_retries && self.replies + 1 < rules.last_reply;
-        let (kind, fault) = if *stop_reason == StopReason::REFUSAL {
-            (ErrorKind::Refused, "the model refused to answer".to_owned())
-        } else if *stop_reason == StopReason::MAX_TOKENS {
-            (ErrorKind::InvalidOutput, "the output limit cut the answer; raise `max_tokens`".into())
-        } else if *stop_reason == StopReason::CONTEXT_WINDOW_EXCEEDED {
-            (
-                ErrorKind::InvalidOutput,
-                "the context window cut the answer; shorten the input, or turn on compaction"
-                    .into(),
-            )
-        } else if message.tool_uses().next().is_some() {
-            (ErrorKind::InvalidOutput, format!("the model stopped ({stop_reason}) in a tool call"))
-        } else {
-            let Err(fault) = (output.check)(message) else { return Ok(None) };
-            if may_retry {
-                let prompt = format!(
-                    "Your answer is not valid: {fault}\nReply with only the corrected JSON."
-                );
-                return Ok(Some(Step::Prompt(Arc::new(Message::from_loop(prompt)))));
-            }
-            (ErrorKind::InvalidOutput, format!("the answer is not valid: {fault}"))
-        };
-        Err(Error::new(kind, fault).with_raw_output(message.text()))
+    ) -> Result<Step> {
+        if self.retry_prompts.len() < rules.output_retries as usize
+            && self.replies + 1 < rules.last_reply
+        {
+            return Ok(Step::Prompt(Arc::new(Message::from_loop(prompt))));
+        }
+        let error =
+            Error::new(ErrorKind::InvalidOutput, format!("the answer is not valid: {fault}"));
+        Err(error.with_raw_output(reply.message.text()))
     }
 }
 
-/// Error results for the calls of a reply that was cut or refused, none of which may run.
-fn unfinished_calls(Replied { message, stop_reason }: &Replied) -> impl Iterator<Item = Step> {
-    message.tool_uses().enumerate().map(move |(call, tool_use)| {
-        let why = if *stop_reason == StopReason::MAX_TOKENS {
-            "the output limit cut the reply. Call again with less input".into()
-        } else {
-            format!("the reply stopped with `{stop_reason}`")
-        };
+/// Asking again for typed output cannot help after a reply that was refused or cut.
+fn require_whole_answer(Replied { message, stop_reason }: &Replied) -> Result<()> {
+    let invalid = |fault: &str| Error::new(ErrorKind::InvalidOutput, fault);
+    let error = if *stop_reason == StopReason::REFUSAL {
+        Error::new(ErrorKind::Refused, "the model refused to answer")
+    } else if *stop_reason == StopReason::MAX_TOKENS {
+        invalid("the output limit cut the answer; raise `max_tokens`")
+    } else if *stop_reason == StopReason::CONTEXT_WINDOW_EXCEEDED {
+        invalid("the context window cut the answer; shorten the input, or turn on compaction")
+    } else if message.tool_uses().next().is_some() {
+        invalid(&format!("the model stopped ({stop_reason}) in a tool call"))
+    } else {
+        return Ok(());
+    };
+    Err(error.with_raw_output(message.text()))
+}
+
+/// Error results for the calls of a reply, none of which may run.
+fn unrun_calls(reply: &Replied, why: String) -> impl Iterator<Item = Step> {
+    reply.message.tool_uses().enumerate().map(move |(call, tool_use)| {
         let result = ToolResult::error(tool_use, format!("The call was not run: {why}."));
         Step::ToolResult(Box::new(Answered { call, result }))
     })

@@ -6,21 +6,24 @@ use serde::{Deserialize, Serialize};
 
 use crate::context::compaction::Summary;
 use crate::data::{
-    approval::Decision, approval::PendingApproval, message::Message, message::StopReason,
-    message::ToolResult, options::QueryOptions, usage::ModelCall,
+    approval::Decision, approval::PendingApproval, approval::Wait, message::Message,
+    message::StopReason, message::ToolResult, message::ToolUse, options::QueryOptions,
+    usage::ModelCall,
 };
 use crate::provider::OutputFormat;
 
 #[derive(Clone, Serialize)]
 #[serde(untagged)]
 pub(crate) enum Step {
-    Start(Box<Start>),
+    Start(Arc<Start>),
     Reply(Replied),
     ToolStart(ToolStart),
     ToolResult(Box<Answered>),
-    Suspend(Suspended),
+    Suspend(Box<Suspended>),
     Decide(Box<Decided>),
-    /// The loop's own message that asks again for typed output.
+    Defer(Box<Deferred>),
+    Input(Added),
+    /// The loop's own message that sends a reply back, because a hook or typed output refused it.
     Prompt(Arc<Message>),
     Compaction(Summary),
     /// The server refused the request, and the turn fails without a reply.
@@ -40,7 +43,7 @@ pub(crate) struct Start {
     pub(crate) output: Option<Arc<OutputFormat>>,
     /// False if the turn is stored only because it was suspended.
     pub(crate) resumable: bool,
-    /// Whether the agent that began it had an approver.
+    /// Whether the agent that began it had an approver or another hook.
     pub(crate) reviewed: bool,
 }
 
@@ -62,6 +65,14 @@ impl Replied {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Refused {}
 
+/// A user message that joins the turn between two replies.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Added {
+    pub(crate) message: Arc<Message>,
+    /// False for a message that was steered or queued.
+    pub(crate) from_hook: bool,
+}
+
 // `call` is a position among the latest reply's calls, since their ids can repeat.
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -80,6 +91,18 @@ pub(crate) struct Answered {
 pub(crate) struct Suspended {
     pub(crate) call: usize,
     pub(crate) approval: PendingApproval,
+    /// Whether a hook changed the input before the question was asked. This needs version 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) input_changed: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Deferred {
+    pub(crate) call: usize,
+    /// The call as it ran.
+    pub(crate) tool_use: ToolUse,
+    pub(crate) input_changed: bool,
+    pub(crate) wait: Wait,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
-use super::step::Step;
+use super::{
+    open_call::OpenCall, open_call::Started, step::Answered, step::Decided, step::Start, step::Step,
+};
 use crate::context::compaction::Summary;
 use crate::data::{
-    approval::Decision, approval::PendingApproval, history::History, message::Block,
-    message::Message, message::Role, message::StopReason, message::ToolResult, message::ToolUse,
+    approval::Decision, approval::DeferredCall, approval::PendingApproval, error::Error,
+    error::Result, history::History, message::Block, message::Message, message::Role,
+    message::StopReason, message::ToolResult, message::ToolUse,
 };
+use crate::tool::answers::Answers;
 
 pub(crate) const OUTCOME_UNKNOWN: &str = "This call was interrupted after it started, so its \
     outcome is unknown. It was not run again. Check what it did before you repeat it.";
@@ -17,10 +21,10 @@ const NOT_RUN: &str = "This call was interrupted before it had any effect.";
 pub(crate) struct TurnState {
     /// The messages of earlier turns and of this one.
     pub(crate) history: History,
-    pub(crate) input: Arc<Message>,
-    input_at: usize,
+    pub(crate) start: Arc<Start>,
+    pub(super) input_at: usize,
     pub(crate) summary: Option<Summary>,
-    summary_is_new: bool,
+    pub(super) summary_is_new: bool,
     /// The latest reply's calls, until all are answered.
     pub(crate) calls: Vec<OpenCall>,
     pub(crate) stop_reason: Option<StopReason>,
@@ -29,42 +33,20 @@ pub(crate) struct TurnState {
     /// Whether the server refused the request that followed the latest reply.
     was_refused: bool,
     pub(crate) replies: u32,
-    pub(crate) output_retries: u32,
-}
-
-#[derive(Clone)]
-pub(crate) struct OpenCall {
-    pub(crate) tool_use: ToolUse,
-    pub(crate) awaiting: Option<PendingApproval>,
-    pub(crate) decision: Option<Decision>,
-    pub(crate) started: Option<Started>,
-    pub(crate) result: Option<ToolResult>,
-}
-
-impl OpenCall {
-    fn new(tool_use: ToolUse) -> Self {
-        Self { tool_use, awaiting: None, decision: None, started: None, result: None }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Started {
-    ReadOnly,
-    WithSideEffects,
+    /// The positions in the history of the prompts that sent a reply back.
+    pub(super) retry_prompts: Vec<usize>,
+    /// Whether hooks have added messages since the latest reply.
+    pub(crate) has_hook_input: bool,
 }
 
 impl TurnState {
-    pub(crate) fn new(
-        mut history: History,
-        summary: Option<Summary>,
-        input: &Arc<Message>,
-    ) -> Self {
+    pub(crate) fn new(mut history: History, summary: Option<Summary>, start: Arc<Start>) -> Self {
         let input_at = history.len();
-        history.push(input.clone());
+        history.push(start.input.clone());
         Self {
             summary: summary.filter(|summary| summary.fits(&history)),
             history,
-            input: input.clone(),
+            start,
             input_at,
             summary_is_new: false,
             calls: Vec::new(),
@@ -72,7 +54,8 @@ impl TurnState {
             is_answered: false,
             was_refused: false,
             replies: 0,
-            output_retries: 0,
+            retry_prompts: Vec::new(),
+            has_hook_input: false,
         }
     }
 
@@ -83,6 +66,7 @@ impl TurnState {
             Step::Start(_) | Step::Spend(_) | Step::Reported(_) => true,
             Step::Reply(reply) => {
                 (self.is_answered, self.was_refused) = (reply.is_final(), false);
+                self.has_hook_input = false;
                 self.calls = reply.message.tool_uses().cloned().map(OpenCall::new).collect();
                 self.replies = self.replies.saturating_add(1);
                 self.stop_reason = Some(reply.stop_reason);
@@ -90,8 +74,15 @@ impl TurnState {
                 between_calls
             }
             Step::Prompt(prompt) => {
-                (self.is_answered, self.output_retries) = (false, self.output_retries + 1);
+                self.is_answered = false;
+                self.retry_prompts.push(self.history.len());
                 self.history.push(prompt);
+                between_calls
+            }
+            Step::Input(input) => {
+                self.is_answered = false;
+                self.has_hook_input |= input.from_hook;
+                self.history.push(input.message);
                 between_calls
             }
             Step::Compaction(summary) => {
@@ -103,20 +94,19 @@ impl TurnState {
                 self.was_refused = true;
                 true
             }
+            // Starting again uses up a sub-agent's stored steps, so no crash can replay them.
             Step::ToolStart(start) => self.update(start.call, |call| {
-                call.started = Some(if start.read_only {
-                    Started::ReadOnly
-                } else {
-                    Started::WithSideEffects
-                });
+                (call.started, call.deferred, call.answers) =
+                    (Some(Started::new(start.read_only)), None, None);
             }),
-            Step::Suspend(ask) => self.update(ask.call, |call| call.awaiting = Some(ask.approval)),
-            Step::Decide(answer) => self.update(answer.call, |call| {
-                (call.awaiting, call.decision) = (None, Some(answer.decision));
-            }),
-            Step::ToolResult(done) => {
-                self.update(done.call, |call| call.result = Some(done.result))
+            Step::Suspend(asked) => self.update(asked.call, |call| call.asked = Some(asked)),
+            Step::Decide(done) => {
+                self.update(done.call, |call| call.decision = Some(done.decision))
             }
+            Step::Defer(wait) => self.update(wait.call, |call| call.deferred = Some(wait)),
+            Step::ToolResult(done) => self.update(done.call, |call| {
+                (call.result, call.deferred, call.answers) = (Some(done.result), None, None);
+            }),
         }
     }
 
@@ -134,21 +124,37 @@ impl TurnState {
     /// to send.
     pub(crate) fn interrupt(&mut self) {
         for (index, call) in self.calls.clone().iter().enumerate() {
-            let has_effect = call.started == Some(Started::WithSideEffects);
+            let has_effect =
+                call.started == Some(Started::WithSideEffects) || call.deferred.is_some();
             let why = if has_effect { OUTCOME_UNKNOWN } else { NOT_RUN };
-            self.update(index, |call| call.result = Some(ToolResult::error(&call.tool_use, why)));
+            let result = ToolResult::error(&call.tool_use, why);
+            self.apply(Step::ToolResult(Box::new(Answered { call: index, result })));
         }
         // A paused reply can hold a server tool's call without its result.
-        let this_turn = self.history.iter().rev().take(self.history.len() - self.input_at);
-        let paused = this_turn.take_while(|message| message.role == Role::Assistant).count();
-        if paused > 0 && !self.is_answered {
-            self.history = self.history.iter().take(self.history.len() - paused).cloned().collect();
-        }
+        self.history = self.history.first(self.history.len() - self.paused_reply().count());
         if self.was_refused {
             let mut refusal = Message::new(Role::Assistant, []);
             refusal.mark_as_refusal();
             self.history.push(refusal);
         }
+    }
+
+    /// Ends the turn without a final reply, at a hook's wish.
+    pub(crate) fn stop(&mut self) {
+        self.was_refused = false;
+        self.interrupt();
+        (self.is_answered, self.stop_reason) = (true, Some(StopReason::STOPPED));
+    }
+
+    /// The parts so far of a reply that the server has paused, the newest first.
+    pub(crate) fn paused_reply(&self) -> impl Iterator<Item = &Arc<Message>> {
+        let is_paused = !self.is_answered && self.calls.is_empty();
+        self.history.iter().rev().take_while(move |last| is_paused && last.role == Role::Assistant)
+    }
+
+    /// Whether the turn goes on from a caller's tool results, which are then no new message of its.
+    pub(crate) fn is_continuation(&self) -> bool {
+        self.start.input.tool_results().next().is_some()
     }
 
     pub(crate) fn output(&self) -> impl Iterator<Item = &Arc<Message>> {
@@ -157,7 +163,8 @@ impl TurnState {
 
     /// This turn's messages, with the results that an open reply has so far.
     pub(crate) fn messages(&self) -> History {
-        let mut messages: History = self.history.iter_from(self.input_at).cloned().collect();
+        let first = self.input_at + usize::from(self.is_continuation());
+        let mut messages: History = self.history.iter_from(first).cloned().collect();
         let results = self.calls.iter().filter_map(|call| call.result.clone());
         let results = Message::new(Role::User, results.map(Block::tool_result));
         messages.extend((!results.content.is_empty()).then_some(results));
@@ -171,16 +178,60 @@ impl TurnState {
         summary.filter(|summary| !is_refused || summary.covers <= self.input_at)
     }
 
-    pub(crate) fn awaited(&self) -> Option<(usize, &PendingApproval)> {
-        self.calls
-            .iter()
-            .enumerate()
-            .find_map(|(index, call)| Some((index, call.awaiting.as_ref()?)))
+    /// The one question that is shown. Any other waits behind it.
+    pub(crate) fn approval(&self) -> Option<&PendingApproval> {
+        self.calls.iter().find_map(OpenCall::approval)
+    }
+
+    pub(crate) fn deferred(&self) -> Vec<DeferredCall> {
+        self.calls.iter().flat_map(OpenCall::deferred_calls).cloned().collect()
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.calls.iter().any(|call| call.deferred.is_some() || call.approval().is_some())
     }
 
     pub(crate) fn unknown_outcomes(&self) -> impl Iterator<Item = &ToolUse> {
-        let open = self.calls.iter().filter(|call| call.result.is_none());
+        let open =
+            self.calls.iter().filter(|call| call.result.is_none() && call.deferred.is_none());
         open.filter(|call| call.started == Some(Started::WithSideEffects))
             .map(|call| &call.tool_use)
+    }
+
+    /// Hands each answer to the call that waits for it. A decision on one of the turn's own calls is
+    /// applied, and returned as a step to store. It fails if any answer has no open question.
+    pub(crate) fn take_answers(&mut self, answers: &Answers) -> Result<Option<Step>> {
+        for (id, result) in &answers.results {
+            let waits =
+                |call: &&mut OpenCall| call.deferred_calls().iter().any(|call| call.id == *id);
+            let given =
+                self.calls.iter_mut().find(waits).map(|call| call.answers.get_or_insert_default());
+            let Some(given) =
+                given.filter(|given| given.results.iter().all(|(other, _)| other != id))
+            else {
+                return Err(Error::invalid_request(format!(
+                    "no call waits for the result {id:?}; it may be answered already"
+                )));
+            };
+            given.results.push((id.clone(), result.clone()));
+        }
+        let Some((id, decision)) = &answers.decision else { return Ok(None) };
+        let asks = |call: &OpenCall| call.approval().is_some_and(|asked| asked.id == *id);
+        let Some((index, call)) = self.calls.iter_mut().enumerate().find(|(_, call)| asks(call))
+        else {
+            return Err(Error::invalid_request(format!(
+                "the approval {id:?} is not open; it may be decided already"
+            )));
+        };
+        if *decision == Decision::Suspend {
+            return Ok(None);
+        }
+        if call.deferred.is_some() {
+            call.answers.get_or_insert_default().decision.clone_from(&answers.decision);
+            return Ok(None);
+        }
+        let step = Step::Decide(Box::new(Decided { call: index, decision: decision.clone() }));
+        self.apply(step.clone());
+        Ok(Some(step))
     }
 }

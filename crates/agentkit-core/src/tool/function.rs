@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use serde_json::Value;
 
-use super::{Tool, ToolError, ToolOutput, scope::ToolContext};
+use super::{Tool, ToolError, ToolOutput, context::ToolContext};
 use crate::data::definition::ToolDefinition;
 
 type Handler =
@@ -75,6 +75,18 @@ impl FunctionTool {
                 handler(input, context).map_ok(|output| output.into()).boxed()
             }),
         }
+    }
+
+    /// A tool that your client runs, such as a browser. Each call is [deferred](ToolContext::defer)
+    /// with its input as the payload, and you supply the result when the client has it.
+    pub fn client(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        input_schema: Value,
+    ) -> Self {
+        Self::raw(name, description, input_schema, |input, context| {
+            std::future::ready(Err::<(), _>(context.defer(input)))
+        })
     }
 
     /// Marks the tool as free of side effects; see [`ToolDefinition`].

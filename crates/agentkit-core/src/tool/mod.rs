@@ -1,6 +1,9 @@
 //! Tools: what a model can call.
 
+pub(crate) mod answers;
+pub(crate) mod context;
 pub(crate) mod function;
+pub(crate) mod notes;
 pub(crate) mod scope;
 pub(crate) mod set;
 
@@ -12,7 +15,7 @@ use serde_json::Value;
 use crate::data::{
     definition::ToolDefinition, error, error::Error, error::ErrorKind, message::Block,
 };
-use crate::tool::scope::ToolContext;
+use crate::tool::context::ToolContext;
 
 /// Something that a model can call. For a closure, use [`FunctionTool`](crate::FunctionTool).
 #[async_trait]

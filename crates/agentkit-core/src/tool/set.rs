@@ -1,6 +1,6 @@
 //! An agent's tools, checked once.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use super::Tool;
 use crate::data::{
@@ -12,7 +12,7 @@ use crate::data::{
 const MAX_NAME_LEN: usize = 64;
 
 /// Tools beside their definitions, in the order in which they were added.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct ToolSet {
     tools: Arc<[Arc<dyn Tool>]>,
     definitions: Arc<[ToolDefinition]>,
@@ -22,16 +22,32 @@ pub(crate) struct ToolSet {
 
 impl ToolSet {
     pub(crate) fn new(tools: Vec<Arc<dyn Tool>>) -> Result<Self> {
-        let mut definitions: Vec<ToolDefinition> = Vec::new();
-        for definition in tools.iter().map(|tool| tool.definition()) {
-            check(&definition)?;
-            if definitions.iter().any(|earlier| earlier.name == definition.name) {
-                let name = definition.name;
+        let defined = tools.into_iter().map(|tool| (tool.clone(), tool.definition()));
+        Self::default().replaced_by(defined.collect(), Vec::new())
+    }
+
+    /// A set of `tools`, checked, that withholds these names beside those that this set does.
+    pub(crate) fn replaced_by(
+        &self,
+        tools: Vec<(Arc<dyn Tool>, ToolDefinition)>,
+        mut withheld: Vec<String>,
+    ) -> Result<Self> {
+        let mut names = HashSet::new();
+        for (_, definition) in &tools {
+            check(definition)?;
+            if !names.insert(&definition.name) {
+                let name = &definition.name;
                 return Err(Error::config(format!("two tools are named `{name}`; rename one")));
             }
-            definitions.push(definition);
         }
-        Ok(Self { tools: tools.into(), definitions: definitions.into(), withheld: Arc::default() })
+        withheld.extend_from_slice(&self.withheld);
+        withheld.retain(|name| !names.contains(name));
+        let (tools, definitions): (Vec<_>, Vec<_>) = tools.into_iter().unzip();
+        Ok(Self { tools: tools.into(), definitions: definitions.into(), withheld: withheld.into() })
+    }
+
+    pub(crate) fn to_vec(&self) -> Vec<(Arc<dyn Tool>, ToolDefinition)> {
+        self.tools.iter().cloned().zip(self.definitions.iter().cloned()).collect()
     }
 
     pub(crate) fn definitions(&self) -> &Arc<[ToolDefinition]> {
@@ -63,30 +79,32 @@ impl ToolSet {
         if names.is_empty() { "none".into() } else { names.join(", ") }
     }
 
-    /// The tools that `options` allow, after checking the names that they mention.
-    pub(crate) fn allowed_by(&self, options: &QueryOptions) -> Result<Self> {
+    /// The tools that `options` allow. Unless hooks may offer more, the names that the options
+    /// mention are checked at once.
+    pub(crate) fn allowed_by(&self, options: &QueryOptions, may_grow: bool) -> Result<Self> {
         let mut allowed = self.clone();
         if let Some(names) = &options.allowed_tools {
-            names.iter().try_for_each(|name| self.require(name, "allowed_tools"))?;
-            let (tools, definitions): (Vec<_>, Vec<_>) =
-                (self.tools.iter().zip(&*self.definitions))
-                    .filter(|(_, definition)| names.contains(&definition.name))
-                    .map(|(tool, definition)| (tool.clone(), definition.clone()))
-                    .unzip();
-            let all = self.definitions.iter().map(|definition| definition.name.clone());
-            let withheld = all.filter(|name| !names.contains(name)).collect();
-            allowed = Self { tools: tools.into(), definitions: definitions.into(), withheld };
+            let mut known = names.iter().filter(|_| !may_grow);
+            known.try_for_each(|name| self.require(name, "allowed_tools"))?;
+            let (kept, left_out): (Vec<_>, Vec<_>) =
+                self.to_vec().into_iter().partition(|(_, tool)| names.contains(&tool.name));
+            allowed =
+                self.replaced_by(kept, left_out.into_iter().map(|(_, tool)| tool.name).collect())?;
         }
-        match &options.tool_choice {
-            Some(ToolChoice::Tool(name)) => allowed.require(name, "tool_choice")?,
-            Some(ToolChoice::Required) if allowed.tools.is_empty() => {
-                let message =
-                    "`tool_choice` requires a call, but there is no tool; add or allow one";
-                return Err(Error::config(message));
-            }
-            _ => {}
+        if !may_grow {
+            allowed.check_choice(options)?;
         }
         Ok(allowed)
+    }
+
+    pub(crate) fn check_choice(&self, options: &QueryOptions) -> Result<()> {
+        match &options.tool_choice {
+            Some(ToolChoice::Tool(name)) => self.require(name, "tool_choice"),
+            Some(ToolChoice::Required) if self.tools.is_empty() => Err(Error::config(
+                "`tool_choice` requires a call, but there is no tool; add or allow one",
+            )),
+            _ => Ok(()),
+        }
     }
 
     fn require(&self, name: &str, option: &str) -> Result<()> {

@@ -1,12 +1,12 @@
 //! Asks the model for a reply, and asks again when a changed request can cure the failure.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use super::{running::Turn, watch::Purpose};
 use crate::context::attachments;
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, estimate::estimate_tokens, history::History,
-    message::StopReason, options::QueryOptions, options::ToolChoice,
+    message::StopReason,
 };
 use crate::event::Event;
 use crate::provider::{Reply, Request};
@@ -159,14 +159,6 @@ impl Turn {
     fn request_with(&self, messages: History) -> Box<Request> {
         let mut request = Box::new(self.request.clone());
         request.messages = messages;
-        let forces =
-            matches!(request.options.tool_choice, Some(ToolChoice::Required | ToolChoice::Tool(_)));
-        // A model that is forced again after each result could never answer.
-        if forces && self.state.output().next().is_some() {
-            let options =
-                QueryOptions { tool_choice: None, ..QueryOptions::clone(&request.options) };
-            request.options = Arc::new(options);
-        }
         request
     }
 }

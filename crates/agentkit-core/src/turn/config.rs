@@ -2,18 +2,14 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use futures::future::BoxFuture;
-
 use super::instructions;
 use crate::context::compaction::Compaction;
-use crate::data::{approval::Decision, error::Error, error::Result, options::QueryOptions};
-use crate::hook::ApprovalRequest;
+use crate::data::{error::Error, error::Result, options::QueryOptions};
+use crate::hook::Hook;
 use crate::persist::manager::SessionManager;
 use crate::provider::Provider;
 use crate::telemetry::Telemetry;
 use crate::tool::set::ToolSet;
-
-type Approver = dyn Fn(ApprovalRequest) -> BoxFuture<'static, Decision> + Send + Sync;
 
 pub(crate) struct AgentConfig {
     pub(crate) provider: Arc<dyn Provider>,
@@ -30,7 +26,10 @@ pub(crate) struct AgentSettings {
     pub(crate) options: QueryOptions,
     pub(crate) sessions: SessionManager,
     pub(crate) telemetry: Vec<Arc<dyn Telemetry>>,
-    pub(crate) approver: Option<Box<Approver>>,
+    pub(crate) hooks: Vec<Arc<dyn Hook>>,
+    /// Whether any hook is more than an approver, and so could offer tools of its own.
+    pub(crate) tools_may_grow: bool,
+    pub(crate) hook_timeout: Duration,
     pub(crate) compaction: Option<Compaction>,
     pub(crate) tool_timeout: Duration,
     pub(crate) max_parallel_tools: usize,
@@ -51,7 +50,9 @@ impl AgentConfig {
     /// Checks a session's options, and the tools that they name.
     pub(crate) fn check_options(&self, options: &QueryOptions) -> Result<()> {
         options.check()?;
-        self.tools.allowed_by(&options.clone().over(&self.settings.options)).map(drop)
+        self.tools
+            .allowed_by(&options.clone().over(&self.settings.options), self.settings.tools_may_grow)
+            .map(drop)
     }
 
     /// The instructions, followed by those of the workspace as they are now.

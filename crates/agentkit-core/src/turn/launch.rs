@@ -5,20 +5,23 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use super::{
-    config::AgentConfig, recorder::Journaling, recorder::Recorder, resume::Resume, running::Turn,
-    slot::EventSlot, view::ViewState, watch::Reporter, watch::TurnWatch,
+    config::AgentConfig, recorder::InJournal, recorder::Journaling, recorder::Recorder,
+    resume::Resume, running::Hooked, running::Turn, slot::EventSlot, view::ViewState,
+    watch::Reporter, watch::TurnWatch,
 };
 use crate::data::{
-    approval::Decision, error::Error, error::ErrorKind, error::Result, history::History,
-    options::QueryOptions, query::Extensions, query::Query,
+    error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
+    query::Extensions, query::Query,
 };
+use crate::hook::{Hook, chain::Hooks};
 use crate::output::OutputCheck;
 use crate::persist::{
-    journal::Journal, journal::Recovered, log::Log, stored_session::StoredSession,
+    child, format::to_entries, journal::Recovered, lease_writer::Steps, log::Log,
+    stored_session::StoredSession,
 };
 use crate::provider::Request;
-use crate::state::{next::Rules, step::Decided, step::Start, step::Step, turn_state::TurnState};
-use crate::tool::scope::Scope;
+use crate::state::{next::Rules, step::Start, step::Step, turn_state::TurnState};
+use crate::tool::{context::ToolContext, scope::Scope};
 use crate::util::{clock::LONGEST_WAIT, ids, sync::lock};
 
 /// How often a resume that waits for a lease looks whether it was given back early.
@@ -37,8 +40,11 @@ pub(crate) struct Launch {
     pub(crate) input: Input,
     pub(crate) slot: Arc<EventSlot>,
     pub(crate) output_check: Option<OutputCheck>,
-    /// The turn that runs this one as a tool.
-    pub(crate) parent: Option<Arc<Scope>>,
+    /// A hook of this turn alone, which checks its typed output.
+    pub(crate) validator: Option<Arc<dyn Hook>>,
+    /// The call that runs this turn as a sub-agent.
+    caller: Option<ToolContext>,
+    is_guarded_by_caller: bool,
 }
 
 impl Launch {
@@ -47,7 +53,32 @@ impl Launch {
         session: Option<Arc<StoredSession>>,
         input: Input,
     ) -> Self {
-        Self { agent, session, input, slot: Arc::default(), output_check: None, parent: None }
+        let (slot, output_check, validator, caller) = Default::default();
+        Self {
+            agent,
+            session,
+            input,
+            slot,
+            output_check,
+            validator,
+            caller,
+            is_guarded_by_caller: false,
+        }
+    }
+
+    /// The turn of a sub-agent. If `caller` carries a suspended one, it goes on with that.
+    pub(crate) fn child(
+        agent: Arc<AgentConfig>,
+        prompt: &str,
+        caller: ToolContext,
+        is_guarded_by_caller: bool,
+    ) -> Self {
+        let query = Query { extensions: caller.0.scope.extensions.clone(), ..prompt.into() };
+        Self {
+            caller: Some(caller),
+            is_guarded_by_caller,
+            ..Self::new(agent, None, Input::New(query))
+        }
     }
 
     /// Starts reporting the turn, so that one which is refused before it begins is reported too.
@@ -71,72 +102,84 @@ impl Launch {
         let _ = self.slot.scope.set(turn.scope.clone());
         watch.reported_rows = turn.reported_rows;
         turn.span = watch.began(turn.reporter(), &turn.provider, &turn.request.model);
+        if let Some(hooked) = &mut turn.hooked {
+            hooked.request = turn.request.clone();
+        }
+        turn.is_under_way = true;
         Ok(turn)
     }
 
     fn start(&self, query: &Query) -> Result<Start> {
-        query.check()?;
         Ok(Start {
-            input: Arc::new(query.input.clone()),
+            input: query.checked_input()?,
             options: query.options.clone(),
             output: self.output_check.as_ref().map(|check| check.format.clone()),
             resumable: self.agent.settings.sessions.resumable,
-            reviewed: self.agent.settings.approver.is_some(),
+            reviewed: !self.agent.settings.hooks.is_empty() || self.callers_hooks().is_some(),
         })
     }
 
     async fn stateless(&self, query: &Query) -> Result<Box<Turn>> {
         let mut start = self.start(query)?;
         let instructions = self.agent.read_instructions().await?;
-        let history = std::mem::take(&mut start.options.history);
-        let mut turn = self.build(&start, TurnState::new(history, None, &start.input), None)?;
+        let suspended = self.caller.as_ref().and_then(|caller| lock(&caller.0.resumes).take());
+        let state = if let Some((child, answers)) = suspended.as_deref() {
+            let mut state = child::recover(&self.agent.settings.id, child)?;
+            state.take_answers(answers)?;
+            state
+        } else {
+            let before_results = query.continues.as_ref().map(|all| all.first(all.len() - 1));
+            let history = before_results.unwrap_or(std::mem::take(&mut start.options.history));
+            TurnState::new(history, None, Arc::new(start))
+        };
+        let mut turn = self.build(state, None)?;
         turn.request.instructions = instructions;
         Ok(turn)
     }
 
     async fn on_session(&self, session: &Arc<StoredSession>, query: &Query) -> Result<Box<Turn>> {
-        let start = self.start(query)?;
-        if !start.options.history.is_empty() {
+        let start = Arc::new(self.start(query)?);
+        if !start.options.history.is_empty() || query.continues.is_some() {
             return Err(history_is_the_sessions());
         }
-        let steps = || vec![Step::Start(Box::new(start.clone()))];
-        let prepare = |log: &Log, journal: &Journal| {
-            journal.require_no_turn()?;
-            let state = TurnState::new(log.history.clone(), log.summary.clone(), &start.input);
-            Ok((self.build(&start, state, Some(log))?, start.resumable.then(steps)))
+        let (journaling, first_step) = match start.resumable {
+            true => (Journaling::EachStep, Some(Step::Start(start.clone()))),
+            false => (Journaling::OnSuspension(InJournal::Nothing), None),
         };
-        let (mut turn, leased) = session.take(prepare).await?;
-        let mode = if start.resumable { Journaling::EachStep } else { Journaling::OnSuspension };
-        turn.recorder = Some(Recorder::new(leased, &turn.scope, mode, steps()));
+        let prepare = |log: &Log| {
+            self.build(
+                TurnState::new(log.history.clone(), log.summary.clone(), start.clone()),
+                Some(log),
+            )
+        };
+        let (mut turn, leased) = session.take_for_new_turn(first_step.as_slice(), prepare).await?;
+        turn.recorder = Some(Recorder::new(leased, &turn.scope, journaling));
         Ok(turn)
     }
 
     async fn resumed(&self, session: &Arc<StoredSession>, resume: &Resume) -> Result<Box<Turn>> {
-        let prepare = |log: &Log, journal: &Journal| {
-            let Recovered { start, mut state, ledger, reported_rows, mut steps } =
-                session.require_pending(log, journal)?;
-            let decided = decision_step(&state, resume)?;
-            if let Some(step) = &decided {
-                state.apply(step.clone());
-                steps.push(step.clone());
-            }
-            let reported = (reported_rows > 0).then_some(Step::Reported(reported_rows));
-            // A turn that is stored only for its approval leaves the journal once that is given,
-            // so that a failure from here on leaves nothing behind.
-            let (journaling, added) = match start.resumable || state.awaited().is_some() {
-                true => (Journaling::EachStep, Some(decided.into_iter().chain(reported).collect())),
-                false => (Journaling::OnSuspension, None),
+        let prepare = |log: &Log, Recovered { mut state, ledger, reported_rows }| {
+            let decided = state.take_answers(&resume.answers)?;
+            // A turn that is not resumable stops being pending once its call is decided.
+            let provisional = !state.start.resumable && (decided.is_some() || !state.is_waiting());
+            let (journaling, reported) = match state.start.resumable {
+                true => (
+                    Journaling::EachStep,
+                    (reported_rows > 0).then_some(Step::Reported(reported_rows)),
+                ),
+                false => (Journaling::OnSuspension(InJournal::after_write(provisional)), None),
             };
-            let mut turn = self.build(&start, state, Some(log))?;
+            let entries = to_entries(decided.iter().chain(&reported))?;
+            let mut turn = self.build(state, Some(log))?;
             turn.reported_rows = reported_rows;
             *lock(&turn.scope.ledger) = ledger;
-            Ok(((turn, journaling, steps), added))
+            Ok(((turn, journaling), Steps { entries, provisional }))
         };
         let deadline = Instant::now() + resume.wait.min(LONGEST_WAIT);
         loop {
-            match session.take(prepare).await {
-                Ok(((mut turn, journaling, steps), leased)) => {
-                    turn.recorder = Some(Recorder::new(leased, &turn.scope, journaling, steps));
+            match session.take_for_pending_turn(prepare).await {
+                Ok(((mut turn, journaling), leased)) => {
+                    turn.recorder = Some(Recorder::new(leased, &turn.scope, journaling));
                     return Ok(turn);
                 }
                 Err(busy)
@@ -150,22 +193,32 @@ impl Launch {
         }
     }
 
+    fn parent(&self) -> Option<&Arc<Scope>> {
+        self.caller.as_ref().map(|caller| &caller.0.scope)
+    }
+
+    fn callers_hooks(&self) -> Option<&Hooks> {
+        Hooks::of(self.parent()?).filter(|hooks| self.is_guarded_by_caller && hooks.reviews_calls)
+    }
+
     /// Settles the options: the turn's win over the session's, which win over the agent's.
-    fn build(&self, start: &Start, state: TurnState, log: Option<&Log>) -> Result<Box<Turn>> {
-        let (agent, mut options) = (&self.agent, start.options.clone());
+    fn build(&self, state: TurnState, log: Option<&Log>) -> Result<Box<Turn>> {
+        let (agent, start) = (&self.agent, &state.start);
+        let mut options = start.options.clone();
         if let Some((session, log)) = self.session.as_ref().zip(log) {
             options = options.over(&session.options(log, &agent.provider.describe(None).name));
         }
         let options = options.over(&agent.settings.options);
-        let tools = agent.tools.allowed_by(&options)?;
+        let tools = agent.tools.allowed_by(&options, agent.settings.tools_may_grow)?;
         let provider = agent.provider.describe(options.model.as_deref());
         let Some(model) = options.model.clone().or_else(|| provider.model.clone()) else {
             let name = &provider.name;
             let cure = "set `model` or AGENTKIT_MODEL";
             return Err(Error::config(format!("`{name}` has no default model here; {cure}")));
         };
-        let parents_turn = self.parent.as_ref().map(|parent| parent.turn_id);
-        let scope = self.scope(log.map(Log::next_turn_id).or(parents_turn).unwrap_or(1), &options);
+        let parents_turn = self.parent().map(|parent| parent.turn_id);
+        let mut scope =
+            self.scope(log.map(Log::next_turn_id).or(parents_turn).unwrap_or(1), &options);
         let session = self.session.as_ref().zip(log);
         let learned = session.map(|(session, log)| log.learned.current(&session.local().learned));
         let stored_check = || start.output.clone().map(OutputCheck::stored);
@@ -175,6 +228,17 @@ impl Launch {
         request.instructions = log.and_then(|log| log.settings.instructions.clone());
         request.tools = tools.definitions().clone();
         request.output = output_check.as_ref().map(|check| check.format.clone());
+        let (own_hooks, timeout) = (&agent.settings.hooks, agent.settings.hook_timeout);
+        let hooks = Hooks::new(own_hooks, self.validator.as_ref(), self.callers_hooks(), timeout);
+        scope.hooks = hooks.clone().map(|hooks| hooks as _);
+        let hooked = hooks.map(|hooks| {
+            Box::new(Hooked {
+                hooks,
+                request: request.clone(),
+                tools: tools.clone(),
+                view_edits: Vec::new(),
+            })
+        });
         let rules = Rules::new(&state, &options, tools, output_check);
         request.options = Arc::new(QueryOptions { tags: scope.tags.clone(), ..options });
         Ok(Box::new(Turn {
@@ -186,17 +250,18 @@ impl Launch {
             request,
             rules,
             state,
-            reviewed: start.reviewed || agent.settings.approver.is_some(),
+            hooked,
+            caller: self.caller.clone(),
             recorder: None,
             reported_rows: 0,
-            succeeded: false,
+            is_under_way: false,
             view: ViewState::new(learned.unwrap_or_default()),
             after_commit: Vec::new(),
         }))
     }
 
     fn scope(&self, turn_id: u64, options: &QueryOptions) -> Scope {
-        let parent = self.parent.as_deref();
+        let parent = self.parent();
         let own_session = self.session.as_ref().map(|session| session.key.session_id.clone());
         let inherited_tags = parent.into_iter().flat_map(|parent| parent.tags.clone());
         let callers = parent.into_iter().flat_map(|parent| parent.agent_path.clone());
@@ -211,7 +276,7 @@ impl Launch {
             turn_id,
             tags: options.tags.clone().into_iter().chain(inherited_tags).collect(),
             extensions: extensions.clone(),
-            parent: self.parent.clone(),
+            parent: parent.cloned(),
             ..Scope::default()
         }
     }
@@ -230,17 +295,6 @@ impl Launch {
         };
         format!("{hash:016x}").into()
     }
-}
-
-fn decision_step(state: &TurnState, resume: &Resume) -> Result<Option<Step>> {
-    let Some((id, decision)) = &resume.decision else { return Ok(None) };
-    let (call, _) = state.awaited().filter(|(_, asked)| asked.id == *id).ok_or_else(|| {
-        Error::invalid_request(format!(
-            "the approval {id:?} is not open; it may be decided already"
-        ))
-    })?;
-    let step = Step::Decide(Box::new(Decided { call, decision: decision.clone() }));
-    Ok((*decision != Decision::Suspend).then_some(step))
 }
 
 pub(crate) fn history_is_the_sessions() -> Error {

@@ -2,12 +2,17 @@
 
 mod ask;
 pub(crate) mod config;
+pub(crate) mod handle;
+mod inbox;
 pub(crate) mod instructions;
+mod job;
 pub(crate) mod launch;
 mod model;
+mod prepare;
 mod recorder;
 mod reply;
 pub(crate) mod resume;
+mod review;
 mod running;
 mod slot;
 pub(crate) mod stream;
@@ -18,10 +23,16 @@ pub(crate) mod typed;
 mod view;
 mod watch;
 
-use crate::data::{approval::PendingApproval, error::Result, message::StopReason, usage::Usage};
+use crate::data::{
+    approval::DeferredCall, approval::PendingApproval, error::Result, message::StopReason,
+    usage::Usage,
+};
 use crate::event::{Event, Outcome, TurnSummary};
+use crate::persist::child;
 use crate::state::next::Action;
+use crate::tool::context::Deferral;
 use crate::turn::{launch::Launch, running::Turn, watch::TurnWatch};
+use crate::util::sync::lock;
 
 /// Runs a turn from its lease to its commit.
 async fn run(launch: Box<Launch>) -> Result<TurnSummary> {
@@ -38,6 +49,10 @@ async fn run(launch: Box<Launch>) -> Result<TurnSummary> {
 impl Turn {
     // Every open stream pays for the size of this future, so all but the model call is boxed.
     async fn run_to_end(&mut self) -> Result<Outcome> {
+        if self.hooked.is_some() && matches!(self.state.next(&self.rules), Action::RunTools(_)) {
+            // A resumed turn needs the tools that its open reply was offered.
+            Box::pin(self.offer_tools()).await?;
+        }
         loop {
             match self.state.next(&self.rules) {
                 Action::CallModel => self.next_reply().await?,
@@ -55,7 +70,8 @@ impl Turn {
         outcome: Result<Outcome>,
         watch: TurnWatch,
     ) -> Result<TurnSummary> {
-        let outcome = match outcome {
+        lock(&self.slot.inbox).is_closed = true;
+        let outcome = match outcome.and_then(|outcome| self.tell_caller(outcome)) {
             Ok(outcome) => outcome,
             Err(error) => {
                 let error = watch.fail(error);
@@ -75,7 +91,8 @@ impl Turn {
             usage: Usage::sum(&ledger),
             ledger,
             stop_reason: self.state.stop_reason.clone().unwrap_or(StopReason::END_TURN),
-            approval: self.state.awaited().map(|(_, approval)| approval.clone()),
+            approval: self.state.approval().cloned(),
+            deferred: self.state.deferred(),
         };
         if let Err(error) = self.slot.begin_commit() {
             return Err(watch.fail(error));
@@ -84,16 +101,35 @@ impl Turn {
             Some(recorder) => recorder.conclude(&self.state, &self.scope, summary, watch).await?,
             None => watch.finish(Ok(summary))?,
         };
-        self.succeeded = true;
+        self.is_under_way = false;
         let mut events = std::mem::take(&mut self.after_commit);
-        if let Some(PendingApproval { id, tool_use }) = summary.approval.clone() {
-            events.push(Event::ApprovalRequest { turn_id, approval_id: id, tool_use });
+        for DeferredCall { id, tool_use, payload, agent_path } in summary.deferred.clone() {
+            let payload = Box::new(payload);
+            events.push(Event::ToolDeferred {
+                turn_id,
+                deferred_id: id,
+                tool_use,
+                payload,
+                agent_path,
+            });
+        }
+        if let Some(PendingApproval { id, tool_use, agent_path }) = summary.approval.clone() {
+            events.push(Event::ApprovalRequest { turn_id, approval_id: id, tool_use, agent_path });
         }
         events.push(Event::TurnEnd { turn_id, outcome, usage: summary.usage });
         for event in events {
             self.slot.emit(event).await;
         }
         Ok(summary)
+    }
+
+    /// A sub-agent that is suspended leaves its steps with the call that runs it, to be stored there.
+    fn tell_caller(&self, outcome: Outcome) -> Result<Outcome> {
+        if let Some(caller) = self.caller.as_ref().filter(|_| outcome == Outcome::Suspended) {
+            let child = child::suspend(&self.scope.agent_id, &self.state)?;
+            *lock(&caller.0.deferral) = Some(Box::new(Deferral::Child(child)));
+        }
+        Ok(outcome)
     }
 }
 

@@ -2,9 +2,11 @@
 
 use super::watch::TurnWatch;
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::event::TurnSummary;
-use crate::persist::{format::to_entries, stored_session::LeasedSession};
-use crate::state::{step::Step, turn_state::TurnState};
+use crate::event::{Outcome, TurnSummary};
+use crate::persist::{
+    format::to_entries, journal::Recovered, lease_writer::Steps, stored_session::LeasedSession,
+};
+use crate::state::{open_call::Started, step::Step, turn_state::TurnState};
 use crate::tool::scope::Scope;
 use crate::util::sync::lock;
 
@@ -13,49 +15,70 @@ use crate::util::sync::lock;
 pub(super) enum Journaling {
     /// Each step is journalled before the turn goes on.
     EachStep,
-    /// The steps are journalled only if the turn is suspended.
-    OnSuspension,
+    /// The steps count only while the turn is suspended, so a failure leaves nothing behind.
+    OnSuspension(InJournal),
+}
+
+/// What the journal holds of a turn that is journalled only on suspension.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum InJournal {
+    Nothing,
+    /// A suspension that still stands, because nothing has started since.
+    Suspension,
+    /// The steps up to an earlier suspension, marked as void unless another follows.
+    Provisional,
+}
+
+impl InJournal {
+    pub(super) fn after_write(provisional: bool) -> Self {
+        if provisional { Self::Provisional } else { Self::Suspension }
+    }
 }
 
 pub(super) struct Recorder {
     pub(super) leased: LeasedSession,
-    journaling: Journaling,
-    /// The steps that are not in the journal yet.
+    pub(super) journaling: Journaling,
+    /// The steps since the last write, once the journal holds any.
     unsaved: Vec<Step>,
-    /// How many rows of the ledger are in the journal, or among `unsaved`.
+    /// How many rows of the ledger are in the journal.
     saved_rows: usize,
 }
 
 impl Recorder {
-    /// `steps` are those so far, which the journal already has if it gets each step.
-    pub(super) fn new(
-        leased: LeasedSession,
-        scope: &Scope,
-        journaling: Journaling,
-        steps: Vec<Step>,
-    ) -> Self {
-        let unsaved = if journaling == Journaling::EachStep { Vec::new() } else { steps };
-        Self { leased, journaling, unsaved, saved_rows: lock(&scope.ledger).len() }
+    pub(super) fn new(leased: LeasedSession, scope: &Scope, journaling: Journaling) -> Self {
+        Self { leased, journaling, unsaved: Vec::new(), saved_rows: lock(&scope.ledger).len() }
     }
 
     pub(super) fn remember(&mut self, step: &Step) {
-        self.unsaved.push(step.clone());
-    }
-
-    pub(super) async fn after_step(&mut self, scope: &Scope) -> Result<()> {
-        match self.journaling {
-            Journaling::EachStep => self.save(scope).await,
-            Journaling::OnSuspension => Ok(()),
+        if self.journaling != Journaling::OnSuspension(InJournal::Nothing) {
+            self.unsaved.push(step.clone());
         }
     }
 
-    /// Fails if the session was taken over. A turn that journals each step skips this check,
-    /// because its next journal write fails in that case.
-    pub(super) async fn check_lease(&self) -> Result<()> {
-        match self.journaling {
-            Journaling::EachStep => Ok(()),
-            Journaling::OnSuspension => self.leased.lease.append(Vec::new()).await,
+    /// Writes what must be durable before the turn goes on. `starts` tells what is about to run.
+    /// Every mode writes before a side effect, because a write fails if the session was taken over.
+    pub(super) async fn after_steps(
+        &mut self,
+        starts: Option<Started>,
+        state: &TurnState,
+        scope: &Scope,
+    ) -> Result<()> {
+        let provisional = match self.journaling {
+            Journaling::EachStep => false,
+            Journaling::OnSuspension(InJournal::Suspension) => {
+                starts.is_some() || !state.is_waiting()
+            }
+            _ if starts != Some(Started::WithSideEffects) => return Ok(()),
+            Journaling::OnSuspension(InJournal::Provisional) => true,
+            Journaling::OnSuspension(InJournal::Nothing) => {
+                return self.leased.lease.append(Steps::default()).await;
+            }
+        };
+        if let Journaling::OnSuspension(in_journal) = &mut self.journaling {
+            *in_journal = InJournal::after_write(provisional);
         }
+        let entries = to_entries(&self.take_unsaved(scope))?;
+        self.leased.lease.append(Steps { entries, provisional }).await
     }
 
     /// Journals the spend of a turn that failed or was dropped, so that its resume counts it too.
@@ -65,7 +88,7 @@ impl Recorder {
             && let Some(spend) = self.new_spend(scope)
             && let Ok(entries) = to_entries([&spend])
         {
-            drop(self.leased.lease.append(entries));
+            drop(self.leased.lease.append(Steps { entries, provisional: false }));
         }
     }
 
@@ -75,11 +98,10 @@ impl Recorder {
         (!rows.is_empty()).then_some(Step::Spend(rows))
     }
 
-    async fn save(&mut self, scope: &Scope) -> Result<()> {
-        let spend = self.new_spend(scope);
-        self.unsaved.extend(spend);
-        let steps = std::mem::take(&mut self.unsaved);
-        self.leased.lease.append(to_entries(&steps)?).await
+    fn take_unsaved(&mut self, scope: &Scope) -> Vec<Step> {
+        let mut steps = std::mem::take(&mut self.unsaved);
+        steps.extend(self.new_spend(scope));
+        steps
     }
 
     /// Suspends or commits. The commit ends in a task, so that it is reported even after a drop.
@@ -90,13 +112,15 @@ impl Recorder {
         summary: TurnSummary,
         watch: TurnWatch,
     ) -> Result<TurnSummary> {
-        if summary.approval.is_some() {
-            let saved = self.save(scope).await;
-            let summary = watch.finish(saved.map(|()| summary));
-            self.leased.lease.release().await;
-            return summary;
-        }
         let (ledger, stop_reason) = (summary.ledger.clone(), summary.stop_reason.clone());
+        if summary.outcome == Outcome::Suspended {
+            if self.journaling == Journaling::OnSuspension(InJournal::Nothing) {
+                self.unsaved = state.steps();
+            }
+            let steps = self.take_unsaved(scope);
+            let turn = Recovered { state: state.clone(), reported_rows: ledger.len(), ledger };
+            return watch.finish(self.leased.suspend(steps, turn).await.map(|()| summary));
+        }
         let committed = self.leased.commit(summary.turn_id, state, ledger, stop_reason);
         let task = tokio::spawn(async { watch.finish(committed.await.map(|()| summary)) });
         task.await.unwrap_or_else(|fault| {

@@ -1,45 +1,84 @@
-//! Gets the model's next reply, and records it.
+//! Gets the model's next reply, has it judged, and records it with the verdict.
 
 use std::sync::Arc;
 
 use super::{running::Turn, watch::ToolWatch};
-use crate::data::{error::ErrorKind, error::Result};
+use crate::data::{error::ErrorKind, error::Result, message::StopReason};
 use crate::event::Event;
 use crate::provider::Reply;
-use crate::state::{step::Replied, step::Step};
-use crate::tool::scope::ToolContext;
+use crate::state::{step::Added, step::Replied, step::Step};
+use crate::tool::context::ToolContext;
+use crate::util::sync::lock;
 
 impl Turn {
     pub(super) async fn next_reply(&mut self) -> Result<()> {
+        if self.begin_step() {
+            Box::pin(self.prepare_step()).await?;
+            if self.state.is_answered {
+                return Ok(());
+            }
+        }
         let reply = self.ask_model().await?;
         Box::pin(self.take_reply(*reply)).await
     }
 
-    async fn take_reply(&mut self, Reply { message, usage, stop_reason }: Reply) -> Result<()> {
-        let (turn_id, reply) =
-            (self.scope.turn_id, Replied { message: Arc::new(message), stop_reason });
-        let steps = self.state.steps_for(&reply, &self.rules);
-        if let Ok(steps) = &steps {
-            self.record(steps.iter().cloned()).await?;
+    async fn take_reply(&mut self, reply: Reply) -> Result<()> {
+        let feedback = self.feedback_on(&reply).await?;
+        let (turn_id, usage) = (self.scope.turn_id, reply.usage);
+        let reply = Replied { message: Arc::new(reply.message), stop_reason: reply.stop_reason };
+        let mut steps = self.state.steps_for(&reply, feedback.as_deref(), &self.rules);
+        if let Ok(steps) = &mut steps {
+            let is_sent_back = matches!(steps.last(), Some(Step::Prompt(_)));
+            if reply.is_final() && !is_sent_back && self.state.may_go_on_after(&reply, &self.rules)
+            {
+                let waiting = lock(&self.slot.inbox).take_or_close().into_iter();
+                steps.extend(
+                    waiting.map(|message| Step::Input(Added { message, from_hook: false })),
+                );
+            }
+            self.record_taken(steps.clone()).await?;
         }
         let Replied { message, stop_reason } = reply;
         for tool_use in message.tool_uses().cloned() {
             self.slot.emit(Event::ToolUse { turn_id, tool_use }).await;
         }
-        let stop = Event::MessageStop { turn_id, message: message.clone(), usage, stop_reason };
-        if !self.state.is_answered {
-            self.slot.emit(stop).await;
-            return steps.map(drop);
+        let mut events =
+            vec![Event::MessageStop { turn_id, message: message.clone(), usage, stop_reason }];
+        let mut calls = message.tool_uses().enumerate();
+        for step in steps.iter().flatten().cloned() {
+            events.push(match step {
+                Step::ToolResult(answered) if let Some((index, call)) = calls.next() => {
+                    let context = ToolContext::new(self.scope.clone(), index, call.id.clone());
+                    ToolWatch::start(self.reporter(), &self.span, call, &context)
+                        .finish(&answered.result, ErrorKind::Tool);
+                    Event::ToolResult { turn_id, tool_result: answered.result }
+                }
+                Step::Prompt(message) if feedback.is_some() => Event::Input { turn_id, message },
+                Step::Input(Added { message, .. }) => Event::Input { turn_id, message },
+                _ => continue,
+            });
         }
-        self.after_commit.push(stop);
-        // The steps after a final reply are the error results of its unfinished calls.
-        for (call, step) in message.tool_uses().zip(steps?.into_iter().skip(1)) {
-            let Step::ToolResult(answered) = step else { continue };
-            let context = ToolContext::new(self.scope.clone(), call.id.clone());
-            ToolWatch::start(self.reporter(), &self.span, call, &context)
-                .finish(&answered.result, ErrorKind::Tool);
-            self.after_commit.push(Event::ToolResult { turn_id, tool_result: answered.result });
+        if self.state.is_answered {
+            self.after_commit = events;
+            return Ok(());
         }
-        Ok(())
+        for event in events {
+            self.slot.emit(event).await;
+        }
+        steps.map(drop)
+    }
+
+    /// Asks the hooks about a reply. They see one that the server paused once, with all its parts.
+    async fn feedback_on(&self, reply: &Reply) -> Result<Option<String>> {
+        let Some(hooked) = &self.hooked else { return Ok(None) };
+        if reply.stop_reason == StopReason::PAUSE_TURN && reply.message.tool_uses().next().is_none()
+        {
+            return Ok(None);
+        }
+        let mut whole = std::borrow::Cow::Borrowed(reply);
+        for earlier in self.state.paused_reply() {
+            whole.to_mut().message.content.splice(..0, earlier.content.iter().cloned());
+        }
+        hooked.hooks.after_model(&whole, &self.context()).await
     }
 }

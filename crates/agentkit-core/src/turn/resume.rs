@@ -3,25 +3,34 @@
 use std::{any::Any, time::Duration};
 
 use crate::data::{approval::Decision, query::Extensions};
+use crate::tool::{ToolError, ToolOutput, answers::Answers};
 
 /// How to go on with a pending turn; see [`Session::resume_turn`](crate::Session::resume_turn).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Resume {
-    pub(crate) decision: Option<(String, Decision)>,
+    pub(crate) answers: Answers,
     pub(crate) wait: Duration,
     pub(crate) extensions: Extensions,
 }
 
 impl Resume {
-    /// Goes on with no decision. A suspended turn then only asks its question again.
+    /// Goes on with no answers. A suspended turn then only asks its questions again.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Answers the question with this [id](crate::PendingApproval).
-    pub fn decide(self, approval_id: impl Into<String>, decision: Decision) -> Self {
-        Self { decision: Some((approval_id.into(), decision)), ..self }
+    pub fn decide(mut self, approval_id: impl Into<String>, decision: Decision) -> Self {
+        self.answers.decision = Some((approval_id.into(), decision));
+        self
+    }
+
+    /// Supplies the result of the deferred call with this [id](crate::DeferredCall). Results may come
+    /// together or in separate resumes. Each passes through the `after_tool` hooks.
+    pub fn result(mut self, id: impl Into<String>, result: Result<ToolOutput, ToolError>) -> Self {
+        self.answers.results.push((id.into(), result));
+        self
     }
 
     /// Waits up to this long for a lease to end, as a dead process's does, rather than failing

@@ -7,9 +7,10 @@ use super::{
 };
 use crate::data::error::Result;
 use crate::event::Event;
+use crate::hook::{chain::Hooks, step::ViewEdit};
 use crate::provider::{ProviderInfo, Request};
-use crate::state::{next::Rules, step::Step, turn_state::TurnState};
-use crate::tool::scope::Scope;
+use crate::state::{next::Rules, open_call::Started, step::Step, turn_state::TurnState};
+use crate::tool::{context::ToolContext, scope::Scope, set::ToolSet};
 
 pub(super) struct Turn {
     pub(super) agent: Arc<AgentConfig>,
@@ -21,8 +22,10 @@ pub(super) struct Turn {
     pub(super) request: Request,
     pub(super) rules: Rules,
     pub(super) state: TurnState,
-    /// Whether the turn's calls need approval. It stays true through a resume by any agent.
-    pub(super) reviewed: bool,
+    /// What hooks change for each step. A turn without hooks has none.
+    pub(super) hooked: Option<Box<Hooked>>,
+    /// The call that runs this turn as a sub-agent.
+    pub(super) caller: Option<ToolContext>,
     /// Writes the session. A stateless turn has none.
     pub(super) recorder: Option<Recorder>,
     pub(super) view: ViewState,
@@ -30,8 +33,17 @@ pub(super) struct Turn {
     pub(super) after_commit: Vec<Event>,
     /// How many ledger rows were reported to telemetry before the turn was resumed.
     pub(super) reported_rows: usize,
-    /// Whether the turn was committed or suspended.
-    pub(super) succeeded: bool,
+    /// True from the turn's beginning until it is committed or suspended.
+    pub(super) is_under_way: bool,
+}
+
+pub(super) struct Hooked {
+    pub(super) hooks: Arc<Hooks>,
+    /// The request and the tools before any hook has changed them. Each step starts from these.
+    pub(super) request: Request,
+    pub(super) tools: ToolSet,
+    /// The edits that hooks have made to this step's view.
+    pub(super) view_edits: Vec<ViewEdit>,
 }
 
 impl Turn {
@@ -39,15 +51,21 @@ impl Turn {
         Reporter { agent: self.agent.clone(), scope: self.scope.clone() }
     }
 
-    /// Applies steps to the state, and journals them if the turn journals each step. A final reply
-    /// is stored only by the commit.
+    /// Applies steps to the state, and journals those that must be durable by now. A final reply is
+    /// stored only by the commit.
     pub(super) async fn record(&mut self, steps: impl IntoIterator<Item = Step>) -> Result<()> {
+        let mut starts = None;
         for step in steps {
+            if let Step::ToolStart(start) = &step {
+                starts = starts.max(Some(Started::new(start.read_only)));
+            }
             self.recorder.iter_mut().for_each(|recorder| recorder.remember(&step));
             self.state.apply(step);
         }
         match &mut self.recorder {
-            Some(recorder) if !self.state.is_answered => recorder.after_step(&self.scope).await,
+            Some(recorder) if !self.state.is_answered => {
+                recorder.after_steps(starts, &self.state, &self.scope).await
+            }
             _ => Ok(()),
         }
     }
@@ -56,7 +74,7 @@ impl Turn {
 /// A turn that failed or was cancelled leaves its spend in the journal, and its messages for its error.
 impl Drop for Turn {
     fn drop(&mut self) {
-        if self.succeeded {
+        if !self.is_under_way {
             return;
         }
         self.recorder.iter_mut().for_each(|recorder| recorder.save_last_spend(&self.scope));

@@ -7,6 +7,7 @@ use std::{
 
 use futures::task::AtomicWaker;
 
+use super::inbox::Inbox;
 use crate::data::{error::Error, error::Result, history::History};
 use crate::event::Event;
 use crate::tool::scope::Scope;
@@ -21,6 +22,7 @@ const COMMITTING: u8 = 2;
 pub(crate) struct EventSlot {
     pub(super) event: Mutex<Option<Event>>,
     phase: AtomicU8,
+    pub(super) inbox: Mutex<Inbox>,
     pub(super) reader: AtomicWaker,
     /// The running turn's scope, from which a cancelled turn's error gets its ledger.
     pub(crate) scope: OnceLock<Arc<Scope>>,

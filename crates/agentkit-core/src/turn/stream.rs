@@ -3,16 +3,16 @@
 //! The loop puts an event into a slot and yields; the reader takes it out. So no event passes
 //! through a queue or another task, and a slow reader slows the turn.
 
-use std::{pin::Pin, sync::Arc, sync::Mutex, sync::Weak, task::Context, task::Poll};
+use std::{pin::Pin, sync::Arc, task::Context, task::Poll};
 
-use futures::{FutureExt, Stream, StreamExt, future::BoxFuture};
+use futures::{FutureExt, Stream, StreamExt};
 
-use super::{launch::Launch, run, slot::EventSlot};
+use super::{
+    handle::CancelHandle, handle::Running, handle::TurnHandle, launch::Launch, run, slot::EventSlot,
+};
 use crate::data::{error::Error, error::Result, message::Role};
 use crate::event::{Event, TurnSummary};
 use crate::util::sync::lock;
-
-type Running = Mutex<Option<BoxFuture<'static, Result<TurnSummary>>>>;
 
 /// The events of one turn. It is a [`Stream`], and has [`next`](Self::next) of its own.
 ///
@@ -60,8 +60,14 @@ impl EventStream {
         CancelHandle { slot: self.slot.clone(), running: Arc::downgrade(&self.running) }
     }
 
+    /// A handle that steers or cancels this turn from any thread.
+    pub fn handle(&self) -> TurnHandle {
+        TurnHandle(self.cancel_handle())
+    }
+
     fn end(&mut self, result: Result<TurnSummary>) -> Poll<Option<Result<Event>>> {
         *lock(&self.running) = None;
+        lock(&self.slot.inbox).is_closed = true;
         let result = result.map_err(|error| match self.slot.scope.get() {
             Some(scope) => {
                 error.with_ledger(scope.ledger()).with_messages(self.slot.messages.get().cloned())
@@ -111,6 +117,9 @@ impl Stream for EventStream {
         if stream.slot.is_cancelled() {
             return stream.end(Err(Error::cancelled()));
         }
+        if let Some(Event::Input { message, .. }) = &event {
+            lock(&stream.slot.inbox).confirm(message);
+        }
         event.map_or(Poll::Pending, |event| Poll::Ready(Some(Ok(event))))
     }
 }
@@ -119,31 +128,3 @@ debug_as!(EventStream, |stream, f| f
     .debug_struct("EventStream")
     .field("ended", &stream.ended.is_some())
     .finish_non_exhaustive());
-
-/// Cancels a turn from outside its reader; see [`EventStream::cancel_handle`].
-#[derive(Clone)]
-pub struct CancelHandle {
-    slot: Arc<EventSlot>,
-    running: Weak<Running>,
-}
-
-impl CancelHandle {
-    /// Stops the turn as dropping its stream would, even if no one is polling it. The stream then
-    /// yields `Cancelled`. Once the commit has begun this does nothing, and the turn completes.
-    pub fn cancel(&self) {
-        if !self.slot.cancel() {
-            return;
-        }
-        if let Some(running) = self.running.upgrade()
-            && let Ok(mut turn) = running.try_lock()
-        {
-            *turn = None;
-        }
-        self.slot.reader.wake();
-    }
-}
-
-debug_as!(CancelHandle, |handle, f| f
-    .debug_struct("CancelHandle")
-    .field("cancelled", &handle.slot.is_cancelled())
-    .finish());

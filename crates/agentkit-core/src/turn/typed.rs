@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::stream::EventStream;
-use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::data::{error::Error, error::ErrorKind, error::Result, message::StopReason};
 use crate::event::{Outcome, TurnSummary};
 use crate::output::{OutputCheck, schema::OutputSchema};
 
@@ -67,7 +67,11 @@ impl EventStream {
         let failure = match turn.messages.last().map(|reply| schema.read(reply).and_then(convert)) {
             _ if turn.outcome == Outcome::Suspended => Error::new(
                 ErrorKind::TurnPending,
-                "the turn is suspended for approval; decide, and ask `resume_turn` for the output",
+                "the turn is suspended for approval or a result; answer, and ask `resume_turn` for the output",
+            ),
+            _ if turn.stop_reason == StopReason::STOPPED => Error::new(
+                ErrorKind::InvalidOutput,
+                "a hook stopped the turn before it had an answer",
             ),
             Some(Ok(value)) => return Ok(Output { value, turn }),
             _ => Error::new(ErrorKind::InvalidOutput, "the answer no longer reads as it did"),

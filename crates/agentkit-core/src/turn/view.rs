@@ -11,6 +11,7 @@ use crate::data::{
     error::Error, error::Result, history::History, truncator::ContextLimits,
     truncator::ContextTruncator,
 };
+use crate::hook::chain::catch;
 use crate::util::sync::lock;
 
 /// The tokens kept free for a reply whose limit is not known.
@@ -36,7 +37,7 @@ impl Turn {
     /// The messages for one attempt at a reply.
     pub(super) async fn fitted_messages(&mut self) -> Result<History> {
         let messages = self.compacted().await?;
-        let messages = self.truncated(messages)?;
+        let messages = self.truncated(self.edited(messages)?)?;
         Ok(self.with_attachment_notes(messages))
     }
 
@@ -71,6 +72,24 @@ impl Turn {
 
     fn update(&self, view: &mut View, token_budget: Option<u64>) {
         view.update(&self.state.history, self.state.summary.as_ref(), token_budget);
+    }
+
+    /// Applies what hooks asked for with `edit_view`.
+    fn edited(&self, mut messages: History) -> Result<History> {
+        for edit in self.hooked.iter().flat_map(|hooked| &hooked.view_edits) {
+            messages = catch("edit_view", || edit(messages))?;
+            let pairing = if messages.is_empty() {
+                Err("there are none".into())
+            } else {
+                messages.check_pairing()
+            };
+            pairing.map_err(|fault| {
+                Error::config(format!(
+                    "the messages of a hook's `edit_view` are not valid: {fault}"
+                ))
+            })?;
+        }
+        Ok(messages)
     }
 
     fn truncated(&mut self, messages: History) -> Result<History> {

@@ -1,4 +1,4 @@
-//! Shortening text without splitting a character.
+//! Text for messages: shortened without splitting a character, or taken from a panic.
 
 use std::borrow::Cow;
 
@@ -20,4 +20,9 @@ pub(crate) fn head_and_tail(text: &str, limit: usize) -> Cow<'_, str> {
     let end = text.get(text.ceil_char_boundary(text.len() - limit / 2)..).unwrap_or_default();
     let left_out = text.len() - start.len() - end.len();
     format!("{start}\n[{left_out} bytes left out to fit the context window]\n{end}").into()
+}
+
+pub(crate) fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {
+    let formatted = panic.downcast_ref::<String>().map(String::as_str);
+    formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

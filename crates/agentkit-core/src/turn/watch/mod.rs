@@ -15,7 +15,7 @@ use crate::data::{
 use crate::event::TurnSummary;
 use crate::provider::{ProviderInfo, Reply, Request, Retry};
 use crate::telemetry::{ProviderCallReport, Telemetry, ToolExecutionReport, TurnInfo, TurnReport};
-use crate::tool::{scope::Scope, scope::ToolContext};
+use crate::tool::{context::ToolContext, scope::Scope};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
@@ -268,6 +268,12 @@ impl ToolWatch {
             reporter,
             started: Some(Instant::now()),
         }
+    }
+
+    /// A deferred call is reported once, when its result comes. Only its span ends here.
+    pub(super) fn defer(mut self) {
+        self.started = None;
+        self.context.0.ended.cancel();
     }
 
     /// `kind` classes the result if it is an error.

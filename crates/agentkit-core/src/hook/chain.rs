@@ -1,0 +1,169 @@
+//! Runs a turn's hooks in order, each within its time limit and with its panics caught.
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures::FutureExt;
+
+use super::{ApprovalRequest, Hook, Verdict, offer::ToolOffer, step::ModelStep, step::TurnContext};
+use crate::data::{
+    approval::Decision, error::Error, error::ErrorKind, error::Result, message::Block,
+    message::Message, message::ToolResult,
+};
+use crate::provider::Reply;
+use crate::tool::{context::ToolContext, scope::Scope};
+use crate::util::text::panic_message;
+
+/// The hooks of one turn.
+pub(crate) struct Hooks {
+    /// The turn's own hooks, followed by those of the turns that run it as a sub-agent.
+    all: Vec<Arc<dyn Hook>>,
+    /// How many are the turn's own. The others only guard its tool calls.
+    own: usize,
+    /// Whether any hook is an agent's, and so might review calls. A validator is not.
+    pub(crate) reviews_calls: bool,
+    timeout: Duration,
+}
+
+impl Hooks {
+    /// Returns `None` if there are no hooks, so that a turn without them pays nothing.
+    pub(crate) fn new(
+        of_agent: &[Arc<dyn Hook>],
+        of_turn: Option<&Arc<dyn Hook>>,
+        of_caller: Option<&Hooks>,
+        timeout: Duration,
+    ) -> Option<Arc<Self>> {
+        let mut all: Vec<_> = of_agent.iter().chain(of_turn).cloned().collect();
+        let own = all.len();
+        all.extend(of_caller.into_iter().flat_map(|caller| caller.all.iter().cloned()));
+        let reviews_calls =
+            !of_agent.is_empty() || of_caller.is_some_and(|caller| caller.reviews_calls);
+        (!all.is_empty()).then(|| Arc::new(Self { all, own, reviews_calls, timeout }))
+    }
+
+    pub(crate) fn of(scope: &Scope) -> Option<&Self> {
+        scope.hooks.as_deref()?.downcast_ref()
+    }
+
+    /// Later hooks see the messages that earlier ones added, unless those are going to be ignored.
+    pub(crate) async fn before_model(
+        &self,
+        step: &mut ModelStep,
+        mut turn: TurnContext,
+        takes_messages: bool,
+    ) -> Result<Vec<Arc<Message>>> {
+        let mut added = Vec::new();
+        for hook in self.own() {
+            self.run("before_model", hook.before_model(step, &turn)).await?;
+            for message in step.messages.drain(..).filter(|_| takes_messages) {
+                let message = Arc::new(message.into_added_input()?);
+                turn.messages.push(message.clone());
+                added.push(message);
+            }
+        }
+        Ok(added)
+    }
+
+    pub(crate) async fn tools(&self, offer: &mut ToolOffer, turn: &TurnContext) -> Result<()> {
+        for hook in self.own() {
+            self.run("tools", hook.tools(offer, turn)).await?;
+        }
+        Ok(())
+    }
+
+    /// The feedback of the first hook that sends the reply back.
+    pub(crate) async fn after_model(
+        &self,
+        reply: &Reply,
+        turn: &TurnContext,
+    ) -> Result<Option<String>> {
+        for hook in self.own() {
+            if let Verdict::Retry(feedback) =
+                self.run("after_model", hook.after_model(reply, turn)).await?
+            {
+                return Ok(Some(feedback));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Writes a changed input into `call`, and so returns `AllowWith` only for one that is no object.
+    pub(crate) async fn before_tool(&self, call: &mut ApprovalRequest) -> Result<Decision> {
+        let mut decision = Decision::Allow;
+        for hook in &self.all {
+            let asked =
+                tokio::time::timeout(self.timeout, caught("before_tool", hook.before_tool(call)));
+            match asked.await.unwrap_or_else(|_| Ok(self.undecided()))? {
+                Decision::Allow => {}
+                Decision::Suspend => decision = Decision::Suspend,
+                Decision::AllowWith(input) if input.is_object() => call.set_input(input),
+                refusal => return Ok(refusal),
+            }
+        }
+        Ok(decision)
+    }
+
+    pub(crate) async fn after_tool(
+        &self,
+        call: &ApprovalRequest,
+        result: &mut ToolResult,
+    ) -> Result<()> {
+        for hook in &self.all {
+            self.run("after_tool", hook.after_tool(call, result)).await?;
+        }
+        if result.tool_use_id != call.tool_use.id || !result.content.iter().all(Block::is_content) {
+            let message = "an `after_tool` hook changed a result's id, or added a block that is not text, \
+                an image or a document";
+            return Err(Error::config(message));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn edit_progress(&self, text: &mut String, context: &ToolContext) -> Result<()> {
+        catch("edit_progress", || {
+            self.all.iter().for_each(|hook| hook.edit_progress(text, context))
+        })
+    }
+
+    fn own(&self) -> &[Arc<dyn Hook>] {
+        self.all.get(..self.own).unwrap_or_default()
+    }
+
+    async fn run<T>(&self, method: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::time::timeout(self.timeout, caught(method, call)).await.unwrap_or_else(|_| {
+            let message =
+                format!("a hook's `{method}` outlasted `hook_timeout` ({:?})", self.timeout);
+            Err(Error::new(ErrorKind::Hook, message))
+        })
+    }
+
+    fn undecided(&self) -> Decision {
+        Decision::Deny(match self.timeout {
+            DEFAULT_HOOK_TIMEOUT => "no one decided within 24 hours".into(),
+            limit => format!("no one decided within {limit:?}"),
+        })
+    }
+}
+
+/// Long enough for an approver that waits for a person.
+pub(crate) const DEFAULT_HOOK_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+
+impl ApprovalRequest {
+    pub(crate) fn set_input(&mut self, input: serde_json::Value) {
+        if input != self.input {
+            (self.tool_use.arguments, self.input) = (input.to_string(), input);
+        }
+    }
+}
+
+async fn caught<T>(method: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
+    AssertUnwindSafe(call).catch_unwind().await.map_err(|panic| panicked(method, &*panic))?
+}
+
+/// Runs a hook's synchronous code.
+pub(crate) fn catch<T>(method: &str, call: impl FnOnce() -> T) -> Result<T> {
+    std::panic::catch_unwind(AssertUnwindSafe(call)).map_err(|panic| panicked(method, &*panic))
+}
+
+fn panicked(method: &str, panic: &(dyn std::any::Any + Send)) -> Error {
+    Error::new(ErrorKind::Hook, format!("a hook's `{method}` panicked: {}", panic_message(panic)))
+}

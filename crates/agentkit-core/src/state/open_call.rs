@@ -1,0 +1,69 @@
+//! One call of the latest reply, from the reply to its result.
+
+use super::{step::Deferred, step::Suspended};
+use crate::data::{
+    approval::Decision, approval::DeferredCall, approval::PendingApproval, approval::Wait,
+    message::ToolResult, message::ToolUse,
+};
+use crate::tool::answers::Answers;
+
+#[derive(Clone)]
+pub(crate) struct OpenCall {
+    /// The call as the model wrote it.
+    pub(crate) tool_use: ToolUse,
+    pub(crate) asked: Option<Box<Suspended>>,
+    pub(crate) decision: Option<Decision>,
+    pub(crate) started: Option<Started>,
+    pub(crate) deferred: Option<Box<Deferred>>,
+    /// What a resume has brought for a deferred call. It is never stored: until the call's next
+    /// step is, the question stays open.
+    pub(crate) answers: Option<Box<Answers>>,
+    pub(crate) result: Option<ToolResult>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Started {
+    ReadOnly,
+    WithSideEffects,
+}
+
+impl Started {
+    pub(crate) fn new(read_only: bool) -> Self {
+        if read_only { Self::ReadOnly } else { Self::WithSideEffects }
+    }
+}
+
+impl OpenCall {
+    pub(super) fn new(tool_use: ToolUse) -> Self {
+        let (asked, decision, started, deferred, answers, result) = Default::default();
+        Self { tool_use, asked, decision, started, deferred, answers, result }
+    }
+
+    /// The call as it was last shown or run, and whether a hook had changed its input by then.
+    pub(crate) fn settled_form(&self) -> (ToolUse, bool) {
+        match (&self.deferred, &self.asked) {
+            (Some(deferred), _) => (deferred.tool_use.clone(), deferred.input_changed),
+            (None, Some(asked)) => (asked.approval.tool_use.clone(), asked.input_changed),
+            (None, None) => (self.tool_use.clone(), false),
+        }
+    }
+
+    /// The question that waits for a decision: the call's own, or its sub-agent's.
+    pub(super) fn approval(&self) -> Option<&PendingApproval> {
+        let own = self.asked.as_ref().filter(|_| self.decision.is_none() && self.result.is_none());
+        own.map(|asked| &asked.approval).or_else(|| self.wait()?.approval())
+    }
+
+    pub(super) fn deferred_calls(&self) -> &[DeferredCall] {
+        self.wait().map_or(&[], Wait::deferred)
+    }
+
+    /// Later calls go on past a deferred one, but wait for a decision and for a suspended sub-agent.
+    pub(super) fn holds_up_later_calls(&self) -> bool {
+        self.approval().is_some() || matches!(self.wait(), Some(Wait::Child(_)))
+    }
+
+    fn wait(&self) -> Option<&Wait> {
+        self.deferred.as_ref().map(|deferred| &deferred.wait)
+    }
+}

@@ -1,0 +1,126 @@
+//! What a running tool knows about its turn, and how it talks back.
+
+use std::{any::Any, collections::BTreeMap, sync::Arc, sync::Mutex};
+
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+use super::{ToolError, answers::Answers, notes::Note, scope::Scope};
+use crate::data::{approval::SuspendedChild, usage::ModelCall};
+use crate::util::sync::lock;
+
+/// What a tool leaves on its context in place of a result.
+#[derive(Debug)]
+pub(crate) enum Deferral {
+    Payload(Value),
+    Child(SuspendedChild),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct CallState {
+    pub(crate) scope: Arc<Scope>,
+    id: String,
+    /// The call's position in its reply. A context that belongs to no turn has none.
+    position: Option<usize>,
+    pub(crate) deferral: Mutex<Option<Box<Deferral>>>,
+    /// The sub-agent's turn that this call goes on with, and the answers for it.
+    pub(crate) resumes: Mutex<Option<Box<(SuspendedChild, Answers)>>>,
+    /// Set when the call is cancelled or times out.
+    pub(crate) cancelled: CancellationToken,
+    /// Set when the call is over, however it ended.
+    pub(crate) ended: CancellationToken,
+}
+
+/// A tool call's link to its turn. `ToolContext::default()` belongs to none, for testing a tool.
+#[derive(Clone, Debug, Default)]
+pub struct ToolContext(pub(crate) Arc<CallState>);
+
+impl ToolContext {
+    pub(crate) fn new(scope: Arc<Scope>, position: usize, id: String) -> Self {
+        Self(Arc::new(CallState { scope, id, position: Some(position), ..CallState::default() }))
+    }
+
+    /// The id of the agent whose model made the call.
+    pub fn agent_id(&self) -> &str {
+        &self.0.scope.agent_id
+    }
+
+    /// The session's id, if the turn, or the turn that runs it as a tool, has a session.
+    pub fn session_id(&self) -> Option<&str> {
+        self.0.scope.session_id.as_deref()
+    }
+
+    /// The turn's number.
+    pub fn turn_id(&self) -> u64 {
+        self.0.scope.turn_id
+    }
+
+    /// The call's id.
+    pub fn tool_use_id(&self) -> &str {
+        &self.0.id
+    }
+
+    /// The caller's tags.
+    pub fn tags(&self) -> &BTreeMap<String, String> {
+        &self.0.scope.tags
+    }
+
+    /// The value of this type that the caller gave to [`Query::context`](crate::Query::context).
+    pub fn get<T: Any + Send + Sync>(&self) -> Option<&T> {
+        self.0.scope.extensions.get()
+    }
+
+    /// Whether the call was cancelled or timed out. Work on another thread should check this.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.cancelled.is_cancelled()
+    }
+
+    /// Waits until the call is cancelled or times out. After a call that ended normally it waits
+    /// for ever, so that work which the call left running in the background goes on.
+    pub async fn cancelled(&self) {
+        self.0.cancelled.cancelled().await;
+    }
+
+    /// Waits until the call is over, however it ended. A task that helps the call can stop on this.
+    pub async fn ended(&self) {
+        self.0.ended.cancelled().await;
+    }
+
+    /// Shows `text` to the turn's reader as a `tool_progress` event. The model does not see it.
+    ///
+    /// It never waits: of the notes that a slow reader has not taken, the newest 256 are kept.
+    pub fn progress(&self, text: impl Into<String>) {
+        if let Some(position) = self.live_position() {
+            self.0.scope.notes.push(position, Note::Progress(text.into()));
+        }
+    }
+
+    /// Passes on what a sub-agent shows. It waits for a slow reader, so that nothing is dropped.
+    pub(crate) async fn send(&self, note: Note) {
+        self.0.ended.run_until_cancelled(self.0.scope.notes.wait_for_room()).await;
+        if let Some(position) = self.live_position() {
+            self.0.scope.notes.push(position, note);
+        }
+    }
+
+    fn live_position(&self) -> Option<usize> {
+        self.0.position.filter(|_| !self.0.ended.is_cancelled())
+    }
+
+    /// Leaves the call without a result for now: `return Err(context.defer(payload))`.
+    ///
+    /// The reply's other calls go on, and then the turn is suspended. Any process can supply the
+    /// result with [`Resume::result`](crate::Resume::result). `payload` is stored and shown with the
+    /// call, for whoever does the work. The mark is on this context, so it survives a tool that
+    /// wraps this one and rebuilds its errors.
+    #[must_use = "return it from the tool"]
+    pub fn defer(&self, payload: Value) -> ToolError {
+        *lock(&self.0.deferral) = Some(Box::new(Deferral::Payload(payload)));
+        ToolError::new("The call was deferred.")
+    }
+
+    /// Adds a model call that the tool made itself to the turn's ledger and usage.
+    pub fn report_usage(&self, call: ModelCall) {
+        self.0.scope.charge(call);
+    }
+}

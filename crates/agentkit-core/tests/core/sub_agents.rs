@@ -1,0 +1,237 @@
+//! Agents as tools: their events, their caller's guards, and their suspensions.
+
+use crate::support::*;
+
+/// Calls `name` with a prompt, and then repeats the results.
+fn delegating(name: &'static str) -> ScriptedProvider {
+    ScriptedProvider::from_fn(move |request| match results(&request.messages).pop() {
+        None => Say::tool_call(name, json!({"prompt": "work"})).usage(Usage::new(10, 2)),
+        Some((text, _)) => Say::text(format!("<{text}>")).usage(Usage::new(10, 2)),
+    })
+}
+
+/// A lead that calls `middle`, which calls `worker`.
+fn three_levels(worker: AgentBuilder) -> AgentBuilder {
+    let worker = SubAgent::new(worker.name("worker").build().unwrap(), "");
+    let middle = builder(&delegating("worker")).name("middle").tool(worker).build().unwrap();
+    builder(&delegating("middle")).name("lead").tool(SubAgent::new(middle, ""))
+}
+
+async fn ask_about_pay(call: ApprovalRequest) -> Decision {
+    if call.tool_use.name == "pay" { Decision::Suspend } else { Decision::Allow }
+}
+
+#[tokio::test]
+async fn a_burst_of_events_arrives_whole_and_in_order_from_any_depth() {
+    let words: String = (0..2000).map(|n| format!("{n} ")).collect();
+    let seen =
+        events(three_levels(builder(&script([Say::text(&words)]))).build().unwrap().stream("go"))
+            .await;
+    let of_worker = seen.iter().filter_map(|event| match event {
+        Event::Nested { agent_path, event, .. } if agent_path.len() == 3 => Some(json!(event)),
+        _ => None,
+    });
+    assert_eq!(
+        of_worker.filter_map(|event| Some(event["text"].as_str()?.to_owned())).collect::<String>(),
+        words
+    );
+    let first = seen
+        .iter()
+        .map(|event| json!(event))
+        .find(|event| event["agent_path"][2] == "worker")
+        .unwrap();
+    assert_eq!(
+        first,
+        json!({"type": "nested", "turn_id": 1, "tool_use_id": "call_1_1", "agent_path": ["lead", "middle", "worker"], "event": {"type": "message_start", "turn_id": 1}})
+    );
+    assert_eq!(json!(serde_json::from_value::<Event>(first.clone()).unwrap()), first);
+    let position = |wanted: &str| seen.iter().rposition(|event| kind(event) == wanted).unwrap();
+    assert_eq!(position("nested") + 1, position("tool_result"));
+
+    let child = builder(&script([Say::text(&words)])).name("child").build().unwrap();
+    let seen = events(
+        builder(&delegating("child")).tool(agent_tool(child, "")).build().unwrap().stream("go"),
+    )
+    .await;
+    let progress = seen
+        .iter()
+        .filter(|event| kind(event) == "tool_progress")
+        .map(|event| json!(event)["text"].as_str().unwrap().to_owned());
+    assert_eq!(progress.collect::<String>(), words);
+    assert!(seen.iter().all(|event| kind(event) != "nested"));
+}
+
+#[tokio::test]
+async fn the_callers_guards_apply_after_the_childs_own() {
+    let (runs, steps) = (Counter::default(), Counter::default());
+    let suffix = |mark: &'static str| {
+        hook::after_tool(move |call, result| async move {
+            let mark = if call.tool_use.name == "look" { mark } else { "" };
+            Ok(ToolResult::new(&call.tool_use, [Block::text(format!("{}{mark}", result.text()))]))
+        })
+    };
+    let look = tool("look", |_, context| async move {
+        context.progress("secret");
+        Ok("seen".into())
+    });
+    let provider = stepper(&["rm", "look"]);
+    let counted = steps.clone();
+    let lead = three_levels(builder(&provider).tools([runs.tool("rm"), look]).hook(suffix(" own")))
+        .approver(|call| async move {
+            if call.tool_use.name == "rm" {
+                Decision::Deny("never".into())
+            } else {
+                Decision::Allow
+            }
+        })
+        .hook(suffix(" lead"))
+        .hook(hook::edit_progress(|text, _| *text = "hidden".into()))
+        .hook(hook::tools(move |_, _| _ = counted.add()));
+    let shown = json!(events(lead.build().unwrap().stream("go")).await).to_string();
+    let results = results(&provider.requests()[2].messages);
+    assert_eq!(
+        (results[0].0.as_str(), results[1].0.as_str()),
+        ("The call was denied: never", "seen own lead")
+    );
+    assert!(shown.contains("hidden") && !shown.contains("secret"));
+    assert_eq!((runs.get(), steps.get()), (0, 2));
+}
+
+#[tokio::test]
+async fn a_grandchilds_questions_suspend_the_lead_and_any_replica_answers() {
+    for resumable in [false, true] {
+        let (store, runs, provider) =
+            (MemoryStore::new(), Counter::default(), stepper(&["log", "pay", "browser"]));
+        let replica = || {
+            let browser = FunctionTool::client("browser", "", json!({"type": "object"}));
+            let lead = three_levels(builder(&provider).tools([
+                runs.tool("log"),
+                runs.tool("pay"),
+                browser,
+            ]))
+            .approver(ask_about_pay);
+            lead.session_manager(SessionManager::new(store.clone()).resumable(resumable))
+                .build()
+                .unwrap()
+                .default_session()
+        };
+        let seen = events(replica().stream("go")).await;
+        let approval = replica().pending().await.unwrap().unwrap().approval.unwrap();
+        let asked = json!(seen[seen.len() - 2]);
+        assert_eq!(
+            (&asked["approval_id"], &asked["agent_path"]),
+            (&json!(approval.id), &json!(["lead", "middle", "worker"]))
+        );
+        assert_eq!(
+            (json!(seen).to_string().matches("approval_request").count(), runs.get()),
+            (1, 1)
+        );
+
+        let allow = || Resume::new().decide(&approval.id, Decision::Allow);
+        let turn = replica().resume_turn(allow()).finish().await.unwrap();
+        assert_eq!((turn.approval, turn.deferred[0].agent_path.len(), runs.get()), (None, 3, 2));
+        fails(replica().resume_turn(allow()).finish().await, ErrorKind::InvalidRequest, "not open");
+
+        let moved = replica().export().await.unwrap();
+        store.delete(&key(&replica())).await.unwrap();
+        builder(&provider)
+            .session_manager(SessionManager::new(store.clone()))
+            .build()
+            .unwrap()
+            .import_session(&moved, None)
+            .await
+            .unwrap();
+        let turn = replica()
+            .resume_turn(Resume::new().result(&turn.deferred[0].id, Ok(().into())))
+            .finish()
+            .await
+            .unwrap();
+        assert_eq!(
+            (turn.text.as_str(), runs.get(), provider.requests().len()),
+            ("<<all done>>", 2, 4)
+        );
+        assert_eq!(turn.usage.input_tokens, Some(80));
+    }
+}
+
+#[tokio::test]
+async fn a_child_that_is_cut_off_after_its_approval_never_runs_again() {
+    let (store, runs) = (MemoryStore::new(), Counter::default());
+    let replica = || {
+        let lead = three_levels(builder(&stepper(&["pay"])).tool(runs.hanging_tool("pay")))
+            .approver(ask_about_pay);
+        lead.session_manager(SessionManager::new(store.clone()).resumable(true))
+            .build()
+            .unwrap()
+            .default_session()
+    };
+    let approval = replica().stream("go").finish().await.unwrap().approval.unwrap();
+    let mut cut = replica().resume_turn(Resume::new().decide(approval.id, Decision::Allow));
+    while json!(until(&mut cut, "nested").await)["event"]["type"] != "tool_progress" {}
+    drop(cut);
+    let pending = replica().pending().await.unwrap().unwrap();
+    assert_eq!((pending.approval, pending.unknown_outcomes.len()), (None, 1));
+    let turn = replica().resume_turn(Resume::new()).finish().await.unwrap();
+    assert!(turn.text.contains("outcome is unknown") && runs.get() == 1, "{}", turn.text);
+}
+
+#[tokio::test]
+async fn children_that_suspend_together_ask_one_at_a_time_and_later_calls_wait() {
+    let (runs, later) = (Counter::default(), Counter::default());
+    let child = builder(&stepper(&["pay"]))
+        .name("child")
+        .tool(runs.tool("pay").read_only())
+        .build()
+        .unwrap();
+    let task = json!({"prompt": "work"});
+    let provider = script([
+        Say::tool_call("child", task.clone())
+            .and_tool_call("child", task)
+            .and_tool_call("later", json!({})),
+        Say::text("done"),
+    ]);
+    let lead = builder(&provider)
+        .tool(SubAgent::new(child, ""))
+        .tool(later.tool("later"))
+        .approver(ask_about_pay);
+    let session = lead.build().unwrap().default_session();
+    let mut turn = session.stream("go").finish().await.unwrap();
+    for decided in 0..2 {
+        assert_eq!((runs.get(), later.get()), (decided, 0));
+        let resume = Resume::new().decide(turn.approval.unwrap().id, Decision::Allow);
+        turn = session.resume_turn(resume).finish().await.unwrap();
+    }
+    assert_eq!((turn.text.as_str(), runs.get(), later.get()), ("done", 2, 1));
+}
+
+#[tokio::test]
+async fn agent_tool_keeps_its_own_approver_and_suspends_its_caller() {
+    let runs = Counter::default();
+    let child =
+        builder(&stepper(&["rm", "pay"])).name("child").tools([runs.tool("rm"), runs.tool("pay")]);
+    let lead = builder(&delegating("child"))
+        .tool(agent_tool(child.approver(ask_about_pay).build().unwrap(), ""));
+    let lead = lead.approver(|call| async move {
+        assert_eq!(call.tool_use.name, "child");
+        Decision::Allow
+    });
+    let lead = lead.build().unwrap();
+    let session = lead.default_session();
+    let approval = session.stream("go").finish().await.unwrap().approval.unwrap();
+    let turn = session
+        .resume_turn(Resume::new().decide(approval.id, Decision::Allow))
+        .finish()
+        .await
+        .unwrap();
+    assert_eq!((turn.text.as_str(), runs.get()), ("<all done>", 2));
+    fails(lead.stream("go").finish().await, ErrorKind::Unsupported, "use a session");
+}
+
+#[test]
+fn a_sub_agent_with_hooks_is_not_read_only() {
+    let child = || builder(&echo()).tool(Counter::default().tool("look").read_only());
+    assert!(SubAgent::new(child().build().unwrap(), "").definition().read_only);
+    let hooked = child().hook(hook::tools(|_, _| {})).build().unwrap();
+    assert!(!SubAgent::new(hooked.clone(), "").definition().read_only);
+    assert!(!agent_tool(hooked, "").definition().read_only);
+}
