@@ -57,19 +57,17 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
     require_success(command, status)
 }
 
-/// As [`run`], and also returns the standard output that it shows.
-pub(crate) fn run_and_read(command: &mut Command) -> Result<String> {
+/// As [`run`], and adds the standard output that it shows to `output`, even if the command fails.
+pub(crate) fn run_and_read(command: &mut Command, output: &mut String) -> Result<()> {
     eprintln!("$ {}", describe(command));
     let mut child = Running::start(command.stdout(Stdio::piped()))?;
-    let mut output = String::new();
     for line in child.0.stdout.take().into_iter().flat_map(|pipe| BufReader::new(pipe).split(b'\n'))
     {
         let line = String::from_utf8_lossy(&line?).into_owned() + "\n";
         print!("{line}");
-        output += &line;
+        output.push_str(&line);
     }
-    require_success(command, child.0.wait()?)?;
-    Ok(output)
+    require_success(command, child.0.wait()?)
 }
 
 /// A child process that is killed when this value is dropped.

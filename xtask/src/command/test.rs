@@ -70,12 +70,14 @@ fn run_tests(
     };
     let mut ordinary = tests(if skip_docs { "--tests" } else { "" });
     // The names of the ignored tests are read from this format.
-    let output = process::run_and_read(ordinary.args(["--", "--format=pretty", "--color=never"]))?;
+    ordinary.args(["--", "--format=pretty", "--color=never"]);
+    let mut output = String::new();
+    let first_run = process::run_and_read(&mut ordinary, &mut output);
     let Ignored { runnable, lacking } = inputs.sort_ignored(&output)?;
     if !runnable.is_empty() {
         process::run(tests("--tests -- --ignored --exact").args(runnable))?;
     }
-    Ok(lacking)
+    first_run.map(|()| lacking)
 }
 
 fn check_docs_and_features() -> Result<()> {
