@@ -38,6 +38,7 @@ mod limits;
 mod long_runs;
 mod mutations;
 mod network;
+mod never_stuck;
 mod options;
 mod reasoning;
 mod recovery;

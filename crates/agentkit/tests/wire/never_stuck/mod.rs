@@ -1,0 +1,61 @@
+//! Two invariants, checked on random sessions that move between the three protocols:
+//!
+//! 1. After any turn, with a context policy on and any pending turn set aside, a plain prompt
+//!    completes.
+//! 2. A turn that is reported as completed has the whole answer that the server sent, or a stop
+//!    reason that says why not, and no side effect ran twice.
+//!
+//! `AGENTKIT_SESSIONS` sets how many sessions run, and `AGENTKIT_SEED` the seed of the first. To add
+//! a kind of trouble, add a row to [`troubles::TROUBLES`].
+
+mod server;
+mod store;
+mod troubles;
+mod world;
+
+use fastrand::Rng;
+use futures::{StreamExt, stream};
+
+use self::troubles::{Scene, TROUBLES};
+use self::world::World;
+
+const DEFAULT_SESSIONS: u64 = 48;
+const ROUNDS: usize = 6;
+/// Sessions run side by side, since much of their time is spent waiting for a store to come back.
+const SESSIONS_AT_ONCE: usize = 12;
+
+async fn random_session(seed: u64) {
+    let mut random = Rng::with_seed(seed);
+    let mut world = World::new(seed, random.fork()).await;
+    for _ in 0..ROUNDS {
+        let mut scene = Scene::new(random.fork());
+        for _ in 0..random.usize(1..=3) {
+            let (name, add) = random.choice(TROUBLES).unwrap();
+            world.note(name);
+            add(&mut scene);
+        }
+        world.play(scene).await;
+        world.expect_a_plain_prompt_to_complete().await;
+    }
+}
+
+fn variable(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|value| value.parse().expect(name))
+}
+
+#[tokio::test]
+async fn no_session_gets_stuck_and_no_failure_passes_as_an_answer() {
+    let first = variable("AGENTKIT_SEED").unwrap_or(0);
+    let seeds = first..first + variable("AGENTKIT_SESSIONS").unwrap_or(DEFAULT_SESSIONS);
+    let failed: Vec<u64> = stream::iter(seeds)
+        .map(|seed| async move { tokio::spawn(random_session(seed)).await.err().map(|_| seed) })
+        .buffer_unordered(SESSIONS_AT_ONCE)
+        .filter_map(std::future::ready)
+        .take(10)
+        .collect()
+        .await;
+    assert!(
+        failed.is_empty(),
+        "run AGENTKIT_SESSIONS=1 with one of these as AGENTKIT_SEED: {failed:?}"
+    );
+}

@@ -1,0 +1,169 @@
+//! What can go wrong in a turn. Each trouble adds to a scene, and up to three meet in one turn.
+
+use agentkit::{Block, Message, Value, json};
+use agentkit_mock::{End, FLAGGED, Fault, Reply, Stop, damaged_png, png};
+use fastrand::Rng;
+
+use super::server::{Ending, MAX_BYTES, answer};
+use super::store::Outage;
+use crate::recovery::overflows;
+use crate::rig::says;
+
+/// One troubled turn.
+pub struct Scene {
+    random: Rng,
+    pub prompt: Message,
+    pub replies: Vec<(Reply, Ending)>,
+    pub summaries: Vec<Reply>,
+    /// Whether the prompt or a tool's result holds text that the server refuses.
+    pub is_flagged: bool,
+    pub wants_typed_output: bool,
+    /// After how many events the reader cancels the turn.
+    pub cancel_after: Option<usize>,
+    pub outage: Outage,
+    pub switches_provider: bool,
+}
+
+type Trouble = (&'static str, fn(&mut Scene));
+
+pub const TROUBLES: &[Trouble] = &[
+    ("a flagged prompt", |scene| {
+        scene.is_flagged = true;
+        scene.attach(Block::text(FLAGGED));
+    }),
+    ("a flagged result", |scene| {
+        scene.is_flagged = true;
+        scene.call(json!({"flagged": true}));
+    }),
+    ("a refusal after some content", |scene| {
+        let reply = scene.calling(json!({})).refuse("Not this.");
+        scene.replies.push((reply, Ending::Refusal));
+    }),
+    ("an oversized image in a result", |scene| scene.call(json!({"images": 1, "side": 9000}))),
+    ("a damaged image in a result", |scene| scene.call(json!({"images": 1, "side": 0}))),
+    ("a bad image in the prompt", |scene| {
+        let (side, bytes) = scene.random.choice([(9000, 0), (0, 0), (100, MAX_BYTES)]).unwrap();
+        scene.attach(image(side, bytes));
+    }),
+    ("numerous screenshots", |scene| {
+        for _ in 0..3 {
+            let images = scene.random.usize(1..14);
+            scene.call(json!({"images": images, "side": 2500}));
+        }
+    }),
+    ("heavy images", |scene| {
+        for _ in 0..3 {
+            let bytes = scene.random.usize(MAX_BYTES / 8..MAX_BYTES);
+            scene.call(json!({"images": 1, "side": 100, "bytes": bytes}));
+        }
+    }),
+    ("long results", |scene| {
+        for _ in 0..3 {
+            let words = scene.random.choice([500, 1500, 20_000]).unwrap();
+            scene.call(json!({"words": words}));
+        }
+    }),
+    ("a long prompt", |scene| {
+        let words = scene.random.choice([1500, 20_000]).unwrap();
+        scene.attach(Block::text("word ".repeat(words)));
+    }),
+    ("an overflow or a 413 out of the blue", |scene| {
+        let errors =
+            overflows().into_iter().map(|(status, body)| Reply::raw(status, body.to_string()));
+        let errors: Vec<Reply> = errors.chain([Reply::error(Fault::TooLarge)]).collect();
+        let error = scene.random.choice(errors).unwrap();
+        scene.replies.push((error, Ending::Unfinished));
+    }),
+    ("a reply that a limit cuts", |scene| {
+        let stop = scene.random.choice([Stop::MaxTokens, Stop::WindowFull]).unwrap();
+        let reply = if scene.random.bool() { scene.calling(json!({})) } else { says("It beg") };
+        scene.replies.push((reply.stop(stop), Ending::Cut));
+    }),
+    ("a cut stream", |scene| {
+        let call = (scene.calling(json!({})), Ending::Unfinished);
+        let whole = if scene.random.bool() { call } else { answer(0) };
+        let end =
+            scene.random.choice([End::Cut, End::Clean, End::Error(Fault::Overloaded)]).unwrap();
+        // On Chat Completions the last three events may each end a reply, so the cut is before them.
+        let share = scene.random.usize(..=100);
+        let cut = whole
+            .0
+            .clone()
+            .end(end)
+            .edit(move |events| events.truncate((events.len() - 3) * share / 100));
+        // A retry gets the same call again, which must then run once.
+        scene.replies.extend([(cut, Ending::Unfinished), whole]);
+    }),
+    ("an empty reply", |scene| {
+        let reply = scene.random.choice([Reply::new(), Reply::new().thinking("Hm.")]).unwrap();
+        scene.replies.push((reply, Ending::Answer(String::new())));
+    }),
+    ("summaries that fail", |scene| {
+        scene.call(json!({"words": 1500}));
+        let failures =
+            [Reply::new(), says("It beg").stop(Stop::MaxTokens), says("No.").stop(Stop::Refusal)];
+        let failure = scene.random.choice(failures).unwrap();
+        scene.summaries.extend(vec![failure; scene.random.usize(1..5)]);
+    }),
+    ("typed output", |scene| scene.wants_typed_output = true),
+    ("a cancellation", |scene| {
+        scene.call(json!({}));
+        scene.cancel_after = Some(scene.random.usize(..20));
+    }),
+    ("a store outage", |scene| {
+        scene.call(json!({}));
+        let random = &mut scene.random;
+        scene.outage = Outage {
+            after: random.usize(..8),
+            calls: random.usize(1..4),
+            writes_happen: random.bool(),
+        };
+    }),
+    ("a provider switch", |scene| scene.switches_provider = true),
+];
+
+impl Scene {
+    pub fn new(random: Rng) -> Self {
+        Self {
+            random,
+            prompt: Message::user("Do the work."),
+            replies: Vec::new(),
+            summaries: Vec::new(),
+            is_flagged: false,
+            wants_typed_output: false,
+            cancel_after: None,
+            outage: Outage::default(),
+            switches_provider: false,
+        }
+    }
+
+    fn attach(&mut self, block: Block) {
+        self.prompt.content.push(block);
+    }
+
+    /// A reply that calls `act`. The `effect` in its input names the side effect.
+    fn calling(&mut self, mut input: Value) -> Reply {
+        input["effect"] = json!(self.random.u32(..));
+        Reply::new().thinking("First this.").text("One moment.").call("act", input)
+    }
+
+    fn call(&mut self, input: Value) {
+        let reply = self.calling(input);
+        self.replies.push((reply, Ending::Unfinished));
+    }
+}
+
+/// What the tool `act` returns for an input that a trouble wrote.
+pub fn result_of(input: &Value) -> Vec<Block> {
+    let number = |name: &str| input[name].as_u64().unwrap_or(0) as usize;
+    let start = if input["flagged"] == true { FLAGGED } else { "Done." };
+    let mut blocks = vec![Block::text(format!("{start} {}", "word ".repeat(number("words"))))];
+    blocks.extend(vec![image(number("side") as u32, number("bytes")); number("images")]);
+    blocks
+}
+
+/// A square PNG with this much padding. With a `side` of 0 it is damaged.
+fn image(side: u32, padding: usize) -> Block {
+    let header = if side == 0 { damaged_png() } else { png(side, side) };
+    Block::image_data("image/png", [header, vec![0; padding]].concat())
+}
