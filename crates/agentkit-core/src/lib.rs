@@ -98,4 +98,4 @@ pub use self::{
     telemetry::Telemetry,
 };
 #[cfg(feature = "json-schema")]
-pub use self::{output::schema::OutputSchema, turn::typed::Output};
+pub use self::{output::schema::OutputSchema, turn::typed::Output, turn::typed::OutputStream};

@@ -9,7 +9,7 @@ use serde_json::{Deserializer, Value};
 use crate::data::message::Message;
 
 /// The tags that chat templates put around reasoning, in any case.
-const REASONING_TAGS: [(&str, &str); 5] = [
+pub(super) const REASONING_TAGS: [(&str, &str); 5] = [
     ("<think>", "</think>"),
     ("<thinking>", "</thinking>"),
     ("<thought>", "</thought>"),
@@ -103,9 +103,15 @@ fn has_bare_key(members: &str) -> bool {
     members.trim_start().trim_start_matches(is_key).starts_with(':')
 }
 
-fn starts_line(before: &str) -> bool {
+pub(super) fn starts_line(before: &str) -> bool {
     let before = before.trim_end_matches([' ', '\t', '\u{feff}']);
     before.is_empty() || before.ends_with('\n')
+}
+
+/// Whether JSON that follows `before` starts a code fence or a line, or follows a colon.
+#[cfg(feature = "json-schema")]
+pub(super) fn is_set_apart(before: &str) -> bool {
+    setting(before, None) != Setting::Inline
 }
 
 /// `after` is `None` for broken JSON, whose end is not known.

@@ -1,7 +1,11 @@
 //! Typed output: a final answer that is JSON of a given shape.
 
 pub(crate) mod extract;
+#[cfg(feature = "json-schema")]
+mod growing;
 pub(crate) mod nulls;
+#[cfg(feature = "json-schema")]
+pub(crate) mod partial;
 #[cfg(feature = "json-schema")]
 pub(crate) mod schema;
 

@@ -60,6 +60,29 @@ impl OutputSchema {
         self.checker.check(&value)?;
         Ok(value)
     }
+
+    /// The part of an unfinished answer that the caller's schema describes.
+    pub(crate) fn unwrapped<'a>(&self, answer: &'a Value) -> Option<&'a Value> {
+        if self.wrapped { answer.get(WRAPPER) } else { Some(answer) }
+    }
+}
+
+/// Reads a final reply as a `T`.
+pub(crate) struct Reader<T> {
+    pub(crate) schema: OutputSchema,
+    pub(crate) convert: fn(Value) -> Result<T, String>,
+}
+
+impl<T> Reader<T> {
+    pub(crate) fn read(&self, reply: &Message) -> Result<T, String> {
+        self.schema.read(reply).and_then(self.convert)
+    }
+}
+
+impl<T> Clone for Reader<T> {
+    fn clone(&self) -> Self {
+        Self { schema: self.schema.clone(), convert: self.convert }
+    }
 }
 
 debug_as!(OutputSchema, |schema, f| write!(f, "OutputSchema({})", schema.format.schema));

@@ -20,6 +20,8 @@ mod summary;
 mod tools;
 #[cfg(feature = "json-schema")]
 pub(crate) mod typed;
+#[cfg(feature = "json-schema")]
+mod validator;
 mod view;
 mod watch;
 

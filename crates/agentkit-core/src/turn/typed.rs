@@ -1,13 +1,15 @@
 //! The calls that run a turn for a value.
 
-use std::sync::Arc;
+use std::{pin::Pin, sync::Arc, task::Context, task::Poll, task::ready};
 
+use futures::{Stream, StreamExt};
 use serde_json::Value;
 
-use super::stream::EventStream;
+use super::{handle::TurnHandle, launch::Launch, stream::EventStream, validator::Validator};
 use crate::data::{error::Error, error::ErrorKind, error::Result, message::StopReason};
-use crate::event::{Outcome, TurnSummary};
-use crate::output::{OutputCheck, schema::OutputSchema};
+use crate::event::{Event, Outcome, TurnSummary};
+use crate::hook::{Verdict, step::TurnContext};
+use crate::output::{OutputCheck, partial::PartialAnswer, schema::OutputSchema, schema::Reader};
 
 /// A checked value, and the turn that produced it.
 #[derive(Clone, Debug)]
@@ -35,8 +37,7 @@ impl EventStream {
     where
         T: serde::de::DeserializeOwned + schemars::JsonSchema + 'static,
     {
-        let schema = crate::output::schema::schema_of::<T>()?;
-        self.run_for(&schema, |value| crate::schema::check::deserialize(&value)).await
+        self.expect().finish().await
     }
 
     /// Runs the turn for a JSON value that fits a schema given at run time. A `Value` holds numbers
@@ -47,24 +48,126 @@ impl EventStream {
     /// [`raw_output`](Error::raw_output) and the usage. `TurnPending` if the turn was suspended.
     /// `Config` if the stream has already been polled. Else the turn's error.
     pub async fn output_json(self, schema: &OutputSchema) -> Result<Output<Value>> {
-        self.run_for(schema, Ok).await
+        self.expect_json(schema).finish().await
     }
 
-    async fn run_for<T: 'static>(
-        mut self,
-        schema: &OutputSchema,
-        convert: fn(Value) -> Result<T, String>,
-    ) -> Result<Output<T>> {
-        let launch = self.unstarted.as_mut().ok_or_else(|| {
-            Error::config("typed output must be asked for before the stream's first event is read")
-        })?;
-        let judge = schema.clone();
-        launch.output_check = Some(OutputCheck {
-            format: schema.format.clone(),
-            check: Arc::new(move |reply| judge.read(reply).and_then(convert).map(drop)),
+    /// Asks for a value as [`output`](Self::output) does, and returns a stream on which you can
+    /// watch it grow or add a check of your own.
+    #[cfg(feature = "schemars")]
+    pub fn expect<T>(self) -> OutputStream<T>
+    where
+        T: serde::de::DeserializeOwned + schemars::JsonSchema + 'static,
+    {
+        let convert = |value| crate::schema::check::deserialize(&value);
+        let schema = crate::output::schema::schema_of::<T>();
+        OutputStream::new(self, schema.map(|schema| Reader { schema, convert }))
+    }
+
+    /// The streamed form of [`output_json`](Self::output_json).
+    pub fn expect_json(self, schema: &OutputSchema) -> OutputStream<Value> {
+        OutputStream::new(self, Ok(Reader { schema: schema.clone(), convert: Ok }))
+    }
+}
+
+/// The events of a turn that ends in a value; see [`EventStream::expect_json`].
+///
+/// It is read, and cancelled by a drop, as an [`EventStream`] is.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, OutputSchema, json};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> agentkit_core::Result<()> {
+/// let model = ScriptedProvider::new([ScriptedReply::text(r#"{"title": "Soft rain"}"#)]);
+/// let agent = Agent::builder().provider(model).build()?;
+/// let schema = OutputSchema::new(json!({"type": "object", "required": ["title"]}))?;
+///
+/// let mut stream = agent.stream("Name a poem.").expect_json(&schema);
+/// while let Some(event) = stream.next().await {
+///     event?;
+///     if let Some(title) = stream.partial().and_then(|poem| poem["title"].as_str()) {
+///         assert!("Soft rain".starts_with(title));
+///     }
+/// }
+/// assert_eq!(stream.finish().await?.value["title"], "Soft rain");
+/// # Ok(())
+/// # }
+/// ```
+#[must_use = "a turn does nothing until its stream is polled"]
+pub struct OutputStream<T> {
+    events: EventStream,
+    /// An error here has cancelled the turn, and is reported in place of the cancellation.
+    reader: Result<Reader<T>>,
+    answer: PartialAnswer,
+}
+
+impl<T: 'static> OutputStream<T> {
+    fn new(events: EventStream, reader: Result<Reader<T>>) -> Self {
+        Self { events, reader, answer: PartialAnswer::default() }.set_up(|launch, reader| {
+            launch.output_check = Some(OutputCheck {
+                format: reader.schema.format.clone(),
+                check: Arc::new(move |reply| reader.read(reply).map(drop)),
+            });
+        })
+    }
+
+    /// Adds a check of your own, for each value that fits the schema. [`Verdict::Retry`] sends its
+    /// text to the model, within `output_retries`, and an error fails the turn. Several run in order.
+    ///
+    /// A validator is code and is not stored, so add it again to the stream of a resumed turn. If an
+    /// event has already been read, the turn fails with `Config`.
+    pub fn validator<F>(self, check: impl Fn(T, TurnContext) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Verdict>> + Send + 'static,
+    {
+        self.set_up(|launch, reader| {
+            let earlier = launch.validator.take();
+            launch.validator = Some(Arc::new(Validator { earlier, reader, check }));
+        })
+    }
+
+    fn set_up(mut self, change: impl FnOnce(&mut Launch, Reader<T>)) -> Self {
+        self.reader = self.reader.and_then(|reader| {
+            let late = "typed output must be asked for before the stream's first event is read";
+            let launch = self.events.unstarted.as_mut().ok_or_else(|| Error::config(late))?;
+            change(launch, reader.clone());
+            Ok(reader)
         });
-        let turn = self.finish().await?;
-        let failure = match turn.messages.last().map(|reply| schema.read(reply).and_then(convert)) {
+        if self.reader.is_err() {
+            self.events.unstarted = None;
+            self.events.cancel_handle().cancel();
+        }
+        self
+    }
+
+    /// The next event, or `None` once the turn is over. Dropping this future loses no event.
+    #[allow(clippy::should_implement_trait, reason = "it saves importing `StreamExt`")]
+    pub fn next(&mut self) -> impl Future<Output = Option<Result<Event>>> + Unpin + Send {
+        StreamExt::next(self)
+    }
+
+    /// The answer as far as the events read so far have written it, or `None` before it begins.
+    ///
+    /// Strings, arrays and objects grow with each `TextDelta`, and a number appears once it is
+    /// whole. **It is not checked**, and it starts again with each `MessageStart` and `Retry`.
+    pub fn partial(&self) -> Option<&Value> {
+        self.reader.as_ref().ok()?.schema.unwrapped(self.answer.value()?)
+    }
+
+    /// A handle that steers or cancels this turn from any thread.
+    pub fn handle(&self) -> TurnHandle {
+        self.events.handle()
+    }
+
+    /// Runs the turn to its end, skipping the events that are left, and returns the checked value.
+    ///
+    /// # Errors
+    /// As [`EventStream::output_json`], also if the stream has already yielded the error.
+    pub async fn finish(self) -> Result<Output<T>> {
+        let reader = self.reader?;
+        let turn = self.events.finish().await?;
+        let failure = match turn.messages.last().map(|reply| reader.read(reply)) {
             _ if turn.outcome == Outcome::Suspended => Error::new(
                 ErrorKind::TurnPending,
                 "the turn is suspended for approval or a result; answer, and ask `resume_turn` for the output",
@@ -77,5 +180,31 @@ impl EventStream {
             _ => Error::new(ErrorKind::InvalidOutput, "the answer no longer reads as it did"),
         };
         Err(failure.with_ledger(turn.ledger).with_raw_output(turn.text))
+    }
+}
+
+impl<T> Stream for OutputStream<T> {
+    type Item = Result<Event>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let stream = self.get_mut();
+        let event = ready!(stream.events.poll_next_unpin(cx));
+        match (&event, &stream.reader) {
+            (Some(Err(_)), Err(error)) => {
+                return Poll::Ready(Some(Err(error.clone())));
+            }
+            (Some(Ok(Event::TextDelta { text, .. })), _) => stream.answer.push(text),
+            (Some(Ok(Event::MessageStart { .. } | Event::Retry { .. })), _) => {
+                stream.answer = PartialAnswer::default();
+            }
+            _ => {}
+        }
+        Poll::Ready(event)
+    }
+}
+
+impl<T> std::fmt::Debug for OutputStream<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("OutputStream").field("events", &self.events).finish_non_exhaustive()
     }
 }

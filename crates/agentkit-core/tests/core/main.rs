@@ -22,6 +22,7 @@ mod sessions;
 mod spans;
 mod spend;
 mod steering;
+mod streamed_output;
 mod strict;
 mod sub_agents;
 mod support;
