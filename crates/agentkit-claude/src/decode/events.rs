@@ -61,7 +61,22 @@ pub(super) struct Counts {
     output_tokens: Count,
     cache_read_input_tokens: Count,
     cache_creation_input_tokens: Count,
+    cache_creation: Lenient<CacheWrites>,
     output_tokens_details: Lenient<OutputDetails>,
+    server_tool_use: Lenient<ServerTools>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+struct CacheWrites {
+    ephemeral_1h_input_tokens: Count,
+    ephemeral_24h_input_tokens: Count,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+struct ServerTools {
+    web_search_requests: Count,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -78,6 +93,10 @@ impl Counts {
         usage.output_tokens = self.output_tokens.0;
         usage.cache_read_input_tokens = self.cache_read_input_tokens.0;
         usage.cache_creation_input_tokens = self.cache_creation_input_tokens.0;
+        let writes = self.cache_creation.0.unwrap_or_default();
+        usage.cache_creation_1h_input_tokens = writes.ephemeral_1h_input_tokens.0;
+        usage.cache_creation_24h_input_tokens = writes.ephemeral_24h_input_tokens.0;
+        usage.web_search_requests = self.server_tool_use.0.and_then(|t| t.web_search_requests.0);
         usage.reasoning_tokens = self.output_tokens_details.0.and_then(|d| d.thinking_tokens.0);
         usage
     }

@@ -23,9 +23,22 @@ pub struct Usage {
     /// The part of the input that was written to the prompt cache.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_creation_input_tokens: Option<u64>,
+    /// The part of the cache writes that lasts an hour, on Claude. Writes that are in none of these
+    /// parts have the vendor's shortest lifetime: 5 minutes on Claude, and 30 at OpenAI.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_creation_1h_input_tokens: Option<u64>,
+    /// The part of the cache writes that lasts 12 hours, at OpenAI.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_creation_12h_input_tokens: Option<u64>,
+    /// The part of the cache writes that lasts 24 hours, on Claude.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_creation_24h_input_tokens: Option<u64>,
     /// The output that was spent on reasoning.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_tokens: Option<u64>,
+    /// The web searches that the server ran, which are billed beside the tokens. Claude reports it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub web_search_requests: Option<u64>,
 }
 
 impl Usage {
@@ -85,14 +98,18 @@ impl Usage {
         }
     }
 
-    fn counts(&mut self) -> [&mut Option<u64>; 6] {
+    fn counts(&mut self) -> [&mut Option<u64>; 10] {
         [
             &mut self.input_tokens,
             &mut self.output_tokens,
             &mut self.total_tokens,
             &mut self.cache_read_input_tokens,
             &mut self.cache_creation_input_tokens,
+            &mut self.cache_creation_1h_input_tokens,
+            &mut self.cache_creation_12h_input_tokens,
+            &mut self.cache_creation_24h_input_tokens,
             &mut self.reasoning_tokens,
+            &mut self.web_search_requests,
         ]
     }
 }

@@ -153,7 +153,14 @@ pub(super) struct Counts {
 struct Details {
     cached_tokens: Count,
     cache_write_tokens: Count,
+    cache_write_tokens_details: Lenient<CacheWrites>,
     reasoning_tokens: Count,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+struct CacheWrites {
+    ttl_12h_tokens: Count,
 }
 
 impl Counts {
@@ -171,6 +178,8 @@ impl Counts {
             .or(self.cache_read_input_tokens.0);
         usage.cache_creation_input_tokens =
             prompt.cache_write_tokens.0.or(self.cache_creation_input_tokens.0);
+        usage.cache_creation_12h_input_tokens =
+            prompt.cache_write_tokens_details.0.and_then(|writes| writes.ttl_12h_tokens.0);
         usage.reasoning_tokens = completion.reasoning_tokens.0.or(self.reasoning_tokens.0);
         usage.normalize();
         usage

@@ -64,18 +64,27 @@ pub(super) struct Counts {
 struct Details {
     cached_tokens: Count,
     cache_write_tokens: Count,
+    cache_write_tokens_details: Lenient<CacheWrites>,
     reasoning_tokens: Count,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+struct CacheWrites {
+    ttl_12h_tokens: Count,
 }
 
 impl Counts {
     pub(super) fn usage(self) -> Usage {
+        let prompt = self.input_tokens_details.0.unwrap_or_default();
         let mut usage = Usage::default();
         usage.input_tokens = self.input_tokens.0;
         usage.output_tokens = self.output_tokens.0;
         usage.total_tokens = self.total_tokens.0;
-        usage.cache_read_input_tokens = self.input_tokens_details.0.and_then(|d| d.cached_tokens.0);
-        usage.cache_creation_input_tokens =
-            self.input_tokens_details.0.and_then(|d| d.cache_write_tokens.0);
+        usage.cache_read_input_tokens = prompt.cached_tokens.0;
+        usage.cache_creation_input_tokens = prompt.cache_write_tokens.0;
+        usage.cache_creation_12h_input_tokens =
+            prompt.cache_write_tokens_details.0.and_then(|writes| writes.ttl_12h_tokens.0);
         usage.reasoning_tokens = self.output_tokens_details.0.and_then(|d| d.reasoning_tokens.0);
         usage.normalize();
         usage

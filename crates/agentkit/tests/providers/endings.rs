@@ -57,6 +57,41 @@ async fn a_whole_number_counts_however_it_is_written_and_any_other_count_is_unkn
 }
 
 #[tokio::test]
+async fn cache_writes_by_lifetime_and_searches_are_kept_only_where_reported() {
+    let claude = json!({
+        "cache_creation_input_tokens": 60,
+        "cache_creation": {
+            "ephemeral_5m_input_tokens": 10,
+            "ephemeral_1h_input_tokens": 20,
+            "ephemeral_24h_input_tokens": 30,
+        },
+        "server_tool_use": {"web_search_requests": 2},
+    });
+    let from_claude = json!({
+        "cache_creation_input_tokens": 60,
+        "cache_creation_1h_input_tokens": 20,
+        "cache_creation_24h_input_tokens": 30,
+        "web_search_requests": 2,
+    });
+    let split = json!({"ttl_30m_tokens": 10, "ttl_12h_tokens": 50});
+    let details = json!({"cache_write_tokens": 60, "cache_write_tokens_details": split});
+    let from_openai =
+        json!({"cache_creation_input_tokens": 60, "cache_creation_12h_input_tokens": 50});
+    for (protocol, reported, expected) in [
+        (Protocol::Claude, claude, &from_claude),
+        (Protocol::Responses, json!({"input_tokens_details": details}), &from_openai),
+        (Protocol::Chat, json!({"prompt_tokens_details": details}), &from_openai),
+    ] {
+        let mut read = usage(protocol, &reported.to_string()).await;
+        assert_eq!(&json!(read), expected, "{protocol:?}");
+        read.accumulate(read);
+        for (name, count) in expected.as_object().unwrap() {
+            assert_eq!(json!(read)[name], count.as_u64().unwrap() * 2, "{name}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn claudes_own_compactions_are_added_to_the_usage() {
     let pass = |kind, input, output| json!({"type": kind, "input_tokens": input, "output_tokens": output, "cache_read_input_tokens": 4});
     let mut counts = pass("message", 600, 30);
