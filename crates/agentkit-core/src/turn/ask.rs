@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{running::Turn, watch::Purpose};
+use super::{
+    overflow::MAX_OVERFLOW_RETRIES, overflow::is_too_large, overflow::window_filled, running::Turn,
+    watch::Purpose,
+};
 use crate::context::attachments;
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, estimate::estimate_tokens, history::History,
@@ -12,9 +15,6 @@ use crate::event::Event;
 use crate::provider::{Reply, Request};
 use crate::state::{step::Refused, step::Step};
 
-/// The first retry sends three quarters of what overflowed and each later one half of that, so the
-/// last sends 2%.
-pub(super) const MAX_OVERFLOW_RETRIES: u32 = 6;
 /// A session that has remembered more refused attachments than this forgets them, and learns anew
 /// which of them its view still holds.
 const MAX_REFUSED_ATTACHMENTS: usize = 4096;
@@ -161,15 +161,4 @@ impl Turn {
         request.messages = messages;
         request
     }
-}
-
-/// Whether the server refused the request for its size in bytes. The limits on the size of a reply
-/// give errors of the same kind, but not this status.
-pub(super) fn is_too_large(error: &Error) -> bool {
-    error.kind() == ErrorKind::LimitExceeded && error.status() == Some(413)
-}
-
-pub(super) fn window_filled() -> Error {
-    let message = "the context window filled up before the model finished its reply";
-    Error::new(ErrorKind::ContextOverflow, message)
 }

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{
     config::AgentConfig, recorder::InJournal, recorder::Journaling, recorder::Recorder,
-    resume::Resume, running::Hooked, running::Turn, slot::EventSlot, view::ViewState,
+    resume::Resume, running::Hooked, running::Turn, slot::EventSlot, view_state::ViewState,
     watch::Reporter, watch::TurnWatch,
 };
 use crate::data::{
@@ -160,12 +160,16 @@ impl Launch {
     async fn resumed(&self, session: &Arc<StoredSession>, resume: &Resume) -> Result<Box<Turn>> {
         let prepare = |log: &Log, Recovered { mut state, ledger, reported_rows }| {
             let decided = state.take_answers(&resume.answers)?;
+            let only_asks_again = decided.is_none()
+                && state.is_waiting()
+                && state.calls.iter().all(|call| call.answers.is_none());
             // A turn that is not resumable stops being pending once its call is decided.
             let provisional = !state.start.resumable && (decided.is_some() || !state.is_waiting());
             let (journaling, reported) = match state.start.resumable {
                 true => (
                     Journaling::EachStep,
-                    (reported_rows > 0).then_some(Step::Reported(reported_rows)),
+                    (reported_rows > 0 && !only_asks_again)
+                        .then_some(Step::Reported(reported_rows)),
                 ),
                 false => (Journaling::OnSuspension(InJournal::after_write(provisional)), None),
             };

@@ -8,6 +8,7 @@ pub(crate) mod instructions;
 mod job;
 pub(crate) mod launch;
 mod model;
+mod overflow;
 mod prepare;
 mod recorder;
 mod reply;
@@ -23,6 +24,7 @@ pub(crate) mod typed;
 #[cfg(feature = "json-schema")]
 mod validator;
 mod view;
+mod view_state;
 mod watch;
 
 use crate::data::{

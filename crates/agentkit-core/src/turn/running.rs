@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    config::AgentConfig, recorder::Recorder, slot::EventSlot, view::ViewState, watch::Reporter,
+    config::AgentConfig, recorder::Recorder, slot::EventSlot, view_state::ViewState,
+    watch::Reporter,
 };
 use crate::data::error::Result;
 use crate::event::Event;

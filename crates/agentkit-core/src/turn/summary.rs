@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    ask::MAX_OVERFLOW_RETRIES, ask::is_too_large, ask::window_filled, running::Turn, watch::Purpose,
+    overflow::MAX_OVERFLOW_RETRIES, overflow::is_too_large, overflow::window_filled, running::Turn,
+    view_state::SummaryFailure, watch::Purpose,
 };
 use crate::context::{compaction::Compaction, compaction::transcript, view::View};
 use crate::data::{
@@ -20,16 +21,6 @@ const MAX_SUMMARY_PIECES: usize = 32;
 const SMALLEST_PIECE_BYTES: usize = 256;
 /// How often a piece is asked for again after an empty answer, as reasoning models sometimes give.
 const MAX_EMPTY_RETRIES: u32 = 2;
-
-/// Why a turn goes on without a summary that is due.
-#[derive(Clone, Copy)]
-pub(super) enum SummaryFailure {
-    /// The summary was empty or broke off. The turn asks again once its messages do not fit.
-    Unusable,
-    /// The model refused, and would refuse the same transcript in every later turn. The turn drops
-    /// its oldest messages instead.
-    Refused,
-}
 
 impl Turn {
     /// Records a summary of `view` up to `cut`, unless the turn can go on without one that failed.

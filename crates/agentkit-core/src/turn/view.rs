@@ -2,10 +2,9 @@
 
 use std::time::SystemTime;
 
-use super::{running::Turn, summary::SummaryFailure};
+use super::{running::Turn, view_state::SummaryFailure};
 use crate::context::{
-    attachments, learned::Learned, learned::LearnedLimits, truncate::TokenTruncator, view::View,
-    view::ViewCache,
+    attachments, learned::LearnedLimits, truncate::TokenTruncator, view::View, view::ViewCache,
 };
 use crate::data::{
     error::Error, error::Result, history::History, truncator::ContextLimits,
@@ -16,22 +15,6 @@ use crate::util::sync::lock;
 
 /// The tokens kept free for a reply whose limit is not known.
 const DEFAULT_REPLY_TOKENS: u64 = 4096;
-
-/// What a turn keeps from one request's view to the next.
-#[derive(Default)]
-pub(super) struct ViewState {
-    learned: Learned,
-    /// The cache of a stateless turn. A session's cache is on its handle, and outlasts the turn.
-    cache: Option<Box<ViewCache>>,
-    /// Why this turn goes on without a summary that is due.
-    pub(super) summary_failure: Option<SummaryFailure>,
-}
-
-impl ViewState {
-    pub(super) fn new(learned: Learned) -> Self {
-        Self { learned, ..Self::default() }
-    }
-}
 
 impl Turn {
     /// The messages for one attempt at a reply.
