@@ -71,6 +71,15 @@ impl Agent {
     pub fn builder() -> AgentBuilder {
         AgentBuilder::with_fallback(load_provider)
     }
+
+    /// This agent, with sessions that are kept apart for one owner; see
+    /// [core's](agentkit_core::Agent::for_owner).
+    ///
+    /// # Errors
+    /// `Config` if `owner` is empty or too long.
+    pub fn for_owner(&self, owner: &str) -> Result<Self> {
+        self.0.for_owner(owner).map(Self)
+    }
 }
 
 impl Deref for Agent {

@@ -215,7 +215,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
             Some(provider) => provider,
             None => (self.fallback)(&self.environment.unwrap_or_else(Environment::from_process))?,
         };
-        Ok(Agent(Arc::new(AgentConfig { provider, tools, settings })).into())
+        Ok(Agent(Arc::new(AgentConfig { provider, tools, settings }), None).into())
     }
 }
 

@@ -1,6 +1,7 @@
 //! The agent: a provider, instructions and tools, fixed and shareable.
 
 pub(crate) mod builder;
+mod detached;
 pub(crate) mod session;
 mod sessions;
 pub(crate) mod sub_agent;
@@ -16,7 +17,7 @@ use crate::turn::{config::AgentConfig, launch::Input, launch::Launch, stream::Ev
 /// [`stream`](Self::stream) runs a turn that leaves nothing behind. A [`Session`](crate::Session)
 /// keeps the conversation.
 #[derive(Clone)]
-pub struct Agent(Arc<AgentConfig>);
+pub struct Agent(Arc<AgentConfig>, Option<Arc<str>>);
 
 impl Agent {
     /// Starts building an agent. It needs a [`provider`](AgentBuilder::provider).

@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::SystemTime};
 
+use serde_json::{Map, Value};
+
 use super::Agent;
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
@@ -31,6 +33,8 @@ use crate::turn::{
 pub struct Session {
     agent: Agent,
     pub(super) stored: Arc<StoredSession>,
+    /// The key of the turn that this handle's actions mean, if it names one.
+    pub(super) meant: Option<String>,
 }
 
 impl Session {
@@ -38,6 +42,7 @@ impl Session {
         Self {
             agent: agent.clone(),
             stored: Arc::new(StoredSession::new(&agent.0.settings.sessions, key)),
+            meant: None,
         }
     }
 
@@ -47,7 +52,7 @@ impl Session {
             (StoredSession::new(&agent.0.settings.sessions, key), agent.clone());
         stored.first_header =
             Some(Box::new(move || Box::pin(new_header(creator.clone(), QueryOptions::new()))));
-        Self { agent: agent.clone(), stored: Arc::new(stored) }
+        Self { agent: agent.clone(), stored: Arc::new(stored), meant: None }
     }
 
     pub(super) async fn create(&self, options: QueryOptions) -> Result<()> {
@@ -110,7 +115,7 @@ impl Session {
             .view(|log, _| {
                 Ok(SessionInfo {
                     session_id: self.id().to_owned(),
-                    agent_id: self.stored.key.agent_id.clone(),
+                    agent_id: self.agent.id().to_owned(),
                     parent_id: log.parent_id.clone(),
                     model: self.agent.0.model_for(&self.options_of(log)),
                     created_at: log.created_at,
@@ -169,8 +174,8 @@ impl Session {
             .await
     }
 
-    /// A new session with a copy of the committed history, the options and the instructions.
-    /// This one's total usage becomes its base.
+    /// A new session with a copy of the committed history, the options, the instructions and the
+    /// metadata. This one's total usage becomes its base.
     pub async fn fork(&self) -> Result<Session> {
         self.fork_after(|log| Ok(log.revision.log_len)).await
     }
@@ -192,10 +197,56 @@ impl Session {
     }
 
     async fn fork_after(&self, entries: impl Fn(&Log) -> Result<u64>) -> Result<Session> {
-        Ok(Self { agent: self.agent.clone(), stored: Arc::new(self.stored.fork(entries).await?) })
+        Ok(Self {
+            agent: self.agent.clone(),
+            stored: Arc::new(self.stored.fork(entries).await?),
+            meant: None,
+        })
     }
 
-    /// The whole session as JSON, a pending turn included, for
+    /// Drops the turns after `turn_id` from the history, or for 0 all of them, as "edit" and
+    /// "regenerate" need. The dropped turns stay in [`turns`](Self::turns), with their usage and
+    /// their text, and their numbers are not used again. What their tools did is not undone.
+    ///
+    /// # Errors
+    /// `InvalidRequest` if there is no such turn, or the history was rewritten after it;
+    /// `TurnInProgress`; `TurnPending`.
+    pub async fn rewind(&self, turn_id: u64) -> Result<()> {
+        let key = &self.stored.key;
+        self.stored
+            .change(|log, journal| {
+                journal.require_no_turn()?;
+                let history = log.history_up_to(turn_id).ok_or_else(|| {
+                    Error::invalid_request(format!(
+                        "{key} has no turn {turn_id} to rewind to; its last is {}",
+                        log.next_turn_id() - 1
+                    ))
+                })?;
+                Ok(match history.len() == log.history.len() {
+                    true => (Edit::Keep, Edit::Keep),
+                    false => {
+                        (Edit::Append(vec![Committed::History(history).to_entry()?]), Edit::Keep)
+                    }
+                })
+            })
+            .await
+    }
+
+    /// The values that [`set_metadata`](Self::set_metadata) stored.
+    pub async fn metadata(&self) -> Result<Map<String, Value>> {
+        self.stored.metadata().await
+    }
+
+    /// Stores a value of your own with the session, such as its title, or for `null` removes it. It
+    /// can be set while a turn runs, is never sent to a model, and does not move the session in a listing.
+    ///
+    /// # Errors
+    /// `LimitExceeded` if the session's metadata would be over 64 KiB.
+    pub async fn set_metadata(&self, key: &str, value: impl Into<Value>) -> Result<()> {
+        self.stored.set_metadata(Map::from_iter([(key.to_owned(), value.into())])).await
+    }
+
+    /// The whole session as JSON, its metadata and a pending turn included, for
     /// [`Agent::import_session`](crate::Agent::import_session).
     pub async fn export(&self) -> Result<String> {
         self.stored.export().await
@@ -214,7 +265,7 @@ impl Session {
     /// As [`stream`](Self::stream); `InvalidRequest` if no turn is pending, or if a decision or
     /// result names a question that is not open. The turn then stays as it was.
     pub fn resume_turn(&self, resume: Resume) -> EventStream {
-        self.launch(Input::Resume(resume))
+        self.launch(Input::Resume(Resume { meant: self.meant.clone(), ..resume }))
     }
 
     /// Commits what the pending turn has finished, with the stop reason `interrupted`. Each call
@@ -223,7 +274,7 @@ impl Session {
     /// # Errors
     /// `TurnInProgress`; `InvalidRequest` if no turn is pending; `Conflict`; `CommitUnknown`.
     pub async fn keep_pending(&self) -> Result<()> {
-        self.stored.keep_pending().await
+        self.stored.keep_pending(self.meant.as_deref()).await
     }
 
     /// Forgets the pending turn, if there is one. What its tools did is not undone.
@@ -231,7 +282,7 @@ impl Session {
     /// # Errors
     /// `TurnInProgress`.
     pub async fn discard_pending(&self) -> Result<()> {
-        self.stored.change(|_, _| Ok((Edit::Keep, Edit::Replace(Vec::new())))).await
+        self.stored.discard_pending(self.meant.as_deref()).await
     }
 
     /// Closes this handle and its clones. The session stays in the store, to be resumed.

@@ -2,7 +2,7 @@
 
 use super::{Agent, session::Session};
 use crate::data::{error::Error, error::ErrorKind, error::Result, options::QueryOptions};
-use crate::persist::{export::parse_export, manager::check_id};
+use crate::persist::{export::parse_export, manager::check_id, side};
 use crate::storage::{ListedSession, SessionKey};
 use crate::util::ids;
 
@@ -45,7 +45,7 @@ impl Agent {
 
     /// The session whose id is `default`. It is loaded or created when it is first used.
     pub fn default_session(&self) -> Session {
-        Session::lazy(self, SessionKey::new(self.id(), DEFAULT_SESSION_ID))
+        Session::lazy(self, SessionKey::new(self.store_id(), DEFAULT_SESSION_ID))
     }
 
     /// Lists up to `limit` sessions, the most recently changed first. For the next page, pass the
@@ -58,16 +58,19 @@ impl Agent {
         after: Option<&ListedSession>,
         limit: usize,
     ) -> Result<Vec<ListedSession>> {
-        self.0.settings.sessions.store().list(self.id(), after, limit).await
+        self.0.settings.sessions.store().list(self.store_id(), after, limit).await
     }
 
-    /// Deletes a session, if it exists. Its forks stay whole, and a turn that is running on it
-    /// fails with `Conflict`.
+    /// Deletes a session and its metadata, if it exists. Its forks stay whole. A turn that is running
+    /// on it fails with `Conflict`, or is cancelled if it is detached in this process.
     ///
     /// # Errors
     /// `Store`.
     pub async fn delete_session(&self, id: &str) -> Result<()> {
-        self.0.settings.sessions.store().delete(&self.key(id)?).await
+        let (sessions, key) = (&self.0.settings.sessions, self.key(id)?);
+        side::delete_session(sessions.store(), &key).await?;
+        sessions.detached.forget(&key);
+        Ok(())
     }
 
     /// Stores what [`Session::export`] wrote as a session of this agent, under `id` or else under
@@ -77,17 +80,40 @@ impl Agent {
     /// `InvalidRequest` if the JSON is not a whole export; `Unsupported` if it needs a later
     /// release; `Conflict` if the id is taken; `Store`.
     pub async fn import_session(&self, json: &str, id: Option<&str>) -> Result<Session> {
-        let (exported_id, write) = parse_export(json).map_err(|error| match error.kind() {
-            ErrorKind::Store => Error::invalid_request(error.message()),
-            _ => error,
-        })?;
+        let (exported_id, write, metadata) =
+            parse_export(json).map_err(|error| match error.kind() {
+                ErrorKind::Store => Error::invalid_request(error.message()),
+                _ => error,
+            })?;
         let key = self.key(id.unwrap_or(&exported_id))?;
         self.0.settings.sessions.store().write(&key, write).await?;
-        Ok(Session::handle(self, key))
+        let session = Session::handle(self, key);
+        session.stored.inherit_metadata(metadata).await.map(|()| session)
+    }
+
+    /// This agent, as seen by one owner, such as a user or a tenant. Its sessions are kept apart from
+    /// those of every other owner and of the agent itself: the same id names a different session, and
+    /// no listing, fork, follower or deletion crosses over. It is as cheap as a clone. An owner's
+    /// agent can have owners in turn.
+    ///
+    /// # Errors
+    /// `Config` if `owner` is empty, or too long to fit a key of 512 bytes with the agent's id.
+    pub fn for_owner(&self, owner: &str) -> Result<Agent> {
+        check_id("owner", owner)?;
+        // The length keeps every pair of an id and an owner apart from every other.
+        let id = self.store_id();
+        let store_id = format!("agentkit:owner:{}:{id}:{owner}", id.len());
+        check_id("agent and owner's", &store_id)?;
+        Ok(Self(self.0.clone(), Some(store_id.into())))
+    }
+
+    /// The agent id in the keys of this agent's sessions.
+    fn store_id(&self) -> &str {
+        self.1.as_deref().unwrap_or(self.id())
     }
 
     fn key(&self, session_id: &str) -> Result<SessionKey> {
         check_id("session", session_id)?;
-        Ok(SessionKey::new(self.id(), session_id))
+        Ok(SessionKey::new(self.store_id(), session_id))
     }
 }

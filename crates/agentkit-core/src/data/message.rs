@@ -462,6 +462,8 @@ impl StopReason {
     pub const PAUSE_TURN: Self = Self(Cow::Borrowed("pause_turn"));
     /// The turn did not finish, and the caller kept its finished steps as history.
     pub const INTERRUPTED: Self = Self(Cow::Borrowed("interrupted"));
+    /// [`cancel_turn`](crate::Session::cancel_turn) ended the turn, and kept what it had done.
+    pub const CANCELLED: Self = Self(Cow::Borrowed("cancelled"));
     /// A hook stopped the turn.
     pub const STOPPED: Self = Self(Cow::Borrowed("stopped"));
 

@@ -26,6 +26,7 @@ const KNOWN_TYPES: &[&str] = &[
     "turn_end",
     "tool_deferred",
     "input",
+    "unsent",
     "nested",
 ];
 

@@ -1,5 +1,6 @@
 //! What a turn tells its reader.
 
+pub(crate) mod delta;
 mod json;
 
 use std::{sync::Arc, time::Duration};
@@ -174,6 +175,15 @@ pub enum Event {
         #[serde(with = "json::message")]
         message: Arc<Message>,
     },
+    /// A detached turn is ending without having taken this steered or queued message.
+    #[non_exhaustive]
+    Unsent {
+        /// The turn's number.
+        turn_id: u64,
+        /// The message.
+        #[serde(with = "json::message")]
+        message: Arc<Message>,
+    },
     /// An event of a [`SubAgent`](crate::SubAgent), or of one of its own sub-agents.
     #[non_exhaustive]
     Nested {
@@ -216,6 +226,7 @@ impl Event {
             | Self::Compaction { turn_id, .. }
             | Self::ToolDeferred { turn_id, .. }
             | Self::Input { turn_id, .. }
+            | Self::Unsent { turn_id, .. }
             | Self::Nested { turn_id, .. }
             | Self::TurnEnd { turn_id, .. } => turn_id,
             Self::Unknown { ref fields, .. } => {

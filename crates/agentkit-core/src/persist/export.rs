@@ -2,7 +2,7 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde_json::{Map, Value, value::RawValue};
 
 use super::{journal::Journal, log::Log, stored_session::StoredSession};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
@@ -27,6 +27,8 @@ struct Export<'a> {
     log: Vec<Exported<'a>>,
     #[serde(borrow)]
     journal: Vec<Exported<'a>>,
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    metadata: Map<String, Value>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,7 +67,7 @@ impl<'a> Exported<'a> {
 
 impl StoredSession {
     pub(crate) async fn export(&self) -> Result<String> {
-        self.load().await?;
+        let metadata = self.metadata().await?;
         let key = &self.key;
         let Snapshot { log, journal, .. } = self.manager.store().read(key, None).await?;
         let journal = Journal::new(key, journal);
@@ -77,6 +79,7 @@ impl StoredSession {
             session_id: key.session_id.clone(),
             log: log.iter().map(Exported::new).collect(),
             journal: journal.iter().map(Exported::new).collect(),
+            metadata,
         };
         serde_json::to_string(&export).map_err(|fault| {
             Error::new(ErrorKind::Store, format!("{key} cannot be exported: {fault}"))
@@ -84,8 +87,9 @@ impl StoredSession {
     }
 }
 
-/// The exported id, and the write that creates the session. It has been folded once, as a check.
-pub(crate) fn parse_export(json: &str) -> Result<(String, Write)> {
+/// The exported id, the write that creates the session, and its metadata.
+/// It has been folded once, as a check.
+pub(crate) fn parse_export(json: &str) -> Result<(String, Write, Map<String, Value>)> {
     let json = json.trim_start_matches('\u{feff}');
     let Label { format, version } = serde_json::from_str(json).map_err(not_an_export)?;
     if format != FORMAT {
@@ -110,7 +114,7 @@ pub(crate) fn parse_export(json: &str) -> Result<(String, Write)> {
     journal.recover(folded)?;
     let write = Write::new(Expect::Absent).log(Edit::Append(snapshot.log));
     let write = write.journal(Edit::Append(journal.into_steps()));
-    Ok((key.session_id, write))
+    Ok((key.session_id, write, export.metadata))
 }
 
 fn not_an_export(fault: impl std::fmt::Display) -> Error {

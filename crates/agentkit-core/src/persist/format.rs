@@ -5,7 +5,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{record::SessionUsageSummary, record::TurnRecord};
+use super::{live::entries::LiveEntry, record::SessionUsageSummary, record::TurnRecord};
 use crate::context::{compaction::Summary, learned::LearnedLimits};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
@@ -143,6 +143,29 @@ kinds!(Step, "journal", {
 );
 
 kinds!(LeaseEntry, "journal", { Claim: "lease", 1, REQUIRED; });
+
+kinds!(MetadataEntry, "metadata", { Values: "metadata", 1, REQUIRED; });
+
+kinds!(LiveEntry, "events", {
+    Run: "run", 1, REQUIRED;
+    Batch: "events", 1, REQUIRED;
+    Control: "control", 1, OPTIONAL;
+});
+
+/// The one entry of a session's metadata record.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(crate) enum MetadataEntry {
+    Values(Metadata),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Metadata {
+    /// Tells the record from that of a deleted session with the same id, which release 0.1.0 leaves.
+    #[serde(with = "crate::util::clock")]
+    pub(crate) session_created_at: SystemTime,
+    pub(crate) values: serde_json::Map<String, serde_json::Value>,
+}
 
 /// An entry of the log.
 #[derive(Clone, Serialize)]

@@ -46,7 +46,7 @@ impl<'a> Journal<'a> {
         Counts::default().plus(&self.entries)
     }
 
-    pub(super) fn claim(&self) -> Result<Option<Claim>> {
+    pub(crate) fn claim(&self) -> Result<Option<Claim>> {
         let latest = self.entries.iter().enumerate().rfind(|(_, entry)| is_lease(entry));
         let Some((index, entry)) = latest else { return Ok(None) };
         let entry = LeaseEntry::from_entry(entry, index as u64);

@@ -28,6 +28,8 @@ pub(crate) struct Log {
     pub(crate) turns: Vec<TurnRecord>,
     /// Where it can be forked: 0 and each turn's id, inherited ones too, with the log's length then.
     pub(crate) turn_ends: Vec<(u64, u64)>,
+    /// Where it can be rewound to: 0 and the ids of the turns in the history, with its length then.
+    history_ends: Vec<(u64, usize)>,
     last_turn_id: u64,
     unknown: Vec<Entry>,
 }
@@ -97,6 +99,7 @@ impl Log {
             revision: Revision { log_len: 1, ..revision },
             updated_at: header.settings.changed_at,
             settings: header.settings,
+            history_ends: vec![(0, header.history.len())],
             history: header.history,
             summary: None,
             learned: Learned::default(),
@@ -125,6 +128,7 @@ impl Log {
                 self.updated_at = self.updated_at.max(turn.committed_at);
                 self.history.extend(turn.messages().cloned());
                 self.turn_ends.push((turn.turn_id, self.revision.log_len));
+                self.history_ends.push((turn.turn_id, self.history.len()));
                 self.last_turn_id = turn.turn_id;
                 self.turns.push(*turn);
             }
@@ -136,11 +140,32 @@ impl Log {
                 (self.created_at, self.updated_at) = (fork.created_at, fork.created_at);
             }
             Committed::History(history) => {
-                (self.history, self.summary) = (refusal::carry_marks(&self.history, history), None);
-                // An earlier state would lack what the edit added, and have what it removed.
-                self.turn_ends.clear();
+                self.replace_history(refusal::carry_marks(&self.history, history))
             }
         }
+    }
+
+    /// A history that ends where an earlier turn did is a rewind. Any other is an edit.
+    fn replace_history(&mut self, history: History) {
+        let end = self.history_ends.iter().position(|(_, len)| *len == history.len());
+        if let Some(kept) = end.filter(|_| self.history.starts_with(&history)) {
+            let turn_id = self.history_ends[kept].0;
+            self.history_ends.truncate(kept + 1);
+            self.turn_ends.retain(|(id, _)| *id <= turn_id);
+            self.turns.iter_mut().for_each(|turn| turn.rewound |= turn.turn_id > turn_id);
+            self.summary.take_if(|summary| summary.covers > history.len());
+        } else {
+            // An earlier state would lack what the edit added, and have what it removed.
+            self.turn_ends.clear();
+            (self.history_ends, self.summary) = (vec![(self.last_turn_id, history.len())], None);
+        }
+        self.history = history;
+    }
+
+    /// The history without the turns after `turn_id`, unless no such state can be told.
+    pub(crate) fn history_up_to(&self, turn_id: u64) -> Option<History> {
+        let (_, len) = self.history_ends.iter().rfind(|(id, _)| *id <= turn_id)?;
+        (turn_id <= self.last_turn_id).then(|| self.history.first(*len))
     }
 
     pub(crate) fn next_turn_id(&self) -> u64 {

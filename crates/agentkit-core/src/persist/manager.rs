@@ -4,12 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 
+use super::live::registry::DetachedTurns;
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::storage::{
     Fork, ListedSession, Revision, SessionKey, SessionStore, Snapshot, Write, memory::MemoryStore,
 };
 
-const MAX_ID_BYTES: usize = 512;
+pub(crate) const MAX_ID_BYTES: usize = 512;
 /// The longest that any one call of a store may take.
 pub(super) const STORE_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -20,12 +21,18 @@ pub struct SessionManager {
     store: Timed,
     pub(crate) resumable: bool,
     pub(super) lease: Duration,
+    pub(crate) detached: Arc<DetachedTurns>,
 }
 
 impl SessionManager {
     /// Keeps sessions in `store`.
     pub fn new(store: impl SessionStore) -> Self {
-        Self { store: Timed(Arc::new(store)), resumable: false, lease: Duration::from_secs(30) }
+        Self {
+            store: Timed(Arc::new(store)),
+            resumable: false,
+            lease: Duration::from_secs(30),
+            detached: Arc::default(),
+        }
     }
 
     /// Journals each step of a turn, so that one that fails, is dropped or dies with its process
@@ -38,6 +45,13 @@ impl SessionManager {
     /// milliseconds to a day. A live one renews its claim three times in that span.
     pub fn lease(self, lease: Duration) -> Self {
         Self { lease, ..self }
+    }
+
+    /// Prepares for shutdown. It refuses new [detached](crate::EventStream::detach) turns, gives the
+    /// running ones `grace` to end, and cancels the rest. When it returns, their leases are given
+    /// back and their followers told, unless the store has not answered for 10 seconds.
+    pub async fn drain(&self, grace: Duration) {
+        self.detached.drain(grace).await;
     }
 
     /// The store, with a limit of 2 minutes on each call.

@@ -7,6 +7,8 @@ use crate::data::{
     approval::DeferredCall, approval::PendingApproval, error::Result, history::History,
     message::StopReason, message::ToolUse, usage::Usage,
 };
+use crate::state::step::require_turn;
+use crate::storage::Edit;
 
 /// A turn that is in the journal but not committed: suspended, or resumable and
 /// running or broken off.
@@ -15,6 +17,9 @@ use crate::data::{
 pub struct PendingTurn {
     /// Its number.
     pub turn_id: u64,
+    /// Names it for [`Session::for_turn`](crate::Session::for_turn). Its number does not, since the
+    /// next turn gets the same one if this is discarded.
+    pub key: String,
     /// Its input, its replies, and the results that have come so far.
     pub messages: History,
     /// The call that waits for a decision.
@@ -37,6 +42,7 @@ impl StoredSession {
             };
             Ok(Some(PendingTurn {
                 turn_id: log.next_turn_id(),
+                key: state.start.key().to_owned(),
                 messages: state.messages(),
                 approval: state.approval().cloned(),
                 deferred: state.deferred(),
@@ -48,11 +54,27 @@ impl StoredSession {
         .await
     }
 
-    pub(crate) async fn keep_pending(self: &Arc<Self>) -> Result<()> {
-        let prepare = |log: &Log, turn| Ok(((log.next_turn_id(), turn), Steps::default()));
+    pub(crate) async fn keep_pending(self: &Arc<Self>, meant: Option<&str>) -> Result<()> {
+        let prepare = |log: &Log, turn: Recovered| {
+            require_turn(meant, turn.state.start.key())?;
+            Ok(((log.next_turn_id(), turn), Steps::default()))
+        };
         let ((turn_id, Recovered { mut state, ledger, .. }), leased) =
             self.take_for_pending_turn(prepare).await?;
         state.interrupt();
         leased.commit(turn_id, &state, ledger, StopReason::INTERRUPTED).await
+    }
+
+    /// Without `meant` it reads no step, and so can discard a turn that is damaged or too new.
+    pub(crate) async fn discard_pending(&self, meant: Option<&str>) -> Result<()> {
+        self.change(|log, journal| {
+            if meant.is_some()
+                && let Some(turn) = journal.recover(log)?
+            {
+                require_turn(meant, turn.state.start.key())?;
+            }
+            Ok((Edit::Keep, Edit::Replace(Vec::new())))
+        })
+        .await
     }
 }

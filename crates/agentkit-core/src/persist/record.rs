@@ -45,6 +45,10 @@ pub struct TurnRecord {
     /// When it was committed.
     #[serde(with = "crate::util::clock")]
     pub committed_at: SystemTime,
+    /// Whether [`rewind`](crate::Session::rewind) has dropped its messages from the history. Its
+    /// usage still counts.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rewound: bool,
     /// The ULID of the attempt that committed it, by which a doubtful commit is found again.
     pub(crate) attempt: String,
 }

@@ -29,7 +29,7 @@ type MakeHeader = dyn Fn() -> BoxFuture<'static, Result<Header>> + Send + Sync;
 
 pub(crate) struct StoredSession {
     pub(crate) key: SessionKey,
-    pub(super) manager: SessionManager,
+    pub(crate) manager: SessionManager,
     /// If set, the first use creates a missing session with this header.
     pub(crate) first_header: Option<Box<MakeHeader>>,
     closed: AtomicBool,
@@ -54,6 +54,7 @@ pub(crate) struct Local {
 pub(crate) struct LeasedSession {
     pub(crate) session: Arc<StoredSession>,
     pub(crate) lease: Lease,
+    pub(crate) session_created_at: SystemTime,
     /// The revision that the turn builds on.
     base: Revision,
 }
@@ -86,9 +87,22 @@ impl StoredSession {
         QueryOptions { model, context_truncator: self.local().truncator.clone(), ..options.clone() }
     }
 
+    /// Waits until the turns that have ended in this process have given their leases back.
+    pub(crate) async fn settled(&self) {
+        lease::settled(&self.manager, &self.key).await;
+    }
+
+    pub(crate) fn require_open(&self) -> Result<()> {
+        if self.closed.load(Ordering::SeqCst) {
+            let message = format!("this handle on {} is closed; resume the session", self.key);
+            return Err(Error::new(ErrorKind::SessionClosed, message));
+        }
+        Ok(())
+    }
+
     pub(crate) async fn close(&self) {
         self.closed.store(true, Ordering::SeqCst);
-        lease::settled(&self.manager, &self.key).await;
+        self.settled().await;
         *lock(&self.log) = None;
         *lock(&self.view_cache) = None;
         *lock(&self.suspended) = None;
@@ -96,11 +110,8 @@ impl StoredSession {
 
     /// Reads what is new, and lets `look` see the result.
     pub(crate) async fn view<T>(&self, look: impl FnOnce(&Log, Journal) -> Result<T>) -> Result<T> {
-        if self.closed.load(Ordering::SeqCst) {
-            let message = format!("this handle on {} is closed; resume the session", self.key);
-            return Err(Error::new(ErrorKind::SessionClosed, message));
-        }
-        lease::settled(&self.manager, &self.key).await;
+        self.require_open()?;
+        self.settled().await;
         // No lock is held during the read: a stream that is left unpolled would block its handle.
         let mut since = lock(&self.log).as_ref().map(|log| log.revision);
         loop {
@@ -142,14 +153,18 @@ impl StoredSession {
 
     /// Copies as many log entries as `entries` gives into a new session.
     pub(crate) async fn fork(&self, entries: impl Fn(&Log) -> Result<u64>) -> Result<Self> {
-        let (at, entries) = self.view(|log, _| Ok((log.revision, entries(log)?))).await?;
+        let (at, entries, created_at) =
+            self.view(|log, _| Ok((log.revision, entries(log)?, log.created_at))).await?;
+        let (metadata, _) = self.read_metadata(created_at).await?;
         let key = SessionKey::new(&self.key.agent_id, ids::ulid());
         let marker =
             Forked { parent_id: self.key.session_id.clone(), created_at: SystemTime::now() };
         let extra = vec![Committed::Fork(marker).to_entry()?];
         let fork = Fork { entries, extra, ..Fork::new(self.key.clone(), at, key.clone()) };
         self.manager.store().fork(fork).await?;
-        Ok(Self { local: Mutex::new(self.local().clone()), ..Self::new(&self.manager, key) })
+        let fork =
+            Self { local: Mutex::new(self.local().clone()), ..Self::new(&self.manager, key) };
+        fork.inherit_metadata(metadata).await.map(|()| fork)
     }
 
     /// Makes the changes to log and journal that `decide` asks for, while no turn is running.
@@ -195,7 +210,7 @@ impl StoredSession {
             let log = lock(&self.log);
             let log = log.as_ref().filter(|log| log_end(log.revision) == log_end(revision))?;
             let (turn, steps) = prepare(log, turn).ok()?;
-            Some((turn, Opening::Continue(counts, steps), revision))
+            Some((turn, Opening::Continue(counts, steps), (revision, log.created_at)))
         });
         if let Some((turn, opening, base)) = remembered
             && let Some(leased) = self.try_lease(base, opening).await?
@@ -217,7 +232,7 @@ impl StoredSession {
         for _ in 0..MAX_RACES {
             let prepared = self.view(|log, journal| {
                 journal.require_free()?;
-                Ok((prepare(log, &journal)?, log.revision))
+                Ok((prepare(log, &journal)?, (log.revision, log.created_at)))
             });
             let ((turn, opening), base) = prepared.await?;
             if let Some(leased) = self.try_lease(base, opening).await? {
@@ -230,11 +245,13 @@ impl StoredSession {
     /// Returns `None` if the session has moved on from `base`.
     async fn try_lease(
         self: &Arc<Self>,
-        base: Revision,
+        (base, session_created_at): (Revision, SystemTime),
         opening: Opening,
     ) -> Result<Option<LeasedSession>> {
         match Lease::take(&self.manager, &self.key, base, opening).await {
-            Ok(lease) => Ok(Some(LeasedSession { session: self.clone(), lease, base })),
+            Ok(lease) => {
+                Ok(Some(LeasedSession { session: self.clone(), lease, session_created_at, base }))
+            }
             Err(error) if error.kind() == ErrorKind::Conflict => Ok(None),
             Err(error) => Err(error),
         }
@@ -257,7 +274,7 @@ impl LeasedSession {
         ledger: Vec<ModelCall>,
         stop_reason: StopReason,
     ) -> impl Future<Output = Result<()>> + use<> {
-        let Self { session, lease, base } = self;
+        let Self { session, lease, base, .. } = self;
         let turn = TurnRecord {
             turn_id,
             input: state.start.input.clone(),
@@ -266,6 +283,7 @@ impl LeasedSession {
             ledger,
             stop_reason,
             committed_at: SystemTime::now(),
+            rewound: false,
             attempt: lease.owner.clone(),
         };
         let summary = state.new_summary().cloned().map(Committed::Compaction);

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::context::compaction::Summary;
 use crate::data::{
-    approval::Decision, approval::PendingApproval, approval::Wait, message::Message,
-    message::StopReason, message::ToolResult, message::ToolUse, options::QueryOptions,
-    usage::ModelCall,
+    approval::Decision, approval::PendingApproval, approval::Wait, error::Error, error::ErrorKind,
+    error::Result, message::Message, message::StopReason, message::ToolResult, message::ToolUse,
+    options::QueryOptions, usage::ModelCall,
 };
 use crate::provider::OutputFormat;
 
@@ -45,6 +45,26 @@ pub(crate) struct Start {
     pub(crate) resumable: bool,
     /// Whether the agent that began it had an approver or another hook.
     pub(crate) reviewed: bool,
+    /// Names a session's turn through all its resumes. Release 0.1.0 stores none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) key: Option<String>,
+}
+
+impl Start {
+    pub(crate) fn key(&self) -> &str {
+        self.key.as_deref().unwrap_or("unnamed")
+    }
+}
+
+/// Fails if the caller meant another turn than the one whose key is `found`.
+pub(crate) fn require_turn(meant: Option<&str>, found: &str) -> Result<()> {
+    if meant.is_none_or(|meant| meant == found) {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::Conflict,
+        "the session has moved on to another turn than the one that was meant; read it again",
+    ))
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -139,11 +139,11 @@ impl TurnState {
         }
     }
 
-    /// Ends the turn without a final reply, at a hook's wish.
-    pub(crate) fn stop(&mut self) {
+    /// Ends the turn without a final reply.
+    pub(crate) fn stop(&mut self, reason: StopReason) {
         self.was_refused = false;
         self.interrupt();
-        (self.is_answered, self.stop_reason) = (true, Some(StopReason::STOPPED));
+        (self.is_answered, self.stop_reason) = (true, Some(reason));
     }
 
     /// The parts so far of a reply that the server has paused, the newest first.

@@ -7,6 +7,7 @@ use futures::future::BoxFuture;
 use super::{inbox::Delivery, slot::EventSlot};
 use crate::data::{error::Result, message::Message};
 use crate::event::TurnSummary;
+use crate::persist::{live::feed::Feed, live::follower::Follower};
 use crate::util::sync::lock;
 
 pub(super) type Running = Mutex<Option<BoxFuture<'static, Result<TurnSummary>>>>;
@@ -57,7 +58,10 @@ debug_as!(CancelHandle, |handle, f| f
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]
-pub struct TurnHandle(pub(super) CancelHandle);
+pub struct TurnHandle {
+    pub(super) turn: CancelHandle,
+    pub(super) feed: Option<Arc<Feed>>,
+}
 
 impl TurnHandle {
     /// Adds a user message before the model's next call, once the calls that are open have their
@@ -81,17 +85,23 @@ impl TurnHandle {
     /// The accepted messages that have not joined the turn. Read it once the turn is over: some are
     /// left if it failed, was cancelled, suspended, refused or stopped, or reached `max_turns`.
     pub fn unsent(&self) -> Vec<Message> {
-        lock(&self.0.slot.inbox).unsent()
+        lock(&self.turn.slot.inbox).unsent()
     }
 
     /// Stops the turn, as [`CancelHandle::cancel`] does.
     pub fn cancel(&self) {
-        self.0.cancel();
+        self.turn.cancel();
+    }
+
+    /// Follows the turn from its start, without reading the store. It is `None` unless this handle
+    /// came from [`detach`](crate::EventStream::detach).
+    pub fn follow(&self) -> Option<Follower> {
+        self.feed.clone().map(Follower::of)
     }
 
     fn send(&self, delivery: Delivery, message: Message) -> Result<()> {
-        let mut inbox = lock(&self.0.slot.inbox);
-        inbox.is_closed |= self.0.slot.is_cancelled() || self.0.running.strong_count() == 0;
+        let mut inbox = lock(&self.turn.slot.inbox);
+        inbox.is_closed |= self.turn.slot.is_cancelled() || self.turn.running.strong_count() == 0;
         inbox.push(delivery, message)
     }
 }

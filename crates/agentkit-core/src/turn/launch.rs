@@ -1,8 +1,8 @@
 //! Starts a turn: checks the input, settles the options and takes the session's lease.
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration, time::SystemTime};
 
-use tokio::time::Instant;
+use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     config::AgentConfig, recorder::InJournal, recorder::Journaling, recorder::Recorder,
@@ -16,11 +16,13 @@ use crate::data::{
 use crate::hook::{Hook, chain::Hooks};
 use crate::output::OutputCheck;
 use crate::persist::{
-    child, format::to_entries, journal::Recovered, lease_writer::Steps, log::Log,
-    stored_session::StoredSession,
+    child, format::to_entries, journal::Recovered, lease_writer::Steps, live::entries::Run,
+    log::Log, stored_session::StoredSession,
 };
 use crate::provider::Request;
-use crate::state::{next::Rules, step::Start, step::Step, turn_state::TurnState};
+use crate::state::{
+    next::Rules, step::Start, step::Step, step::require_turn, turn_state::TurnState,
+};
 use crate::tool::{context::ToolContext, scope::Scope};
 use crate::util::{clock::LONGEST_WAIT, ids, sync::lock};
 
@@ -45,6 +47,8 @@ pub(crate) struct Launch {
     /// The call that runs this turn as a sub-agent.
     caller: Option<ToolContext>,
     is_guarded_by_caller: bool,
+    /// Tells the task of a detached turn that the lease is taken.
+    pub(super) on_lease: Option<oneshot::Sender<Run>>,
 }
 
 impl Launch {
@@ -53,7 +57,7 @@ impl Launch {
         session: Option<Arc<StoredSession>>,
         input: Input,
     ) -> Self {
-        let (slot, output_check, validator, caller) = Default::default();
+        let (slot, output_check, validator, caller, on_lease) = Default::default();
         Self {
             agent,
             session,
@@ -63,6 +67,7 @@ impl Launch {
             validator,
             caller,
             is_guarded_by_caller: false,
+            on_lease,
         }
     }
 
@@ -91,7 +96,7 @@ impl Launch {
         TurnWatch::start(Reporter { agent: self.agent.clone(), scope })
     }
 
-    pub(super) async fn begin(self: Box<Self>, watch: &mut TurnWatch) -> Result<Box<Turn>> {
+    pub(super) async fn begin(mut self: Box<Self>, watch: &mut TurnWatch) -> Result<Box<Turn>> {
         let mut turn = match (&self.session, &self.input) {
             (Some(session), Input::New(query)) => self.on_session(session, query).await?,
             (Some(session), Input::Resume(resume)) => self.resumed(session, resume).await?,
@@ -105,6 +110,16 @@ impl Launch {
         if let Some(hooked) = &mut turn.hooked {
             hooked.request = turn.request.clone();
         }
+        if let Some((on_lease, recorder)) = self.on_lease.take().zip(turn.recorder.as_ref()) {
+            let _ = on_lease.send(Run {
+                id: recorder.leased.lease.owner.clone(),
+                turn_id: turn.scope.turn_id,
+                turn_key: turn.state.start.key().to_owned(),
+                started_at: SystemTime::now(),
+                session_created_at: recorder.leased.session_created_at,
+                messages: turn.state.messages(),
+            });
+        }
         turn.is_under_way = true;
         Ok(turn)
     }
@@ -116,6 +131,7 @@ impl Launch {
             output: self.output_check.as_ref().map(|check| check.format.clone()),
             resumable: self.agent.settings.sessions.resumable,
             reviewed: !self.agent.settings.hooks.is_empty() || self.callers_hooks().is_some(),
+            key: self.session.is_some().then(ids::ulid),
         })
     }
 
@@ -159,6 +175,7 @@ impl Launch {
 
     async fn resumed(&self, session: &Arc<StoredSession>, resume: &Resume) -> Result<Box<Turn>> {
         let prepare = |log: &Log, Recovered { mut state, ledger, reported_rows }| {
+            require_turn(resume.meant.as_deref(), state.start.key())?;
             let decided = state.take_answers(&resume.answers)?;
             let only_asks_again = decided.is_none()
                 && state.is_waiting()
@@ -260,7 +277,8 @@ impl Launch {
             reported_rows: 0,
             is_under_way: false,
             view: ViewState::new(learned.unwrap_or_default()),
-            after_commit: Vec::new(),
+            unreported: Default::default(),
+            is_streaming: false,
         }))
     }
 
@@ -289,12 +307,16 @@ impl Launch {
     /// requests start alike. It is a hash, since an id can be long or private.
     fn cache_key(&self, request: &Request) -> Arc<str> {
         let add = |hash, text: &str| ids::stable_hash(hash, text.as_bytes());
-        let agent = add(0, &self.agent.settings.id);
         let hash = match &self.session {
-            Some(session) => add(agent, &session.key.session_id),
+            Some(session) => add(add(0, &session.key.agent_id), &session.key.session_id),
             None => {
                 let tools = request.tools.iter().map(|tool| tool.name.as_str());
-                request.instructions.as_deref().into_iter().chain(tools).fold(agent, add)
+                request
+                    .instructions
+                    .as_deref()
+                    .into_iter()
+                    .chain(tools)
+                    .fold(add(0, &self.agent.settings.id), add)
             }
         };
         format!("{hash:016x}").into()

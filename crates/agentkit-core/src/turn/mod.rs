@@ -2,6 +2,7 @@
 
 mod ask;
 pub(crate) mod config;
+mod detach;
 pub(crate) mod handle;
 mod inbox;
 pub(crate) mod instructions;
@@ -16,6 +17,7 @@ pub(crate) mod resume;
 mod review;
 mod running;
 mod slot;
+mod stop;
 pub(crate) mod stream;
 mod summary;
 mod tools;
@@ -46,7 +48,9 @@ async fn run(launch: Box<Launch>) -> Result<TurnSummary> {
         Ok(turn) => turn,
         Err(error) => return Err(watch.fail(error)),
     };
-    let outcome = turn.run_to_end().await;
+    let slot = turn.slot.clone();
+    let outcome = slot.unless_stopped(std::pin::pin!(turn.run_to_end())).await;
+    let outcome = outcome.unwrap_or_else(|| Ok(turn.keep_what_was_done()));
     Box::pin(turn.conclude(outcome, watch)).await
 }
 
@@ -106,10 +110,10 @@ impl Turn {
             None => watch.finish(Ok(summary))?,
         };
         self.is_under_way = false;
-        let mut events = std::mem::take(&mut self.after_commit);
+        let events = &mut self.unreported;
         for DeferredCall { id, tool_use, payload, agent_path } in summary.deferred.clone() {
             let payload = Box::new(payload);
-            events.push(Event::ToolDeferred {
+            events.push_back(Event::ToolDeferred {
                 turn_id,
                 deferred_id: id,
                 tool_use,
@@ -118,12 +122,15 @@ impl Turn {
             });
         }
         if let Some(PendingApproval { id, tool_use, agent_path }) = summary.approval.clone() {
-            events.push(Event::ApprovalRequest { turn_id, approval_id: id, tool_use, agent_path });
+            events.push_back(Event::ApprovalRequest {
+                turn_id,
+                approval_id: id,
+                tool_use,
+                agent_path,
+            });
         }
-        events.push(Event::TurnEnd { turn_id, outcome, usage: summary.usage });
-        for event in events {
-            self.slot.emit(event).await;
-        }
+        events.push_back(Event::TurnEnd { turn_id, outcome, usage: summary.usage });
+        self.report().await;
         Ok(summary)
     }
 

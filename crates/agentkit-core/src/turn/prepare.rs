@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{recorder::Journaling, running::Turn};
+use super::running::Turn;
 use crate::data::{
-    error::Error, error::Result, message::Message, options::QueryOptions, options::ToolChoice,
+    error::Error, error::Result, message::Message, message::StopReason, options::QueryOptions,
+    options::ToolChoice,
 };
 use crate::event::Event;
 use crate::hook::{offer::ToolOffer, step::ModelStep, step::TurnContext};
@@ -49,7 +50,7 @@ impl Turn {
             self.add_inputs(added, true).await?;
         }
         if step.is_stopped {
-            self.state.stop();
+            self.state.stop(StopReason::STOPPED);
             return Ok(());
         }
         self.offer_tools().await?;
@@ -113,26 +114,13 @@ impl Turn {
         let steps = messages
             .iter()
             .map(|message| Step::Input(Added { message: message.clone(), from_hook }));
-        self.record_taken(steps.collect()).await?;
-        for message in messages {
-            self.slot.emit(Event::Input { turn_id: self.scope.turn_id, message }).await;
-        }
-        Ok(())
-    }
-
-    /// Records steps that may hold messages from the inbox. A journal write finishes even if the turn
-    /// is dropped, so those messages count as sent from its start, unless it fails.
-    pub(super) async fn record_taken(&mut self, steps: Vec<Step>) -> Result<()> {
-        let is_written = self
-            .recorder
-            .as_ref()
-            .is_some_and(|recorder| recorder.journaling == Journaling::EachStep);
-        let taken = is_written.then(|| std::mem::take(&mut lock(&self.slot.inbox).unconfirmed));
-        let recorded = self.record(steps).await;
-        if recorded.is_err() {
-            lock(&self.slot.inbox).unconfirmed.extend(taken.into_iter().flatten());
-        }
-        recorded
+        let turn_id = self.scope.turn_id;
+        let steps = steps.collect();
+        self.record_and_report(
+            steps,
+            messages.into_iter().map(|message| Event::Input { turn_id, message }).collect(),
+        )
+        .await
     }
 }
 

@@ -18,6 +18,7 @@ impl Turn {
                 return Ok(());
             }
         }
+        self.is_streaming = true;
         let reply = self.ask_model().await?;
         Box::pin(self.take_reply(*reply)).await
     }
@@ -36,14 +37,12 @@ impl Turn {
                     waiting.map(|message| Step::Input(Added { message, from_hook: false })),
                 );
             }
-            self.record_taken(steps.clone()).await?;
         }
         let Replied { message, stop_reason } = reply;
-        for tool_use in message.tool_uses().cloned() {
-            self.slot.emit(Event::ToolUse { turn_id, tool_use }).await;
-        }
-        let mut events =
-            vec![Event::MessageStop { turn_id, message: message.clone(), usage, stop_reason }];
+        let calls =
+            message.tool_uses().cloned().map(|tool_use| Event::ToolUse { turn_id, tool_use });
+        let mut events: Vec<_> = calls.collect();
+        events.push(Event::MessageStop { turn_id, message: message.clone(), usage, stop_reason });
         let mut calls = message.tool_uses().enumerate();
         for step in steps.iter().flatten().cloned() {
             events.push(match step {
@@ -58,14 +57,22 @@ impl Turn {
                 _ => continue,
             });
         }
-        if self.state.is_answered {
-            self.after_commit = events;
-            return Ok(());
+        self.is_streaming = false;
+        match steps {
+            Ok(steps) => self.record_and_report(steps, events).await?,
+            Err(error) => {
+                self.unreported.extend(events);
+                self.report().await;
+                return Err(error);
+            }
         }
-        for event in events {
-            self.slot.emit(event).await;
+        // The calls of a final reply are shown before the commit, as those of any other reply are.
+        while let Some(call) =
+            self.unreported.pop_front_if(|event| matches!(event, Event::ToolUse { .. }))
+        {
+            self.slot.emit(call).await;
         }
-        steps.map(drop)
+        Ok(())
     }
 
     /// Asks the hooks about a reply. They see one that the server paused once, with all its parts.

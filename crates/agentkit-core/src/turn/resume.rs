@@ -11,6 +11,8 @@ use crate::tool::{ToolError, ToolOutput, answers::Answers};
 pub struct Resume {
     pub(crate) answers: Answers,
     pub(crate) wait: Duration,
+    /// The key of the turn that the caller means, if they named one.
+    pub(crate) meant: Option<String>,
     pub(crate) extensions: Extensions,
 }
 

@@ -1,10 +1,10 @@
 //! A turn that has begun. The other files of this folder each add one job to it.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use super::{
-    config::AgentConfig, recorder::Recorder, slot::EventSlot, view_state::ViewState,
-    watch::Reporter,
+    config::AgentConfig, recorder::Journaling, recorder::Recorder, slot::EventSlot,
+    view_state::ViewState, watch::Reporter,
 };
 use crate::data::error::Result;
 use crate::event::Event;
@@ -12,6 +12,7 @@ use crate::hook::{chain::Hooks, step::ViewEdit};
 use crate::provider::{ProviderInfo, Request};
 use crate::state::{next::Rules, open_call::Started, step::Step, turn_state::TurnState};
 use crate::tool::{context::ToolContext, scope::Scope, set::ToolSet};
+use crate::util::sync::lock;
 
 pub(super) struct Turn {
     pub(super) agent: Arc<AgentConfig>,
@@ -30,8 +31,11 @@ pub(super) struct Turn {
     /// Writes the session. A stateless turn has none.
     pub(super) recorder: Option<Recorder>,
     pub(super) view: ViewState,
-    /// The final reply's `MessageStop` and the events that follow it, which wait for the commit.
-    pub(super) after_commit: Vec<Event>,
+    /// The events of steps that are recorded and not yet reported. Those of a final reply wait here
+    /// for the commit, and a turn that is stopped between a step and its events still reports them.
+    pub(super) unreported: VecDeque<Event>,
+    /// Whether a reply has been asked for and is not recorded yet.
+    pub(super) is_streaming: bool,
     /// How many ledger rows were reported to telemetry before the turn was resumed.
     pub(super) reported_rows: usize,
     /// True from the turn's beginning until it is committed or suspended.
@@ -50,6 +54,42 @@ pub(super) struct Hooked {
 impl Turn {
     pub(super) fn reporter(&self) -> Reporter {
         Reporter { agent: self.agent.clone(), scope: self.scope.clone() }
+    }
+
+    /// Records steps, and then reports `events`. A final reply's events wait for the commit.
+    pub(super) async fn record_and_report(
+        &mut self,
+        steps: Vec<Step>,
+        events: Vec<Event>,
+    ) -> Result<()> {
+        self.unreported.extend(events);
+        self.record_taken(steps).await?;
+        if !self.state.is_answered {
+            self.report().await;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn report(&mut self) {
+        while let Some(event) = self.unreported.pop_front() {
+            self.slot.emit(event).await;
+        }
+        self.unreported.shrink_to_fit();
+    }
+
+    /// Records steps that may hold messages from the inbox. A journal write finishes even if the turn
+    /// is dropped, so those messages count as sent from its start, unless it fails.
+    async fn record_taken(&mut self, steps: Vec<Step>) -> Result<()> {
+        let is_written = self
+            .recorder
+            .as_ref()
+            .is_some_and(|recorder| recorder.journaling == Journaling::EachStep);
+        let taken = is_written.then(|| std::mem::take(&mut lock(&self.slot.inbox).unconfirmed));
+        let recorded = self.record(steps).await;
+        if recorded.is_err() {
+            lock(&self.slot.inbox).unconfirmed.extend(taken.into_iter().flatten());
+        }
+        recorded
     }
 
     /// Applies steps to the state, and journals those that must be durable by now. A final reply is

@@ -1,7 +1,7 @@
 //! Where the loop leaves an event for its reader, and learns of a cancellation.
 
 use std::{
-    future::poll_fn, sync::Arc, sync::Mutex, sync::OnceLock, sync::atomic::AtomicU8,
+    future::poll_fn, pin::Pin, sync::Arc, sync::Mutex, sync::OnceLock, sync::atomic::AtomicU8,
     sync::atomic::Ordering::SeqCst, task::Poll,
 };
 
@@ -23,6 +23,8 @@ pub(crate) struct EventSlot {
     pub(super) event: Mutex<Option<Event>>,
     phase: AtomicU8,
     pub(super) inbox: Mutex<Inbox>,
+    /// Set to end the turn and keep its work. It holds the text of the reply that was streaming.
+    pub(super) stop: OnceLock<String>,
     pub(super) reader: AtomicWaker,
     /// The running turn's scope, from which a cancelled turn's error gets its ledger.
     pub(crate) scope: OnceLock<Arc<Scope>>,
@@ -39,6 +41,17 @@ impl EventSlot {
         poll_fn(move |_| match std::mem::replace(&mut taken, true) {
             true => Poll::Ready(()),
             false => Poll::Pending,
+        })
+    }
+
+    /// Gives up `work` once a stop is asked for. Only the turn's reader asks, and then polls again.
+    pub(super) fn unless_stopped<T>(
+        &self,
+        mut work: Pin<&mut impl Future<Output = T>>,
+    ) -> impl Future<Output = Option<T>> {
+        poll_fn(move |cx| match self.stop.get() {
+            Some(_) => Poll::Ready(None),
+            None => work.as_mut().poll(cx).map(Some),
         })
     }
 

@@ -25,7 +25,7 @@ use crate::util::sync::lock;
 #[must_use = "a turn does nothing until its stream is polled"]
 pub struct EventStream {
     pub(crate) unstarted: Option<Box<Launch>>,
-    slot: Arc<EventSlot>,
+    pub(super) slot: Arc<EventSlot>,
     running: Arc<Running>,
     ended: Option<Box<Result<TurnSummary>>>,
 }
@@ -62,7 +62,7 @@ impl EventStream {
 
     /// A handle that steers or cancels this turn from any thread.
     pub fn handle(&self) -> TurnHandle {
-        TurnHandle(self.cancel_handle())
+        TurnHandle { turn: self.cancel_handle(), feed: None }
     }
 
     fn end(&mut self, result: Result<TurnSummary>) -> Poll<Option<Result<Event>>> {

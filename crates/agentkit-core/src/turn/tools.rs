@@ -89,33 +89,29 @@ impl Turn {
             let result = match finished {
                 Some(Ok(step)) => self.record_end_of_call(step).await,
                 Some(Err(error)) => Err(error),
-                None => Ok(None),
+                None => Ok(()),
             };
             // A call's last notes come before its result, and before the error that it ends the turn with.
             self.emit_notes(&contexts).await?;
-            if let Some(event) = result? {
-                self.slot.emit(event).await;
-            }
+            result?;
+            self.report().await;
             *lock(&self.scope.stalled) += stalled_at.elapsed();
         }
     }
 
-    /// Returns the event of a result. A deferral has its event once the turn is suspended.
-    async fn record_end_of_call(&mut self, step: Step) -> Result<Option<Event>> {
-        let mut event = None;
+    /// A deferral has no event until the turn is suspended.
+    async fn record_end_of_call(&mut self, step: Step) -> Result<()> {
         match &step {
-            Step::ToolResult(answered) => {
-                event = Some(Event::ToolResult {
-                    turn_id: self.scope.turn_id,
-                    tool_result: answered.result.clone(),
-                })
-            }
+            Step::ToolResult(answered) => self.unreported.push_back(Event::ToolResult {
+                turn_id: self.scope.turn_id,
+                tool_result: answered.result.clone(),
+            }),
             Step::Defer(deferred) if matches!(deferred.wait, Wait::Child(_)) => {
                 self.require_storage("a sub-agent")?
             }
             _ => {}
         }
-        self.record([step]).await.map(|()| event)
+        self.record([step]).await
     }
 
     async fn emit_notes(&self, contexts: &[(usize, ToolContext)]) -> Result<()> {

@@ -1,0 +1,206 @@
+//! Copies a feed to the session's `events` record, and brings back the requests that others left there.
+//!
+//! No failure here fails the turn. What could not be written stays in the feed for the next attempt.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{entries::LiveEntry, entries::Run, entries::width, feed::Feed, registry::Admission};
+use crate::data::{error::ErrorKind, error::Result};
+use crate::persist::{format::Lane, manager::SessionManager, side};
+use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
+
+/// The pause between two writes, or between two looks for requests while the turn is silent.
+const PERIOD: Duration = Duration::from_millis(300);
+/// How long a run can be followed after its end, and how long its last write is retried.
+const KEPT_FOR: Duration = Duration::from_secs(60);
+const MAX_EVENTS_PER_WRITE: usize = 4096;
+
+pub(crate) struct Publisher {
+    manager: SessionManager,
+    key: SessionKey,
+    feed: Arc<Feed>,
+    /// The record's revision after our last look, once it has this run's header.
+    revision: Option<Revision>,
+    /// How far the feed and its receipts are stored.
+    position: u64,
+    receipts: usize,
+    /// The requests that have been passed on, since one can be read or stored twice.
+    seen: HashSet<String>,
+    /// What the record's journal should hold once this run's requests are removed from it.
+    other_requests: Option<Vec<Entry>>,
+}
+
+enum Standing {
+    Running,
+    Finished,
+    /// The session was deleted, and its record with it.
+    Deleted,
+}
+
+impl Publisher {
+    pub(crate) fn new(manager: &SessionManager, key: SessionKey, feed: Arc<Feed>) -> Self {
+        let (revision, position, receipts, seen, other_requests) = Default::default();
+        Self {
+            manager: manager.clone(),
+            key,
+            feed,
+            revision,
+            position,
+            receipts,
+            seen,
+            other_requests,
+        }
+    }
+
+    /// Adds this run's header. The run before it stays, and any of the last minute, so that their
+    /// followers can read them to the end.
+    pub(crate) async fn announce(&mut self) -> Result<()> {
+        let (store, run) = (self.manager.store(), &self.feed.run);
+        for _ in 0..side::MAX_RACES {
+            let record = side::read(store, &self.key, None).await?;
+            let expect =
+                record.as_ref().map_or(Expect::Absent, |record| Expect::At(record.revision));
+            let mut log = record.map(|record| record.log).unwrap_or_default();
+            let headers = log.iter().enumerate().filter_map(|(index, entry)| match header(entry) {
+                Some(earlier) if earlier.session_created_at == run.session_created_at => {
+                    Some((index, earlier))
+                }
+                _ => None,
+            });
+            let is_old = |started_at| {
+                run.started_at.duration_since(started_at).is_ok_and(|age| age > KEPT_FOR)
+            };
+            let headers: Vec<_> = headers.collect();
+            let first_kept =
+                headers.iter().rfind(|(_, earlier)| is_old(earlier.started_at)).or(headers.first());
+            let first_kept = first_kept.map_or(log.len(), |(index, _)| *index);
+            let ours = LiveEntry::Run(run.clone()).to_entry()?;
+            let edit = match first_kept {
+                0 => Edit::Append(vec![ours]),
+                _ => Edit::Replace(log.drain(first_kept..).chain([ours]).collect()),
+            };
+            match store
+                .write(&self.key, Write::new(expect).log(edit).journal(Edit::Replace(Vec::new())))
+                .await
+            {
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                written => return written.map(|revision| self.revision = Some(revision)),
+            }
+        }
+        Err(side::kept_changing(&self.key))
+    }
+
+    /// Publishes until the run's end is stored, and clears the record a minute later.
+    pub(crate) async fn serve(mut self, admission: Admission) {
+        let mut give_up_at = None;
+        loop {
+            match give_up_at {
+                Some(_) => sleep(PERIOD).await,
+                None => {
+                    give_up_at = timeout(PERIOD, self.feed.ended.cancelled())
+                        .await
+                        .ok()
+                        .map(|()| Instant::now() + KEPT_FOR)
+                }
+            }
+            match self.publish().await {
+                Ok(Standing::Finished) => break,
+                Ok(Standing::Deleted) => return,
+                Ok(Standing::Running) => {}
+                Err(error) => {
+                    tracing::warn!(target: "agentkit", %error, "a detached turn's events were not stored")
+                }
+            }
+            if give_up_at.is_some_and(|at| at <= Instant::now()) {
+                break;
+            }
+        }
+        let Self { manager, key, feed, revision, .. } = self;
+        let run = feed.run.id.clone();
+        drop((feed, admission));
+        sleep(KEPT_FOR).await;
+        let _ = clear(&manager, &key, &run, revision).await;
+    }
+
+    async fn publish(&mut self) -> Result<Standing> {
+        if self.revision.is_none() {
+            self.announce().await?;
+        }
+        for _ in 0..side::MAX_RACES {
+            let batch = self.feed.batch(self.position, MAX_EVENTS_PER_WRITE, self.receipts);
+            let is_news =
+                !batch.events.is_empty() || !batch.receipts.is_empty() || batch.end.is_some();
+            if let Some(revision) = self.revision.filter(|_| is_news) {
+                let (width, receipts): (u64, _) =
+                    (batch.events.iter().map(width).sum(), batch.receipts.len());
+                let standing =
+                    if batch.end.is_some() { Standing::Finished } else { Standing::Running };
+                let write = Write::new(Expect::At(revision))
+                    .log(Edit::Append(vec![LiveEntry::Batch(batch).to_entry()?]))
+                    .journal(self.other_requests.clone().map_or(Edit::Keep, Edit::Replace));
+                match self.manager.store().write(&self.key, write).await {
+                    Ok(revision) => {
+                        (self.revision, self.other_requests) = (Some(revision), None);
+                        (self.position, self.receipts) =
+                            (self.position + width, self.receipts + receipts);
+                        return Ok(standing);
+                    }
+                    Err(error) if error.kind() == ErrorKind::Conflict => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            match side::read(self.manager.store(), &self.key, self.revision).await? {
+                Some(record) => self.take_requests(record),
+                None => return Ok(Standing::Deleted),
+            }
+            if !is_news {
+                return Ok(Standing::Running);
+            }
+        }
+        Err(side::kept_changing(&self.key))
+    }
+
+    fn take_requests(&mut self, Snapshot { revision, mut journal, .. }: Snapshot) {
+        let before = journal.len();
+        journal.retain(|entry| match LiveEntry::from_entry(entry, 0) {
+            Ok(Some(LiveEntry::Control(control))) if control.run == self.feed.run.id => {
+                if self.seen.insert(control.id.clone()) {
+                    self.feed.send(control);
+                }
+                false
+            }
+            _ => true,
+        });
+        (self.revision, self.other_requests) =
+            (Some(revision), (journal.len() < before).then_some(journal));
+    }
+}
+
+/// Reads an entry only if it is a run's header, since batches are many and large.
+pub(super) fn header(entry: &Entry) -> Option<Arc<Run>> {
+    match (entry.kind() == "run").then(|| LiveEntry::from_entry(entry, 0))? {
+        Ok(Some(LiveEntry::Run(run))) => Some(run),
+        _ => None,
+    }
+}
+
+/// Empties the record, unless a later run has begun in it.
+async fn clear(
+    manager: &SessionManager,
+    key: &SessionKey,
+    run: &str,
+    since: Option<Revision>,
+) -> Result<()> {
+    let Some(record) = side::read(manager.store(), key, since).await? else { return Ok(()) };
+    if record.log.iter().rev().find_map(header).is_some_and(|latest| latest.id != run) {
+        return Ok(());
+    }
+    let empty = || Edit::Replace(Vec::new());
+    manager
+        .store()
+        .write(key, Write::new(Expect::At(record.revision)).log(empty()).journal(empty()))
+        .await
+        .map(drop)
+}

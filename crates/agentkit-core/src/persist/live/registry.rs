@@ -1,0 +1,118 @@
+//! The detached turns that run in this process under one manager.
+
+use std::{collections::HashMap, sync::Arc, sync::Mutex, time::Duration};
+
+use tokio::{sync::Notify, time::timeout};
+
+use super::{entries::Control, entries::ControlAction, feed::Feed};
+use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::storage::SessionKey;
+use crate::util::{clock::LONGEST_WAIT, sync::lock};
+
+/// How long a drain waits for cancelled turns to give back their leases and store their last events.
+const WIND_DOWN: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(crate) struct DetachedTurns {
+    state: Mutex<State>,
+    on_leave: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    latest: HashMap<SessionKey, Arc<Feed>>,
+    /// The turns that are beginning, running or storing their last events.
+    active: usize,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Phase {
+    #[default]
+    Open,
+    Draining,
+    Cancelling,
+}
+
+/// Counts a turn as active until it is dropped.
+pub(crate) struct Admission {
+    turns: Arc<DetachedTurns>,
+    listed: Option<(SessionKey, Arc<Feed>)>,
+}
+
+impl DetachedTurns {
+    pub(crate) fn admit(self: &Arc<Self>) -> Result<Admission> {
+        let mut state = lock(&self.state);
+        if state.phase != Phase::Open {
+            return Err(Error::new(
+                ErrorKind::Overloaded,
+                "this process is shutting down and starts no more turns; try another",
+            ));
+        }
+        state.active += 1;
+        Ok(Admission { turns: self.clone(), listed: None })
+    }
+
+    pub(crate) fn find(&self, key: &SessionKey) -> Option<Arc<Feed>> {
+        lock(&self.state).latest.get(key).cloned()
+    }
+
+    /// Makes the turn of a deleted session unreachable, so that a new one of that id cannot follow it.
+    pub(crate) fn forget(&self, key: &SessionKey) {
+        lock(&self.state).latest.remove(key).inspect(|feed| abandon(feed));
+    }
+
+    pub(crate) async fn drain(&self, grace: Duration) {
+        lock(&self.state).phase = Phase::Draining;
+        if timeout(grace.min(LONGEST_WAIT), self.idle()).await.is_err() {
+            {
+                let mut state = lock(&self.state);
+                state.phase = Phase::Cancelling;
+                state.latest.values().for_each(|feed| abandon(feed));
+            }
+            let _ = timeout(WIND_DOWN, self.idle()).await;
+        }
+    }
+
+    async fn idle(&self) {
+        loop {
+            let left = self.on_leave.notified();
+            if lock(&self.state).active == 0 {
+                return;
+            }
+            left.await;
+        }
+    }
+}
+
+fn abandon(feed: &Feed) {
+    feed.send(Control {
+        run: feed.run.id.clone(),
+        id: String::new(),
+        action: ControlAction::Abandon,
+    });
+}
+
+impl Admission {
+    pub(crate) fn list(&mut self, key: &SessionKey, feed: &Arc<Feed>) {
+        let mut state = lock(&self.turns.state);
+        if state.phase == Phase::Cancelling {
+            abandon(feed);
+        }
+        state.latest.insert(key.clone(), feed.clone());
+        self.listed = Some((key.clone(), feed.clone()));
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        let mut state = lock(&self.turns.state);
+        state.active -= 1;
+        if let Some((key, feed)) = &self.listed
+            && state.latest.get(key).is_some_and(|latest| Arc::ptr_eq(latest, feed))
+        {
+            state.latest.remove(key);
+        }
+        self.turns.on_leave.notify_waiters();
+    }
+}
