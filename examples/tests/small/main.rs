@@ -1,6 +1,7 @@
-//! The four small examples as processes, against a strict loopback server.
+//! The small examples as processes, against a strict loopback server.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, missing_docs, unreachable_pub)]
 
+mod hooks;
 #[path = "../support/process.rs"]
 mod process;
 #[path = "../support/program.rs"]
