@@ -12,43 +12,46 @@ use agentkit::{
     tools::{Change, Edit, Workspace, Write},
 };
 use similar::{ChangeTag, TextDiff};
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::Mutex;
 
-use crate::terminal::{Style, Typed, notice, read_line};
+use crate::{
+    keyboard::Keyboard,
+    setup::TASK,
+    terminal::{Style, notice},
+};
 
 pub(crate) struct Approver {
     workspace: Workspace,
     /// The tools for which the user has said "always".
     trusted: Mutex<HashSet<String>>,
-    interrupt: Arc<Notify>,
+    keyboard: Arc<Keyboard>,
 }
 
 impl Approver {
-    pub(crate) fn new(workspace: Workspace, interrupt: Arc<Notify>) -> Self {
-        Self { workspace, trusted: Mutex::default(), interrupt }
+    pub(crate) fn new(workspace: Workspace, keyboard: Arc<Keyboard>) -> Self {
+        Self { workspace, trusted: Mutex::default(), keyboard }
     }
 
     pub(crate) async fn decide(self: Arc<Self>, request: ApprovalRequest) -> Decision {
-        if request.read_only {
+        let name = &request.tool_use.name;
+        // A task changes nothing by itself, and each of its own calls comes here.
+        if request.read_only || name == TASK {
             return Decision::Allow;
         }
-        let name = &request.tool_use.name;
         if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
             return Decision::Deny(format!(
                 "{name} needs approval, and there is no terminal to ask in. The user can run chat \
                  with --yes to allow it."
             ));
         }
+        // A sub-agent runs ahead of its events, which must be shown before the question.
+        tokio::task::yield_now().await;
         if let Err(fault) = self.preview(&request).await {
             return Decision::Deny(fault.to_string());
         }
         let mut trusted = self.trusted.lock().await;
         while !trusted.contains(name) {
-            let question = format!("Allow {name}? [y]es, [n]o, [a]lways: ");
-            let Ok(Typed::Line(answer)) = read_line(question, Vec::new()).await else {
-                self.interrupt.notify_one();
-                return std::future::pending().await;
-            };
+            let answer = self.keyboard.ask(&format!("Allow {name}? [y]es, [n]o, [a]lways: ")).await;
             let (word, reason) =
                 answer.trim().split_once([' ', ',']).unwrap_or((answer.trim(), ""));
             match (word.to_lowercase().as_str(), reason.trim()) {

@@ -3,9 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use agentkit::{Agent, Error, ErrorKind, EventStream, QueryOptions, Result, Resume, Session};
-use tokio::{signal::unix::SignalKind, sync::Notify};
+use tokio::signal::unix::SignalKind;
 
 use crate::{
+    keyboard::Keyboard,
     setup::{self, Options},
     terminal::{Style, notice, write_json},
     transcript::Transcript,
@@ -17,16 +18,17 @@ const LEASE_WAIT: Duration = Duration::from_secs(45);
 pub(crate) struct Conversation {
     pub(crate) agent: Agent,
     pub(crate) session: Session,
+    pub(crate) keyboard: Arc<Keyboard>,
     model: Option<String>,
     json: bool,
     stored: bool,
-    interrupt: Arc<Notify>,
+    interactive: bool,
 }
 
 impl Conversation {
     pub(crate) async fn open(options: &Options) -> Result<Self> {
-        let interrupt = Arc::new(Notify::new());
-        let agent = setup::agent(options, Arc::clone(&interrupt)).await?;
+        let keyboard = Arc::new(Keyboard::default());
+        let agent = setup::agent(options, Arc::clone(&keyboard)).await?;
         let session = match &options.session {
             Some(id) => agent.open_session(id, QueryOptions::new()).await?,
             None => agent.create_session(QueryOptions::new()).await?,
@@ -38,10 +40,11 @@ impl Conversation {
         Ok(Self {
             agent,
             session,
+            keyboard,
             model: options.model.clone(),
             json: options.json,
             stored,
-            interrupt,
+            interactive: options.is_interactive(),
         })
     }
 
@@ -106,16 +109,17 @@ impl Conversation {
         }
     }
 
-    /// Prints a turn as it runs. Ctrl-C ends it with `Cancelled`.
+    /// Prints a turn as it runs. Typed lines steer it, and Ctrl-C ends it with `Cancelled`.
     async fn show(&self, mut events: EventStream) -> Result<()> {
         let mut transcript = Transcript::default();
-        let cancel = events.cancel_handle();
-        let cancel_on_ctrl_c = async {
+        let turn = events.handle();
+        let listen = async {
             tokio::select! {
                 () = crate::received(SignalKind::interrupt()) => {}
-                () = self.interrupt.notified() => {}
+                () = self.keyboard.interrupt.notified() => {}
+                () = self.keyboard.steer(turn.clone()), if self.interactive => {}
             }
-            cancel.cancel();
+            turn.cancel();
             std::future::pending().await
         };
         let mut began = false;
@@ -128,10 +132,11 @@ impl Conversation {
         };
         let outcome = tokio::select! {
             biased;
-            never = cancel_on_ctrl_c => never,
+            never = listen => never,
             outcome = print => outcome,
         };
         drop((events, transcript));
+        self.keyboard.end_turn().await;
         if began && outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
             self.set_aside().await?;
         }

@@ -16,7 +16,7 @@ const HELP: &str = "\
 /new          start an empty session
 /retry        continue a turn that failed or whose process died
 /quit         leave; so does Ctrl-D
-Ctrl-C stops a turn and keeps the conversation.";
+A line typed while a turn runs steers it. Ctrl-C stops the turn and keeps the conversation.";
 
 struct Prompt<'a> {
     conversation: &'a mut Conversation,
@@ -52,20 +52,37 @@ pub(crate) async fn run(conversation: &mut Conversation, options: &Options) -> R
             );
         }
         notice(Style::Plain, "");
-        let line = loop {
-            match read_line("> ".into(), prompt.typed.clone()).await? {
-                Typed::Line(line) if line.trim().is_empty() => {}
-                Typed::Line(line) if !matches!(line.trim(), "/quit" | "/exit") => break line,
-                Typed::CtrlC => notice(Style::Dim, "Ctrl-D or /quit leaves."),
-                _ => return Ok(()),
-            }
+        let line = prompt.next_line().await?;
+        let Some(line) = line.filter(|line| !matches!(line.trim(), "/quit" | "/exit")) else {
+            return Ok(());
         };
         prompt.typed.push(line.clone());
         outcome = prompt.obey(line.trim()).await;
     }
 }
 
+/// Tells a command from a prompt that begins with a path.
+pub(crate) fn is_command(line: &str) -> bool {
+    line.split(' ').next().is_some_and(|word| word.rfind('/') == Some(0))
+}
+
 impl Prompt<'_> {
+    /// Returns `None` after Ctrl-D.
+    async fn next_line(&self) -> Result<Option<String>> {
+        let keyboard = &self.conversation.keyboard;
+        if let Some(command) = keyboard.take_command().await {
+            return Ok(Some(command));
+        }
+        loop {
+            match read_line("> ".into(), keyboard.take_draft().await, self.typed.clone()).await? {
+                Typed::Line(line) if line.trim().is_empty() => {}
+                Typed::Line(line) => return Ok(Some(line)),
+                Typed::CtrlC => notice(Style::Dim, "Ctrl-D or /quit leaves."),
+                Typed::End => return Ok(None),
+            }
+        }
+    }
+
     async fn obey(&mut self, line: &str) -> Result<()> {
         let Conversation { agent, session, .. } = &*self.conversation;
         let (command, argument) = line.split_once(' ').map_or((line, ""), |(c, a)| (c, a.trim()));
@@ -88,8 +105,7 @@ impl Prompt<'_> {
                     .await?
             }
             ("/new", _) => agent.create_session(QueryOptions::new()).await?,
-            // A prompt may begin with a path.
-            _ if command.rfind('/') == Some(0) => {
+            _ if is_command(line) => {
                 return Err(mistake(&format!("there is no command {command}")));
             }
             _ => {
@@ -151,9 +167,7 @@ impl Prompt<'_> {
 
 async fn prompts(session: &Session) -> Result<Vec<String>> {
     let history = session.history().await?;
-    let from_user =
-        history.iter().filter(|m| m.role == Role::User && m.tool_results().next().is_none());
-    Ok(from_user.map(|message| message.text()).collect())
+    Ok(history.iter().filter(|message| message.is_prompt()).map(|prompt| prompt.text()).collect())
 }
 
 fn mistake(what: &str) -> Error {

@@ -5,6 +5,7 @@
 mod approval;
 mod conversation;
 mod interactive;
+mod keyboard;
 mod setup;
 mod terminal;
 mod transcript;
@@ -54,13 +55,9 @@ fn report(error: &Error, json: bool) {
 }
 
 async fn run(options: Options) -> Result<()> {
-    let interactive = options.prompts.is_empty()
-        && !options.json
-        && io::stdin().is_terminal()
-        && io::stdout().is_terminal();
     let mut conversation = Conversation::open(&options).await?;
     let work = async {
-        if interactive {
+        if options.is_interactive() {
             return interactive::run(&mut conversation, &options).await;
         }
         if options.resume {

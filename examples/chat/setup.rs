@@ -1,17 +1,26 @@
 //! The command line, and the agent that it describes.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use agentkit::{
-    Agent, Compaction, Decision, Error, ErrorKind, Provider, QueryOptions, Result, SessionManager,
+    Agent, AgentBuilder, Compaction, Decision, Error, ErrorKind, Provider, QueryOptions, Result,
+    SessionManager, SubAgent,
     provider::{ProviderInfo, ProviderStream, Request},
     tools::{Bash, Workspace},
 };
-use tokio::sync::Notify;
 
-use crate::approval::Approver;
+use crate::{approval::Approver, keyboard::Keyboard};
 
 const INSTRUCTIONS: &str = "You are a coding agent. Use the tools to work on files. Be brief.";
+pub(crate) const TASK: &str = "Task";
+const TASK_DESCRIPTION: &str = "Hands a task to a sub-agent that has your other tools and a fresh \
+    context, and returns its final report. Use it for a long search or a job that stands alone.";
+const TASK_INSTRUCTIONS: &str = "You are a coding agent that does one task for another. Use the \
+    tools to work on files. The other agent sees only your last reply, so put all findings there.";
 const VARIABLES: &str =
     "The model comes from AGENTKIT_BACKEND, AGENTKIT_API_KEY, AGENTKIT_BASE_URL and
 AGENTKIT_MODEL, in the environment or in ./.env.";
@@ -29,7 +38,7 @@ pub(crate) struct Options {
     /// Work in this directory, with the built-in tools
     #[arg(long, value_name = "DIR")]
     pub(crate) root: Option<PathBuf>,
-    /// Allow only some of Read,Grep,Glob,Write,Edit,Bash
+    /// Allow only some of Read,Grep,Glob,Write,Edit,Bash,Task
     #[arg(long, value_name = "A,B", value_delimiter = ',', requires = "root")]
     tools: Option<Vec<String>>,
     /// Approve every call
@@ -55,39 +64,54 @@ pub(crate) struct Options {
     context_window: Option<u64>,
 }
 
-/// `interrupt` is notified when the user presses Ctrl-C at an approval prompt.
-pub(crate) async fn agent(options: &Options, interrupt: Arc<Notify>) -> Result<Agent> {
+impl Options {
+    pub(crate) fn is_interactive(&self) -> bool {
+        self.prompts.is_empty()
+            && !self.json
+            && io::stdin().is_terminal()
+            && io::stdout().is_terminal()
+    }
+
+    /// Applies `--tools`, less the tools that this agent does not have.
+    fn limit_tools(&self, agent: AgentBuilder, except: &[&str]) -> AgentBuilder {
+        let Some(names) = &self.tools else { return agent };
+        let names = names.iter().map(|name| name.trim());
+        let names = names.filter(|name| !name.is_empty() && !except.contains(name));
+        agent.options(QueryOptions::new().allowed_tools(names))
+    }
+}
+
+pub(crate) async fn agent(options: &Options, keyboard: Arc<Keyboard>) -> Result<Agent> {
     let environment = agentkit_examples::environment()
         .map_err(|error| Error::new(ErrorKind::Config, format!("{error:#}")))?;
     let provider = agentkit::load_provider(&environment)?;
-    let mut agent = Agent::builder()
-        .provider(WithWindow(provider, options.context_window))
-        .compaction(Compaction::new());
-    if let Some(model) = &options.model {
-        agent = agent.model(model);
-    }
+    let plain_agent = || {
+        let agent = Agent::builder()
+            .provider(WithWindow(provider.clone(), options.context_window))
+            .compaction(Compaction::new());
+        options.model.iter().fold(agent, AgentBuilder::model)
+    };
+    let mut agent = plain_agent();
     if let Some(root) = &options.root {
         let mut workspace = Workspace::open(root)?;
         if let Some(tokens @ ..40_000) = options.context_window {
             // As many bytes as the window has tokens fill about a quarter of it.
             workspace = workspace.max_output_bytes(tokens as usize);
         }
-        agent = agent
-            .instructions(INSTRUCTIONS)
-            .workspace(root)
-            .tools(workspace.file_tools())
-            .tool(Bash::new(&workspace).sandbox(options.sandbox));
+        let with_tools = |agent: AgentBuilder| {
+            let bash = Bash::new(&workspace).sandbox(options.sandbox);
+            agent.workspace(root).tools(workspace.file_tools()).tool(bash)
+        };
+        let task = with_tools(plain_agent()).name(TASK).instructions(TASK_INSTRUCTIONS);
+        let task = SubAgent::new(options.limit_tools(task, &[TASK]).build()?, TASK_DESCRIPTION);
+        agent = options.limit_tools(with_tools(agent), &[]).instructions(INSTRUCTIONS).tool(task);
         if options.yes {
             // With no approver at all, a resumed turn that began with one would be suspended.
             agent = agent.approver(|_| async { Decision::Allow });
         } else {
-            let approver = Arc::new(Approver::new(workspace, interrupt));
+            let approver = Arc::new(Approver::new(workspace, keyboard));
             agent = agent.approver(move |request| Arc::clone(&approver).decide(request));
         }
-    }
-    if let Some(names) = &options.tools {
-        let names = names.iter().map(|name| name.trim()).filter(|name| !name.is_empty());
-        agent = agent.options(QueryOptions::new().allowed_tools(names));
     }
     let sessions = match &options.store {
         Some(url) => SessionManager::new(agentkit::store::open(url).await?),

@@ -6,6 +6,7 @@ use std::{
 };
 
 use agentkit::{Error, ErrorKind, Result};
+use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
 use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
 
 const CLOSED_PIPE: &str = "standard output was closed";
@@ -94,15 +95,20 @@ pub(crate) enum Typed {
     End,
 }
 
-/// Reads a line from the terminal, with editing, and with `history` on the arrow keys.
-pub(crate) async fn read_line(prompt: String, history: Vec<String>) -> Result<Typed> {
+/// Reads a line from the terminal, with editing. It starts as `draft`, and `history` is on the
+/// arrow keys.
+pub(crate) async fn read_line(
+    prompt: String,
+    draft: String,
+    history: Vec<String>,
+) -> Result<Typed> {
     let read = move || {
         let config = Config::builder().behavior(Behavior::PreferTerm).max_history_size(1000)?;
         let mut editor = DefaultEditor::with_config(config.build())?;
         for line in history.iter().filter(|line| !line.chars().any(is_unsafe)) {
             editor.add_history_entry(line)?;
         }
-        editor.readline(&prompt)
+        editor.readline_with_initial(&prompt, (&draft.replace(is_unsafe, ""), ""))
     };
     match tokio::task::spawn_blocking(read)
         .await
@@ -115,4 +121,26 @@ pub(crate) async fn read_line(prompt: String, history: Vec<String>) -> Result<Ty
             Err(Error::new(ErrorKind::Config, format!("cannot read the terminal: {cause}")))
         }
     }
+}
+
+/// The lines that the user has ended with Enter and that nothing has read. It never waits.
+pub(crate) fn take_finished_lines() -> String {
+    let (mut bytes, mut buffer) = (Vec::new(), [0; 4096]);
+    while rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|waiting| waiting > 0)
+        && let Ok(length @ 1..) = rustix::io::read(io::stdin(), &mut buffer)
+    {
+        bytes.extend(&buffer[..length]);
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// The line that the user is typing. A terminal hands it over only while its line editing is off.
+pub(crate) fn take_unfinished_line() -> String {
+    let Ok(usual) = tcgetattr(io::stdin()) else { return String::new() };
+    let mut unedited = usual.clone();
+    unedited.local_modes.remove(LocalModes::ICANON);
+    let _ = tcsetattr(io::stdin(), OptionalActions::Now, &unedited);
+    let text = take_finished_lines();
+    let _ = tcsetattr(io::stdin(), OptionalActions::Now, &usual);
+    text
 }

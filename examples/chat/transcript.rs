@@ -8,6 +8,7 @@ use crate::terminal::{Style, erase, glance, write};
 
 const RESULT_LINES: usize = 4;
 const WIDTH: usize = 72;
+const INDENT: &str = "    ";
 
 #[derive(Default)]
 pub(crate) struct Transcript {
@@ -15,22 +16,31 @@ pub(crate) struct Transcript {
     open_line: Option<Style>,
     /// The columns of a note that the next output replaces.
     status: usize,
-    /// The calls of the latest reply.
-    calls: Vec<ToolUse>,
+    /// How many sub-agents down the latest event is from.
+    depth: usize,
+    /// The calls of the latest reply at each depth.
+    calls: Vec<(usize, ToolUse)>,
 }
 
 impl Transcript {
     pub(crate) fn show(&mut self, event: &Event) -> Result<()> {
+        let (depth, event) = match event {
+            Event::Nested { agent_path, event, .. } => (agent_path.len() - 1, &**event),
+            own => (0, own),
+        };
+        if std::mem::replace(&mut self.depth, depth) != depth {
+            self.end_line()?;
+        }
         match event {
             Event::MessageStart { .. } => {
-                self.calls.clear();
+                self.calls.retain(|(level, _)| *level < depth);
                 self.status("waiting for the model")
             }
             Event::TextDelta { text, .. } => self.stream(Style::Plain, text),
             Event::ThinkingDelta { text, .. } => self.stream(Style::Thinking, text),
             Event::ToolInputDelta { name, .. } => self.status(&format!("preparing {name}")),
             Event::ToolUse { tool_use, .. } => {
-                self.calls.push(tool_use.clone());
+                self.calls.push((depth, tool_use.clone()));
                 self.line(Style::Cyan, &format!("● {}", describe(tool_use)))
             }
             Event::ToolProgress { text, .. } => {
@@ -57,7 +67,11 @@ impl Transcript {
                     &format!("[{name} awaits approval in the program that began this turn]"),
                 )
             }
-            Event::TurnEnd { usage, .. } => self.line(Style::Dim, &tokens(usage)),
+            Event::Input { message, .. } => {
+                self.line(Style::Dim, &format!("» {}", glance(&message.text(), WIDTH)))
+            }
+            // The turn's own count includes its sub-agents.
+            Event::TurnEnd { usage, .. } if depth == 0 => self.line(Style::Dim, &tokens(usage)),
             _ => self.end_line(),
         }
     }
@@ -66,15 +80,17 @@ impl Transcript {
         if self.open_line != Some(style) {
             self.end_line()?;
         }
-        if !text.is_empty() {
-            self.open_line = (!text.ends_with('\n')).then_some(style);
+        for piece in text.replace('\r', "").split_inclusive('\n') {
+            let indent = INDENT.repeat(if self.open_line.is_none() { self.depth } else { 0 });
+            self.open_line = (!piece.ends_with('\n')).then_some(style);
+            write(style, &(indent + piece))?;
         }
-        write(style, &text.replace('\r', ""))
+        Ok(())
     }
 
     fn line(&mut self, style: Style, text: &str) -> Result<()> {
         self.end_line()?;
-        write(style, text)?;
+        write(style, &(INDENT.repeat(self.depth) + text))?;
         write(Style::Plain, "\n")
     }
 
@@ -83,7 +99,8 @@ impl Transcript {
         if !io::stdout().is_terminal() {
             return Ok(());
         }
-        let text = format!("  … {}", glance(&text.replace('\t', " "), WIDTH / 2));
+        let text = glance(&text.replace('\t', " "), WIDTH / 2 - 2 * self.depth);
+        let text = format!("{}  … {text}", INDENT.repeat(self.depth));
         // No character has more columns than bytes, and Ctrl-C echoes as two.
         self.status = (text.len() + 2).min(WIDTH + 6);
         write(Style::Dim, &text)
@@ -98,8 +115,9 @@ impl Transcript {
 
     /// The first lines and the last, where tools put exit codes and notes.
     fn result(&mut self, result: &ToolResult) -> Result<()> {
-        let call = self.calls.iter().find(|call| call.id == result.tool_use_id);
-        if call.is_none() || self.calls.len() > 1 {
+        let calls = self.calls.iter().filter(|(level, _)| *level == self.depth);
+        let call = calls.clone().map(|(_, call)| call).find(|call| call.id == result.tool_use_id);
+        if call.is_none() || calls.count() > 1 {
             self.line(Style::Dim, &format!("  {}", call.map_or(result.name.clone(), describe)))?;
         }
         let text = result.text();
@@ -128,8 +146,8 @@ impl Drop for Transcript {
 /// Such as `Grep fn main src`.
 fn describe(call: &ToolUse) -> String {
     let input = call.input().unwrap_or_default();
-    let subjects =
-        ["command", "pattern", "path", "glob"].map(|name| input.get(name).and_then(Value::as_str));
+    let subjects = ["command", "pattern", "path", "glob", "prompt"]
+        .map(|name| input.get(name).and_then(Value::as_str));
     let subject = subjects.into_iter().flatten().collect::<Vec<_>>().join(" ");
     format!(
         "{} {}",

@@ -113,6 +113,10 @@ pub fn bash(command: &str) -> Reply {
     Reply::new().call("Bash", json!({"command": command}))
 }
 
+pub fn task(prompt: &str) -> Reply {
+    Reply::new().call("Task", json!({"prompt": prompt}))
+}
+
 pub fn slow_command() -> Reply {
     bash("echo $$ >> pid; exec sleep 100")
 }

@@ -7,3 +7,6 @@ mod interactive;
 mod program;
 mod scripted;
 mod sessions;
+mod steering;
+mod task;
+mod terminal;
