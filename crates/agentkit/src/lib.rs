@@ -28,10 +28,13 @@
 //! | `json-schema` | Only output checked against a schema given at run time |
 //! | `tools` | Read, Grep, Glob, Write, Edit and Bash |
 //! | `sqlite`, `postgres` | That session store |
+//! | `ai-sdk`, `ag-ui` | That protocol for chat front ends, in the module `ui` |
 //! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
 //! | `testing` | A scripted provider, record and replay, and the conformance suite for stores |
 
 mod registry;
+#[cfg(any(feature = "ag-ui", feature = "ai-sdk"))]
+pub mod ui;
 /// Hides the helpers for provider crates that the glob below would export from core.
 #[allow(hidden_glob_reexports)]
 mod wire {}

@@ -2,7 +2,7 @@
 
 use super::{Agent, session::Session};
 use crate::data::{error::Error, error::ErrorKind, error::Result, options::QueryOptions};
-use crate::persist::{export::parse_export, manager::check_id, side};
+use crate::persist::{export::parse_export, manager::check_id, metadata, side};
 use crate::storage::{ListedSession, SessionKey};
 use crate::util::ids;
 
@@ -59,6 +59,19 @@ impl Agent {
         limit: usize,
     ) -> Result<Vec<ListedSession>> {
         self.0.settings.sessions.store().list(self.store_id(), after, limit).await
+    }
+
+    /// A session's [metadata](Session::metadata) without loading its history, for a list of titles.
+    /// It does not check that the session exists, so it can be that of one which release 0.1.0 deleted.
+    ///
+    /// # Errors
+    /// `Store`.
+    pub async fn session_metadata(
+        &self,
+        id: &str,
+    ) -> Result<serde_json::Map<String, serde_json::Value>> {
+        let (stored, _) = metadata::read(self.0.settings.sessions.store(), &self.key(id)?).await?;
+        Ok(stored.map(|stored| stored.values).unwrap_or_default())
     }
 
     /// Deletes a session and its metadata, if it exists. Its forks stay whole. A turn that is running

@@ -7,6 +7,8 @@ use serde_json::Value;
 
 use super::{arguments, error::Error, error::ErrorKind, error::Result};
 
+/// How the result of a denied call begins.
+pub(crate) const DENIED: &str = "The call was denied: ";
 const LOOP_FORMAT: &str = "agentkit.loop";
 const REFUSAL_FORMAT: &str = "agentkit.refusal";
 
@@ -428,6 +430,12 @@ impl ToolResult {
     /// The failure of `call`, with a message for the model.
     pub fn error(call: &ToolUse, message: impl Into<String>) -> Self {
         Self { is_error: true, ..Self::new(call, [Block::text(message)]) }
+    }
+
+    /// Whether an approver or a hook denied the call. It goes by the loop's own words at the start of
+    /// the text, so it also holds for stored results, unless a hook rewrote them.
+    pub fn is_denied(&self) -> bool {
+        self.is_error && self.text().starts_with(DENIED)
     }
 
     /// The text blocks, joined with newlines.

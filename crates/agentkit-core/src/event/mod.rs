@@ -245,6 +245,8 @@ pub enum Outcome {
     Completed,
     /// The turn waits for a decision on a call, or for the results of deferred calls.
     Suspended,
+    /// [`cancel_turn`](crate::Session::cancel_turn) ended the turn, and what it had done is committed.
+    Cancelled,
 }
 
 /// A whole turn; see [`EventStream::finish`](crate::EventStream::finish).

@@ -8,7 +8,7 @@ use super::{
     format::Lane, format::Metadata, format::MetadataEntry, side, stored_session::StoredSession,
 };
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::storage::{Edit, Expect, Write};
+use crate::storage::{Edit, Expect, SessionKey, SessionStore, Write};
 
 const MAX_METADATA_BYTES: usize = 64 << 10;
 
@@ -60,26 +60,22 @@ impl StoredSession {
         &self,
         created_at: SystemTime,
     ) -> Result<(Map<String, Value>, Expect)> {
-        // A key that is too long to be written can have no record.
-        let Ok(key) = side::key(side::METADATA, &self.key) else {
-            return Ok((Map::new(), Expect::Absent));
-        };
-        let Some(record) = side::read(self.manager.store(), &key, None).await? else {
-            return Ok((Map::new(), Expect::Absent));
-        };
-        let values = match record
-            .log
-            .first()
-            .map(|entry| MetadataEntry::from_entry(entry, 0))
-            .transpose()?
-        {
-            Some(Some(MetadataEntry::Values(stored)))
-                if stored.session_created_at == created_at =>
-            {
-                stored.values
-            }
-            _ => Map::new(),
-        };
-        Ok((values, Expect::At(record.revision)))
+        let (stored, expect) = read(self.manager.store(), &self.key).await?;
+        let current = stored.filter(|stored| stored.session_created_at == created_at);
+        Ok((current.map(|stored| stored.values).unwrap_or_default(), expect))
     }
+}
+
+/// The stored metadata, and what a write that replaces it must expect.
+pub(crate) async fn read(
+    store: &dyn SessionStore,
+    session: &SessionKey,
+) -> Result<(Option<Metadata>, Expect)> {
+    // A key that is too long to be written can have no record.
+    let Ok(key) = side::key(side::METADATA, session) else { return Ok((None, Expect::Absent)) };
+    let Some(record) = side::read(store, &key, None).await? else {
+        return Ok((None, Expect::Absent));
+    };
+    let entry = record.log.first().map(|entry| MetadataEntry::from_entry(entry, 0)).transpose()?;
+    Ok((entry.flatten().map(|MetadataEntry::Values(stored)| stored), Expect::At(record.revision)))
 }

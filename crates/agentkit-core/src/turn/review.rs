@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use super::{job::Job, job::Work, running::Turn};
 use crate::data::{
-    approval::Decision, approval::Wait, error::Result, message::ToolUse, options::ToolChoice,
+    approval::Decision, approval::Wait, error::Result, message::DENIED, message::ToolUse,
+    options::ToolChoice,
 };
 use crate::hook::{ApprovalRequest, chain::Hooks};
 use crate::output::nulls::drop_added_nulls;
@@ -53,9 +54,7 @@ impl Turn {
                     "The call was not run: the approver's input is not a JSON object.".into(),
                 )
             }
-            Decision::Deny(ref reason) => {
-                job = job.refused(format!("The call was denied: {reason}"))
-            }
+            Decision::Deny(ref reason) => job = job.refused(format!("{DENIED}{reason}")),
         }
         job.input_changed |= job.call.tool_use.arguments != job.reported.arguments;
         Ok(if decision == Decision::Suspend {

@@ -11,30 +11,27 @@ impl Turn {
     pub(super) fn keep_what_was_done(&mut self) -> Outcome {
         let turn_id = self.scope.turn_id;
         let events = &mut self.unreported;
-        if !self.state.is_answered {
-            let open: Vec<bool> =
-                self.state.calls.iter().map(|call| call.result.is_none()).collect();
-            self.state.stop(StopReason::CANCELLED);
-            let results =
-                self.state.history.last().into_iter().flat_map(|last| last.tool_results());
-            let results = results.zip(open).filter(|(_, was_open)| *was_open);
-            events.extend(
-                results
-                    .map(|(result, _)| Event::ToolResult { turn_id, tool_result: result.clone() }),
-            );
-            let text =
-                self.slot.stop.get().filter(|text| self.is_streaming && !text.trim().is_empty());
-            if let Some(text) = text {
-                let message = Arc::new(Message::assistant(text));
-                self.state.history.push(message.clone());
-                events.push_back(Event::MessageStop {
-                    turn_id,
-                    message,
-                    usage: Usage::default(),
-                    stop_reason: StopReason::CANCELLED,
-                });
-            }
+        if self.state.is_answered {
+            return Outcome::Completed;
         }
-        Outcome::Completed
+        let open: Vec<bool> = self.state.calls.iter().map(|call| call.result.is_none()).collect();
+        self.state.stop(StopReason::CANCELLED);
+        let results = self.state.history.last().into_iter().flat_map(|last| last.tool_results());
+        let results = results.zip(open).filter(|(_, was_open)| *was_open);
+        events.extend(
+            results.map(|(result, _)| Event::ToolResult { turn_id, tool_result: result.clone() }),
+        );
+        let text = self.slot.stop.get().filter(|text| self.is_streaming && !text.trim().is_empty());
+        if let Some(text) = text {
+            let message = Arc::new(Message::assistant(text));
+            self.state.history.push(message.clone());
+            events.push_back(Event::MessageStop {
+                turn_id,
+                message,
+                usage: Usage::default(),
+                stop_reason: StopReason::CANCELLED,
+            });
+        }
+        Outcome::Cancelled
     }
 }

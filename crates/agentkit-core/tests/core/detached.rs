@@ -94,6 +94,9 @@ async fn a_turn_ends_with_no_reader_and_is_followed_for_a_minute() {
     for follower in [early, never_read, late] {
         assert_eq!(read(follower).await, whole_reply(&words(200)));
     }
+    let (last, end) = follow(&there).await.collect::<Vec<_>>().await.pop().unwrap().unwrap();
+    assert!(matches!(end, Event::TurnEnd { outcome: Outcome::Completed, .. }));
+    assert!(there.follow(Some(last)).await.unwrap().is_none());
     sleep(SECOND * 60).await;
     assert!(there.follow(None).await.unwrap().is_none());
     let record = cluster
@@ -266,6 +269,8 @@ async fn an_action_that_names_an_older_turn_leaves_the_newer_one_alone() {
     assert_eq!((follower.turn_key(), follower.prompt().len()), (pending.key.as_str(), 2));
     fails(stale.cancel_turn().await, ErrorKind::Conflict, "another turn");
     current.cancel_turn().await.unwrap();
+    let (_, end) = follower.collect::<Vec<_>>().await.pop().unwrap().unwrap();
+    assert_eq!(json!(end)["outcome"], "cancelled");
 }
 
 #[test]

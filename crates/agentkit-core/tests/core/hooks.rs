@@ -239,6 +239,12 @@ async fn every_approver_is_asked_and_the_strictest_wins() {
             });
         let turn = agent.build().unwrap().default_session().stream("go").finish().await.unwrap();
         let result = results(&turn.messages).pop().map(|(text, _)| text);
+        let denied = turn
+            .messages
+            .iter()
+            .flat_map(|message| message.tool_results())
+            .any(ToolResult::is_denied);
+        assert_eq!(denied, expected.is_some_and(|text| text != "{}"));
         assert_eq!((count.get(), result.as_deref()), (asked, expected));
     }
 }

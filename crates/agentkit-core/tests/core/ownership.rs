@@ -89,6 +89,7 @@ async fn metadata_is_set_during_a_turn_and_travels_with_forks_and_exports() {
 
     let values = session.metadata().await.unwrap();
     assert_eq!((values.len(), &values["k7"]), (7, &json!(7)));
+    assert_eq!(agent.session_metadata("default").await.unwrap(), values);
     let imported =
         agent.import_session(&session.export().await.unwrap(), Some("copy")).await.unwrap();
     for copy in [session.fork().await.unwrap(), imported] {

@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque, fmt, pin::Pin, str::FromStr, sync::Arc, task::Context, task::Poll,
 };
 
-use futures::{Stream, StreamExt, stream, stream::BoxStream};
+use futures::{FutureExt, Stream, StreamExt, stream, stream::BoxStream, stream::Peekable};
 
 use super::{
     entries::Batch, entries::End, entries::Run, entries::width, feed::Feed, remote::Remote,
@@ -15,6 +15,8 @@ use crate::persist::stored_session::StoredSession;
 
 /// How many events a follower in the turn's own process copies at a time.
 const LOCAL_BATCH: usize = 16;
+
+type Events = BoxStream<'static, Result<(Cursor, Event)>>;
 
 /// A place in a detached turn's events, which means the same on every replica. Its text suits the
 /// `id` of a server-sent event.
@@ -104,7 +106,7 @@ impl Source {
 pub struct Follower {
     run: Arc<Run>,
     is_running: bool,
-    events: BoxStream<'static, Result<(Cursor, Event)>>,
+    events: Pin<Box<Peekable<Events>>>,
 }
 
 impl Follower {
@@ -113,7 +115,13 @@ impl Follower {
         after: Option<Cursor>,
     ) -> Result<Option<Self>> {
         let source = Source::find(session, after.as_ref().map(|cursor| &*cursor.run)).await?;
-        Ok(source.map(|source| Self::new(source, after.map_or(0, |cursor| cursor.position))))
+        let mut follower =
+            source.map(|source| Self::new(source, after.map_or(0, |cursor| cursor.position)));
+        // A reader who has seen the last event has nothing to follow.
+        follower.take_if(|follower| {
+            matches!(follower.events.as_mut().peek().now_or_never(), Some(None))
+        });
+        Ok(follower)
     }
 
     pub(crate) fn of(feed: Arc<Feed>) -> Self {
@@ -131,7 +139,7 @@ impl Follower {
         let events = stream::try_unfold(reading, |mut reading| async {
             Ok(reading.next().await?.map(|item| (item, reading)))
         });
-        Self { run, is_running, events: events.fuse().boxed() }
+        Self { run, is_running, events: Box::pin(events.boxed().peekable()) }
     }
 
     /// The next event, or `None` once the turn is over. Dropping this future loses no event.
