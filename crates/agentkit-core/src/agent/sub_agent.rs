@@ -8,6 +8,11 @@ use crate::data::{definition::ToolDefinition, error::ErrorKind, message::StopRea
 use crate::event::{Event, Outcome};
 use crate::tool::{Tool, ToolError, ToolOutput, context::ToolContext, notes::Note};
 use crate::turn::{launch::Launch, stream::EventStream};
+use crate::util::sync::lock;
+
+/// Only a tool that wraps a sub-agent sees this text. The caller's loop finds the suspended child on
+/// the context, and ignores what the call returns.
+const SUSPENDED: &str = "The agent is suspended.";
 
 /// An agent as a tool that takes `{"prompt": "..."}` and answers with its final reply.
 ///
@@ -16,7 +21,8 @@ use crate::turn::{launch::Launch, stream::EventStream};
 ///
 /// - Its events reach the caller's reader as [`Event::Nested`], in order and with none dropped.
 /// - The caller's `before_tool`, `after_tool` and `edit_progress` hooks apply to its calls, after its own.
-/// - An approval or a deferred call of its own suspends the caller, at any depth.
+/// - An approval or a deferred call of its own suspends the caller, at any depth. The resume calls
+///   the tool again, so a tool that wraps this one must do nothing before it that cannot be repeated.
 ///
 /// The tool has the agent's name, with `_` for any character that a tool's name cannot hold. It is
 /// read-only if all the agent's tools are and the agent has no hooks. Its failure is an error result
@@ -51,6 +57,15 @@ impl SubAgent {
         Self { agent: agent.into(), description: description.into(), is_separate: false }
     }
 
+    /// The call's error once the child has left its steps on the context.
+    fn suspension(&self, context: &ToolContext) -> ToolError {
+        if !self.is_separate || context.session_id().is_some() {
+            return SUSPENDED.into();
+        }
+        *lock(&context.0.deferral) = None;
+        "The agent suspended a stateless turn, which nothing can store; use a session.".into()
+    }
+
     fn note(&self, event: Event, path: &[String]) -> Option<Note> {
         match event {
             Event::TextDelta { text, .. } if self.is_separate => Some(Note::ChildText(text)),
@@ -66,7 +81,8 @@ impl SubAgent {
 /// A [`SubAgent`] that stands apart from its caller. **Only its own hooks and approvers review its
 /// calls**, and the caller's reader gets only its text, as tool progress.
 ///
-/// It is read-only if all the agent's tools are, and it has no hooks but approvers.
+/// It is read-only if all the agent's tools are, and it has no hooks but approvers. If it is suspended
+/// in a stateless turn, the calling model gets an error result and the turn goes on.
 pub fn agent_tool(agent: impl Into<Agent>, description: impl Into<String>) -> impl Tool {
     SubAgent { is_separate: true, ..SubAgent::new(agent, description) }
 }
@@ -88,6 +104,10 @@ impl Tool for SubAgent {
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError> {
         let prompt = input["prompt"].as_str().ok_or("Give the task as a string in `prompt`.")?;
+        // A wrapper that takes the suspension for a failure and tries again must repeat nothing.
+        if lock(&context.0.deferral).is_some() {
+            return Err(SUSPENDED.into());
+        }
         let path = [&context.0.scope.agent_path[..], &[self.agent.name().to_owned()]].concat();
         let launch =
             Launch::child(self.agent.0.clone(), prompt, context.clone(), !self.is_separate);
@@ -99,8 +119,7 @@ impl Tool for SubAgent {
         }
         let whole = [StopReason::END_TURN, StopReason::STOP_SEQUENCE];
         match events.finish().await {
-            // The child has left its steps on the context, so the caller's loop ignores this text.
-            Ok(turn) if turn.outcome == Outcome::Suspended => Err("The agent is suspended.".into()),
+            Ok(turn) if turn.outcome == Outcome::Suspended => Err(self.suspension(&context)),
             Ok(turn) if whole.contains(&turn.stop_reason) => Ok(turn.text.into()),
             Ok(turn) => Err(ToolError::new(format!(
                 "The agent stopped early ({}). It had written: {}",

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{running::Turn, watch::ToolWatch};
-use crate::data::{error::ErrorKind, error::Result, message::StopReason};
+use super::{review::TOOLS_ARE_OFF, running::Turn, watch::ToolWatch};
+use crate::data::{
+    error::ErrorKind, error::Result, message::StopReason, message::ToolResult, options::ToolChoice,
+};
 use crate::event::Event;
-use crate::provider::Reply;
-use crate::state::{step::Added, step::Replied, step::Step};
+use crate::provider::{Reply, Request};
+use crate::state::{step::Added, step::Answered, step::Replied, step::Step};
 use crate::tool::context::ToolContext;
 use crate::util::sync::lock;
 
@@ -30,6 +32,13 @@ impl Turn {
         let mut steps = self.state.steps_for(&reply, feedback.as_deref(), &self.rules);
         if let Ok(steps) = &mut steps {
             let is_sent_back = matches!(steps.last(), Some(Step::Prompt(_)));
+            if !reply.is_final() && !is_sent_back && self.hook_switched_tools_off() {
+                // The hook's options are not stored, so a resume could not tell that it must refuse.
+                steps.extend(reply.message.tool_uses().enumerate().map(|(call, tool_use)| {
+                    let result = ToolResult::error(tool_use, TOOLS_ARE_OFF);
+                    Step::ToolResult(Box::new(Answered { call, result }))
+                }));
+            }
             if reply.is_final() && !is_sent_back && self.state.may_go_on_after(&reply, &self.rules)
             {
                 let waiting = lock(&self.slot.inbox).take_or_close().into_iter();
@@ -73,6 +82,11 @@ impl Turn {
             self.slot.emit(call).await;
         }
         Ok(())
+    }
+
+    fn hook_switched_tools_off(&self) -> bool {
+        let is_off = |request: &Request| request.options.tool_choice == Some(ToolChoice::None);
+        self.hooked.as_ref().is_some_and(|hooked| is_off(&self.request) && !is_off(&hooked.request))
     }
 
     /// Asks the hooks about a reply. They see one that the server paused once, with all its parts.

@@ -13,6 +13,9 @@ use crate::state::{open_call::OpenCall, open_call::Started, turn_state::OUTCOME_
 use crate::tool::{ToolError, context::ToolContext};
 use crate::util::sync::lock;
 
+pub(super) const TOOLS_ARE_OFF: &str =
+    "Tools are switched off for this turn. Answer in plain words.";
+
 pub(super) enum Reviewed {
     Ready(Job),
     NeedsDecision(Job),
@@ -112,9 +115,7 @@ impl Turn {
         Some(match input {
             _ if call.started.is_some_and(had_effect) => OUTCOME_UNKNOWN.into(),
             // Some servers ignore `tool_choice`.
-            _ if self.request.options.tool_choice == Some(ToolChoice::None) => {
-                "Tools are switched off for this turn. Answer in plain words.".into()
-            }
+            _ if self.request.options.tool_choice == Some(ToolChoice::None) => TOOLS_ARE_OFF.into(),
             _ if tools.resolve(&tool_use.name).is_none() => self.unknown_tool(tool_use),
             Err(fault) => {
                 format!("The call was not run: {fault}. Call again with a whole JSON object.")

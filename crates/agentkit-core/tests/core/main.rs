@@ -20,6 +20,7 @@ mod refusals;
 mod replay;
 mod resumable;
 mod schemas;
+mod seam_edges;
 mod sessions;
 mod spans;
 mod spend;

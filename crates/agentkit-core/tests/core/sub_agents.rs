@@ -224,7 +224,6 @@ async fn agent_tool_keeps_its_own_approver_and_suspends_its_caller() {
         .await
         .unwrap();
     assert_eq!((turn.text.as_str(), runs.get()), ("<all done>", 2));
-    fails(lead.stream("go").finish().await, ErrorKind::Unsupported, "use a session");
 }
 
 #[test]
