@@ -44,6 +44,7 @@ mod reasoning;
 mod recovery;
 mod retries;
 mod rig;
+mod seams;
 mod secrets;
 mod tool_loop;
 mod typed;
