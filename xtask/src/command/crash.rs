@@ -1,4 +1,4 @@
-//! `cargo xtask crash`: the store's SIGKILL test, with many more runs than the default suite has.
+//! `cargo xtask crash`: the store's SIGKILL tests, with many more kills than the default suite has.
 
 use anyhow::Result;
 
@@ -6,7 +6,7 @@ use crate::{postgres, process};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// How many processes to kill on each database
+    /// How many processes to kill at random moments on each database
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
     /// Chooses the moments of the kills
@@ -18,6 +18,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mut tests = process::cargo("test --workspace --all-features --test store");
     tests.args(["--", "crash::", "--include-ignored", "--show-output"]);
     tests.env("AGENTKIT_CRASH_RUNS", options.runs.to_string());
+    // With a seed, the tests that kill at chosen writes take every write of their turn.
     tests.env("AGENTKIT_CRASH_SEED", options.seed.to_string());
     match postgres::find_or_install() {
         Ok(programs) => {

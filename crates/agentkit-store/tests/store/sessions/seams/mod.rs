@@ -1,0 +1,6 @@
+//! One turn that uses hooks, waiting calls, steering and a sub-agent, and what kills do to it.
+
+mod crash;
+mod evidence;
+pub mod scene;
+mod witness;
