@@ -13,9 +13,9 @@ use crate::sessions::{
     world::World,
 };
 
-with_old_replica!(a_session_with_every_feature_opens_and_goes_on);
+with_old_replica!(a_session_with_every_feature_opens_and_goes_on, side_records_stay_out_of_its_way);
 
-async fn a_session_with_every_feature_opens_and_goes_on(world: World) {
+async fn a_session_with_every_feature_opens_and_goes_on(mut world: World) {
     use_every_seam(&world).await;
     check_both_go_on(&world, "after the seams").await;
     be_refused(&world).await;
@@ -24,6 +24,10 @@ async fn a_session_with_every_feature_opens_and_goes_on(world: World) {
     check_both_go_on(&world, "after a refused request").await;
     learn_a_limit(&world).await;
     check_both_go_on(&world, "after a limit").await;
+    cancel_a_detached_turn(&mut world).await;
+    check_both_go_on(&world, "after a cancellation").await;
+    world.setup.session().await.unwrap().rewind(2).await.unwrap();
+    check_both_go_on(&world, "after a rewind").await;
 }
 
 /// Both versions read the same turns, and each takes a turn with tools after the other.
@@ -33,7 +37,10 @@ async fn check_both_go_on(world: &World, label: &str) {
     assert_eq!(history, json!({"ok": session.history().await.unwrap()}), "{label}");
     let mut turns = old(&world.setup, json!({"do": "turns"})).await;
     let turns: Vec<TurnRecord> = serde_json::from_value(turns["ok"].take()).unwrap();
-    assert_eq!(turns, session.turns().await.unwrap(), "{label}");
+    // The release sees a rewind only as an edited history.
+    let mut ours = session.turns().await.unwrap();
+    ours.iter_mut().for_each(|turn| turn.rewound = false);
+    assert_eq!(turns, ours, "{label}");
 
     let (there, here) = (format!("buy there {label}"), format!("buy here {label}"));
     assert_eq!(old(&world.setup, turn(&there)).await, done(&there));
@@ -87,4 +94,31 @@ async fn learn_a_limit(world: &World) {
     let options = QueryOptions::new().context_truncator(TokenTruncator::new());
     session.stream(Query::new("long").options(options)).finish().await.unwrap();
     assert!(stored(world).await.log.iter().any(|entry| entry.kind() == "limits"));
+}
+
+async fn cancel_a_detached_turn(world: &mut World) {
+    let session = world.setup.session().await.unwrap();
+    session.stream("held").detach().await.unwrap();
+    let _unanswered = world.held().await;
+    assert_eq!(old(&world.setup, turn("other")).await["kind"], "turn_in_progress");
+    session.cancel_turn().await.unwrap();
+    assert_eq!(session.turns().await.unwrap().last().unwrap().stop_reason, StopReason::CANCELLED);
+}
+
+/// The release lists no side record, and leaves them behind when it deletes their session.
+async fn side_records_stay_out_of_its_way(mut world: World) {
+    let session = world.setup.session().await.unwrap();
+    session.set_metadata("title", "Mine").await.unwrap();
+    cancel_a_detached_turn(&mut world).await;
+    assert_eq!(old(&world.setup, json!({"do": "list"})).await, json!({"ok": ["session"]}));
+    assert_eq!(old(&world.setup, turn("there")).await, done("there"));
+    assert_eq!(session.metadata().await.unwrap()["title"], "Mine");
+    let import = json!({"do": "import", "export": session.export().await.unwrap()});
+    assert_eq!(old(&world.setup, import).await, json!({"ok": session.history().await.unwrap()}));
+
+    assert_eq!(old(&world.setup, json!({"do": "delete"})).await, json!({"ok": null}));
+    assert_eq!(old(&world.setup, turn("anew")).await, done("anew"));
+    let namesake = world.setup.session().await.unwrap();
+    assert!(namesake.metadata().await.unwrap().is_empty());
+    assert!(namesake.follow(None).await.unwrap().is_none());
 }
