@@ -12,6 +12,28 @@ use crate::provider::Request;
 ///
 /// The methods run on the turn's task, or where it is dropped, and must not block or panic.
 /// A sub-agent reports to its own `Telemetry`.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, Telemetry, Usage, telemetry::TurnReport};
+/// use std::sync::{Arc, atomic::AtomicU64, atomic::Ordering::Relaxed};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// #[derive(Default)]
+/// struct Tokens(AtomicU64);
+///
+/// impl Telemetry for Tokens {
+///     fn on_turn_complete(&self, report: &TurnReport) {
+///         self.0.fetch_add(report.usage.total_tokens.unwrap_or(0), Relaxed);
+///     }
+/// }
+///
+/// let provider = ScriptedProvider::new([ScriptedReply::text("Hi.").usage(Usage::new(8, 2))]);
+/// let tokens = Arc::new(Tokens::default());
+/// Agent::builder().provider(provider).telemetry(tokens.clone()).build()?.stream("Hi").finish().await?;
+/// assert_eq!(tokens.0.load(Relaxed), 10);
+/// # Ok(()) }
+/// ```
 #[allow(unused_variables)]
 pub trait Telemetry: Send + Sync + 'static {
     /// A model call has ended, after all its retries.

@@ -16,6 +16,17 @@ use crate::turn::{config::AgentConfig, launch::Input, launch::Launch, stream::Ev
 ///
 /// [`stream`](Self::stream) runs a turn that leaves nothing behind. A [`Session`](crate::Session)
 /// keeps the conversation.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::Agent;
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// let provider = ScriptedProvider::new([ScriptedReply::text("Rayleigh scattering.")]);
+/// let agent = Agent::builder().provider(provider).instructions("Be brief.").build()?;
+/// assert_eq!(agent.stream("Why is the sky blue?").finish().await?.text, "Rayleigh scattering.");
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Agent(Arc<AgentConfig>, Option<Arc<str>>);
 

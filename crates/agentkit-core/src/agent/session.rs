@@ -29,6 +29,21 @@ use crate::turn::{
 /// Every method that reads the store sees other handles' commits, and can fail with
 /// `SessionClosed`, `SessionNotFound` once the session is deleted, `Store`, or `Unsupported` if a
 /// later release wrote something that this one must understand.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, QueryOptions};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// let provider = ScriptedProvider::new(["Hello, Ada.", "Ada."].map(ScriptedReply::text));
+/// let agent = Agent::builder().provider(provider).build()?;
+/// agent.open_session("chat-1", QueryOptions::new()).await?.stream("I am Ada.").finish().await?;
+///
+/// let session = agent.resume_session("chat-1").await?;
+/// session.stream("Who am I?").finish().await?;
+/// assert_eq!(session.history().await?.len(), 4);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Session {
     agent: Agent,

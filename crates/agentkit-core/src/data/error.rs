@@ -93,6 +93,18 @@ impl fmt::Display for ErrorKind {
 ///
 /// It serialises as `{"kind":"rate_limited","message":"..."}`, with `status`, `request_id`,
 /// `retry_after_ms` and `usage` where they are known.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, Error, ErrorKind};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// let busy = ScriptedReply::error(Error::new(ErrorKind::Overloaded, "try again later"));
+/// let agent = Agent::builder().provider(ScriptedProvider::new([busy])).build()?;
+/// let error = agent.stream("Hello?").finish().await.unwrap_err();
+/// assert!(error.kind() == ErrorKind::Overloaded && error.is_retryable());
+/// # Ok(()) }
+/// ```
 #[derive(Clone, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Box<Details>);

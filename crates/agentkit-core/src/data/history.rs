@@ -14,6 +14,15 @@ const CHUNK: usize = 32;
 type Chunk = Arc<Vec<Arc<Message>>>;
 
 /// A list of messages. Clones share their messages, so cloning and pushing take constant time.
+///
+/// ```
+/// use agentkit_core::{History, Message};
+///
+/// let earlier = History::from([Message::user("Hi"), Message::assistant("Hello.")]);
+/// let mut later = earlier.clone();
+/// later.push(Message::user("How are you?"));
+/// assert_eq!((earlier.len(), later.len()), (2, 3));
+/// ```
 #[derive(Clone, Default)]
 pub struct History {
     shared: Arc<Shared>,

@@ -24,6 +24,13 @@ pub enum Role {
 }
 
 /// One message of a conversation. Serialising and deserialising it loses nothing.
+///
+/// ```
+/// use agentkit_core::{Block, Message};
+///
+/// let message = Message::user("What is this?").with(Block::image_url("https://example.com/cat.png"));
+/// assert_eq!((message.text().as_str(), message.content.len()), ("What is this?", 2));
+/// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Message {

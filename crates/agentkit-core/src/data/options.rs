@@ -62,6 +62,13 @@ impl Effort {
 ///
 /// A turn's options win over its session's, which win over its agent's. An option that is set
 /// nowhere is not sent, and one that the provider cannot honour is an error that names it.
+///
+/// ```
+/// use agentkit_core::{Effort, QueryOptions};
+///
+/// let options = QueryOptions::new().effort(Effort::Low).max_turns(20).tag("tenant", "acme");
+/// assert_eq!((options.max_turns, options.temperature), (Some(20), None));
+/// ```
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]

@@ -10,6 +10,18 @@ use super::{
 /// The input of a turn: a text prompt or a user message, with options and context for tools.
 ///
 /// `stream` also takes a plain string or [`Message`].
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, Query, QueryOptions};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// let provider = ScriptedProvider::new([ScriptedReply::text("Yes.")]);
+/// let agent = Agent::builder().provider(provider.clone()).build()?;
+/// agent.stream(Query::new("Ready?").options(QueryOptions::new().max_tokens(50))).finish().await?;
+/// assert_eq!(provider.requests()[0].options.max_tokens, Some(50));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Query {

@@ -23,6 +23,13 @@ use crate::data::{
 /// `{"type":"text_delta","turn_id":1,"text":"Hel"}`. They deserialise from it too. That form leaves
 /// out replay data; to keep a
 /// conversation, serialise the [`Message`]s themselves.
+///
+/// ```
+/// use agentkit_core::Event;
+///
+/// let event: Event = serde_json::from_str(r#"{"type":"text_delta","turn_id":1,"text":"Hel"}"#).unwrap();
+/// assert!(matches!(event, Event::TextDelta { text, .. } if text == "Hel"));
+/// ```
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]

@@ -46,6 +46,21 @@ use crate::tool::context::ToolContext;
 /// # Errors
 /// A hook's error fails the turn. So does a panic, with [`ErrorKind::Hook`](crate::ErrorKind::Hook),
 /// and so does outlasting [`hook_timeout`](crate::AgentBuilder::hook_timeout).
+///
+/// ```
+/// use agentkit_core::{Agent, ApprovalRequest, Decision, Hook, Result, async_trait};
+///
+/// struct LookOnly;
+///
+/// #[async_trait]
+/// impl Hook for LookOnly {
+///     async fn before_tool(&self, call: &ApprovalRequest) -> Result<Decision> {
+///         Ok(if call.read_only { Decision::Allow } else { Decision::Deny("Change nothing.".into()) })
+///     }
+/// }
+///
+/// let agent = Agent::builder().hook(LookOnly);
+/// ```
 #[async_trait]
 #[allow(unused_variables)]
 pub trait Hook: Send + Sync + 'static {

@@ -87,7 +87,7 @@ impl<T> Clone for Reader<T> {
 
 debug_as!(OutputSchema, |schema, f| write!(f, "OutputSchema({})", schema.format.schema));
 
-/// Every protocol wants an object at the root. The definitions stay at the root, where strict
+/// Wraps a schema in an object, since every protocol wants one at the root. The definitions stay at the root, where strict
 /// subsets look for them.
 fn wrap(mut schema: Value) -> Value {
     let refers_to_root = move_root_references(&mut schema);
@@ -128,7 +128,7 @@ fn move_root_references(schema: &mut Value) -> bool {
     moved
 }
 
-/// Compiling a schema costs more than a turn does, so each type's is kept.
+/// Compiling a schema costs more than a turn does, so each type's compiled schema is kept.
 #[cfg(feature = "schemars")]
 pub(crate) fn schema_of<T: schemars::JsonSchema + 'static>() -> Result<OutputSchema> {
     use std::{any::TypeId, collections::BTreeMap, sync::Mutex};

@@ -88,7 +88,7 @@ impl StoredSession {
 }
 
 /// The exported id, the write that creates the session, and its metadata.
-/// It has been folded once, as a check.
+/// The session is folded once here, so that a damaged export is refused.
 pub(crate) fn parse_export(json: &str) -> Result<(String, Write, Map<String, Value>)> {
     let json = json.trim_start_matches('\u{feff}');
     let Label { format, version } = serde_json::from_str(json).map_err(not_an_export)?;

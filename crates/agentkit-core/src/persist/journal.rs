@@ -80,7 +80,7 @@ impl<'a> Journal<'a> {
         Err(Error::new(ErrorKind::TurnPending, message))
     }
 
-    /// The entries that mean something to another store.
+    /// The entries without the leases, which mean nothing to another store.
     pub(super) fn into_steps(self) -> Vec<Entry> {
         self.entries.into_iter().filter(|entry| !is_lease(entry)).collect()
     }

@@ -26,9 +26,9 @@ pub(crate) struct Log {
     pub(crate) base_usage: SessionUsageSummary,
     /// The turns since the last fork.
     pub(crate) turns: Vec<TurnRecord>,
-    /// Where it can be forked: 0 and each turn's id, inherited ones too, with the log's length then.
+    /// Where the session can be forked: 0 and each turn's id, inherited ones too, with the log's length then.
     pub(crate) turn_ends: Vec<(u64, u64)>,
-    /// Where it can be rewound to: 0 and the ids of the turns in the history, with its length then.
+    /// Where the session can be rewound to: 0 and the ids of the turns in the history, with its length then.
     history_ends: Vec<(u64, usize)>,
     last_turn_id: u64,
     unknown: Vec<Entry>,
@@ -37,9 +37,9 @@ pub(crate) struct Log {
 /// What a [`SessionRecord`] carries through a rewrite without showing it.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Retained {
-    /// With the model that it belongs to.
+    /// The provider's name, with the model that belongs to it.
     provider: Option<(String, Option<String>)>,
-    /// With the history that it was written from.
+    /// The summary, with the history that it was written from.
     summary: Option<(Summary, History)>,
     unknown: Vec<Entry>,
 }
@@ -198,7 +198,7 @@ impl Log {
 }
 
 impl SessionRecord {
-    /// `snapshot` holds the whole log.
+    /// Folds a snapshot that holds the whole log.
     pub(crate) fn from_snapshot(key: &SessionKey, snapshot: &Snapshot) -> Result<Self> {
         let log = Log::fold(None, snapshot).map_err(|error| in_session(key, &error))?;
         Ok(log.into_record(key))
@@ -245,7 +245,7 @@ impl SessionRecord {
     }
 }
 
-/// What two revisions share exactly when their logs are the same.
+/// The part of a revision that is equal in two revisions exactly when their logs are the same.
 pub(crate) fn log_end(revision: Revision) -> (u64, u64) {
     (revision.epoch, revision.log_len)
 }

@@ -15,6 +15,21 @@ pub(crate) const MAX_ID_BYTES: usize = 512;
 pub(super) const STORE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A [`SessionStore`] and the rules for turns on it. Clones share the store.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, MemoryStore, SessionManager};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// let sessions = SessionManager::new(MemoryStore::new()).resumable(true);
+/// let provider = ScriptedProvider::new([ScriptedReply::text("Half an").then_stall()]);
+/// let session = Agent::builder().provider(provider).session_manager(sessions).build()?.default_session();
+///
+/// // The stream is dropped after its first event, so the turn is left pending.
+/// session.stream("Tell me a story.").next().await;
+/// assert!(session.pending().await?.is_some());
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct SessionManager {

@@ -22,7 +22,7 @@ use crate::state::{step::Step, turn_state::TurnState};
 use crate::storage::{Edit, Expect, Fork, Revision, SessionKey, Snapshot, Write};
 use crate::util::{ids, sync::lock};
 
-/// How often a write that lost a race reads again. The winner usually holds the lease by then.
+/// How often a write that lost a race reads the session again. The winner usually holds the lease by then.
 const MAX_RACES: usize = 8;
 
 type MakeHeader = dyn Fn() -> BoxFuture<'static, Result<Header>> + Send + Sync;

@@ -17,6 +17,29 @@ use crate::data::{
 };
 
 /// A source of model replies.
+///
+/// ```
+/// use agentkit_core::provider::{ProviderEvent, ProviderInfo, ProviderStream, Request};
+/// use agentkit_core::{Agent, Message, Provider, StopReason, Usage};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// struct Parrot;
+///
+/// impl Provider for Parrot {
+///     fn describe(&self, model: Option<&str>) -> ProviderInfo {
+///         ProviderInfo::new("parrot", model.or(Some("grey")))
+///     }
+///
+///     fn generate(&self, request: Request) -> ProviderStream {
+///         let text = request.messages.last().map(|message| message.text()).unwrap_or_default();
+///         let done = ProviderEvent::done(Message::assistant(&text), Usage::default(), StopReason::END_TURN);
+///         Box::pin(futures::stream::iter([Ok(ProviderEvent::TextDelta(text)), Ok(done)]))
+///     }
+/// }
+///
+/// assert_eq!(Agent::builder().provider(Parrot).build()?.stream("Hello").finish().await?.text, "Hello");
+/// # Ok(()) }
+/// ```
 pub trait Provider: Send + Sync + 'static {
     /// Describes the provider and `model`, or its default model for `None`. It does no I/O.
     fn describe(&self, model: Option<&str>) -> ProviderInfo;

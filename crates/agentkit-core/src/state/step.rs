@@ -37,7 +37,7 @@ pub(crate) enum Step {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Start {
     pub(crate) input: Arc<Message>,
-    /// The turn's own options.
+    /// The turn's own options, without those of its session and agent.
     pub(crate) options: QueryOptions,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) output: Option<Arc<OutputFormat>>,

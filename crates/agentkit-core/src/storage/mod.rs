@@ -12,6 +12,21 @@ use crate::util::ids;
 /// Keeps sessions. The `testing` feature has a conformance suite for implementations.
 ///
 /// A future of any method may be dropped; a write must then happen whole or not at all.
+///
+/// ```
+/// use agentkit_core::store::{Edit, Entry, Expect, MemoryStore, SessionKey, SessionStore, Write};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// let (store, key) = (MemoryStore::new(), SessionKey::new("agent", "session"));
+/// let append = |expect| Write::new(expect).log(Edit::Append(vec![Entry::new("note", 1, false, vec![])]));
+/// let first = store.write(&key, append(Expect::Absent)).await?;
+/// store.write(&key, append(Expect::At(first))).await?;
+///
+/// // A writer that has not seen the second write is refused, and a reader gets only what is new.
+/// assert!(store.write(&key, append(Expect::At(first))).await.is_err());
+/// assert_eq!(store.read(&key, Some(first)).await?.log.len(), 1);
+/// # Ok(()) }
+/// ```
 #[async_trait]
 pub trait SessionStore: Send + Sync + 'static {
     /// Applies `write` to both lanes atomically, and returns once it is durable.

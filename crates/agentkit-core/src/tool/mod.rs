@@ -18,6 +18,29 @@ use crate::data::{
 use crate::tool::context::ToolContext;
 
 /// Something that a model can call. For a closure, use [`FunctionTool`](crate::FunctionTool).
+///
+/// ```
+/// use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait, json};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// struct Length;
+///
+/// #[async_trait]
+/// impl Tool for Length {
+///     fn definition(&self) -> ToolDefinition {
+///         let schema = json!({"type": "object", "properties": {"text": {"type": "string"}}});
+///         ToolDefinition::new("length", "Counts the characters of a text.", schema).read_only()
+///     }
+///
+///     async fn call(&self, input: Value, _: ToolContext) -> Result<ToolOutput, ToolError> {
+///         let text = input["text"].as_str().ok_or("Give the text as a string in `text`.")?;
+///         Ok(text.chars().count().to_string().into())
+///     }
+/// }
+///
+/// assert_eq!(Length.call(json!({"text": "née"}), ToolContext::default()).await?, "3".into());
+/// # Ok(()) }
+/// ```
 #[async_trait]
 pub trait Tool: Send + Sync + 'static {
     /// How the tool is shown to the model. An agent asks once, when it is built.

@@ -22,7 +22,7 @@ pub(crate) struct Scope {
     pub(crate) hooks: Option<Arc<dyn Any + Send + Sync>>,
     /// How long this turn's tools have gone unpolled, waiting for its reader or its store.
     pub(crate) stalled: Mutex<Duration>,
-    /// The turn that runs this one as a tool. It is charged at once, so a cancellation loses no row.
+    /// The turn that runs this one as a tool. It gets each ledger row at once, so a cancellation loses none.
     pub(crate) parent: Option<Arc<Scope>>,
 }
 

@@ -6,6 +6,22 @@ use crate::data::{approval::Decision, query::Extensions};
 use crate::tool::{ToolError, ToolOutput, answers::Answers};
 
 /// How to go on with a pending turn; see [`Session::resume_turn`](crate::Session::resume_turn).
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, FunctionTool, Outcome, Resume, json};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// let script = [ScriptedReply::tool_call("locate", json!({})), ScriptedReply::text("You are in Oslo.")];
+/// let locate = FunctionTool::client("locate", "Asks the browser.", json!({"type": "object"}));
+/// let session = Agent::builder().provider(ScriptedProvider::new(script)).tool(locate).build()?.default_session();
+///
+/// let turn = session.stream("Where am I?").finish().await?;
+/// assert_eq!(turn.outcome, Outcome::Suspended);
+/// let resume = Resume::new().result(&turn.deferred[0].id, Ok("59.9 N, 10.7 E".into()));
+/// assert_eq!(session.resume_turn(resume).finish().await?.text, "You are in Oslo.");
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Resume {

@@ -33,7 +33,7 @@ pub(crate) struct EventSlot {
 }
 
 impl EventSlot {
-    /// Hands `event` to the reader, and goes on when it asks for the next. This wakes no one, so it
+    /// Hands `event` to the reader, and goes on when it asks for the next. This wakes no task, so it
     /// must not be awaited inside a combinator that polls only what was woken.
     pub(crate) fn emit(&self, event: Event) -> impl Future<Output = ()> + use<> {
         *lock(&self.event) = Some(event);
@@ -55,7 +55,7 @@ impl EventSlot {
         })
     }
 
-    /// Passes the point of no return, unless a cancellation came first.
+    /// Marks the turn as committing, after which it cannot be cancelled. Fails if it already was.
     pub(crate) fn begin_commit(&self) -> Result<()> {
         let changed = self.phase.compare_exchange(RUNNING, COMMITTING, SeqCst, SeqCst);
         changed.map(drop).map_err(|_| Error::cancelled())

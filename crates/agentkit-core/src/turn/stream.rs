@@ -22,6 +22,22 @@ use crate::util::sync::lock;
 /// # Cancellation
 /// Dropping the stream cancels the turn: the request closes, running tools are dropped, and
 /// nothing is committed. A commit that has begun always finishes.
+///
+/// ```
+/// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+/// use agentkit_core::{Agent, Event};
+///
+/// # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
+/// let provider = ScriptedProvider::new([ScriptedReply::text("One word at a time.")]);
+/// let mut events = Agent::builder().provider(provider).build()?.stream("How do you write?");
+/// while let Some(event) = events.next().await {
+///     if let Event::TextDelta { text, .. } = event? {
+///         print!("{text}");
+///     }
+/// }
+/// assert_eq!(events.finish().await?.text, "One word at a time.");
+/// # Ok(()) }
+/// ```
 #[must_use = "a turn does nothing until its stream is polled"]
 pub struct EventStream {
     pub(crate) unstarted: Option<Box<Launch>>,
@@ -113,7 +129,7 @@ impl Stream for EventStream {
         if event.is_none() {
             stream.slot.reader.register(cx.waker());
         }
-        // A handle that cancelled during the poll found the turn locked, and left it to us.
+        // A handle that cancelled during the poll found the turn locked, so the turn is dropped here.
         if stream.slot.is_cancelled() {
             return stream.end(Err(Error::cancelled()));
         }

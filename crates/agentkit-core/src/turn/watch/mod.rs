@@ -276,7 +276,7 @@ impl ToolWatch {
         self.context.0.ended.cancel();
     }
 
-    /// `kind` classes the result if it is an error.
+    /// `kind` is the kind of error to report if the result is an error.
     pub(super) fn finish(mut self, result: &ToolResult, kind: ErrorKind) {
         spans::tool_returned(&self.span, self.reporter.traces_content(), result);
         self.report(result.is_error.then(|| Error::new(kind, result.text())).as_ref());

@@ -145,12 +145,12 @@ fn provider_name(provider: &ProviderInfo) -> &str {
     provider.span_name.as_ref().unwrap_or(&provider.name)
 }
 
-/// One JSON object, since a span's field names are fixed when it is compiled.
+/// The tags as one JSON object, since a span's field names are fixed when it is compiled.
 fn tags(scope: &Scope) -> Option<String> {
     (!scope.tags.is_empty()).then(|| json!(scope.tags).to_string())
 }
 
-/// OpenTelemetry has no unsigned integer, and would get a string.
+/// Makes a count signed. OpenTelemetry has no unsigned integer, and would record a string.
 fn signed(count: u64) -> i64 {
     i64::try_from(count).unwrap_or(i64::MAX)
 }
