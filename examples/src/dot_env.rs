@@ -14,6 +14,44 @@ use crate::{NUL_FAULT, read_small_file, with_lf_endings};
 const VENDOR_VARIABLES: [&str; 4] =
     ["ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "OPENAI_API_KEY", "OPENAI_BASE_URL"];
 
+/// The variables that these backends use too. A name that ends in `_` stands for all that start
+/// with it. Other programs share many of them, so they are read only for their own backend.
+const HOST_VARIABLES: [(&[&str], &[&str]); 11] = [
+    (
+        &["bedrock", "bedrock-openai"],
+        &[
+            "AWS_BEARER_TOKEN_BEDROCK",
+            "AWS_BEDROCK_BASE_URL",
+            "AWS_REGION",
+            "AWS_DEFAULT_REGION",
+            "AWS_PROFILE",
+            "AWS_ACCESS_KEY_ID",
+            "AWS_SECRET_ACCESS_KEY",
+            "AWS_SESSION_TOKEN",
+        ],
+    ),
+    (&["bedrock"], &["ANTHROPIC_MODEL", "ANTHROPIC_BEDROCK_", "CLAUDE_CODE_USE_MANTLE"]),
+    (
+        &["vertex"],
+        &[
+            "ANTHROPIC_MODEL",
+            "ANTHROPIC_VERTEX_",
+            "CLOUD_ML_REGION",
+            "GOOGLE_CLOUD_PROJECT",
+            "GOOGLE_CLOUD_LOCATION",
+            "GOOGLE_APPLICATION_CREDENTIALS",
+        ],
+    ),
+    (&["foundry"], &["ANTHROPIC_MODEL", "ANTHROPIC_FOUNDRY_"]),
+    (&["azure"], &["AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"]),
+    (&["gemini"], &["GEMINI_API_KEY", "GOOGLE_API_KEY"]),
+    (&["openrouter"], &["OPENROUTER_API_KEY"]),
+    (&["groq"], &["GROQ_API_KEY"]),
+    (&["mistral"], &["MISTRAL_API_KEY"]),
+    (&["deepseek"], &["DEEPSEEK_API_KEY"]),
+    (&["ollama"], &["OLLAMA_HOST", "OLLAMA_API_KEY"]),
+];
+
 /// The process's variables over those that agentkit uses from `./.env`.
 ///
 /// The process's own stay as they are, so nothing in the file reaches a tool's child process.
@@ -33,13 +71,30 @@ pub fn environment() -> Result<Environment> {
 
 fn variables(file: File) -> Result<Vec<(String, String)>> {
     let text = with_lf_endings(&String::from_utf8_lossy(&read_small_file(file)?)) + "\n";
+    host_variables(&text, std::env::var("AGENTKIT_BACKEND").ok())
+}
+
+/// The variables in `text` for the backend that is `named`, or else for the one that `text` names.
+fn host_variables(text: &str, named: Option<String>) -> Result<Vec<(String, String)>> {
+    let general = used_variables(text, "")?;
+    let in_file = general.into_iter().rfind(|(name, _)| name == "AGENTKIT_BACKEND");
+    let backend = named.or(in_file.map(|(_, backend)| backend)).unwrap_or_default();
+    used_variables(text, &backend.trim().to_lowercase())
+}
+
+fn is_used(name: &str, backend: &str) -> bool {
+    let hosts = HOST_VARIABLES.iter().filter(|(backends, _)| backends.contains(&backend));
+    let mut used =
+        hosts.flat_map(|(_, names)| *names).chain(&VENDOR_VARIABLES).chain(&["AGENTKIT_"]);
+    used.any(|used| name == *used || (used.ends_with('_') && name.starts_with(used)))
+}
+
+fn used_variables(text: &str, backend: &str) -> Result<Vec<(String, String)>> {
     // A value can refer to earlier variables, so going backwards finds all that are needed.
     let (mut kept, mut referred) = (Vec::new(), BTreeSet::new());
-    for Assignment { line, text } in assignments(&text).into_iter().rev() {
+    for Assignment { line, text } in assignments(text).into_iter().rev() {
         let name = name_of(text);
-        let is_needed = referred.remove(name.as_str())
-            || name.starts_with("AGENTKIT_")
-            || VENDOR_VARIABLES.contains(&name.as_str());
+        let is_needed = referred.remove(name.as_str()) || is_used(&name, backend);
         if !is_needed {
             continue;
         }
@@ -119,5 +174,19 @@ fn fault_in(assignment: &str) -> Option<&'static str> {
         }
         [Ok(_)] => None,
         _ => Some("is not NAME=value; put a value with spaces in quotes"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::host_variables;
+
+    #[test]
+    fn a_hosts_variables_are_read_only_for_its_backend() {
+        let text = "ANTHROPIC_FOUNDRY_RESOURCE=r\nAWS_REGION=eu west\nAGENTKIT_BACKEND=Foundry\n";
+        let read = |named: Option<&str>| host_variables(text, named.map(str::to_owned));
+        assert_eq!(read(None).unwrap()[0], ("ANTHROPIC_FOUNDRY_RESOURCE".into(), "r".into()));
+        assert_eq!(read(Some("claude")).unwrap().len(), 1);
+        assert!(read(Some("bedrock")).unwrap_err().to_string().contains("line 2 (AWS_REGION)"));
     }
 }

@@ -10,6 +10,8 @@ use crate::process;
 
 pub(crate) const BACKEND_VARIABLE: &str = "AGENTKIT_BACKEND";
 
+const VENDOR_BACKENDS: [&str; 4] = ["claude", "openai", "openai-responses", "openai-chat"];
+
 /// The variables that configure a backend, strongest first, each with the backend that it stands
 /// for when none is named.
 pub(crate) const VARIABLES: [(&str, &str); 6] = [
@@ -44,6 +46,12 @@ impl Hosted {
 
     fn choose(lookup: impl Fn(&str) -> Option<String>) -> Option<Self> {
         let value = |name| lookup(name).filter(|value| !value.trim().is_empty());
+        // A host has variables of its own, and the example names any that is missing.
+        if let Some(backend) = value(BACKEND_VARIABLE)
+            && !VENDOR_BACKENDS.contains(&backend.trim().to_lowercase().as_str())
+        {
+            return Some(Self { backend, because: BACKEND_VARIABLE });
+        }
         let (because, implied) = VARIABLES.into_iter().find(|(name, _)| value(name).is_some())?;
         Some(Self { backend: value(BACKEND_VARIABLE).unwrap_or_else(|| implied.into()), because })
     }
@@ -95,6 +103,7 @@ mod tests {
             ("AGENTKIT_BACKEND=openai\nAGENTKIT_MODEL=m", None),
             ("ANTHROPIC_API_KEY=\nOPENAI_API_KEY=' '", None),
             ("ANTHROPIC_API_KEY=k\nOPENAI_API_KEY=k", Some("claude")),
+            ("AGENTKIT_BACKEND=bedrock\nAWS_REGION=us-east-1", Some("bedrock")),
             ("OPENAI_API_KEY=k", Some("openai")),
             ("OWNER=O'Neil\nTITLE=My app\nKEY=k\nOPENAI_API_KEY=${KEY}", Some("openai")),
             ("OPENAI_API_KEY=k\nOPENAI_BASE_URL=http://127.0.0.1:1", Some("openai-chat")),

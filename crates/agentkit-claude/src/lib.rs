@@ -12,8 +12,14 @@
 //! Give the provider to an agent's builder. Vendor options go under the name `claude`: `tools` are
 //! added to the agent's, `betas` go into the `anthropic-beta` header, and any other field goes into
 //! the request.
+//!
+//! [`Host`] has the presets for Bedrock, Vertex and Foundry. The features `aws` and `gcp` let the
+//! first two use the cloud's own credentials in place of a key.
 
+#[cfg(any(feature = "aws", feature = "gcp"))]
+mod cloud;
 mod decode;
+mod host;
 mod images;
 mod messages;
 mod models;
@@ -26,10 +32,15 @@ use agentkit_core::{
     Environment, Provider, Result,
     http::{ApiKey, Endpoint, HttpOptions},
     provider::{ProviderInfo, ProviderStream, Request},
-    wire::{Settings, Variables},
+    wire::{Settings, Variables, host::ModelIds},
 };
 
-use crate::{models::Model, request::Messages};
+/// For `agentkit-openai`, which reaches Bedrock too. It is no part of the stable API.
+#[cfg(feature = "aws")]
+#[doc(hidden)]
+pub use crate::cloud::aws::sign_without_key as sign_for_bedrock;
+pub use crate::host::Host;
+use crate::{host::Target, models::Model, request::Messages};
 
 const NAME: &str = "claude";
 const DEFAULT_MODEL: &str = "claude-sonnet-5-6";
@@ -45,6 +56,8 @@ const ANTHROPIC: Variables = Variables {
 pub struct Claude {
     endpoint: Endpoint,
     model: String,
+    ids: ModelIds,
+    host: Option<Host>,
     context_window: Option<u64>,
 }
 
@@ -56,6 +69,9 @@ impl Claude {
             version: DEFAULT_VERSION.into(),
             betas: Vec::new(),
             prompt_caching: true,
+            host: None,
+            bearer: false,
+            strict_schemas: None,
         }
     }
 
@@ -71,9 +87,9 @@ impl Claude {
 impl Provider for Claude {
     fn describe(&self, model: Option<&str>) -> ProviderInfo {
         let model = model.unwrap_or(&self.model);
-        let known = Model::find(model);
+        let known = Model::find(self.ids.vendor_id(model));
         let mut info = ProviderInfo::new(NAME, Some(model));
-        info.span_name = Some("anthropic".into());
+        info.span_name = Some(self.host.map_or("anthropic", Host::span_name).into());
         info.context_window = self.context_window.or(known.map(|known| known.context_window));
         info.max_output_tokens = Some(models::default_max_tokens(known));
         info
@@ -92,12 +108,27 @@ pub struct ClaudeBuilder {
     version: String,
     betas: Vec<String>,
     prompt_caching: bool,
+    host: Option<Host>,
+    bearer: bool,
+    strict_schemas: Option<bool>,
 }
 
 impl ClaudeBuilder {
-    /// Sets the key, which is sent as `x-api-key`.
+    /// Sets the key, which is sent as `x-api-key`, or as a bearer token to Bedrock and Vertex.
     pub fn api_key(mut self, key: impl Into<ApiKey>) -> Self {
-        self.settings.api_key = Some(key.into());
+        (self.settings.api_key, self.bearer) = (Some(key.into()), false);
+        self
+    }
+
+    /// Sets a token that is sent in `authorization` in place of a key, such as Entra's for Foundry.
+    pub fn bearer_token(self, token: impl Into<ApiKey>) -> Self {
+        Self { bearer: true, ..self.api_key(token) }
+    }
+
+    /// Reaches Claude on a cloud, with that host's variables and rules. A base URL that is a bare
+    /// `http://host:port` then replaces only the origin.
+    pub fn host(mut self, host: Host) -> Self {
+        self.host = Some(host);
         self
     }
 
@@ -110,6 +141,13 @@ impl ClaudeBuilder {
     /// Sets the model for requests that name none. By default `claude-sonnet-5-6`.
     pub fn model(mut self, model: impl Into<String>) -> Self {
         self.settings.model = Some(model.into());
+        self
+    }
+
+    /// Says which model is behind a name that hides it, such as a deployment's, so that its limits
+    /// and rules apply. `AGENTKIT_BASE_MODEL` does this for the provider's own model.
+    pub fn deployment(mut self, name: impl Into<String>, model: impl Into<String>) -> Self {
+        self.settings.deployments.push((name.into(), model.into()));
         self
     }
 
@@ -151,23 +189,46 @@ impl ClaudeBuilder {
         self
     }
 
+    /// Sets whether strict tools and typed output use the server's strict mode. If not, the output's
+    /// schema goes into the instructions. By default `AGENTKIT_STRICT_SCHEMAS` says, and without it
+    /// this is on everywhere but on Bedrock.
+    pub fn strict_schemas(mut self, on: bool) -> Self {
+        self.strict_schemas = Some(on);
+        self
+    }
+
     /// Makes the provider. It sends nothing yet.
     ///
     /// # Errors
-    /// `Config` if Anthropic's own server has no key, or a setting is not valid.
+    /// `Config` if the vendor's or host's own server has no key, or a setting is missing or not valid.
     pub fn build(self) -> Result<Claude> {
-        let Self { mut settings, version, betas, prompt_caching } = self;
-        let base = settings.resolve(ANTHROPIC)?;
-        let url = base.join(match base.path() {
-            path if path.ends_with("/v1/messages") => "",
-            path if path.ends_with("/v1") => "/messages",
-            _ => "/v1/messages",
-        });
-        let protocol = Messages { host: base.host(), version, betas, prompt_caching };
-        let auth = settings.api_key.take().map(|key| ("x-api-key", key));
+        let Self { mut settings, version, betas, prompt_caching, host, bearer, .. } = self;
+        let target = Target::resolve(host, &mut settings)?;
+        let model = settings.model.get_or_insert(target.default_model).clone();
+        let ids = ModelIds::new(&settings, host.is_some());
+        let by_variable = host::switch(&settings.environment, "AGENTKIT_STRICT_SCHEMAS")?;
+        let strict_schemas =
+            self.strict_schemas.or(by_variable).unwrap_or(host != Some(Host::Bedrock));
+        let protocol = Messages {
+            host: target.url.host(),
+            cloud: host,
+            ids: ids.clone(),
+            version,
+            betas,
+            prompt_caching,
+            strict_schemas,
+        };
+        let header = if bearer || target.bearer { "authorization" } else { "x-api-key" };
+        // An Azure gateway in front of Foundry reads the key from this header.
+        if host == Some(Host::Foundry) && header == "x-api-key" {
+            settings.repeat_key_in("api-key");
+        }
+        let auth = settings.api_key.take().map(|key| (header, key));
         Ok(Claude {
-            endpoint: Endpoint::new(url, auth, settings.http(), protocol)?,
-            model: settings.model.unwrap_or_else(|| DEFAULT_MODEL.into()),
+            endpoint: Endpoint::new(target.url, auth, settings.http(), protocol)?,
+            model,
+            ids,
+            host,
             context_window: settings.context_window,
         })
     }

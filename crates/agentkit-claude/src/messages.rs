@@ -9,7 +9,7 @@ use agentkit_core::{
 };
 
 use crate::{
-    images,
+    Host, images,
     replay::{self, BLOCK_FORMAT, Note, Withheld},
 };
 
@@ -42,6 +42,7 @@ pub(crate) struct Sent {
 
 pub(crate) struct Encoder {
     host: String,
+    cloud: Option<Host>,
     preamble: u64,
     binds_thinking: bool,
     withheld: Withheld,
@@ -53,8 +54,8 @@ pub(crate) struct Encoder {
 
 impl MessageEncoder for Encoder {
     fn same_settings(&self, fresh: &Self) -> bool {
-        (&self.host, self.preamble, self.binds_thinking, &self.withheld)
-            == (&fresh.host, fresh.preamble, fresh.binds_thinking, &fresh.withheld)
+        (&self.host, self.cloud, self.preamble, self.binds_thinking, &self.withheld)
+            == (&fresh.host, fresh.cloud, fresh.preamble, fresh.binds_thinking, &fresh.withheld)
     }
 
     fn encode(&mut self, message: &Message, out: &mut Vec<u8>) -> Result<()> {
@@ -84,9 +85,16 @@ impl MessageEncoder for Encoder {
 }
 
 impl Encoder {
-    pub(crate) fn new(host: &str, preamble: u64, binds_thinking: bool, withheld: Withheld) -> Self {
+    pub(crate) fn new(
+        host: &str,
+        cloud: Option<Host>,
+        preamble: u64,
+        binds_thinking: bool,
+        withheld: Withheld,
+    ) -> Self {
         Self {
             host: host.to_owned(),
+            cloud,
             preamble,
             binds_thinking,
             withheld,
@@ -109,12 +117,12 @@ impl Encoder {
         // An error result can hold only text, so its images and documents follow the results.
         for result in message.tool_results().filter(|result| result.is_error) {
             let media = result.content.iter().filter(|block| block.as_text().is_none());
-            media.for_each(|block| part_or_note(block, json));
+            media.for_each(|block| part_or_note(block, self.cloud, json));
         }
         let after_results = json.0.len();
         for block in &message.content {
             if wire::is_attachment(block) {
-                part_or_note(block, json);
+                part_or_note(block, self.cloud, json);
             } else if !matches!(block.kind, BlockKind::ToolResult { .. }) {
                 user_part(block, json)?;
             }
@@ -128,7 +136,7 @@ impl Encoder {
             json.optional("content", Some(wire::result_text(result)).filter(|t| !is_blank(t)));
         } else {
             json.list("content");
-            result.content.iter().for_each(|block| part_or_note(block, json));
+            result.content.iter().for_each(|block| part_or_note(block, self.cloud, json));
             json.end_list();
         }
         json.optional("is_error", result.is_error.then_some(true)).end();
@@ -229,8 +237,22 @@ impl Encoder {
     }
 }
 
-fn part_or_note(block: &Block, json: &mut Writer<'_>) {
-    if let Err(reason) = user_part(block, json) {
+/// Refuses an image or a document that the server takes in no request.
+pub(crate) fn check_attachment(block: &Block, cloud: Option<Host>) -> Result<()> {
+    match (&block.kind, cloud.filter(|cloud| !cloud.takes_urls())) {
+        (
+            BlockKind::Image { source: Media::Url { .. }, .. }
+            | BlockKind::Document { source: Media::Url { .. }, .. },
+            Some(cloud),
+        ) => Err(wire::unsupported(format!(
+            "{cloud:?} does not fetch an image or a document from its URL; send its bytes"
+        ))),
+        _ => images::as_image(block).map_or(Ok(()), images::check),
+    }
+}
+
+fn part_or_note(block: &Block, cloud: Option<Host>, json: &mut Writer<'_>) {
+    if let Err(reason) = check_attachment(block, cloud).and_then(|()| user_part(block, json)) {
         json.typed("text").field("text", wire::left_out(&reason)).end();
     }
 }
@@ -244,7 +266,7 @@ fn user_part(block: &Block, json: &mut Writer<'_>) -> Result<()> {
             }
             return Ok(());
         }
-        BlockKind::Image { source, .. } => images::check(source).map(|()| ("image", source))?,
+        BlockKind::Image { source, .. } => ("image", source),
         BlockKind::Document { source, .. } => ("document", source),
         _ => return Err(wire::misplaced_block("user")),
     };

@@ -2,17 +2,17 @@
 
 use agentkit_core::{
     Error, ErrorKind, Origin, Result,
-    http::{Attempt, Protocol},
+    http::{Attempt, Protocol, error_from_body},
     provider::{Encoded, Request},
-    wire::{self, Vendor, Writer, stable_hash},
+    wire::{self, Vendor, Writer, host::ModelIds, host::bedrock_error, stable_hash},
 };
 use serde_json::{Value, json};
 
 use crate::{
-    ANTHROPIC, NAME,
+    ANTHROPIC, DEFAULT_VERSION, Host, NAME,
     decode::Reply,
     images,
-    messages::{Encoder, Last},
+    messages::{self, Encoder, Last},
     models::{self, Model},
     options,
     replay::{Container, Note, Replay},
@@ -22,16 +22,23 @@ use crate::{
 /// It goes before the closing brace of a tool or block.
 const CACHE_MARK: &str = r#","cache_control":{"type":"ephemeral"}"#;
 
+/// What Vertex calls the default version.
+const VERTEX_VERSION: &str = "vertex-2023-10-16";
+
 pub(crate) struct Messages {
     pub(crate) host: String,
+    pub(crate) cloud: Option<Host>,
+    pub(crate) ids: ModelIds,
     pub(crate) version: String,
     pub(crate) betas: Vec<String>,
     pub(crate) prompt_caching: bool,
+    pub(crate) strict_schemas: bool,
 }
 
 impl Protocol for Messages {
     fn prepare(&self, request: &Request, rejected: Option<&Error>) -> Result<Attempt> {
-        let (model, vendor) = (Model::find(&request.model), Vendor::of(request, NAME));
+        let model = Model::find(self.ids.vendor_id(&request.model));
+        let vendor = Vendor::of(request, NAME);
         let mut fields = options::fields(request, model, vendor, &self.version)?;
         let vendor_tools = vendor.tools(request)?;
         // Ours could break the caller's own marks, by their number or their lifetimes.
@@ -40,7 +47,7 @@ impl Protocol for Messages {
             && vendor_tools.iter().all(|tool| tool["cache_control"].is_null());
         let (mut preamble, mark) = self.preamble(request, vendor_tools, &mut fields);
 
-        wire::check_prompt(request, |block| images::as_image(block).map_or(Ok(()), images::check))?;
+        wire::check_prompt(request, |block| messages::check_attachment(block, self.cloud))?;
         let mut replay = Replay::of(&request.messages, &self.host);
         let restarted = rejected.is_some_and(refuses_thinking);
         let container_lost = rejected.is_some_and(refuses_container);
@@ -56,7 +63,8 @@ impl Protocol for Messages {
             name_container(&mut fields, vendor, &container);
         }
         let binds = model.is_none_or(|model| model.binds_thinking);
-        let fresh = Encoder::new(&self.host, stable_hash(0, &preamble), binds, withheld);
+        let fresh =
+            Encoder::new(&self.host, self.cloud, stable_hash(0, &preamble), binds, withheld);
         let (sent, messages) =
             request.encode_messages(fresh, |encoder, bytes| (encoder.sent, bytes))?;
         match sent.last {
@@ -81,6 +89,13 @@ impl Protocol for Messages {
             fields["thinking"] = json!({ "type": "disabled" });
             handled = &["tools", "betas", "thinking"];
         }
+        // Vertex takes the model in the URL, and the version in the body.
+        if let (Some(Host::Vertex), Some(fields)) = (self.cloud, fields.as_object_mut()) {
+            let version =
+                if self.version == DEFAULT_VERSION { VERTEX_VERSION } else { &self.version };
+            fields.shift_remove("model");
+            fields.insert("anthropic_version".into(), version.into());
+        }
         let mut head = vendor.open_body(fields, handled, &["messages", "system"])?;
         if let Some(at) = mark.filter(|_| caching) {
             preamble.splice(at..at, CACHE_MARK.bytes());
@@ -96,7 +111,14 @@ impl Protocol for Messages {
         let note = Note { prefix: sent.hash, restarted, waiting, container: None, container_lost };
         let decoder = Reply::new(Origin::new(NAME, &self.host, &request.model), note);
         let attempt = Attempt::new(pieces(head, messages, marks), decoder);
-        self.with_headers(attempt, vendor)
+        self.address(attempt, &request.model, vendor)
+    }
+
+    fn error(&self, status: u16, body: &str) -> Error {
+        match self.cloud {
+            Some(Host::Bedrock) => bedrock_error(status, body),
+            _ => error_from_body(status, body),
+        }
     }
 
     fn can_recover(&self, error: &Error) -> bool {
@@ -140,7 +162,7 @@ impl Messages {
         vendor_tools: &[Value],
         fields: &mut Value,
     ) -> (Vec<u8>, Option<usize>) {
-        let mut room = StrictRoom::new();
+        let mut room = StrictRoom::new(self.strict_schemas);
         let mut shown = request.output.as_deref();
         if let Some(schema) =
             shown.and_then(|output| room.take(request, &output.name, &output.schema))
@@ -166,12 +188,20 @@ impl Messages {
         (bytes, mark)
     }
 
-    fn with_headers(&self, attempt: Attempt, vendor: Vendor<'_>) -> Result<Attempt> {
+    /// Adds the headers, and on Vertex the path.
+    fn address(&self, attempt: Attempt, model: &str, vendor: Vendor<'_>) -> Result<Attempt> {
         let mut betas: Vec<&str> = self.betas.iter().map(String::as_str).collect();
         for beta in vendor.list("betas")? {
             betas.push(beta.as_str().ok_or_else(|| vendor.fault("betas", "must hold strings"))?);
         }
-        let attempt = attempt.header("anthropic-version", &self.version);
+        self.cloud.map_or(Ok(()), |cloud| cloud.check(vendor, &betas))?;
+        let attempt = if self.cloud == Some(Host::Vertex) {
+            // The id stays one segment of the path, whatever it holds.
+            let model = model.replace('%', "%25").replace('/', "%2F").replace('\\', "%5C");
+            attempt.path(format!("/{model}:streamRawPredict"))
+        } else {
+            attempt.header("anthropic-version", &self.version)
+        };
         Ok(if betas.is_empty() {
             attempt
         } else {

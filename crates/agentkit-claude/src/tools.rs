@@ -26,14 +26,15 @@ const SUBSET: Subset = Subset {
 
 /// What the strict schemas of one request may still hold, all together.
 pub(crate) struct StrictRoom {
+    enabled: bool,
     schemas: usize,
     optional: usize,
     unions: usize,
 }
 
 impl StrictRoom {
-    pub(crate) fn new() -> Self {
-        Self { schemas: 20, optional: 24, unions: 16 }
+    pub(crate) fn new(enabled: bool) -> Self {
+        Self { enabled, schemas: 20, optional: 24, unions: 16 }
     }
 
     /// The strict form of the schema called `name`, if it has one and that still fits.
@@ -44,8 +45,12 @@ impl StrictRoom {
     fn try_take(&mut self, schema: &Value) -> Result<Value, NotStrict> {
         const FULL: NotStrict = "the request is at Claude's limit of 20 strict schemas, 24 \
                                  optional properties or 16 unions";
+        if !self.enabled {
+            return Err("the provider's `strict_schemas` is off");
+        }
         let strict = SUBSET.adapt(schema)?;
         *self = Self {
+            enabled: true,
             schemas: self.schemas.checked_sub(1).ok_or(FULL)?,
             optional: self.optional.checked_sub(strict.optional).ok_or(FULL)?,
             unions: self.unions.checked_sub(strict.unions).ok_or(FULL)?,

@@ -14,10 +14,13 @@
 //! ```
 //!
 //! Give the provider to an agent's builder. [`Server`] holds what differs from one server to the
-//! next. Vendor options go under the name `openai-chat`: `tools` are added to the agent's, and any
+//! next, and [`Host`] the variables and address of a known service.
+//!
+//! Vendor options go under the name `openai-chat`: `tools` are added to the agent's, and any
 //! other field goes into the request.
 
 mod decode;
+mod host;
 mod messages;
 mod options;
 mod request;
@@ -27,11 +30,11 @@ use agentkit_core::{
     Environment, Provider, Result,
     http::{ApiKey, Endpoint, HttpOptions},
     provider::{ProviderInfo, ProviderStream, Request},
-    wire::{Settings, Variables, openai},
+    wire::{Settings, Variables, host::ModelIds, openai},
 };
 
 use crate::request::Completions;
-pub use crate::server::Server;
+pub use crate::{host::Host, server::Server};
 
 const NAME: &str = "openai-chat";
 const DEFAULT_MODEL: &str = "gpt-6.1-terra";
@@ -47,6 +50,8 @@ const BLOCK_FORMAT: &str = "openai-chat.block";
 pub struct OpenAiChat {
     endpoint: Endpoint,
     model: Option<String>,
+    ids: ModelIds,
+    host: Option<Host>,
     span_name: &'static str,
     context_window: Option<u64>,
 }
@@ -54,7 +59,7 @@ pub struct OpenAiChat {
 impl OpenAiChat {
     /// A builder that reads no environment variable unless it is given an environment.
     pub fn builder() -> OpenAiChatBuilder {
-        OpenAiChatBuilder { settings: Settings::default(), server: None }
+        OpenAiChatBuilder { settings: Settings::default(), server: None, host: None }
     }
 
     /// A provider set up from this process's variables; see [`OpenAiChatBuilder::environment`].
@@ -69,7 +74,10 @@ impl OpenAiChat {
 impl Provider for OpenAiChat {
     fn describe(&self, model: Option<&str>) -> ProviderInfo {
         let model = model.or(self.model.as_deref());
-        let mut info = openai::describe(NAME, model, self.context_window);
+        let mut info = openai::describe(NAME, model, &self.ids, self.context_window);
+        if let Some(model) = model.filter(|_| self.host.is_some()) {
+            host::describe_gemini(self.ids.vendor_id(model), &mut info);
+        }
         info.span_name = Some(self.span_name.into());
         info
     }
@@ -85,6 +93,7 @@ impl Provider for OpenAiChat {
 pub struct OpenAiChatBuilder {
     settings: Settings,
     server: Option<Server>,
+    host: Option<Host>,
 }
 
 impl OpenAiChatBuilder {
@@ -106,6 +115,13 @@ impl OpenAiChatBuilder {
     /// only one. Elsewhere there is no default.
     pub fn model(mut self, model: impl Into<String>) -> Self {
         self.settings.model = Some(model.into());
+        self
+    }
+
+    /// Reaches a known service, with that host's variables and rules. A base URL that is a bare
+    /// `http://host:port` then replaces only the origin.
+    pub fn host(mut self, host: Host) -> Self {
+        self.host = Some(host);
         self
     }
 
@@ -137,11 +153,14 @@ impl OpenAiChatBuilder {
     /// Makes the provider. It sends nothing yet.
     ///
     /// # Errors
-    /// `Config` if OpenAI's own server has no key, or a setting is not valid.
+    /// `Config` if OpenAI's or the host's own server has no key, or a setting is not valid.
     pub fn build(self) -> Result<OpenAiChat> {
-        let Self { mut settings, server } = self;
-        let base = settings.resolve(OPENAI)?;
-        let server = server.or_else(|| Server::recognize(&base));
+        let Self { mut settings, server, host } = self;
+        let base = match host {
+            Some(host) => host.resolve(&mut settings)?,
+            None => settings.resolve(OPENAI)?,
+        };
+        let server = server.or(host.map(Host::server)).or_else(|| Server::recognize(&base));
         let table = server.clone().unwrap_or_default();
         let url = match base.path() {
             "" => base.join(table.path).join("/chat/completions"),
@@ -154,6 +173,8 @@ impl OpenAiChatBuilder {
         let protocol = Completions { host: base.host(), server };
         Ok(OpenAiChat {
             endpoint: Endpoint::new(url, auth, settings.http(), protocol)?,
+            ids: ModelIds::new(&settings, host.is_some()),
+            host,
             model: settings.model.or(default_model.map(str::to_owned)),
             span_name: table.span_name.or(openai::span_name(&base.host())).unwrap_or("openai"),
             context_window: settings.context_window,

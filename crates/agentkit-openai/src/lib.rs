@@ -12,8 +12,12 @@
 //! Give the provider to an agent's builder. Requests are stateless: the server stores nothing, and
 //! reasoning travels encrypted in the history. Vendor options go under the name `openai`: `tools`
 //! are added to the agent's, and any other field goes into the request.
+//!
+//! [`Host`] has the presets for Azure and Bedrock. The feature `aws` lets Bedrock use AWS's own
+//! credentials in place of a key.
 
 mod decode;
+mod host;
 mod input;
 mod request;
 
@@ -21,10 +25,11 @@ use agentkit_core::{
     Environment, Provider, Result,
     http::{ApiKey, Endpoint, HttpOptions},
     provider::{ProviderInfo, ProviderStream, Request},
-    wire::{Settings, Variables, openai},
+    wire::{Settings, Variables, host::ModelIds, openai},
 };
 
-use crate::request::Responses;
+pub use crate::host::Host;
+use crate::{host::Target, request::Responses};
 
 const NAME: &str = "openai";
 const DEFAULT_MODEL: &str = "gpt-6.2-sol";
@@ -41,6 +46,7 @@ const RESTART_FORMAT: &str = "openai.restart";
 pub struct OpenAi {
     endpoint: Endpoint,
     model: String,
+    ids: ModelIds,
     span_name: Option<&'static str>,
     context_window: Option<u64>,
 }
@@ -48,7 +54,7 @@ pub struct OpenAi {
 impl OpenAi {
     /// A builder that reads no environment variable unless it is given an environment.
     pub fn builder() -> OpenAiBuilder {
-        OpenAiBuilder { settings: Settings::default() }
+        OpenAiBuilder { settings: Settings::default(), host: None }
     }
 
     /// A provider set up from this process's variables; see [`OpenAiBuilder::environment`].
@@ -63,7 +69,7 @@ impl OpenAi {
 impl Provider for OpenAi {
     fn describe(&self, model: Option<&str>) -> ProviderInfo {
         let model = model.unwrap_or(&self.model);
-        let mut info = openai::describe(NAME, Some(model), self.context_window);
+        let mut info = openai::describe(NAME, Some(model), &self.ids, self.context_window);
         info.span_name = self.span_name.map(str::to_owned);
         info
     }
@@ -78,6 +84,7 @@ impl Provider for OpenAi {
 #[must_use]
 pub struct OpenAiBuilder {
     settings: Settings,
+    host: Option<Host>,
 }
 
 impl OpenAiBuilder {
@@ -97,6 +104,20 @@ impl OpenAiBuilder {
     /// Sets the model for requests that name none. By default `gpt-6.2-sol`.
     pub fn model(mut self, model: impl Into<String>) -> Self {
         self.settings.model = Some(model.into());
+        self
+    }
+
+    /// Reaches the models on a cloud, with that host's variables and rules. A base URL that is a bare
+    /// `http://host:port` then replaces only the origin.
+    pub fn host(mut self, host: Host) -> Self {
+        self.host = Some(host);
+        self
+    }
+
+    /// Says which model is behind a name that hides it, such as a deployment's, so that its limits
+    /// and rules apply. `AGENTKIT_BASE_MODEL` does this for the provider's own model.
+    pub fn deployment(mut self, name: impl Into<String>, model: impl Into<String>) -> Self {
+        self.settings.deployments.push((name.into(), model.into()));
         self
     }
 
@@ -122,21 +143,19 @@ impl OpenAiBuilder {
     /// Makes the provider. It sends nothing yet.
     ///
     /// # Errors
-    /// `Config` if OpenAI's own server has no key, or a setting is not valid.
+    /// `Config` if the vendor's or host's own server has no key, or a setting is missing or not valid.
     pub fn build(self) -> Result<OpenAi> {
-        let mut settings = self.settings;
-        let base = settings.resolve(OPENAI)?;
-        let url = base.join(match base.path() {
-            "" if openai::is_azure(&base.host()) => "/openai/v1/responses",
-            "" => "/v1/responses",
-            path if path.ends_with("/responses") => "",
-            _ => "/responses",
-        });
+        let Self { mut settings, host } = self;
+        let Target { url, default_model, span_name } = Target::resolve(host, &mut settings)?;
+        let model = settings.model.get_or_insert(default_model).clone();
+        let ids = ModelIds::new(&settings, host.is_some());
+        let protocol = Responses::new(&url, host, ids.clone());
         let auth = settings.api_key.take().map(|key| ("authorization", key));
         Ok(OpenAi {
-            endpoint: Endpoint::new(url, auth, settings.http(), Responses::new(base.host()))?,
-            model: settings.model.unwrap_or_else(|| DEFAULT_MODEL.into()),
-            span_name: openai::span_name(&base.host()),
+            endpoint: Endpoint::new(url, auth, settings.http(), protocol)?,
+            model,
+            ids,
+            span_name,
             context_window: settings.context_window,
         })
     }

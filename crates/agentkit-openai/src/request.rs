@@ -4,10 +4,11 @@ use std::sync::{Mutex, PoisonError};
 
 use agentkit_core::{
     Error, ErrorKind, Message, Origin, Result, ToolChoice, ToolDefinition,
-    http::{Attempt, Protocol},
+    http::{Attempt, BaseUrl, Protocol, error_from_body},
     provider::Request,
     wire::{
         self, Vendor, Writer,
+        host::{ModelIds, bedrock_error, is_mantle},
         openai::{self, Model},
         unsupported,
     },
@@ -15,8 +16,9 @@ use agentkit_core::{
 use serde_json::{Value, json};
 
 use crate::{
-    NAME, OPENAI, RESTART_FORMAT,
+    Host, NAME, OPENAI, RESTART_FORMAT,
     decode::Reply,
+    host,
     input::{self, Encoder},
 };
 
@@ -27,13 +29,18 @@ const RESERVED: [&str; 4] = ["input", "instructions", "previous_response_id", "c
 
 pub(crate) struct Responses {
     host: String,
+    ids: ModelIds,
+    on_bedrock: bool,
+    has_server_tools: bool,
     /// Unlisted models, such as Azure deployments, that refused to include encrypted reasoning.
     never_reason: Mutex<Vec<String>>,
 }
 
 impl Responses {
-    pub(crate) fn new(host: String) -> Self {
-        Self { host, never_reason: Mutex::default() }
+    pub(crate) fn new(url: &BaseUrl, cloud: Option<Host>, ids: ModelIds) -> Self {
+        let on_bedrock = cloud == Some(Host::Bedrock);
+        let has_server_tools = !on_bedrock || is_mantle(url);
+        Self { host: url.host(), ids, on_bedrock, has_server_tools, never_reason: Mutex::default() }
     }
 
     /// Whether to ask for encrypted reasoning. It remembers a model that has just refused it.
@@ -53,10 +60,15 @@ impl Responses {
 impl Protocol for Responses {
     fn prepare(&self, request: &Request, rejected: Option<&Error>) -> Result<Attempt> {
         let vendor = Vendor::of(request, NAME);
-        let fields = fields(request, vendor, self.may_reason(&request.model, rejected))?;
+        let id = self.ids.vendor_id(&request.model);
+        let fields =
+            fields(request, Model::find(id), vendor, self.may_reason(&request.model, rejected))?;
         let mut head = vendor.open_body(fields, &["tools"], &RESERVED)?;
         let mut json = Writer(&mut head);
         let vendor_tools = vendor.tools(request)?;
+        if !self.has_server_tools {
+            host::refuse_server_tools(vendor_tools)?;
+        }
         if !request.tools.is_empty() || !vendor_tools.is_empty() {
             json.list("tools");
             request.tools.iter().for_each(|tool| write_tool(&mut json, request, tool));
@@ -66,7 +78,7 @@ impl Protocol for Responses {
         let shown = request.output.as_deref().filter(|_| self.host != OPENAI.host);
         match wire::instructions(request, shown) {
             // These models put `instructions` after the input, where it is never cached.
-            Some(text) if ["gpt-6.2", "gpt-6.3"].iter().any(|m| request.model.starts_with(m)) => {
+            Some(text) if ["gpt-6.2", "gpt-6.3"].iter().any(|m| id.starts_with(m)) => {
                 json.list("input").typed("message").field("role", "system");
                 json.field("content", text).end().0.push(b',');
             }
@@ -85,6 +97,10 @@ impl Protocol for Responses {
         }
         let decoder = Reply::new(origin, request.options.max_tokens, restarts);
         Ok(Attempt::new([head.into(), input, "]}".into()], decoder))
+    }
+
+    fn error(&self, status: u16, body: &str) -> Error {
+        if self.on_bedrock { bedrock_error(status, body) } else { error_from_body(status, body) }
     }
 
     fn can_recover(&self, error: &Error) -> bool {
@@ -113,8 +129,13 @@ fn reasoning_from(request: &Request, restarts: bool) -> usize {
     request.messages.iter().rev().position(|m| restarted(m)).map_or(0, |i| count - 1 - i)
 }
 
-fn fields(request: &Request, vendor: Vendor<'_>, may_reason: bool) -> Result<Value> {
-    let (options, model) = (&request.options, Model::find(&request.model));
+fn fields(
+    request: &Request,
+    model: Option<Model>,
+    vendor: Vendor<'_>,
+    may_reason: bool,
+) -> Result<Value> {
+    let options = &request.options;
     check(request, model, vendor)?;
     let mut fields = json!({ "model": request.model, "stream": true });
     if may_reason && model.is_none_or(Model::can_reason) {

@@ -11,24 +11,48 @@ const DEFAULT_BACKEND: &str = "claude";
 
 type Loader = Arc<dyn Fn(&Environment) -> Result<Arc<dyn Provider>> + Send + Sync>;
 
+/// The loaders of one provider: under each of its own names, and for each of its hosts.
+#[cfg(any(feature = "claude", feature = "openai", feature = "openai-chat"))]
+macro_rules! backends {
+    ($provider:ty, $names:expr, $hosts:expr) => {{
+        let builder = |env: &Environment| <$provider>::builder().environment(env.clone());
+        let own = $names.map(|name| (name, loader(move |env| builder(env).build())));
+        let hosted =
+            $hosts.map(|(name, host)| (name, loader(move |env| builder(env).host(host).build())));
+        own.into_iter().chain(hosted).collect()
+    }};
+}
+
 static LOADERS: LazyLock<RwLock<BTreeMap<String, Loader>>> = LazyLock::new(|| {
-    let built_in: [(&str, Loader); _] = [
+    let groups: [Vec<(&str, Loader)>; _] = [
         #[cfg(feature = "claude")]
-        ("claude", loader(|env| crate::Claude::builder().environment(env.clone()).build())),
+        {
+            use crate::claude::Host::{Bedrock, Foundry, Vertex};
+            let hosts = [("bedrock", Bedrock), ("vertex", Vertex), ("foundry", Foundry)];
+            backends!(crate::Claude, ["claude"], hosts)
+        },
         #[cfg(feature = "openai")]
-        ("openai", loader(|env| crate::OpenAi::builder().environment(env.clone()).build())),
-        #[cfg(feature = "openai")]
-        (
-            "openai-responses",
-            loader(|env| crate::OpenAi::builder().environment(env.clone()).build()),
-        ),
+        {
+            use crate::openai::Host::{Azure, Bedrock};
+            let hosts = [("azure", Azure), ("bedrock-openai", Bedrock)];
+            backends!(crate::OpenAi, ["openai", "openai-responses"], hosts)
+        },
         #[cfg(feature = "openai-chat")]
-        (
-            "openai-chat",
-            loader(|env| crate::OpenAiChat::builder().environment(env.clone()).build()),
-        ),
+        {
+            use crate::openai_chat::Host::{DeepSeek, Gemini, Groq, Mistral, Ollama, OpenRouter};
+            let hosts = [
+                ("gemini", Gemini),
+                ("openrouter", OpenRouter),
+                ("groq", Groq),
+                ("mistral", Mistral),
+                ("deepseek", DeepSeek),
+                ("ollama", Ollama),
+            ];
+            backends!(crate::OpenAiChat, ["openai-chat"], hosts)
+        },
     ];
-    RwLock::new(built_in.into_iter().map(|(name, loader)| (name.to_owned(), loader)).collect())
+    let built_in = groups.into_iter().flatten();
+    RwLock::new(built_in.map(|(name, loader)| (name.to_owned(), loader)).collect())
 });
 
 fn loader<P: Provider>(load: impl Fn(&Environment) -> Result<P> + Send + Sync + 'static) -> Loader {
@@ -53,7 +77,7 @@ pub fn register_provider<P: Provider>(
 /// An agent with no provider calls this itself. Call it to wrap the provider, as in a budget.
 ///
 /// # Errors
-/// `Config` for an unknown name, listing the known ones, or for a missing key or bad base URL.
+/// `Config` for an unknown name, listing the known ones, or for a missing or bad variable.
 pub fn load_provider(environment: &Environment) -> Result<Arc<dyn Provider>> {
     let name = normal(environment.get("AGENTKIT_BACKEND").unwrap_or(DEFAULT_BACKEND));
     let loaders = LOADERS.read().unwrap_or_else(PoisonError::into_inner);

@@ -45,8 +45,16 @@ impl Protocol {
     /// Gateways put a prefix of their own before the endpoint, so only the end counts.
     pub(crate) fn of_target(target: &str) -> Option<Self> {
         let path = target.split('?').next().unwrap_or_default();
+        if vertex_model(path).is_some() {
+            return Some(Self::Claude);
+        }
         Self::ALL.into_iter().find(|protocol| path.ends_with(&protocol.path()["/v1".len()..]))
     }
+}
+
+/// The model in a path of Claude on Vertex.
+pub(crate) fn vertex_model(path: &str) -> Option<&str> {
+    path.strip_suffix(":streamRawPredict")?.rsplit('/').next()
 }
 
 /// A request that the server received.
@@ -60,6 +68,8 @@ pub struct Request {
     pub time: Instant,
     /// The protocol that its path names.
     pub protocol: Protocol,
+    /// The method of the request line.
+    pub method: String,
     /// The target of the request line: a path, or a whole URL when sent to a proxy.
     pub target: String,
     /// Its headers, with names in lower case.
@@ -78,6 +88,7 @@ impl Request {
             connection: 0,
             time: Instant::now(),
             protocol,
+            method: "POST".into(),
             target: protocol.path().into(),
             headers: vec![("anthropic-version".into(), "2023-06-01".into())],
             body: json.to_string(),
@@ -92,7 +103,7 @@ impl Request {
 
     /// The model asked for.
     pub fn model(&self) -> &str {
-        string(&self.json["model"])
+        vertex_model(&self.target).unwrap_or(string(&self.json["model"]))
     }
 
     /// The size that the context limit and the default usage go by: a token for four bytes.

@@ -22,6 +22,7 @@ pub struct Options {
     dialect: Dialect,
     context_limit: Option<u64>,
     request_limit: Option<usize>,
+    unchecked: bool,
 }
 
 impl Options {
@@ -42,6 +43,12 @@ impl Options {
     /// [`Protocol::max_request_bytes`]. That is no violation, and takes no reply from the script.
     pub fn request_limit(mut self, bytes: usize) -> Self {
         self.request_limit = Some(bytes);
+        self
+    }
+
+    /// Applies no protocol's rules, for a server of something else, such as tokens.
+    pub fn unchecked(mut self) -> Self {
+        self.unchecked = true;
         self
     }
 
@@ -194,15 +201,24 @@ impl Shared {
         socket.set_nodelay(true)?;
         let mut reader = BufReader::new(socket);
         loop {
-            let wire::Incoming { target, headers, body } = wire::read(&mut reader)?;
+            let wire::Incoming { method, target, headers, body } = wire::read(&mut reader)?;
             let time = Instant::now();
             let json = serde_json::from_str(&body).unwrap_or_default();
             let protocol = Protocol::of_target(&target).unwrap_or(Protocol::Chat);
             let request = {
                 let requests = &mut self.state().requests;
                 let index = requests.len();
-                let request =
-                    Request { index, connection, time, protocol, target, headers, body, json };
+                let request = Request {
+                    index,
+                    connection,
+                    time,
+                    protocol,
+                    method,
+                    target,
+                    headers,
+                    body,
+                    json,
+                };
                 let request = Arc::new(request);
                 requests.push(Arc::clone(&request));
                 request
@@ -212,7 +228,7 @@ impl Shared {
     }
 
     fn reply_to(&self, request: &Request) -> Reply {
-        let Options { dialect, context_limit, request_limit } = self.options;
+        let Options { dialect, context_limit, request_limit, unchecked } = self.options;
         if request.body.len() > request_limit.unwrap_or(request.protocol.max_request_bytes()) {
             self.state().overflows += 1;
             return Reply::error(Fault::TooLarge);
@@ -223,6 +239,7 @@ impl Shared {
             Reply::raw(400, body.to_string())
         };
         if let Err(violation) = rules::check(request, dialect).and(rules::verify(request, dialect))
+            && !unchecked
         {
             return refuse(violation);
         }

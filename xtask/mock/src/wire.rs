@@ -7,6 +7,7 @@ use std::thread::sleep;
 use crate::reply::{End, Reply};
 
 pub(crate) struct Incoming {
+    pub(crate) method: String,
     pub(crate) target: String,
     pub(crate) headers: Vec<(String, String)>,
     pub(crate) body: String,
@@ -16,6 +17,7 @@ pub(crate) struct Incoming {
 pub(crate) fn read(socket: &mut BufReader<&TcpStream>) -> io::Result<Incoming> {
     let mut lines = socket.by_ref().lines();
     let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
+    let method = first.split(' ').next().unwrap_or_default().to_owned();
     let target = first.split(' ').nth(1).unwrap_or_default().to_owned();
     let mut headers = Vec::new();
     while let Some((name, value)) = lines.next().transpose()?.unwrap_or_default().split_once(':') {
@@ -24,7 +26,12 @@ pub(crate) fn read(socket: &mut BufReader<&TcpStream>) -> io::Result<Incoming> {
     let length = headers.iter().find(|(name, _)| name == "content-length");
     let mut body = vec![0; length.and_then(|(_, value)| value.parse().ok()).unwrap_or(0)];
     socket.read_exact(&mut body)?;
-    Ok(Incoming { target, headers, body: String::from_utf8(body).map_err(io::Error::other)? })
+    Ok(Incoming {
+        method,
+        target,
+        headers,
+        body: String::from_utf8(body).map_err(io::Error::other)?,
+    })
 }
 
 /// Sends a response in the manner that `reply` asks for. Fails if the connection is then over.

@@ -20,13 +20,14 @@ pub(super) struct HttpCall {
     retries: u32,
     /// The error of an earlier attempt that the protocol can avoid with a changed request.
     rejected: Option<Error>,
-    key: Option<Arc<str>>,
+    /// The key and the signer's values of this attempt, which no error may show.
+    secrets: Vec<Arc<str>>,
     /// Whether this attempt's content has reached the reader.
     delivered: bool,
     usage: Option<Box<Usage>>,
 }
 
-type Opened = (Option<Arc<str>>, Result<Box<Reader>>);
+type Opened = (Vec<Arc<str>>, Result<Box<Reader>>);
 
 enum State {
     Due(Option<Instant>),
@@ -44,7 +45,7 @@ impl HttpCall {
             deadline: None,
             retries: 0,
             rejected: None,
-            key: None,
+            secrets: Vec::new(),
             delivered: false,
             usage: None,
         }
@@ -52,22 +53,20 @@ impl HttpCall {
 
     fn open(&self, due: Option<Instant>, deadline: Instant) -> Result<BoxFuture<'static, Opened>> {
         let attempt = self.transport.protocol.prepare(&self.request, self.rejected.as_ref())?;
-        let transport = self.transport.clone();
+        let (transport, query) = (self.transport.clone(), self.request.options.clone());
         Ok(async move {
             if let Some(due) = due {
                 tokio::time::sleep_until(due).await;
             }
             let options = &transport.options;
             let idle_until = Instant::now() + options.idle_timeout;
-            let mut key = None;
-            let opening = async {
-                key = transport.key().await?;
-                transport.open(attempt, key.as_deref()).await.map(Box::new)
-            };
+            let mut secrets = Vec::new();
+            let opening =
+                async { transport.open(attempt, &query.tags, &mut secrets).await.map(Box::new) };
             let opened = timeout_at(idle_until.min(deadline), opening).await.unwrap_or_else(|_| {
                 Err(if idle_until < deadline { idle_timed_out } else { call_timed_out }(options))
             });
-            (key, opened)
+            (secrets, opened)
         }
         .boxed())
     }
@@ -75,7 +74,7 @@ impl HttpCall {
     /// Turns a failed attempt into a retry event, or into the call's error.
     fn fail(&mut self, error: Error, deadline: Instant) -> Result<ProviderEvent> {
         let Transport { options, protocol, .. } = &*self.transport;
-        let mut error = self.transport.scrub(error, self.key.as_deref());
+        let mut error = self.transport.scrub(error, &self.secrets);
         if let Some(mut usage) = self.usage.take() {
             usage.normalize();
             error = error.with_usage(*usage);
@@ -137,8 +136,8 @@ impl Stream for HttpCall {
                     Err(error) => break error,
                 },
                 State::Opening(opening) => {
-                    let (key, opened) = ready!(opening.poll_unpin(cx));
-                    call.key = key;
+                    let (secrets, opened) = ready!(opening.poll_unpin(cx));
+                    call.secrets = secrets;
                     match opened {
                         Ok(mut reader) => {
                             reader.limit_to(deadline);

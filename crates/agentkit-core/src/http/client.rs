@@ -40,6 +40,13 @@ pub(super) fn build(url: &BaseUrl, options: &HttpOptions) -> Result<Client> {
     builder.build().map_err(|error| invalid("the HTTP client could not be set up", error))
 }
 
+/// A client for plain HTTP that uses no proxy.
+pub(super) fn direct(connect_timeout: std::time::Duration) -> Result<Client> {
+    let builder = Client::builder().connect_timeout(connect_timeout).redirect(Policy::none());
+    let built = builder.no_proxy().tls_certs_only([]).build();
+    built.map_err(|error| invalid("the HTTP client could not be set up", error))
+}
+
 fn proxy(url: &str) -> Result<Proxy> {
     // reqwest accepts any scheme, and then connects directly if it does not know it.
     if let Some((scheme, _)) = url.trim().split_once("://")

@@ -21,6 +21,7 @@ const QUOTA_CODES: &[&str] = &[
     "organization_usage_limit_exceeded",
     "project_spend_limit_exceeded",
     "usage_limit_reached",
+    "ServiceQuotaExceededException",
 ];
 const QUOTA_PHRASES: &[&str] = &["credit balance is too low", "you have reached your specified"];
 const OVERFLOW_CODES: &[&str] = &["context_length_exceeded", "exceed_context_size_error"];
@@ -52,6 +53,7 @@ const STATUS_BY_CODE: &[(&str, u16)] = &[
     ("rate_limit", 429),
     ("too_many_requests", 429),
     ("resource_exhausted", 429),
+    ("throttling", 429),
     ("too_large", 413),
     ("timeout", 504),
     ("server_error", 500),
@@ -102,11 +104,17 @@ impl<'a> Report<'a> {
     fn read(json: &'a Value, body: &str) -> Self {
         let outer = json.get(0).unwrap_or(json);
         let error = Some(&outer["error"]).filter(|error| error.is_object()).unwrap_or(outer);
-        let texts = [&error["message"], &outer["error"], &outer["detail"], outer];
+        let texts =
+            [&error["message"], &outer["Message"], &outer["error"], &outer["detail"], outer];
         let said = texts.into_iter().filter_map(Value::as_str).find(|text| !text.is_empty());
         let said = said.unwrap_or(body.trim());
-        let codes =
-            [&error["details"]["error_code"], &error["code"], &error["type"], &error["status"]];
+        let codes = [
+            &error["details"]["error_code"],
+            &error["code"],
+            &error["type"],
+            &error["status"],
+            &outer["__type"],
+        ];
         let number = |value: &Value| value.as_u64().or_else(|| value.as_str()?.parse().ok());
         Self {
             // A gateway's own message says little, so that of the server behind it is added.

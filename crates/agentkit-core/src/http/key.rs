@@ -1,9 +1,10 @@
 //! API keys, and keeping them out of errors.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use futures::{FutureExt, future::BoxFuture};
 
+use super::expiring::Expiring;
 use crate::data::{error::Error, error::Result};
 
 /// A shorter secret, such as a local server's placeholder `x`, would match ordinary words.
@@ -27,6 +28,20 @@ impl ApiKey {
         F: Future<Output = Result<String>> + Send + 'static,
     {
         Self(Source::Refreshing(Arc::new(move || fetch().boxed())))
+    }
+
+    /// A token that `fetch` supplies with the time at which it expires. One call fetches the next
+    /// for all, 5 minutes before then or at half of a shorter life. If that fails, the old token
+    /// serves until it expires.
+    pub fn expiring<F>(fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(String, SystemTime)>> + Send + 'static,
+    {
+        let shared = Arc::new((Expiring::default(), fetch));
+        Self::refreshing(move || {
+            let shared = shared.clone();
+            async move { shared.0.get(&shared.1).await }
+        })
     }
 
     pub(super) fn fixed(&self) -> Option<&str> {

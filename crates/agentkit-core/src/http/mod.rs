@@ -1,18 +1,21 @@
 //! HTTP, server-sent events, retries and time limits, written once for all providers.
 //!
-//! Users need [`HttpOptions`] and [`ApiKey`]. A provider crate implements [`Protocol`] and
-//! [`Decoder`], neither of which does I/O, and hands them to an [`Endpoint`].
+//! Users need [`HttpOptions`], [`ApiKey`] and [`Signer`]. A provider crate implements
+//! [`Protocol`] and [`Decoder`], neither of which does I/O, and hands them to an [`Endpoint`].
 
 mod body;
 mod call;
 mod client;
 mod endpoint;
-mod failure;
+pub(crate) mod expiring;
+pub(crate) mod failure;
+pub(crate) mod fetch;
 pub(crate) mod key;
 pub(crate) mod options;
 mod read_ahead;
 mod reader;
 mod retry;
+mod signer;
 mod transport;
 pub(crate) mod url;
 
@@ -23,6 +26,7 @@ pub use self::{
     failure::{error_from_body, malformed_event},
     key::ApiKey,
     options::HttpOptions,
+    signer::{Signer, Unsigned},
     url::BaseUrl,
 };
 use crate::data::{error::Error, error::Result};
@@ -77,13 +81,19 @@ pub trait Decoder: Send + 'static {
 pub struct Attempt {
     body: Vec<Encoded>,
     headers: Vec<(&'static str, String)>,
+    path: Option<String>,
     decoder: Box<dyn Decoder>,
 }
 
 impl Attempt {
     /// An attempt whose JSON body is these pieces in order. They are sent without being copied.
     pub fn new(body: impl IntoIterator<Item = Encoded>, decoder: impl Decoder) -> Self {
-        Self { body: body.into_iter().collect(), headers: Vec::new(), decoder: Box::new(decoder) }
+        Self {
+            body: body.into_iter().collect(),
+            headers: Vec::new(),
+            path: None,
+            decoder: Box::new(decoder),
+        }
     }
 
     /// Adds a header. One of the same name in [`HttpOptions`] wins.
@@ -91,6 +101,13 @@ impl Attempt {
     pub fn header(mut self, name: &'static str, value: impl Into<String>) -> Self {
         self.headers.push((name, value.into()));
         self
+    }
+
+    /// Adds `suffix`, such as `/my-model:stream`, to the path of the endpoint's URL. The origin and
+    /// the query stay.
+    #[must_use]
+    pub fn path(self, suffix: impl Into<String>) -> Self {
+        Self { path: Some(suffix.into()), ..self }
     }
 
     /// A copy of the body.

@@ -1,7 +1,8 @@
 //! The settings of a provider's connection.
 
-use std::time::Duration;
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
+use super::signer::Signer;
 use crate::util::clock::LONGEST_WAIT;
 
 /// Headers, proxy, certificates, retries, and limits on time and size. All limits are on by default.
@@ -24,6 +25,10 @@ use crate::util::clock::LONGEST_WAIT;
 #[must_use]
 pub struct HttpOptions {
     pub(super) headers: Vec<(String, String)>,
+    /// The wrapper keeps these options, and all that holds them, unwind safe.
+    pub(crate) signer: Option<Arc<AssertUnwindSafe<Box<dyn Signer>>>>,
+    /// A second header that carries the key.
+    pub(crate) key_copy: Option<&'static str>,
     pub(super) proxy: Option<String>,
     pub(super) http2: bool,
     pub(super) root_certificates: Vec<Vec<u8>>,
@@ -43,6 +48,8 @@ impl Default for HttpOptions {
     fn default() -> Self {
         Self {
             headers: Vec::new(),
+            signer: None,
+            key_copy: None,
             proxy: None,
             http2: false,
             root_certificates: Vec::new(),
@@ -70,6 +77,11 @@ impl HttpOptions {
     pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.headers.push((name.into(), value.into()));
         self
+    }
+
+    /// Lets `signer` add the last headers to every request. The provider then needs no key.
+    pub fn signer(self, signer: impl Signer) -> Self {
+        Self { signer: Some(Arc::new(AssertUnwindSafe(Box::new(signer)))), ..self }
     }
 
     /// Sends every request through this HTTP, HTTPS or SOCKS proxy. Without it, the system's proxy

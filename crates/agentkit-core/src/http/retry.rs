@@ -11,8 +11,8 @@ use super::options::HttpOptions;
 use crate::data::{error::Error, error::ErrorKind};
 use crate::util::{clock::LONGEST_WAIT, ids};
 
-const REQUEST_ID_HEADERS: [&str; 4] =
-    ["request-id", "x-request-id", "apim-request-id", "mistral-correlation-id"];
+const REQUEST_ID_HEADERS: [&str; 5] =
+    ["request-id", "x-request-id", "apim-request-id", "mistral-correlation-id", "x-amzn-requestid"];
 
 pub(super) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok().map(str::trim)

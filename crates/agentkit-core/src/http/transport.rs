@@ -1,17 +1,17 @@
 //! One URL with its key and connection pool: sends an attempt and opens its answer.
 
-use std::{collections::VecDeque, sync::Arc, sync::Mutex, time::Duration};
+use std::{collections::BTreeMap, collections::VecDeque, sync::Arc, sync::Mutex, time::Duration};
 
 use bytes::Bytes;
 use reqwest::{
-    Client, Response, StatusCode, Version,
+    Client, Response, StatusCode, Url, Version,
     header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
 };
 use tokio::task::JoinHandle;
 
 use super::{
     Attempt, Protocol, body, client, key, key::ApiKey, options::HttpOptions, reader::Reader,
-    reader::from_response, retry, url::BaseUrl,
+    reader::from_response, retry, signer::Unsigned, url::BaseUrl,
 };
 use crate::data::{error, error::Error, error::ErrorKind, error::Result};
 use crate::provider::encoded::Encoded;
@@ -63,7 +63,7 @@ impl Transport {
         })
     }
 
-    pub(super) async fn key(&self) -> Result<Option<Arc<str>>> {
+    async fn key(&self) -> Result<Option<Arc<str>>> {
         match &self.auth {
             Some((_, key)) => key.current().await.map(Some),
             None => Ok(None),
@@ -71,11 +71,20 @@ impl Transport {
     }
 
     /// Sends the attempt and waits for the first bytes of a stream. The caller limits the time.
-    pub(super) async fn open(&self, attempt: Attempt, key: Option<&str>) -> Result<Reader> {
-        let Attempt { body, headers, decoder } = attempt;
-        let headers = self.headers(headers, key)?;
+    /// The credentials that were used are added to `secrets`.
+    pub(super) async fn open(
+        &self,
+        attempt: Attempt,
+        tags: &BTreeMap<String, String>,
+        secrets: &mut Vec<Arc<str>>,
+    ) -> Result<Reader> {
+        let Attempt { body, headers, path, decoder } = attempt;
+        let key = self.key().await?;
+        secrets.extend(key.clone());
+        let headers = self.headers(headers, key.as_deref())?;
+        let url = path.map_or_else(|| self.url.0.clone(), |suffix| self.url.join(&suffix).0);
         self.wait_for_connection().await;
-        let mut response = self.send(headers, body).await?;
+        let mut response = self.send(url, headers, body, tags, secrets).await?;
         let status = response.status();
         let request_id = retry::request_id(response.headers());
         let opened = match self.first_bytes(&mut response).await {
@@ -103,17 +112,48 @@ impl Transport {
         }
         if let Some(((name, _), key)) = self.auth.as_ref().zip(key) {
             headers.insert(name, key_value(name, key)?);
+            if let Some(name) = self.options.key_copy {
+                headers.insert(name, secret_value(name, key)?);
+            }
         }
         headers.extend(self.headers.clone());
         Ok(headers)
     }
 
+    /// The request's headers with the signer's, whose values are added to `secrets`.
+    async fn sign(&self, request: Unsigned<'_>, secrets: &mut Vec<Arc<str>>) -> Result<HeaderMap> {
+        let mut headers = request.headers.clone();
+        let Some(signer) = &self.options.signer else { return Ok(headers) };
+        for (name, value) in signer.sign(&request).await? {
+            // A server may echo a token without the scheme before it.
+            secrets.extend(value.split_whitespace().next_back().map(Arc::from));
+            let mut value = secret_value(&name, &value)?;
+            value.set_sensitive(true);
+            headers.insert(header_name(&name)?, value);
+        }
+        Ok(headers)
+    }
+
     /// Follows a redirect only within the origin, so that the key goes nowhere else.
-    async fn send(&self, headers: HeaderMap, pieces: Vec<Encoded>) -> Result<Response> {
-        let mut url = self.url.0.clone();
+    async fn send(
+        &self,
+        mut url: Url,
+        headers: HeaderMap,
+        pieces: Vec<Encoded>,
+        tags: &BTreeMap<String, String>,
+        secrets: &mut Vec<Arc<str>>,
+    ) -> Result<Response> {
         let mut redirects = 0;
         loop {
-            let post = self.client.post(url.clone()).headers(headers.clone());
+            let request = Unsigned {
+                method: "POST",
+                url: url.as_str(),
+                headers: &headers,
+                body: &pieces,
+                tags,
+            };
+            let signed = self.sign(request, secrets).await.map_err(|e| e.with_unsent(true))?;
+            let post = self.client.post(url.clone()).headers(signed);
             let response = post.body(body::of(&pieces)).send().await.map_err(|e| self.broken(e))?;
             let status = response.status();
             if !status.is_redirection() {
@@ -161,7 +201,7 @@ impl Transport {
             body.extend_from_slice(&chunk);
         }
         let shown = String::from_utf8_lossy(&body);
-        let json = serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default();
+        let mut json = serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default();
         if response.status().is_success() && json["error"].is_null() && json[0]["error"].is_null() {
             let kind = retry::header(response.headers(), "content-type").unwrap_or("a document");
             let message = format!(
@@ -177,6 +217,13 @@ impl Transport {
             );
             return Error::new(ErrorKind::LimitExceeded, message);
         }
+        // AWS names the kind of an error in a header, where others have it in the body.
+        if let Some(kind) = retry::header(response.headers(), "x-amzn-errortype")
+            && let Some(members) = json.as_object_mut()
+        {
+            members.insert("__type".into(), kind.split(':').next().into());
+            return self.protocol.error(status, &json.to_string());
+        }
         self.protocol.error(status, &shown)
     }
 
@@ -188,14 +235,14 @@ impl Transport {
     }
 
     /// Removes secrets from an error and cuts its message to size, so that it can be shown.
-    pub(super) fn scrub(&self, error: Error, key: Option<&str>) -> Error {
+    pub(super) fn scrub(&self, error: Error, credentials: &[Arc<str>]) -> Error {
         let from_headers = self.options.headers.iter().filter(|(name, _)| is_secret_name(name));
         let from_query: Vec<_> =
             self.url.0.query_pairs().filter(|(name, _)| is_secret_name(name)).collect();
         let secrets = from_headers
             .filter_map(|(_, value)| value.split_whitespace().next_back())
             .chain(from_query.iter().map(|(_, value)| value.as_ref()))
-            .chain(key);
+            .chain(credentials.iter().map(|secret| &**secret));
         key::redact(error, secrets)
             .map_text(|text| text::head(text, MAX_MESSAGE_BYTES).into_owned())
     }

@@ -4,6 +4,7 @@ mod arguments;
 mod calls;
 mod count;
 mod fields;
+pub mod host;
 pub mod openai;
 mod read;
 mod settings;
@@ -26,6 +27,7 @@ use crate::data::{
     error::Error, error::ErrorKind, error::Result, message::Block, message::BlockKind,
     message::Media, message::Native, message::StopReason,
 };
+pub use crate::http::{expiring::Expiring, fetch::fetch};
 use crate::provider::Request;
 pub use crate::schema::strict::{
     NotStrict, Strict, Subset, is_simple_pattern, rewrite::inline_references, tool_schema,

@@ -26,6 +26,8 @@ pub struct Settings {
     pub model: Option<String>,
     /// The context window of every model, in tokens.
     pub context_window: Option<u64>,
+    /// Each deployment's name, and the model behind it.
+    pub deployments: Vec<(String, String)>,
     /// The connection's settings.
     pub http: Option<HttpOptions>,
     /// Fills what is unset.
@@ -43,25 +45,50 @@ impl Settings {
     /// # Errors
     /// `Config` for a bad base URL, model or window, and for no key at the vendor's own server.
     pub fn resolve(&mut self, vendor: Variables) -> Result<BaseUrl> {
-        let first_set = |names: [&'static str; 2]| {
-            names.into_iter().find_map(|name| Some((name, self.environment.get(name)?)))
+        let url = match self.given_url(&[vendor.base_url])? {
+            Some(url) => url,
+            None => BaseUrl::parse(&format!("https://{}", vendor.host))?,
         };
-        let url = match (&self.base_url, first_set(["AGENTKIT_BASE_URL", vendor.base_url])) {
-            (Some(url), _) => BaseUrl::parse(url)?,
-            (None, Some((name, url))) => {
-                BaseUrl::parse(url).map_err(|fault| Error::config(format!("{name}: {fault}")))?
-            }
-            (None, None) => BaseUrl::parse(&format!("https://{}", vendor.host))?,
-        };
-        if self.api_key.is_none() {
-            self.api_key = first_set(["AGENTKIT_API_KEY", vendor.api_key]).map(|(_, k)| k.into());
-        }
-        if self.api_key.is_none() && url.host() == vendor.host {
+        self.fill(&[vendor.api_key])?;
+        if !self.has_credentials() && url.host() == vendor.host {
             return Err(Error::config(format!(
                 "there is no API key for {}; set AGENTKIT_API_KEY or {}, or give the provider's \
                  builder an `api_key`. A server of your own (AGENTKIT_BASE_URL) needs no key",
                 vendor.host, vendor.api_key
             )));
+        }
+        Ok(url)
+    }
+
+    /// Whether there is a key or a signer.
+    pub fn has_credentials(&self) -> bool {
+        self.api_key.is_some() || self.http().signer.is_some()
+    }
+
+    /// Sends the key in this header too.
+    pub fn repeat_key_in(&mut self, header: &'static str) {
+        let mut http = self.http();
+        http.key_copy = Some(header);
+        self.http = Some(http);
+    }
+
+    /// The base URL of the builder, of `AGENTKIT_BASE_URL`, or of the first of `variables`.
+    pub(super) fn given_url(&self, variables: &[&'static str]) -> Result<Option<BaseUrl>> {
+        if let Some(url) = &self.base_url {
+            return BaseUrl::parse(url).map(Some);
+        }
+        let set = self.environment.first_set(&[&["AGENTKIT_BASE_URL"], variables].concat());
+        let parse = |(name, url)| {
+            BaseUrl::parse(url).map_err(|fault| Error::config(format!("{name}: {fault}")))
+        };
+        set.map(parse).transpose()
+    }
+
+    /// Takes the key and the model from the environment where they are unset, and checks the rest.
+    pub(super) fn fill(&mut self, keys: &[&'static str]) -> Result<()> {
+        if self.api_key.is_none() {
+            let set = self.environment.first_set(&[&["AGENTKIT_API_KEY"], keys].concat());
+            self.api_key = set.map(|(_, key)| key.into());
         }
         let model = self.model.as_deref().or(self.environment.get("AGENTKIT_MODEL"));
         self.model = model.map(|model| model.trim().to_owned());
@@ -71,7 +98,7 @@ impl Settings {
         if self.context_window == Some(0) {
             return Err(Error::config("`context_window` is 0; give the model's size in tokens"));
         }
-        Ok(url)
+        Ok(())
     }
 }
 

@@ -2,6 +2,9 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, missing_docs, unreachable_pub)]
 
 mod environment;
+mod hosts;
 mod registry;
+mod sdk_requests;
+mod signer;
 mod support;
 mod wrappers;

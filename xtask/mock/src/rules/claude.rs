@@ -53,17 +53,20 @@ impl Model {
 
 pub(super) fn check(request: &Request) -> Verdict {
     let body = &request.json;
-    require!(
-        1,
-        request.header("anthropic-version").is_some(),
-        "anthropic-version: header is required"
-    );
+    let fields = if crate::request::vertex_model(&request.target).is_some() {
+        require!(1, body["anthropic_version"].is_string(), "anthropic_version: Field required");
+        FIELDS.replacen("model", "anthropic_version", 1)
+    } else {
+        let version = request.header("anthropic-version");
+        require!(1, version.is_some(), "anthropic-version: header is required");
+        FIELDS.to_owned()
+    };
     require!(1, !request.model().is_empty(), "model: Field required");
     require!(1, body["max_tokens"].is_u64(), "max_tokens: Field required");
     require!(1, !request.messages().is_empty(), "messages: at least one message is required");
     let betas = request.header("anthropic-beta").unwrap_or_default();
     let enabled = BETA_FIELDS.iter().filter(|(_, beta)| betas.contains(beta));
-    let known = enabled.fold(FIELDS.to_owned(), |known, (field, _)| known + " " + field);
+    let known = enabled.fold(fields, |known, (field, _)| known + " " + field);
     no_extras(body, &known, "")?;
     no_extras(&body["output_config"], "effort format", "output_config.")?;
     no_extras(&body["output_config"]["format"], "type schema", "output_config.format.")?;

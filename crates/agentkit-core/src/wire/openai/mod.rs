@@ -1,7 +1,7 @@
 //! What the Responses and Chat Completions crates share: OpenAI's models, its strict mode, and the
 //! hosts that speak its protocols.
 
-mod hosts;
+pub(super) mod hosts;
 mod models;
 mod strict;
 

@@ -2,7 +2,7 @@
 
 use crate::data::{error::Result, options::Effort};
 use crate::provider::ProviderInfo;
-use crate::wire::{is_model, unsupported};
+use crate::wire::{host::ModelIds, is_model, unsupported};
 use Effort::{High, Low, Max, Medium, Minimal, XHigh};
 
 /// What a listed model takes.
@@ -82,8 +82,13 @@ pub fn is_own_model(id: &str) -> bool {
 
 /// Describes a model with its known limits. A `window` that the user set replaces the known window
 /// and the cap on the input.
-pub fn describe(provider: &str, model: Option<&str>, window: Option<u64>) -> ProviderInfo {
-    let limits = model.and_then(Model::find).and_then(|known| known.limits);
+pub fn describe(
+    provider: &str,
+    model: Option<&str>,
+    ids: &ModelIds,
+    window: Option<u64>,
+) -> ProviderInfo {
+    let limits = model.and_then(|id| Model::find(ids.vendor_id(id))).and_then(|known| known.limits);
     let mut info = ProviderInfo::new(provider, model);
     info.context_window = window.or(limits.map(|limits| limits.window));
     info.max_input_tokens = limits.and_then(|limits| limits.input).filter(|_| window.is_none());

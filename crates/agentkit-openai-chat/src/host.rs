@@ -1,0 +1,102 @@
+//! The services that have variables and an address of their own.
+
+use agentkit_core::{
+    Environment, Error, ErrorKind, Result,
+    http::BaseUrl,
+    provider::ProviderInfo,
+    wire::{Settings, host::Preset},
+};
+
+use crate::Server;
+
+const OLLAMA_PORT: u16 = 11434;
+const GEMINI_INPUT_TOKENS: u64 = 1_048_576;
+const GEMINI_OUTPUT_TOKENS: u32 = 65_536;
+
+/// A service that speaks Chat Completions. It brings its address and its [`Server`]. Its variables
+/// come from the builder's [`environment`](crate::OpenAiChatBuilder::environment), and those of
+/// OpenAI are not read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Host {
+    /// Google's Gemini API: `GEMINI_API_KEY`, else `GOOGLE_API_KEY`.
+    Gemini,
+    /// OpenRouter: `OPENROUTER_API_KEY`.
+    OpenRouter,
+    /// Groq: `GROQ_API_KEY`.
+    Groq,
+    /// Mistral: `MISTRAL_API_KEY`.
+    Mistral,
+    /// DeepSeek: `DEEPSEEK_API_KEY`.
+    DeepSeek,
+    /// Ollama, on this machine or at `OLLAMA_HOST`. Its cloud needs `OLLAMA_API_KEY`.
+    Ollama,
+}
+
+impl Host {
+    pub(crate) fn server(self) -> Server {
+        match self {
+            Self::Gemini => Server::gemini(),
+            Self::OpenRouter => Server::openrouter(),
+            Self::Groq => Server::groq(),
+            Self::Mistral => Server::mistral(),
+            Self::DeepSeek => Server::deepseek(),
+            Self::Ollama => Server::ollama(),
+        }
+    }
+
+    /// Gives the base URL, and completes `settings` with the key and the model.
+    pub(crate) fn resolve(self, settings: &mut Settings) -> Result<BaseUrl> {
+        let (keys, domains): (&[_], &[_; 1]) = match self {
+            Self::Gemini => {
+                (&["GEMINI_API_KEY", "GOOGLE_API_KEY"], &["generativelanguage.googleapis.com"])
+            }
+            Self::OpenRouter => (&["OPENROUTER_API_KEY"], &["openrouter.ai"]),
+            Self::Groq => (&["GROQ_API_KEY"], &["api.groq.com"]),
+            Self::Mistral => (&["MISTRAL_API_KEY"], &["api.mistral.ai"]),
+            Self::DeepSeek => (&["DEEPSEEK_API_KEY"], &["api.deepseek.com"]),
+            Self::Ollama => (&["OLLAMA_API_KEY"], &["ollama.com"]),
+        };
+        let preset = Preset { keys, urls: &[], domains, feature: None };
+        let base = preset.resolve(settings, |environment| match self {
+            Self::Ollama => ollama_url(environment),
+            _ => Ok(format!("https://{}", domains[0])),
+        })?;
+        preset.require_credentials(settings, &base)?;
+        Ok(base)
+    }
+}
+
+/// `OLLAMA_HOST` also tells the server where to listen, so it often lacks the scheme or the port.
+fn ollama_url(environment: &Environment) -> Result<String> {
+    let value = environment.get("OLLAMA_HOST").unwrap_or_default();
+    let url = if value.contains("://") {
+        value.to_owned()
+    } else {
+        let (address, path) = value.split_once('/').unwrap_or((value, ""));
+        let with_port = address.rsplit_once(':').filter(|_| !address.ends_with(']'));
+        let default_port = OLLAMA_PORT.to_string();
+        match with_port.unwrap_or((address, &default_port)) {
+            ("ollama.com", _) => "https://ollama.com".into(),
+            ("" | "0.0.0.0", port) => format!("http://127.0.0.1:{port}/{path}"),
+            (name, port) => format!("http://{name}:{port}/{path}"),
+        }
+    };
+    BaseUrl::parse(&url)
+        .map_err(|fault| Error::new(ErrorKind::Config, format!("OLLAMA_HOST: {fault}")))?;
+    Ok(url)
+}
+
+/// Adds the limits of Gemini's text models from 2.5 to 4.
+pub(crate) fn describe_gemini(id: &str, info: &mut ProviderInfo) {
+    let Some((version, kind)) = id.strip_prefix("gemini-").and_then(|id| id.split_once('-')) else {
+        return;
+    };
+    let is_text = !["image", "tts", "audio", "live"].iter().any(|other| kind.contains(other));
+    if let Ok(version @ 2.5..5.0) = version.parse::<f32>()
+        && is_text
+    {
+        info.context_window.get_or_insert(GEMINI_INPUT_TOKENS);
+        info.max_output_tokens = (version < 4.0).then_some(GEMINI_OUTPUT_TOKENS);
+    }
+}
