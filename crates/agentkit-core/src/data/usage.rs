@@ -39,6 +39,9 @@ pub struct Usage {
     /// The web searches that the server ran, which are billed beside the tokens. Claude reports it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub web_search_requests: Option<u64>,
+    /// The calls that a batch served, and that are billed at its discount: 1 for such a call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch_requests: Option<u64>,
 }
 
 impl Usage {
@@ -98,7 +101,7 @@ impl Usage {
         }
     }
 
-    fn counts(&mut self) -> [&mut Option<u64>; 10] {
+    fn counts(&mut self) -> [&mut Option<u64>; 11] {
         [
             &mut self.input_tokens,
             &mut self.output_tokens,
@@ -110,6 +113,7 @@ impl Usage {
             &mut self.cache_creation_24h_input_tokens,
             &mut self.reasoning_tokens,
             &mut self.web_search_requests,
+            &mut self.batch_requests,
         ]
     }
 }
