@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use agentkit_core::{ToolOutput, Value};
+use agentkit_core::{ToolContext, ToolOutput, Value};
 use cap_std::fs::OpenOptions;
 
 use crate::{
@@ -92,16 +92,25 @@ impl Planner {
         workspace.run(work).await
     }
 
-    pub(crate) async fn apply(self, workspace: &Workspace, input: Value) -> Result<ToolOutput> {
+    pub(crate) async fn apply(
+        self,
+        workspace: &Workspace,
+        input: Value,
+        context: ToolContext,
+    ) -> Result<ToolOutput> {
         let input = Input::new(input, self.parameters)?;
         let work = move |workspace: &Workspace, stop: &Stop| {
             let place = workspace.resolve(input.filled_text("path")?)?;
             let _lock = FileLock::wait_for(&workspace.root().join(&place.0));
             let plan = (self.plan)(workspace, place, &input)?;
-            match save(workspace, &plan, stop) {
-                Ok(()) => Ok(plan.report.into()),
-                Err(cause) => Err(format!("{} was not written: {cause}.", plan.place).into()),
+            let is_missing = |folder: &&Path| !workspace.root().join(folder).exists();
+            let new_folders = plan.place.0.ancestors().skip(1).take_while(is_missing).count();
+            save(workspace, &plan, stop)
+                .map_err(|cause| format!("{} was not written: {cause}.", plan.place))?;
+            for observer in workspace.observers.current() {
+                observer.saved(&plan, new_folders, &context);
             }
+            Ok(plan.report.into())
         };
         workspace.run(work).await
     }
@@ -109,7 +118,7 @@ impl Planner {
 
 /// Writes a temporary file beside the target and renames it, so that no reader and no crash sees
 /// half a file. The rename replaces a link that has appeared meanwhile, and does not follow it.
-fn save(workspace: &Workspace, plan: &Plan, stop: &Stop) -> io::Result<()> {
+pub(crate) fn save(workspace: &Workspace, plan: &Plan, stop: &Stop) -> io::Result<()> {
     stop.check()?;
     let name = plan.place.0.file_name().ok_or(io::ErrorKind::IsADirectory)?;
     let parent = plan.place.0.parent().filter(|parent| !parent.as_os_str().is_empty());

@@ -37,6 +37,12 @@ pub(crate) fn if_called_directly(
     input
 }
 
+/// Whether the agent takes `given` for the tool `name`. A history holds each call as the model wrote
+/// it, before that correction.
+pub(crate) fn names_tool(given: &str, name: &str) -> bool {
+    given.trim().trim_start_matches("functions.").eq_ignore_ascii_case(name)
+}
+
 /// Gives each parameter its real name. One that is given twice with different values stays as it
 /// is, to be refused.
 pub(crate) fn parameter_names(input: &mut Value, parameters: &[Parameter]) {

@@ -65,7 +65,7 @@ impl Tool for Edit {
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
         let input = correct::if_called_directly(self, input, &context);
-        EDIT.apply(&self.0, input).await
+        EDIT.apply(&self.0, input, context).await
     }
 }
 

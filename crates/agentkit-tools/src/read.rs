@@ -17,7 +17,7 @@ use crate::{
 
 const DEFAULT_LINES: usize = 2000;
 /// 5 MiB in Base64, the least that a vendor takes. A larger image would fail the whole request.
-const MAX_IMAGE_BYTES: u64 = (5 << 20) / 4 * 3;
+pub(crate) const MAX_IMAGE_BYTES: u64 = (5 << 20) / 4 * 3;
 /// A larger file is not read to its end just to count its lines.
 const MAX_COUNTED_BYTES: u64 = 64 << 20;
 
@@ -175,7 +175,7 @@ fn skip_lines(text: &mut impl BufRead, limit: usize) -> io::Result<usize> {
 }
 
 /// Goes by content, since a provider refuses an image whose stated type is wrong.
-fn image_type(start: &[u8], binary: bool) -> Option<&'static str> {
+pub(crate) fn image_type(start: &[u8], binary: bool) -> Option<&'static str> {
     match start {
         [0x89, b'P', b'N', b'G', b'\r', b'\n', 0x1A, b'\n', ..] => Some("image/png"),
         [0xFF, 0xD8, 0xFF, ..] => Some("image/jpeg"),

@@ -29,3 +29,8 @@ pub(crate) fn plain_character(character: char) -> char {
         _ => character,
     }
 }
+
+/// `text` with one space for each run of spaces and line breaks.
+pub(crate) fn one_line(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}

@@ -18,12 +18,12 @@ use std::{
 use agentkit_core::{Error, ErrorKind, Tool, ToolError};
 use cap_std::fs::{Dir, OpenOptions};
 
-use crate::{Edit, Glob, Grep, Read, Result, Write, names, text::head};
+use crate::{Edit, Glob, Grep, Read, Result, Write, names, observer::Observers, text::head};
 
-const DEFAULT_MAX_OUTPUT: usize = 40_000;
-const MIN_OUTPUT: usize = 2_000;
+pub(crate) const DEFAULT_MAX_OUTPUT: usize = 40_000;
+pub(crate) const MIN_OUTPUT: usize = 2_000;
 /// The part of the output limit that is kept for the notes in brackets.
-const ROOM_FOR_NOTES: usize = 600;
+pub(crate) const ROOM_FOR_NOTES: usize = 600;
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_LINKS: usize = 40;
 const MAX_LISTED_NAMES: usize = 30;
@@ -34,6 +34,7 @@ pub struct Workspace {
     root: Arc<Path>,
     dir: Arc<Dir>,
     max_output: usize,
+    pub(crate) observers: Observers,
 }
 
 impl Workspace {
@@ -46,7 +47,12 @@ impl Workspace {
         let open = || -> io::Result<Self> {
             let root = given.canonicalize()?;
             let dir = Dir::open_ambient_dir(&root, cap_std::ambient_authority())?;
-            Ok(Self { root: root.into(), dir: dir.into(), max_output: DEFAULT_MAX_OUTPUT })
+            Ok(Self {
+                root: root.into(),
+                dir: dir.into(),
+                max_output: DEFAULT_MAX_OUTPUT,
+                observers: Observers::default(),
+            })
         };
         open().map_err(|cause| {
             let message = format!(
@@ -108,9 +114,9 @@ impl Workspace {
         tokio::task::spawn_blocking(move || work(&workspace, &stop)).await?
     }
 
-    /// Where `given` leads after all links, whether or not something is there.
-    pub(crate) fn resolve(&self, given: impl AsRef<Path>) -> Result<Place> {
-        let given = given.as_ref();
+    /// The absolute path to which `given` leads after all links, in the root or not, and whether
+    /// or not something is there.
+    pub(crate) fn locate(&self, given: &Path) -> Result<PathBuf> {
         let name = given.to_string_lossy();
         if name.len() > MAX_PATH_BYTES || name.contains('\0') {
             let start = head(&name, 60);
@@ -124,7 +130,14 @@ impl Workspace {
                 format!("{name} is a loop of links. Give the path of a real file.")
             })?;
         }
-        match real.strip_prefix(&self.root) {
+        Ok(real)
+    }
+
+    /// As [`locate`](Self::locate), for a path that must stay in the root.
+    pub(crate) fn resolve(&self, given: impl AsRef<Path>) -> Result<Place> {
+        let given = given.as_ref();
+        let name = given.display();
+        match self.locate(given)?.strip_prefix(&self.root) {
             Ok(inside) if inside.as_os_str().is_empty() => Ok(Place(".".into())),
             Ok(inside) => Ok(Place(inside.into())),
             Err(_) => {

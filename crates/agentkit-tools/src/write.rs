@@ -52,7 +52,7 @@ impl Tool for Write {
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
         let input = correct::if_called_directly(self, input, &context);
-        WRITE.apply(&self.0, input).await
+        WRITE.apply(&self.0, input, context).await
     }
 }
 

@@ -26,7 +26,10 @@
 //! | `claude`, `openai`, `openai-chat` (default) | That backend |
 //! | `schemars` (default) | Tools and output whose schemas come from Rust types |
 //! | `json-schema` | Only output checked against a schema given at run time |
-//! | `tools` | Read, Grep, Glob, Write, Edit and Bash |
+//! | `tools` | Read, Grep, Glob, Write, Edit and Bash; tool search, nested instructions and checkpoints |
+//! | `mcp` | Those, and the client for Model Context Protocol servers |
+//! | `permissions` | Those of `tools`, and rules that allow, deny or ask about calls |
+//! | `skills` | Those of `tools`, and `SKILL.md` folders |
 //! | `sqlite`, `postgres` | That session store |
 //! | `ai-sdk`, `ag-ui` | That protocol for chat front ends, in the module `ui` |
 //! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |

@@ -61,7 +61,7 @@ impl Filter {
 
 /// Lets each word in brackets match itself as well as being a character class, because web
 /// frameworks name directories `[id]` and `[[...slug]]`.
-fn with_literal_brackets(mut pattern: &str) -> String {
+pub(crate) fn with_literal_brackets(mut pattern: &str) -> String {
     let mut result = String::new();
     while let Some(first) = pattern.chars().next() {
         let length = match first {

@@ -47,7 +47,7 @@ impl Tool for Glob {
 
 fn find(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput> {
     let pattern = input.filled_text("pattern")?;
-    let walk = Walk::new(workspace, input.optional_text("path")?, Some(pattern))?;
+    let walk = Walk::new("Glob", workspace, input.optional_text("path")?, Some(pattern))?;
     walk.run(stop, || {
         |shown: &Path, real: &Path| {
             if workspace.dir().is_file(real) {

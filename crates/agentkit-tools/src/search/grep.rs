@@ -72,7 +72,8 @@ fn grep(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput>
     let matcher = matcher(input.filled_text("pattern")?, input.flag("ignore_case")?)?;
     let files_only = input.flag("files_only")?;
     let context = input.number("context")?.filter(|_| !files_only).unwrap_or(0).min(MAX_CONTEXT);
-    let walk = Walk::new(workspace, input.optional_text("path")?, input.optional_text("glob")?)?;
+    let walk =
+        Walk::new("Grep", workspace, input.optional_text("path")?, input.optional_text("glob")?)?;
     if walk.is_one_file && Format::detect(&mut workspace.open_file(&walk.start)?)?.is_none() {
         return Err(format!("{} is a binary file. Grep searches only text.", walk.start).into());
     }

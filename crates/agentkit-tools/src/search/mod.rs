@@ -1,6 +1,6 @@
 //! Grep and Glob, and the parallel walk that they share.
 
-mod filter;
+pub(crate) mod filter;
 mod glob;
 mod grep;
 mod results;

@@ -11,6 +11,7 @@ use ignore::{DirEntry, WalkBuilder, WalkState};
 use super::{filter::Filter, results::Results};
 use crate::{
     Result, Workspace,
+    observer::Observer,
     workspace::{Place, Stop},
 };
 
@@ -18,7 +19,9 @@ const VERSION_CONTROL: [&str; 4] = [".git", ".hg", ".svn", ".jj"];
 const ENDLESS: &str = "is a pipe or device";
 
 pub(super) struct Walk<'a> {
+    tool: &'static str,
     workspace: &'a Workspace,
+    observers: Vec<Arc<dyn Observer>>,
     pub(super) start: Place,
     pub(super) is_one_file: bool,
     filter: Option<Filter>,
@@ -27,6 +30,7 @@ pub(super) struct Walk<'a> {
 
 impl<'a> Walk<'a> {
     pub(super) fn new(
+        tool: &'static str,
         workspace: &'a Workspace,
         path: Option<&str>,
         glob: Option<&str>,
@@ -43,7 +47,8 @@ impl<'a> Walk<'a> {
         }
         let filter = glob.map(|glob| Filter::new(glob, workspace.root())).transpose()?;
         let results = Arc::new(Mutex::new(Results::new(workspace.budget())));
-        Ok(Self { workspace, start, is_one_file, filter, results })
+        let observers = workspace.observers.current();
+        Ok(Self { tool, workspace, observers, start, is_one_file, filter, results })
     }
 
     pub(super) fn results(&self) -> MutexGuard<'_, Results> {
@@ -91,12 +96,18 @@ impl<'a> Walk<'a> {
         if self.filter.as_ref().is_some_and(|filter| !filter.admits(path, &self.start.0)) {
             return;
         }
+        let mut visit_unless_hidden = |real: &Path| {
+            let start = &self.start.0;
+            if !self.observers.iter().any(|observer| observer.hides(self.tool, start, path, real)) {
+                visit(path, real);
+            }
+        };
         if kind.is_file() {
-            visit(path, path);
+            visit_unless_hidden(path);
         } else if let Ok(target) = self.workspace.resolve(Path::new(".").join(path))
             && self.workspace.dir().is_file(&target.0)
         {
-            visit(path, &target.0);
+            visit_unless_hidden(&target.0);
         }
     }
 

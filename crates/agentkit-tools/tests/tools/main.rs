@@ -4,12 +4,20 @@
 
 mod agent;
 mod bash;
+mod checkpoints;
 mod confinement;
 mod edit;
 mod encodings;
 mod fixture;
 mod inputs;
+mod mcp;
 mod names;
+mod nested_instructions;
+mod permissions;
 mod read;
 mod sandbox;
 mod search;
+mod shell_rules;
+mod skills;
+mod tool_search;
+mod turns;

@@ -1,0 +1,377 @@
+//! One connection to a server, in either era of the protocol.
+//!
+//! Requests and results cross this module as JSON, so that one odd tool or block of content does
+//! not make a whole result unreadable.
+
+use std::{
+    error::Error,
+    sync::{Arc, Mutex, atomic::Ordering},
+    time::Duration,
+};
+
+use agentkit_core::{ToolContext, Value, json};
+use rmcp::{
+    Peer, RoleClient, ServiceError,
+    model::{
+        CancelledNotificationParam, ClientRequest, ErrorCode, GetExtensions, ProgressToken,
+        ProtocolVersion, RequestId, ServerPeerInfo, SubscriptionFilter,
+    },
+    service::{
+        ClientInitializeError, ClientLifecycleMode, PeerRequestOptions, RunningService,
+        serve_client_with_lifecycle,
+    },
+    transport::async_rw::AsyncRwTransport,
+};
+use serde_json::Map;
+use tokio::{runtime::Handle, task::JoinHandle, time};
+
+use super::{
+    McpServer,
+    elicitation::Responder,
+    http::{self, HttpError},
+    inbox::{Inbox, RunningCall, Tapped},
+    process::Process,
+    server::Address,
+};
+use crate::{
+    locked,
+    text::{head, one_line},
+};
+
+const MAX_PAGES: usize = 1000;
+const MAX_LISTED_TOOLS: usize = 10_000;
+/// How often one call may come back to ask for input.
+const MAX_ROUNDS: usize = 20;
+const PAUSE_BETWEEN_ROUNDS: Duration = Duration::from_millis(250);
+const TIME_TO_CLOSE: Duration = Duration::from_millis(500);
+const MAX_CAUSE_BYTES: usize = 500;
+
+pub(super) struct Connection {
+    peer: Peer<RoleClient>,
+    /// Dropping the service closes the transport.
+    service: Mutex<Option<RunningService<RoleClient, Responder>>>,
+    process: Option<Arc<Process>>,
+    responder: Responder,
+    pub(super) inbox: Arc<Inbox>,
+    listener: Mutex<Option<JoinHandle<()>>>,
+}
+
+pub(super) enum Failure {
+    /// The server answered with this error.
+    Refused(String),
+    /// No usable answer came, so the request may or may not have run.
+    Lost(String),
+}
+
+impl Connection {
+    /// Connects in whichever era the server speaks. `started` is given each program that is run,
+    /// so that the caller can quote its log if this takes too long.
+    pub(super) async fn open(
+        server: &McpServer,
+        started: &mut Option<Arc<Process>>,
+    ) -> Result<Self, String> {
+        let preferred_versions = vec![ProtocolVersion::V_2026_07_28];
+        let probe = ClientLifecycleMode::Auto {
+            preferred_versions: preferred_versions.clone(),
+            legacy_version: None,
+        };
+        let error = match Self::open_in(probe, server, started).await? {
+            Ok(connection) => return Ok(connection),
+            Err(error) => error,
+        };
+        let second_mode = match &error {
+            // A slow server answered the probe after the wait for it, and refused the handshake.
+            ClientInitializeError::JsonRpcError(error)
+                if error.code == ErrorCode::UNSUPPORTED_PROTOCOL_VERSION =>
+            {
+                ClientLifecycleMode::Discover { preferred_versions }
+            }
+            // Some older servers exit, fail or answer nonsense when they get the probe.
+            _ => ClientLifecycleMode::Initialize,
+        };
+        match Self::open_in(second_mode, server, started).await? {
+            Ok(connection) => Ok(connection),
+            Err(error) => Err(explain_start(&error) + &explanation(started.as_deref()).await),
+        }
+    }
+
+    /// The outer error means that nothing could be started or sent.
+    async fn open_in(
+        mode: ClientLifecycleMode,
+        server: &McpServer,
+        process: &mut Option<Arc<Process>>,
+    ) -> Result<Result<Self, ClientInitializeError>, String> {
+        let inbox = Arc::<Inbox>::default();
+        let responder = Responder::new(server, &inbox);
+        let service = match &server.address {
+            Address::Program(program, args) => {
+                let (started, stdout, stdin) = Process::start(server, program, args)?;
+                *process = Some(Arc::new(started));
+                let transport = Tapped(AsyncRwTransport::new(stdout, stdin), Arc::clone(&inbox));
+                serve_client_with_lifecycle(responder.clone(), transport, mode).await
+            }
+            Address::Url(url) => {
+                let transport = Tapped(http::transport(server, url)?, Arc::clone(&inbox));
+                serve_client_with_lifecycle(responder.clone(), transport, mode).await
+            }
+            Address::Unusable(reason) => return Err(reason.clone()),
+            Address::Disabled => return Err("it is disabled".into()),
+        };
+        Ok(service.map(|service| Self {
+            peer: service.peer().clone(),
+            service: Mutex::new(Some(service)),
+            process: process.clone(),
+            responder,
+            inbox,
+            listener: Mutex::default(),
+        }))
+    }
+
+    pub(super) fn info(&self) -> Option<Arc<ServerPeerInfo>> {
+        self.peer.peer_info()
+    }
+
+    fn is_modern(&self) -> bool {
+        self.info().is_some_and(|info| !info.protocol_version.has_initialize())
+    }
+
+    fn announces_changes(&self) -> bool {
+        self.info().and_then(|info| info.capabilities.tools.as_ref()?.list_changed) == Some(true)
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.peer.is_transport_closed()
+    }
+
+    /// Why a closed connection closed.
+    pub(super) fn reason_for_closing(&self) -> String {
+        let facts = self.process.as_deref().map(Process::known_facts).unwrap_or_default();
+        format!("the connection closed{facts}")
+    }
+
+    pub(super) async fn close(&self) {
+        let service = locked(&self.service).take();
+        if let Some(mut service) = service {
+            let _ = service.close_with_timeout(TIME_TO_CLOSE).await;
+        }
+        if let Some(process) = &self.process {
+            process.end().await;
+        }
+    }
+
+    /// The tools of all pages, and how long the server says that the list holds.
+    pub(super) async fn list_tools(&self) -> Result<(Vec<Value>, Option<Duration>), Failure> {
+        self.listen();
+        self.inbox.list_is_stale.store(false, Ordering::SeqCst);
+        let (mut tools, mut params) = (Vec::new(), json!({}));
+        for _ in 0..MAX_PAGES {
+            let mut page = match self.request("tools/list", params, None).await {
+                // A server that has only resources or prompts need not know the method.
+                Err(Failure::Refused(_))
+                    if self.info().is_some_and(|info| info.capabilities.tools.is_none()) =>
+                {
+                    return Ok((tools, None));
+                }
+                page => page?,
+            };
+            let listed = page.get_mut("tools").and_then(Value::as_array_mut);
+            tools.append(listed.ok_or_else(|| Failure::Lost("its list has no `tools`".into()))?);
+            match page["nextCursor"].as_str().filter(|cursor| !cursor.is_empty()) {
+                _ if tools.len() > MAX_LISTED_TOOLS => break,
+                Some(cursor) => params = json!({"cursor": cursor}),
+                None => return Ok((tools, page["ttlMs"].as_u64().map(Duration::from_millis))),
+            }
+        }
+        Err(Failure::Lost(format!(
+            "its list has more than {MAX_LISTED_TOOLS} tools or {MAX_PAGES} pages"
+        )))
+    }
+
+    /// Subscribes to changes of the list, which a modern server announces only on request.
+    fn listen(&self) {
+        let mut listener = locked(&self.listener);
+        let is_listening = listener.as_ref().is_some_and(|task| !task.is_finished());
+        if is_listening || !self.is_modern() || !self.announces_changes() {
+            return;
+        }
+        let (peer, inbox) = (self.peer.clone(), Arc::clone(&self.inbox));
+        *listener = Some(tokio::spawn(async move {
+            let filter = SubscriptionFilter::builder().tools_list_changed().build();
+            let Ok(mut subscription) = peer.listen(filter).await else { return };
+            // The inbox has already seen each notification.
+            while let Ok(Some(_)) = subscription.next().await {}
+            inbox.list_is_stale.store(true, Ordering::SeqCst);
+        }));
+    }
+
+    /// Runs a request for a tool, with its progress and its forms. Dropping the future cancels it.
+    pub(super) async fn call(
+        &self,
+        method: &str,
+        params: Value,
+        max_silence: Duration,
+        context: &ToolContext,
+    ) -> Result<Value, Failure> {
+        let call = self.inbox.begin_call(context);
+        let result = tokio::select! {
+            // The turn's reader may have been away, and an answer that came meanwhile counts.
+            biased;
+            result = self.run_rounds(method, params, &call.token, context) => result,
+            () = self.silence(&call, max_silence) => Err(Failure::Lost(format!(
+                "it sent nothing for {} s, so the call was cancelled",
+                max_silence.as_secs_f64()
+            ))),
+        };
+        // Word of a change that the call made can arrive after its result, except on the single
+        // pipe of an older server.
+        if self.announces_changes() && (self.is_modern() || self.process.is_none()) {
+            self.inbox.list_is_stale.store(true, Ordering::SeqCst);
+        }
+        result
+    }
+
+    /// Ends once `limit` has passed with no progress and no open form.
+    async fn silence(&self, call: &RunningCall<'_>, limit: Duration) {
+        let mut open_forms = self.inbox.open_forms.subscribe();
+        loop {
+            let waits_for_user = *open_forms.borrow_and_update() > 0;
+            tokio::select! {
+                biased;
+                () = call.progressed.notified() => {}
+                _ = open_forms.changed() => {}
+                () = time::sleep(limit), if !waits_for_user => return,
+            }
+        }
+    }
+
+    /// A modern server asks for input by ending the request, and gets it again with the answers.
+    async fn run_rounds(
+        &self,
+        method: &str,
+        params: Value,
+        token: &ProgressToken,
+        context: &ToolContext,
+    ) -> Result<Value, Failure> {
+        let mut next = params.clone();
+        for _ in 0..MAX_ROUNDS {
+            let result = self.request(method, next, Some(token)).await?;
+            if result["resultType"] != "input_required" {
+                return Ok(result);
+            }
+            let mut answers = Map::new();
+            for (key, request) in result["inputRequests"].as_object().into_iter().flatten() {
+                if request["method"] != "elicitation/create" {
+                    let method = &request["method"];
+                    return Err(Failure::Refused(format!(
+                        "it needs {method}, which is not supported"
+                    )));
+                }
+                let answer = self.responder.elicit(&request["params"], Some(context.clone())).await;
+                answers.insert(key.clone(), answer);
+            }
+            next = params.clone();
+            if let Some(state) = result.get("requestState") {
+                next["requestState"] = state.clone();
+            } else if answers.is_empty() {
+                return Err(Failure::Refused("it asked for input, but named none".into()));
+            }
+            if answers.is_empty() {
+                time::sleep(PAUSE_BETWEEN_ROUNDS).await;
+            } else {
+                next["inputResponses"] = answers.into();
+            }
+        }
+        Err(Failure::Refused(format!("it still asked for input after {MAX_ROUNDS} rounds")))
+    }
+
+    async fn request(
+        &self,
+        method: &str,
+        params: Value,
+        progress_token: Option<&ProgressToken>,
+    ) -> Result<Value, Failure> {
+        let unreadable = |cause: serde_json::Error| Failure::Lost(cause.to_string());
+        let request = json!({"method": method, "params": params});
+        let mut request: ClientRequest = serde_json::from_value(request).map_err(unreadable)?;
+        if let Some(token) = progress_token {
+            request.extensions_mut().insert(token.clone());
+        }
+        let exchange = async {
+            let options = PeerRequestOptions::no_options();
+            let handle = self.peer.send_cancellable_request(request, options).await?;
+            let mut unanswered = CancelOnDrop(&self.peer, Some(handle.id.clone()));
+            let result = handle.await_response().await;
+            unanswered.1 = None;
+            result
+        };
+        match exchange.await {
+            Ok(result) => serde_json::to_value(result).map_err(unreadable),
+            Err(ServiceError::McpError(error)) => {
+                Err(Failure::Refused(format!("{} (error {})", error.message, error.code.0)))
+            }
+            Err(ServiceError::TransportClosed) => {
+                let explanation = explanation(self.process.as_deref()).await;
+                Err(Failure::Lost(format!("the connection closed{explanation}")))
+            }
+            Err(ServiceError::ResponseTooLarge { max_line_length }) => Err(Failure::Lost(format!(
+                "its answer is larger than {} MiB",
+                max_line_length >> 20
+            ))),
+            Err(error) => Err(Failure::Lost(root_cause(&error))),
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Some(listener) = locked(&self.listener).take() {
+            listener.abort();
+        }
+    }
+}
+
+/// Tells the server that nobody waits for a request any more.
+struct CancelOnDrop<'a>(&'a Peer<RoleClient>, Option<RequestId>);
+
+impl Drop for CancelOnDrop<'_> {
+    fn drop(&mut self) {
+        if let (Some(id), Ok(runtime)) = (self.1.take(), Handle::try_current()) {
+            let peer = self.0.clone();
+            let notice = CancelledNotificationParam::new(Some(id), None);
+            runtime.spawn(async move { peer.notify_cancelled(notice).await });
+        }
+    }
+}
+
+async fn explanation(process: Option<&Process>) -> String {
+    match process {
+        Some(process) => process.explanation().await,
+        None => String::new(),
+    }
+}
+
+fn explain_start(error: &ClientInitializeError) -> String {
+    match error {
+        ClientInitializeError::ConnectionClosed(_) => "the connection closed".into(),
+        ClientInitializeError::TransportError { error, .. } => root_cause(error),
+        _ => head(&one_line(&error.to_string()), MAX_CAUSE_BYTES).to_owned(),
+    }
+}
+
+/// The innermost cause in a few words, without the names of rmcp's types around it.
+fn root_cause(error: &(dyn Error + 'static)) -> String {
+    let text = match (error.downcast_ref::<HttpError>(), error.source()) {
+        (Some(HttpError::AuthRequired(_)), _) => {
+            "it wants a valid token (HTTP 401), and signing in through a browser is not supported"
+                .into()
+        }
+        (Some(HttpError::InsufficientScope(_)), _) => {
+            "the token does not allow this (HTTP 403)".into()
+        }
+        (Some(HttpError::UnexpectedServerResponse(text)), _) => text.to_string(),
+        (Some(HttpError::Client(cause)), _) => return root_cause(cause),
+        (_, Some(cause)) => return root_cause(cause),
+        (_, None) => error.to_string(),
+    };
+    head(&one_line(&text), MAX_CAUSE_BYTES).to_owned()
+}

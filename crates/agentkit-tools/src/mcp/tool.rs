@@ -1,0 +1,146 @@
+//! A server's tools, and two more for its resources.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+};
+
+use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait, json};
+
+use super::{client::Client, content, schema};
+use crate::{
+    Result,
+    input::{self, Input, Parameter, optional, required},
+    mcp_name::{tool_name, underscored},
+    text::{head, one_line},
+};
+
+const MAX_DESCRIPTION_BYTES: usize = 16 << 10;
+const LIST: &[Parameter] = &[optional("cursor", "string", "Optional. Where the last page ended")];
+const READ: &[Parameter] = &[required("uri", "The resource's URI")];
+
+pub(super) struct McpTool {
+    /// The client holds its tools, so a strong reference would keep both for ever.
+    client: Weak<Client>,
+    definition: ToolDefinition,
+    action: Action,
+}
+
+enum Action {
+    Call { tool: String, is_nested: bool },
+    ListResources,
+    ReadResource,
+}
+
+/// The tools for a server's list. They are sorted, since a new order would spoil the prompt cache.
+pub(super) fn from_list(
+    client: &Arc<Client>,
+    listed: Vec<Value>,
+    has_resources: bool,
+) -> Vec<Arc<McpTool>> {
+    let server = &client.server;
+    let mut tools = BTreeMap::new();
+    let mut add = |own_name: &str, mut definition: ToolDefinition, action| {
+        definition.name = tool_name(&server.name, own_name);
+        definition.read_only = server.read_only.iter().any(|name| name == "*" || name == own_name);
+        if server.offers(own_name) {
+            let tool = McpTool { client: Arc::downgrade(client), definition, action };
+            tools.entry(tool.name().to_owned()).or_insert_with(|| Arc::new(tool));
+        }
+    };
+    // If the server has a tool of the same name, ours takes one that is altered to something else.
+    let free_name = |name: &str| match listed.iter().any(|tool| tool["name"] == name) {
+        true => name.replace('_', "/"),
+        false => name.to_owned(),
+    };
+    if has_resources {
+        let list = input::definition("", "List the resources that this server has.", LIST);
+        add(&free_name("list_resources"), list, Action::ListResources);
+        let read = input::definition("", "Read one of this server's resources.", READ);
+        add(&free_name("read_resource"), read, Action::ReadResource);
+    }
+    for tool in &listed {
+        let Some(name) = tool["name"].as_str() else {
+            tracing::warn!("the MCP server `{}` lists a tool without a name", server.name);
+            continue;
+        };
+        let text = tool["description"].as_str().or(tool["title"].as_str()).unwrap_or_default();
+        let mut description = head(text.trim(), MAX_DESCRIPTION_BYTES).to_owned();
+        // The server's instructions and other tools call it by its own name.
+        if !tool_name(&server.name, name).contains(name) || underscored(name) != name {
+            description = format!("[{}] {description}", head(name, 256));
+        }
+        let (schema, is_nested) = schema::adapt(tool["inputSchema"].clone());
+        let definition = ToolDefinition::new("", description, schema);
+        add(name, definition, Action::Call { tool: name.to_owned(), is_nested });
+    }
+    tools.into_values().collect()
+}
+
+impl McpTool {
+    pub(super) fn name(&self) -> &str {
+        &self.definition.name
+    }
+}
+
+#[async_trait]
+impl Tool for McpTool {
+    fn definition(&self) -> ToolDefinition {
+        self.definition.clone()
+    }
+
+    async fn call(&self, mut input: Value, context: ToolContext) -> Result<ToolOutput> {
+        let client = self.client.upgrade().ok_or("The MCP server of this tool was closed.")?;
+        let result = match &self.action {
+            Action::Call { tool, is_nested } => {
+                let has_one_key = input.as_object().is_some_and(|values| values.len() == 1);
+                if *is_nested && has_one_key && input[schema::NESTED].is_object() {
+                    input = input[schema::NESTED].take();
+                }
+                let params = json!({"name": tool, "arguments": input});
+                client.call("tools/call", params, &context).await?
+            }
+            Action::ReadResource => {
+                let params = json!({"uri": Input::new(input, READ)?.filled_text("uri")?});
+                let result = client.call("resources/read", params, &context).await?;
+                let contents = result["contents"].as_array().into_iter().flatten();
+                let blocks = contents.map(|one| json!({"type": "resource", "resource": one}));
+                json!({"content": blocks.collect::<Vec<_>>()})
+            }
+            Action::ListResources => {
+                let input = Input::new(input, LIST)?;
+                let text =
+                    list_resources(&client, input.optional_text("cursor")?, &context).await?;
+                json!({"content": [{"type": "text", "text": text}]})
+            }
+        };
+        content::convert(&result, client.server.max_output)
+    }
+}
+
+/// One page of resources, a line for each. The first page also has the templates.
+async fn list_resources(
+    client: &Arc<Client>,
+    cursor: Option<&str>,
+    context: &ToolContext,
+) -> Result<String> {
+    let params = cursor.map_or_else(|| json!({}), |cursor| json!({"cursor": cursor}));
+    let page = client.call("resources/list", params, context).await?;
+    let templates = match cursor {
+        // Many servers that have resources do not know this method.
+        None => client.call("resources/templates/list", json!({}), context).await.ok(),
+        Some(_) => None,
+    };
+    let templates = templates.unwrap_or_default();
+    let mut lines = Vec::new();
+    if let Some(next) = page["nextCursor"].as_str() {
+        lines.push(format!("[For more, call again with the cursor {}.]", Value::from(next)));
+    }
+    let lists = [&templates["resourceTemplates"], &page["resources"]];
+    for resource in lists.into_iter().filter_map(Value::as_array).flatten() {
+        let keys = ["uri", "uriTemplate", "name", "mimeType", "description"];
+        let facts: Vec<_> = keys.iter().filter_map(|key| resource[key].as_str()).collect();
+        lines.push(one_line(&facts.join(" | ")));
+    }
+    Ok(if lines.is_empty() { "There are no resources.".into() } else { lines.join("\n") })
+}

@@ -1,0 +1,259 @@
+//! Permission rules for files and tools, and the files that hold them.
+#![cfg(feature = "permissions")]
+
+use agentkit_core::{Decision, ErrorKind, FunctionTool, Resume, SubAgent, Value, json};
+use agentkit_tools::{NestedInstructions, Permissions};
+
+use self::Fate::{Asked, Denied, Ran};
+use crate::{
+    fixture::{Fixture, assert_has},
+    turns::{builder, calls, obedient, offers, results, run, session},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Ran,
+    Asked,
+    Denied,
+}
+
+/// Rules whose first character says what they do: `+` allows, `?` asks and `-` denies.
+pub fn rules(f: &Fixture, rules: &[&str]) -> Permissions {
+    let permissions = Permissions::new(&f.workspace);
+    for rule in rules {
+        match rule.split_at(1) {
+            ("+", rule) => permissions.allow(rule).unwrap(),
+            ("?", rule) => permissions.ask(rule).unwrap(),
+            (_, rule) => permissions.deny(rule).unwrap(),
+        }
+    }
+    permissions
+}
+
+/// What happens to a call. The tool is a stand-in with side effects, so nothing really runs.
+pub async fn fate(permissions: &Permissions, tool: &str, input: Value) -> Fate {
+    let schema = json!({"type": "object"});
+    let stand_in = FunctionTool::raw(tool, "", schema, |_, _| async { Ok("ran") });
+    let hook = permissions.clone().on_ask(|_| async { Decision::Deny("was asked".into()) });
+    let agent = builder(&obedient()).tool(stand_in).hook(hook).build().unwrap();
+    let summary = agent.stream(calls(&[(tool, input)])).finish().await.unwrap();
+    match results(&summary.messages).remove(0) {
+        result if result == "ran" => Ran,
+        result if result.contains("was asked") => Asked,
+        _ => Denied,
+    }
+}
+
+#[tokio::test]
+async fn path_rules_hold_however_the_path_is_written() {
+    let f = Fixture::new();
+    f.put(".env", "").put("secrets/key", "").put("src/a.rs", "").put("my\u{A0}keys", "");
+    f.put("real.pem", "").link("named", "real.pem").link("src/out", "..").link("safe", "secrets");
+    f.link("src/dangling", "../secrets/new").link("to-src", "src");
+    let absolute = f.path("secrets/key").to_str().unwrap().to_owned();
+    let permissions = rules(
+        &f,
+        &[
+            "-Read(.env)",
+            "-Read(./secrets/**)",
+            "-Read(my keys)",
+            "-Read(/named)",
+            "-Read(~/.agentkit-test/*)",
+            "-Edit(/app/[id]/)",
+            "-Write(*.lock)",
+            &format!("-Edit(/{}/vendor)", f.workspace.root().display()),
+            "?Edit(src/*.toml)",
+            "+Edit(src/**)",
+            "+Read",
+        ],
+    );
+    let cases = [
+        ("Read", ".env", Denied),
+        ("Read", "deep/er/.env", Denied),
+        ("Read", ".env.example", Ran),
+        ("Read", "src/../secrets/./key", Denied),
+        ("Read", "../ws/secrets/key", Denied),
+        ("Read", &absolute, Denied),
+        ("Read", "safe/key", Denied),
+        ("Read", "src/out/src/out/.env", Denied),
+        ("Read", "my keys", Denied),
+        ("Read", "my\u{A0}keys", Denied),
+        ("Read", "real.pem", Denied),
+        ("Read", "~/.agentkit-test/x/y", Denied),
+        ("Read", "$HOME/.agentkit-test/x", Denied),
+        ("Read", "src/secrets/key", Ran),
+        ("Grep", "safe", Denied),
+        ("Glob", "", Ran),
+        ("Write", ".env", Denied),
+        ("Write", "src/dangling", Denied),
+        ("Write", "app/[id]/page.tsx", Denied),
+        ("Edit", "src/Cargo.lock", Denied),
+        ("Edit", "vendor/x", Denied),
+        ("Edit", "src/Cargo.toml", Asked),
+        ("Write", "src/new/b.rs", Ran),
+        ("Write", "src/../b.rs", Asked),
+        ("Write", "src/out/b.rs", Asked),
+        ("Write", "to-src/b.rs", Asked),
+    ];
+    for (tool, path, expected) in cases {
+        assert_eq!(
+            fate(&permissions, tool, json!({"path": path})).await,
+            expected,
+            "{tool} {path}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_protected_file_shows_nowhere_even_to_a_sub_agent() {
+    let f = Fixture::new();
+    f.put(".env", "key SECRET").link("alias", ".env").put("open", "key public");
+    f.put("vault/a", "key VAULT").put("sub/x", "").link("sub/AGENTS.md", "../.env");
+    let hook = rules(&f, &["-Read(.env)", "?Read(vault/**)", "+Task"]);
+    let (provider, grep) = (obedient(), ("Grep", json!({"pattern": "key"})));
+    let child = builder(&provider).name("Task").tools(f.workspace.tools()).build().unwrap();
+    let agent = builder(&provider).tools(f.workspace.tools()).tool(SubAgent::new(child, "Helps."));
+    let agent = agent.hook(NestedInstructions::new(&f.workspace));
+    let session = session(agent.hook(hook.on_ask(|_| async { Decision::Allow }))).await;
+    let read = ("read", json!({"file_path": ".env"}));
+    let turn = [
+        grep.clone(),
+        ("Glob", json!({"pattern": "*"})),
+        read.clone(),
+        ("Grep", json!({"pattern": "key", "path": "vault"})),
+        ("Read", json!({"path": "sub/x"})),
+        ("Task", json!({"prompt": json!([grep, read]).to_string()})),
+    ];
+    let results = run(&session, &turn).await;
+    assert_eq!(results[..2], ["open:1:key public", "open\nsub/x"]);
+    assert_has(&results[2], "the rule `Read(.env)` forbids this");
+    assert_eq!(results[3], "vault/a:1:key VAULT");
+    assert_eq!(provider.requests().len(), 10);
+    assert!(!format!("{:?}", provider.requests()).contains("SECRET"));
+}
+
+#[tokio::test]
+async fn tool_rules_go_by_deny_then_ask_then_allow() {
+    let f = Fixture::new();
+    let permissions = rules(
+        &f,
+        &[
+            "+mcp__git",
+            "?mcp__git__push",
+            "+mcp__git__reset",
+            "-mcp__git__reset",
+            "+mcp__db__get_*",
+            "-mcp__shell__*",
+            "+Skill(pdf:*)",
+            "+WebFetch",
+            "-WebFetch(domain:example.com)",
+        ],
+    );
+    let cases = [
+        ("mcp__git__log", Ran),
+        ("mcp__git__push", Asked),
+        ("mcp__git__reset", Denied),
+        ("mcp__git__reset_all", Ran),
+        ("mcp__github__log", Asked),
+        ("mcp__db__get_row", Ran),
+        ("mcp__db__set_row", Asked),
+        ("mcp__shell__run", Denied),
+        ("Skill", Ran),
+        ("WebFetch", Asked),
+    ];
+    for (tool, expected) in cases {
+        assert_eq!(fate(&permissions, tool, json!({"name": "pdf"})).await, expected, "{tool}");
+    }
+    let lenient = permissions.allow_unmatched(true);
+    assert_eq!(fate(&lenient, "other", json!({})).await, Ran);
+    assert_eq!(fate(&lenient, "mcp__git__push", json!({})).await, Asked);
+}
+
+#[tokio::test]
+async fn a_denied_tool_is_hidden_and_a_question_suspends_the_turn() {
+    let f = Fixture::new();
+    let (provider, permissions) = (obedient(), rules(&f, &["-Bash", "-Edit(b)"]));
+    let agent = || builder(&provider).tools(f.workspace.tools());
+    let write = |path: &str| ("Write", json!({"path": path, "content": "x"}));
+    let waiting = session(agent().hook(permissions.clone())).await;
+    let turn = waiting.stream(calls(&[("Glob", json!({"pattern": "*"})), write("a")]));
+    let approval = turn.finish().await.unwrap().approval.unwrap();
+    assert_eq!(approval.tool_use.name, "Write");
+    assert_eq!(offers(&provider)[0], ["Read", "Grep", "Glob", "Write", "Edit"]);
+    waiting.resume_turn(Resume::new().decide(approval.id, Decision::Allow)).finish().await.unwrap();
+
+    let redirect = permissions.on_ask(move |_| async move { Decision::AllowWith(write("b").1) });
+    assert_has(&run(&session(agent().hook(redirect)).await, &[write("c")]).await[0], "Edit(b)");
+    assert_eq!(f.names("."), ["a"]);
+}
+
+#[tokio::test]
+async fn always_allows_that_call_and_no_other() {
+    let f = Fixture::new();
+    let permissions = rules(&f, &["?Bash(git push:*)"]);
+    let bash = |command: &str| ("Bash", json!({"command": command}));
+    let write = |path: &str| ("Write", json!({"path": path}));
+    let cases = [
+        (bash("ls *"), bash("ls -R")),
+        (bash("cd a && make >log"), bash("cd a && make >other")),
+        (bash(r"find . \( -name '*.o' \) -delete"), bash(r"find . \( -name 'a.o' \) -delete")),
+        (bash("$CC x:*"), bash("$CC x y")),
+        (write("app/[id]/*.ts"), write("app/i/a.ts")),
+        (write("a.txt"), write("sub/a.txt")),
+        (("mcp__a__b", json!({})), ("mcp__a__b__c", json!({}))),
+    ];
+    for ((tool, input), other) in cases {
+        assert_eq!(fate(&permissions, tool, input.clone()).await, Asked);
+        permissions.allow(&permissions.rule_for(tool, &input).unwrap()).unwrap();
+        assert_eq!(fate(&permissions, tool, input.clone()).await, Ran, "{input}");
+        assert_eq!(fate(&permissions, other.0, other.1).await, Asked, "{input}");
+    }
+    assert_eq!(permissions.rule_for("Bash", &bash("ls; git push").1), None);
+}
+
+#[tokio::test]
+async fn a_projects_allow_rules_wait_for_trust() {
+    let f = Fixture::new();
+    assert_eq!(Permissions::load(&f.workspace).unwrap().untrusted_rules(), [""; 0]);
+    let shared = "\u{FEFF}{ // Ours\r\n\"model\": \"x\", \"permissions\": {\"defaultMode\": \
+                  \"bypassPermissions\", \"allow\": [\"Bash(make:*)\",], \"deny\": [\"Bash(rm:*)\"]}}";
+    f.put(".claude/settings.json", shared);
+    f.put(".claude/settings.local.json", r#"{"permissions": {"ask": ["Bash(make clean)"]}}"#);
+    f.put("../own.json", r#"{"permissions": {"allow": ["Bash(ls)"]}}"#);
+    let permissions = Permissions::load(&f.workspace).unwrap();
+    permissions.add_file(f.path("../own.json")).unwrap();
+    assert_eq!(permissions.untrusted_rules(), ["Bash(make:*)"]);
+    for make in [Asked, Ran] {
+        let cases = [("make", make), ("make clean", Asked), ("rm x", Denied), ("ls", Ran)];
+        for (command, expected) in cases {
+            assert_eq!(fate(&permissions, "Bash", json!({"command": command})).await, expected);
+        }
+        permissions.trust_project();
+    }
+}
+
+#[test]
+fn a_bad_settings_file_gets_an_error_with_its_name_and_the_cause() {
+    let f = Fixture::new();
+    let denying = |rule: &str| json!({"permissions": {"deny": [rule]}}).to_string();
+    let cases = [
+        ("{\n\"permissions\": {".into(), "line 2"),
+        ("[]".into(), "one JSON object"),
+        (r#"{"permissions": {"deny": "Bash"}}"#.into(), "`deny` must be a list of strings"),
+        (r#"{"permissions": {"Deny": []}}"#.into(), "must be written `deny`"),
+        (r#"{"deny": ["Bash"]}"#.into(), "inside `permissions`"),
+        (denying("Bash(rm"), "must end in `)`"),
+        (denying("bash(rm:*)"), "the tool's name is `Bash`"),
+        (denying("rm -rf"), "write `Tool` or `Tool(pattern)`"),
+        (denying("Read()"), "give a pattern"),
+        (denying("Read(!a)"), "negated"),
+        (denying("Read(a/{b)"), "unclosed"),
+    ];
+    for (text, cause) in cases {
+        f.put(".claude/settings.json", text);
+        let error = Permissions::load(&f.workspace).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Config);
+        assert_has(error.message(), ".claude/settings.json");
+        assert_has(error.message(), cause);
+    }
+}

@@ -1,0 +1,234 @@
+//! Permission rules for commands.
+#![cfg(feature = "permissions")]
+
+use std::process::{Command, Stdio};
+
+use agentkit_core::json;
+use agentkit_tools::Permissions;
+
+use crate::{
+    fixture::Fixture,
+    permissions::{Fate, Fate::*, fate, rules},
+};
+
+async fn check(permissions: &Permissions, cases: &[(Fate, &[&str])]) {
+    let mut wrong = Vec::new();
+    for (expected, commands) in cases {
+        for command in *commands {
+            let actual = fate(permissions, "Bash", json!({"command": command})).await;
+            wrong.extend((actual != *expected).then(|| format!("{actual:?}: {command:.200}")));
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[tokio::test]
+async fn every_part_must_be_allowed_and_any_part_can_be_denied() {
+    let f = Fixture::new();
+    let permissions = rules(
+        &f,
+        &[
+            "+Bash(git diff:*)",
+            "+Bash(git commit *)",
+            "+Bash(git * main)",
+            "+Bash(npm test)",
+            "+Bash(echo *)",
+            "+Bash(cat:*)",
+            "+Bash(cd:*)",
+            "+Bash(find:*)",
+            "+Bash(MODE=x make)",
+            "+Edit(out/**)",
+            "?Bash(git push:*)",
+            "-Bash(rm *)",
+            "-Bash(curl * | sh)",
+            "-Read(.env)",
+        ],
+    );
+    let ran = [
+        "git diff",
+        " git   diff \\\n  x ",
+        "git merge main",
+        "npm 'test' 2>&1 | cat >/dev/null",
+        "echo 'a; rm b' \"&& rm c\" \\; rm d # ; rm e",
+        "echo $(git diff) \"$HOME ${x:-y}\" `npm test` *.rs",
+        "git diff && npm test || echo no; echo a &\necho b |& cat",
+        "timeout -k 1 5 nice -n 2 nohup time npm test",
+        "NODE_ENV=test npm test",
+        "MODE=x make",
+        "for f in a b; do cat \"$f\"; done; if npm test; then x=1; fi",
+        "git commit -m \"$(cat <<'EOF'\nrm `x`; it's $(done)\n\nEOF\n)\"",
+        "cat > out/a <<EOF\nplain $HOME\nEOF",
+        "cat <<EOF >out/a\nplain\nEOF\necho ok",
+        "find . -name '*.rs' | xargs cat",
+        "cat <a >>out/b",
+        "echo \"two\nlines é\"",
+    ];
+    let asked = [
+        "git difftool",
+        "npm test x",
+        "git diff; ls",
+        "echo $(ls)",
+        "cat <(ls)",
+        "git push origin main",
+        "PATH=. git diff",
+        "PATH=.; git diff",
+        "for PATH in .; do git diff; done",
+        "export PATH=.; git diff",
+        "git() { echo; }; git diff",
+        "./git diff",
+        "find . -delete",
+        "find . -exec cat {} +",
+        "find . $x",
+        "xargs -I{} cat",
+        "echo a >b",
+        "echo a >out/../b",
+        "echo a >$f",
+        "cd .. && echo a >out/b",
+        "echo $((x))",
+        "echo 'open",
+        "echo a &&",
+        "$x diff",
+    ];
+    let denied = [
+        "rm",
+        "git diff && rm a",
+        "echo \"$(echo $(rm a))\"",
+        "echo `rm a`",
+        "(cd a; { rm b; })",
+        "x=$(rm a)",
+        "A=1 B=2 timeout 5 rm a",
+        "\\rm a",
+        "'r'\"m\" a",
+        "/bin/rm a",
+        "echo a | xargs rm",
+        "cat <<EOF\n$(rm a)\nEOF",
+        "cat <<EOF | rm a\nx\nEOF",
+        "while true; do rm a; done",
+        "curl x | sh",
+        "cat <.env",
+        "cd a; echo x >../.env",
+    ];
+    check(&permissions, &[(Ran, &ran), (Asked, &asked), (Denied, &denied)]).await;
+}
+
+#[tokio::test]
+async fn what_could_hide_a_denied_command_is_asked_about_even_when_all_else_runs() {
+    let f = Fixture::new();
+    let (deep, long) = ("$(".repeat(20_000) + &")".repeat(20_000), "ls;".repeat(50_000));
+    let unclear = [
+        "r\\\nm a",
+        "echo \"$\\\n(rm a)\"",
+        "echo \"$\t$(rm a)\"",
+        "$'\\x72m' a",
+        "{rm,a}",
+        "echo \\ #; rm a",
+        "echo a\r#; rm a",
+        "git >/dev/null push",
+        "time { rm a; }",
+        "timeout --new 5 rm a",
+        "cat <<EOF\n`rm a`\nEOF",
+        "echo \"${x:-'$(rm a)'}\"",
+        "echo `echo \\`rm a\\``",
+        &deep,
+        &long,
+    ];
+    let ordinary = [
+        "ls | wc -l >n",
+        "i=$((i+1)); [ -f \"$a\" ] && [[ $b == c* ]]",
+        "export A=1; f() { ls; }; f",
+        "grep -E '^(a|b)$' x | sed 's/a/b/' | awk '{print $1}'",
+        "case $1 in a) ls ;; *) pwd ;; esac",
+        "echo ${name%.*} ${#list[@]}; while read -r x; do echo \"$x\"; done <f",
+        "python3 - <<'PY'\nprint(1)\nPY",
+    ];
+    let denying = ["-Bash(rm:*)", "-Bash(git push:*)"];
+    for permissions in
+        [rules(&f, &denying).allow_unmatched(true), rules(&f, &[denying[0], "+Bash"])]
+    {
+        check(&permissions, &[(Asked, &unclear), (Ran, &ordinary)]).await;
+    }
+    check(&rules(&f, &[]).allow_unmatched(true), &[(Ran, &unclear)]).await;
+}
+
+/// Bash itself is the oracle. It has no `PATH`, and `ok` and `bad` are functions that only print.
+#[tokio::test]
+async fn no_script_in_which_bash_runs_a_forbidden_command_is_let_through() {
+    const FRAMES: &[&str] = &[
+        "@; @",
+        "@ && @",
+        "@ | @",
+        "@\n@",
+        "(@)",
+        "{ @; }",
+        "ok $(@)",
+        "ok \"$(@)\"",
+        "ok `@`",
+        "ok '@'",
+        "ok \"@\"",
+        "ok # @",
+        "ok <(@)",
+        "x=$(@)",
+        "ok ${x:-$(@)}",
+        "ok \"${x:-@}\"",
+        "ok <<E\n@\nE\n",
+        "ok <<'E'\n@\nE\n",
+        "ok <<-E\n\t@\n\tE\n",
+        "ok <<<@",
+        "ok $'@'",
+        "! @",
+        "if @; then @; fi",
+        "case a in a) @;; esac",
+        "[[ a == @ ]]",
+        "[ @ ]",
+        "time @",
+        "ok @",
+        "ok $((@))",
+        "ok >/dev/null @",
+        "x=1 @",
+        "x=(@)",
+        "for x in @; do ok; done",
+        "command @",
+    ];
+    const NOISE: &[&str] = &[
+        "\\", "\\\n", "'", "\"", "`", "#", " ", "\n", ";", "$", "(", ")", "{", "}", "E", "\t", "&",
+        "=", "\\ ", "[", "]", "<", "-", "!", "\u{A0}", "$(bad)", "`bad`", ";bad;", "\nbad\n",
+    ];
+    fn script(random: &mut fastrand::Rng, depth: usize) -> String {
+        if depth == 0 {
+            return random.choice(["ok", "ok a", "bad", "bad a"]).unwrap().into();
+        }
+        let mut parts = random.choice(FRAMES).unwrap().split('@');
+        let first = parts.next().unwrap().to_owned();
+        parts.fold(first, |text, part| {
+            let depth = random.usize(..depth);
+            text + &script(random, depth) + part
+        })
+    }
+    let f = Fixture::new();
+    let allowing = rules(&f, &["+Bash(ok:*)"]);
+    let denying = rules(&f, &["-Bash(bad:*)"]).allow_unmatched(true);
+    let rounds = std::env::var("AGENTKIT_SHELL_ROUNDS").map_or(1500, |n| n.parse().unwrap());
+    let (mut random, mut let_through, mut wrong) = (fastrand::Rng::with_seed(14), 0, Vec::new());
+    for _ in 0..rounds {
+        let mut text = script(&mut random, 3);
+        for _ in 0..random.usize(..4) {
+            let at = text.floor_char_boundary(random.usize(..=text.len()));
+            text.insert_str(at, random.choice(NOISE).unwrap());
+        }
+        let input = json!({"command": text});
+        if fate(&allowing, "Bash", input.clone()).await != Ran
+            && fate(&denying, "Bash", input).await != Ran
+        {
+            continue;
+        }
+        let_through += 1;
+        let functions = "PATH=/none; exec 9>&1; ok() { :; }; bad() { echo BAD RAN >&9; }";
+        let mut bash = Command::new("bash");
+        bash.args(["-c", &format!("{functions}\n{text}")]).current_dir(f.workspace.root());
+        let output = bash.stdin(Stdio::null()).output().unwrap();
+        wrong.extend(String::from_utf8_lossy(&output.stdout).contains("BAD RAN").then_some(text));
+    }
+    wrong.sort_by_key(String::len);
+    assert!(wrong.is_empty(), "{} scripts: {:#?}", wrong.len(), &wrong[..wrong.len().min(40)]);
+    assert!(let_through > rounds / 10, "only {let_through} scripts were let through");
+}
