@@ -19,6 +19,7 @@ mod command {
     pub(crate) mod crash;
     pub(crate) mod demo;
     pub(crate) mod fuzz;
+    pub(crate) mod interop;
     pub(crate) mod live;
     pub(crate) mod model;
     pub(crate) mod outside;
@@ -41,6 +42,8 @@ enum Task {
     Outside,
     /// Test the `server` example's page in headless Chromium, and save screenshots
     Browser,
+    /// Test against other people's servers and suites, which it installs with Node and Python
+    Interop(command::interop::Options),
     /// Kill processes in mid-turn 200 times on each database, and check what the store kept
     Crash(command::crash::Options),
     /// Have an agent answer a question about a file, on the configured backend or a local model
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
         Task::Api(options) => command::api::run(&options),
         Task::Outside => command::outside::run(),
         Task::Browser => command::browser::run(),
+        Task::Interop(options) => command::interop::run(&options),
         Task::Crash(options) => command::crash::run(&options),
         Task::Demo(options) => command::demo::run(&options),
         Task::Live(options) => command::live::run(&options),

@@ -1,0 +1,42 @@
+//! `cargo xtask interop`: agentkit against other people's implementations of its protocols.
+//!
+//! A group of peers is a folder of `xtask/interop` with their pinned versions and scripts, a module
+//! here that runs them, and a variant of [`Group`].
+
+mod mcp;
+mod peers;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use self::peers::Peers;
+use crate::process;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The groups to run. Default: all
+    groups: Vec<Group>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Group {
+    /// ESLint on the scripts of all groups
+    Lint,
+    /// The MCP client against the official conformance suite and six servers
+    Mcp,
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let groups = if options.groups.is_empty() { Group::value_variants() } else { &options.groups };
+    groups.iter().try_for_each(|group| match group {
+        Group::Lint => lint(),
+        Group::Mcp => mcp::run(),
+    })
+}
+
+fn lint() -> Result<()> {
+    let peers = Peers::install("lint")?;
+    let mut eslint = peers.command(peers.folder.join("node_modules/.bin/eslint"))?;
+    eslint.args(["--max-warnings", "0", "--config"]).arg(peers.folder.join("eslint.config.mjs"));
+    process::run(eslint.current_dir(peers::sources()))
+}
