@@ -10,8 +10,8 @@ use crate::text_file;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-/// The file's object. A file with nothing in it gives an empty one.
-pub(crate) fn read(path: &Path) -> Result<Map<String, Value>> {
+/// The file's object, or `None` if there is nothing in the file.
+pub(crate) fn read(path: &Path) -> Result<Option<Map<String, Value>>> {
     let text = text_file::read_path(path, MAX_FILE_BYTES).map_err(|cause| fault(path, cause))?;
     // Without these, a path such as "C:\x41" or a forgotten comma would be read as something else.
     let options = ParseOptions {
@@ -20,8 +20,8 @@ pub(crate) fn read(path: &Path) -> Result<Map<String, Value>> {
         ..ParseOptions::default()
     };
     match jsonc_parser::parse_to_serde_value(&text, &options) {
-        Ok(Value::Object(object)) => Ok(object),
-        Ok(Value::Null) => Ok(Map::new()),
+        Ok(Value::Object(object)) => Ok(Some(object)),
+        Ok(Value::Null) => Ok(None),
         Ok(_) => Err(fault(path, "it must hold one JSON object")),
         Err(cause) => Err(fault(path, format_args!("it is not valid JSON: {cause}"))),
     }

@@ -24,7 +24,7 @@ const MAX_ENV_FILE_BYTES: u64 = 1 << 20;
 type Object = Map<String, Value>;
 
 pub(super) fn load(path: &Path) -> agentkit_core::Result<Vec<McpServer>> {
-    let top = json_file::read(path)?;
+    let top = json_file::read(path)?.ok_or_else(|| json_file::fault(path, "it is empty"))?;
     let file = ConfigFile::at(path).map_err(|cause| json_file::fault(path, cause))?;
     let entries = entries(&top).map_err(|cause| json_file::fault(path, cause))?;
     let servers = entries.into_iter().map(|(name, entry)| {

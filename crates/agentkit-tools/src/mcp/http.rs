@@ -50,7 +50,9 @@ pub(super) fn transport(
     config.retry_config = Arc::new(resumption);
     for (name, value) in &server.headers {
         let header = HeaderName::try_from(name.trim()).ok().zip(secret(value));
-        let (name, value) = header.ok_or_else(|| format!("its header {name:?} is not valid"))?;
+        let (name, value) = header.ok_or_else(|| {
+            format!("its header {name:?} is not valid; use one line of plain ASCII")
+        })?;
         if !OWN_HEADERS.contains(&name.as_str()) {
             config.custom_headers.insert(name, value);
         }
@@ -69,8 +71,10 @@ pub(super) fn transport(
     Ok(StreamableHttpClientTransport::with_client(client, config))
 }
 
+/// A no-break space, as pasted from a web page, would only get a puzzling refusal from the server.
 fn secret(text: &str) -> Option<HeaderValue> {
-    let mut value = HeaderValue::try_from(text.trim()).ok()?;
+    let text = Some(text.trim()).filter(|text| text.is_ascii())?;
+    let mut value = HeaderValue::try_from(text).ok()?;
     value.set_sensitive(true);
     Some(value)
 }

@@ -177,7 +177,7 @@ impl Permissions {
 }
 
 fn read_settings(workspace: &Workspace, path: &Path) -> Result<Rules> {
-    Rules::of_settings(&json_file::read(path)?, workspace)
+    Rules::of_settings(&json_file::read(path)?.unwrap_or_default(), workspace)
         .map_err(|cause| json_file::fault(path, cause))
 }
 

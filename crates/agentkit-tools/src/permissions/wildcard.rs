@@ -13,6 +13,8 @@ const ESCAPED: [char; 4] = ['*', '(', ')', '\\'];
 
 impl Wildcard {
     pub(super) fn new(pattern: &str) -> Self {
+        // A rule that was pasted from a web page may have no-break spaces.
+        let pattern = &pattern.replace(|c: char| c.is_whitespace() && !c.is_ascii(), " ");
         let command = pattern.strip_suffix(":*").or_else(|| pattern.strip_suffix(" *"));
         let (mut parts, mut part) = (Vec::new(), String::new());
         let mut characters = command.unwrap_or(pattern).trim().chars().peekable();

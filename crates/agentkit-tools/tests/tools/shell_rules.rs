@@ -39,7 +39,7 @@ async fn every_part_must_be_allowed_and_any_part_can_be_denied() {
             "+Bash(MODE=x make)",
             "+Edit(out/**)",
             "?Bash(git push:*)",
-            "-Bash(rm *)",
+            "-Bash(rm\u{A0}*)",
             "-Bash(curl * | sh)",
             "-Read(.env)",
         ],

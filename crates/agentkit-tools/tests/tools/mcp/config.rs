@@ -78,6 +78,7 @@ fn a_bad_file_gets_an_error_with_its_name_and_the_cause() {
     let server = |settings: &str| format!(r#"{{"mcpServers": {{"db": {{{settings}}}}}}}"#);
     let cases = [
         ("{\n\"a\": 1\n\"b\": 2}".into(), "line 2"),
+        (" \n".into(), "it is empty"),
         ("[".repeat(100_000), "not valid JSON"),
         (r#"{"mcpservers": {"db": {"command": "x"}}}"#.into(), "no `mcpServers`"),
         (r#"{"mcpServers": []}"#.into(), "must be an object"),

@@ -52,6 +52,7 @@ async fn a_server_that_cannot_be_reached_is_explained_without_its_secrets() {
             McpServer::http("d", &server.url).header("key", "SEC\nRET"),
             "header \"key\" is not valid",
         ),
+        (McpServer::http("f", &server.url).header("key", "SEC\u{A0}RET"), "plain ASCII"),
         (McpServer::http("e", &server.url).token(no_token), "the vault is sealed"),
     ];
     let statuses = Mcp::new(cases.iter().map(|(server, _)| server.clone())).start().await;
