@@ -79,7 +79,7 @@ pub use self::data::options::{Effort, QueryOptions, ToolChoice};
 pub use self::data::truncator::{ContextLimits, ContextTruncator};
 pub use self::data::usage::{ModelCall, Usage};
 pub use self::data::{definition::ToolDefinition, history::History, query::Query};
-pub use self::event::{Event, Outcome, TurnSummary};
+pub use self::event::{Event, InputSource, Outcome, TurnSummary};
 pub use self::persist::live::follower::{Cursor, Follower};
 pub use self::persist::record::{
     SESSION_STATE_VERSION, SessionInfo, SessionRecord, SessionState, SessionUsageSummary,

@@ -1,5 +1,7 @@
 //! An agent as a tool of another.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
@@ -59,11 +61,16 @@ impl SubAgent {
 
     /// The call's error once the child has left its steps on the context.
     fn suspension(&self, context: &ToolContext) -> ToolError {
-        if !self.is_separate || context.session_id().is_some() {
+        let refusal = if context.0.children.load(Relaxed) > 1 {
+            // A resume calls the tool from its start, which would repeat the work of the others.
+            "A call that runs more than one sub-agent cannot be suspended."
+        } else if self.is_separate && context.session_id().is_none() {
+            "The agent suspended a stateless turn, which nothing can store; use a session."
+        } else {
             return SUSPENDED.into();
-        }
+        };
         *lock(&context.0.deferral) = None;
-        "The agent suspended a stateless turn, which nothing can store; use a session.".into()
+        refusal.into()
     }
 
     fn note(&self, event: Event, path: &[String]) -> Option<Note> {
@@ -108,6 +115,8 @@ impl Tool for SubAgent {
         if lock(&context.0.deferral).is_some() {
             return Err(SUSPENDED.into());
         }
+        context.0.children.fetch_add(1, Relaxed);
+        let is_resumed = lock(&context.0.resumes).is_some();
         let path = [&context.0.scope.agent_path[..], &[self.agent.name().to_owned()]].concat();
         let launch =
             Launch::child(self.agent.0.clone(), prompt, context.clone(), !self.is_separate);
@@ -126,6 +135,10 @@ impl Tool for SubAgent {
                 turn.stop_reason, turn.text
             ))),
             Err(error) if [ErrorKind::BudgetExceeded, ErrorKind::Hook].contains(&error.kind()) => {
+                Err(ToolError { fatal: Some(error.kind()), ..error.into() })
+            }
+            // This replica cannot go on with the stored child, which no model can put right.
+            Err(error) if is_resumed && error.kind() == ErrorKind::Config => {
                 Err(ToolError { fatal: Some(error.kind()), ..error.into() })
             }
             Err(error) => Err(error.into()),

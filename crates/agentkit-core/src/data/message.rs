@@ -10,6 +10,7 @@ use super::{arguments, error::Error, error::ErrorKind, error::Result};
 /// How the result of a denied call begins.
 pub(crate) const DENIED: &str = "The call was denied: ";
 const LOOP_FORMAT: &str = "agentkit.loop";
+const STEERED: &str = r#"{"steered":true}"#;
 const REFUSAL_FORMAT: &str = "agentkit.refusal";
 
 /// Who wrote a message. Tool results are the user's.
@@ -101,9 +102,18 @@ impl Message {
     }
 
     /// Checks a message that a hook or a handle adds to a running turn, and marks it as the loop's.
-    pub(crate) fn into_added_input(self) -> Result<Self> {
+    pub(crate) fn into_added_input(self, is_steered: bool) -> Result<Self> {
         self.check_input()?;
-        Ok(Self { native: Some(Native::new(LOOP_FORMAT, "{}")), ..self })
+        let json = if is_steered { STEERED } else { "{}" };
+        Ok(Self { native: Some(Native::new(LOOP_FORMAT, json)), ..self })
+    }
+
+    /// Whether the user sent this to a running turn, by steering or queueing. It is then no
+    /// [prompt](Self::is_prompt), but it is the user's words and not a hook's.
+    pub fn is_steered(&self) -> bool {
+        self.native
+            .as_ref()
+            .is_some_and(|native| native.format == LOOP_FORMAT && native.json == STEERED)
     }
 
     /// Whether the user wrote this, rather than a model, tools or the loop.
@@ -437,6 +447,15 @@ impl ToolResult {
     /// The failure of `call`, with a message for the model.
     pub fn error(call: &ToolUse, message: impl Into<String>) -> Self {
         Self { is_error: true, ..Self::new(call, [Block::text(message)]) }
+    }
+
+    /// Changes each text block, as a hook that redacts does.
+    pub fn edit_text(&mut self, mut edit: impl FnMut(&mut String)) {
+        for block in &mut self.content {
+            if let BlockKind::Text { text } = &mut block.kind {
+                edit(text);
+            }
+        }
     }
 
     /// Whether an approver or a hook denied the call. It goes by the loop's own words at the start of

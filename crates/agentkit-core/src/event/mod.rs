@@ -181,6 +181,8 @@ pub enum Event {
         /// The message.
         #[serde(with = "json::message")]
         message: Arc<Message>,
+        /// Where it came from.
+        source: InputSource,
     },
     /// A detached turn is ending without having taken this steered or queued message.
     #[non_exhaustive]
@@ -243,6 +245,19 @@ impl Event {
     }
 }
 
+/// Where the message of an [`Event::Input`] came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum InputSource {
+    /// The user steered or queued it.
+    User,
+    /// A hook added it.
+    Hook,
+    /// It is a hook's feedback on the latest reply, which was sent back and does not stand.
+    Retry,
+}
+
 /// How a turn that did not fail ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -264,7 +279,7 @@ pub struct TurnSummary {
     pub turn_id: u64,
     /// How it ended.
     pub outcome: Outcome,
-    /// The text of the last reply.
+    /// The text of the last reply. It is empty if a hook stopped the turn.
     pub text: String,
     /// The input and all that followed. Append them to a stateless call's history to go on.
     pub messages: History,

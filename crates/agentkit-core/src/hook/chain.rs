@@ -40,6 +40,10 @@ impl Hooks {
         (!all.is_empty()).then(|| Arc::new(Self { all, own, reviews_calls, timeout }))
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.all.len()
+    }
+
     pub(crate) fn of(scope: &Scope) -> Option<&Self> {
         scope.hooks.as_deref()?.downcast_ref()
     }
@@ -55,7 +59,7 @@ impl Hooks {
         for hook in self.own() {
             self.run("before_model", hook.before_model(step, &turn)).await?;
             for message in step.messages.drain(..).filter(|_| takes_messages) {
-                let message = Arc::new(message.into_added_input()?);
+                let message = Arc::new(message.into_added_input(false)?);
                 turn.messages.push(message.clone());
                 added.push(message);
             }

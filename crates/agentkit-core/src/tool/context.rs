@@ -1,12 +1,13 @@
 //! What a running tool knows about its turn, and how it talks back.
 
-use std::{any::Any, collections::BTreeMap, sync::Arc, sync::Mutex};
+use std::{any::Any, collections::BTreeMap, sync::Arc, sync::Mutex, sync::atomic::AtomicUsize};
 
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::{ToolError, answers::Answers, notes::Note, scope::Scope};
 use crate::data::{approval::SuspendedChild, usage::ModelCall};
+use crate::event::Event;
 use crate::util::sync::lock;
 
 /// What a tool leaves on its context in place of a result.
@@ -23,6 +24,8 @@ pub(crate) struct CallState {
     /// The call's position in its reply. A context that belongs to no turn has none.
     position: Option<usize>,
     pub(crate) deferral: Mutex<Option<Box<Deferral>>>,
+    /// How many sub-agents this call has run.
+    pub(crate) children: AtomicUsize,
     /// The sub-agent's turn that this call goes on with, and the answers for it.
     pub(crate) resumes: Mutex<Option<Box<(SuspendedChild, Answers)>>>,
     /// Set when the call is cancelled or times out.
@@ -97,9 +100,14 @@ impl ToolContext {
 
     /// Passes on what a sub-agent shows. It waits for a slow reader, so that nothing is dropped.
     pub(crate) async fn send(&self, note: Note) {
-        self.0.ended.run_until_cancelled(self.0.scope.notes.wait_for_room()).await;
-        if let Some(position) = self.live_position() {
-            self.0.scope.notes.push(position, note);
+        let (notes, ended) = (&self.0.scope.notes, &self.0.ended);
+        ended.run_until_cancelled(notes.wait_for_room()).await;
+        let Some(position) = self.live_position() else { return };
+        let ends_reply = matches!(&note, Note::ChildEvent(_, event) if matches!(**event, Event::MessageStop { .. }));
+        notes.push(position, note);
+        if ends_reply {
+            // The reader sees a sub-agent's calls before any hook is asked about them, as it does the turn's own.
+            ended.run_until_cancelled(notes.wait_until_read()).await;
         }
     }
 

@@ -43,9 +43,17 @@ impl Notes {
     }
 
     pub(crate) async fn wait_for_room(&self) {
+        self.wait_for_fewer_than(MAX_QUEUED_BEFORE_WAITING).await;
+    }
+
+    pub(crate) async fn wait_until_read(&self) {
+        self.wait_for_fewer_than(1).await;
+    }
+
+    async fn wait_for_fewer_than(&self, notes: usize) {
         loop {
             let taken = self.on_take.notified();
-            if lock(&self.queue).len() < MAX_QUEUED_BEFORE_WAITING {
+            if lock(&self.queue).len() < notes {
                 return;
             }
             taken.await;

@@ -33,7 +33,7 @@ impl Inbox {
                 format!("{MAX_WAITING} messages already wait for the turn; send this one later");
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
-        self.waiting.push_back((delivery, Arc::new(message.into_added_input()?)));
+        self.waiting.push_back((delivery, Arc::new(message.into_added_input(true)?)));
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use crate::data::{
     error::Error, error::Result, message::Message, message::StopReason, options::QueryOptions,
     options::ToolChoice,
 };
-use crate::event::Event;
+use crate::event::{Event, InputSource};
 use crate::hook::{offer::ToolOffer, step::ModelStep, step::TurnContext};
 use crate::state::{step::Added, step::Step};
 use crate::util::sync::lock;
@@ -115,10 +115,11 @@ impl Turn {
             .iter()
             .map(|message| Step::Input(Added { message: message.clone(), from_hook }));
         let turn_id = self.scope.turn_id;
+        let source = if from_hook { InputSource::Hook } else { InputSource::User };
         let steps = steps.collect();
         self.record_and_report(
             steps,
-            messages.into_iter().map(|message| Event::Input { turn_id, message }).collect(),
+            messages.into_iter().map(|message| Event::Input { turn_id, message, source }).collect(),
         )
         .await
     }

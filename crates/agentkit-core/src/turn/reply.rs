@@ -6,7 +6,7 @@ use super::{review::TOOLS_ARE_OFF, running::Turn, watch::ToolWatch};
 use crate::data::{
     error::ErrorKind, error::Result, message::StopReason, message::ToolResult, options::ToolChoice,
 };
-use crate::event::Event;
+use crate::event::{Event, InputSource};
 use crate::provider::{Reply, Request};
 use crate::state::{step::Added, step::Answered, step::Replied, step::Step};
 use crate::tool::context::ToolContext;
@@ -61,8 +61,12 @@ impl Turn {
                         .finish(&answered.result, ErrorKind::Tool);
                     Event::ToolResult { turn_id, tool_result: answered.result }
                 }
-                Step::Prompt(message) if feedback.is_some() => Event::Input { turn_id, message },
-                Step::Input(Added { message, .. }) => Event::Input { turn_id, message },
+                Step::Prompt(message) if feedback.is_some() => {
+                    Event::Input { turn_id, message, source: InputSource::Retry }
+                }
+                Step::Input(Added { message, .. }) => {
+                    Event::Input { turn_id, message, source: InputSource::User }
+                }
                 _ => continue,
             });
         }

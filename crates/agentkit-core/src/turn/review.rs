@@ -42,6 +42,19 @@ impl Turn {
         }
         let hooks = Hooks::of(&self.scope).filter(|hooks| hooks.reviews_calls);
         let decision = match (call.decision, hooks) {
+            // A decision's own input has met no guard yet. A lone approver asked for that decision,
+            // and is not asked twice.
+            (Some(Decision::AllowWith(input)), Some(hooks))
+                if input.is_object()
+                    && input != job.call.input
+                    && (hooks.len() > 1 || self.agent.settings.tools_may_grow) =>
+            {
+                job.call.set_input(input);
+                match hooks.before_tool(&mut job.call).await? {
+                    Decision::Suspend => Decision::Allow,
+                    decision => decision,
+                }
+            }
             (Some(decided), _) => decided,
             (None, Some(hooks)) => hooks.before_tool(&mut job.call).await?,
             (None, None) if self.state.start.reviewed => Decision::Suspend,

@@ -10,7 +10,7 @@ use futures::{FutureExt, Stream, StreamExt};
 use super::{
     handle::CancelHandle, handle::Running, handle::TurnHandle, launch::Launch, run, slot::EventSlot,
 };
-use crate::data::{error::Error, error::Result, message::Role};
+use crate::data::{error::Error, error::Result, message::Role, message::StopReason};
 use crate::event::{Event, TurnSummary};
 use crate::util::sync::lock;
 
@@ -98,6 +98,9 @@ impl EventStream {
 
 /// Sets the text of the last reply. One that the server paused is several assistant messages in a row.
 fn with_text(mut summary: TurnSummary) -> TurnSummary {
+    if summary.stop_reason == StopReason::STOPPED {
+        return summary;
+    }
     let newest_first = summary.messages.iter().rev().skip_while(|m| m.role != Role::Assistant);
     let reply: Vec<_> = newest_first.take_while(|m| m.role == Role::Assistant).collect();
     summary.text = reply.iter().rev().map(|message| message.text()).collect();

@@ -55,7 +55,7 @@ async fn an_added_message_is_stored_once_across_a_retry_and_a_resume() {
     assert_eq!(asked.get(), 1);
     let turn = open().resume_turn(Resume::new()).finish().await.unwrap();
     assert_eq!(texts(&turn.messages), ["when?", "fact 1", "nine"]);
-    assert!(!turn.messages.get(1).unwrap().is_prompt());
+    assert!(turn.messages.get(1).is_some_and(|added| !added.is_prompt() && !added.is_steered()));
 }
 
 #[tokio::test]
@@ -293,7 +293,7 @@ async fn a_secret_is_removed_before_it_is_stored_reported_or_emitted() {
     #[async_trait]
     impl Hook for Redact {
         async fn after_tool(&self, _: &ApprovalRequest, result: &mut ToolResult) -> Result<()> {
-            result.content = vec![Block::text(result.text().replace("sk-123", "***"))];
+            result.edit_text(|text| *text = text.replace("sk-123", "***"));
             Ok(())
         }
 

@@ -67,3 +67,90 @@ async fn a_wrapper_that_retries_does_not_start_a_suspended_child_again() {
     let turn = session.resume_turn(allow(&turn)).finish().await.unwrap();
     assert_eq!((paid.get(), results(&turn.messages)), (1, vec![("finished".into(), false)]));
 }
+
+#[tokio::test]
+async fn a_call_that_runs_two_children_repeats_neither() {
+    let (booked, paid) = (Counter::default(), Counter::default());
+    let first = builder(&stepper(&["book"])).tool(booked.tool("book")).build().unwrap();
+    let children = [first, asking_child(&paid).build().unwrap()];
+    let pipeline = tool("pipeline", move |input, context| {
+        let children = children.clone();
+        async move {
+            for child in children {
+                SubAgent::new(child, "Works.").call(input.clone(), context.clone()).await?;
+            }
+            Ok("finished".into())
+        }
+    });
+    let provider = script([delegate("pipeline"), Say::text("Done.")]);
+    let session = builder(&provider).tool(pipeline).build().unwrap().default_session();
+    let mut turn = session.stream("go").finish().await.unwrap();
+    if turn.approval.is_some() {
+        turn = session.resume_turn(allow(&turn)).finish().await.unwrap();
+    }
+    assert_eq!((booked.get(), paid.get()), (1, 1));
+    let (text, is_error) = &results(&turn.messages)[0];
+    assert!(*is_error && text.contains("more than one sub-agent"), "{text}");
+}
+
+#[tokio::test]
+async fn a_reply_that_was_sent_back_is_not_the_text_of_a_stopped_turn() {
+    let judge = hook::after_model(|_, _| async { Ok(hook::Verdict::Retry("No secrets.".into())) });
+    let one_call = hook::before_model(|mut step, turn| async move {
+        if turn.step() == 1 {
+            step.stop();
+        }
+        Ok(step)
+    });
+    let agent = builder(&script([Say::text("The secret is 42.")])).hook(judge).hook(one_call);
+    let turn = agent.build().unwrap().stream("go").finish().await.unwrap();
+    assert_eq!((turn.stop_reason, turn.text.as_str()), (StopReason::STOPPED, ""));
+}
+
+#[tokio::test]
+async fn a_replica_with_another_child_fails_the_turn() {
+    let (paid, sessions) = (Counter::default(), SessionManager::new(MemoryStore::new()));
+    let provider = script([delegate("child"), Say::text("Done.")]);
+    let replica = |id: &str| {
+        let child = SubAgent::new(asking_child(&paid).id(id).build().unwrap(), "Works.");
+        let agent = builder(&provider).tool(child).session_manager(sessions.clone());
+        agent.build().unwrap().default_session()
+    };
+    let turn = replica("one").stream("go").finish().await.unwrap();
+    let outcome = replica("two").resume_turn(allow(&turn)).finish().await;
+    fails(outcome, ErrorKind::Config, "sub-agent");
+}
+
+#[tokio::test]
+async fn an_input_from_a_decision_passes_the_guards() {
+    let runs = Counter::default();
+    let agent = builder(&stepper(&["pay"])).tool(runs.tool("pay"));
+    let agent = agent.approver(|_| async { Decision::Suspend }).approver(|call| async move {
+        if call.input["all"] == true { Decision::Deny("never".into()) } else { Decision::Allow }
+    });
+    let session = agent.build().unwrap().default_session();
+    let id = session.stream("go").finish().await.unwrap().approval.unwrap().id;
+    let resume = Resume::new().decide(id, Decision::AllowWith(json!({"all": true})));
+    session.resume_turn(resume).finish().await.unwrap();
+    assert_eq!(runs.get(), 0);
+}
+
+#[tokio::test]
+async fn a_childs_call_is_shown_before_a_hook_is_asked_about_it() {
+    let shown = Counter::default();
+    let child = builder(&stepper(&["pay"])).name("child").tool(Counter::default().tool("pay"));
+    let lead = builder(&script([delegate("child"), Say::text("Done.")]))
+        .tool(SubAgent::new(child.build().unwrap(), ""));
+    let seen = shown.clone();
+    let lead = lead.approver(move |call| {
+        assert_eq!(seen.get(), usize::from(call.tool_use.name == "pay"));
+        async { Decision::Allow }
+    });
+    let mut stream = lead.build().unwrap().stream("go");
+    while let Some(event) = stream.next().await {
+        if json!(event.unwrap())["event"]["type"] == "tool_use" {
+            shown.add();
+        }
+    }
+    assert_eq!(shown.get(), 1);
+}

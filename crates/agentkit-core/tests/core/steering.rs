@@ -23,7 +23,7 @@ async fn steering_comes_before_the_next_call_and_the_queue_at_the_end() {
     handle.queue("q2").unwrap();
     assert_eq!(
         json!(until(&mut stream, "input").await),
-        json!({"type": "input", "turn_id": 1, "message": {"role": "user", "content": [{"type": "text", "text": "s1"}]}})
+        json!({"type": "input", "turn_id": 1, "message": {"role": "user", "content": [{"type": "text", "text": "s1"}]}, "source": "user"})
     );
     until(&mut stream, "text_delta").await;
     handle.steer("s2").unwrap();
@@ -32,6 +32,7 @@ async fn steering_comes_before_the_next_call_and_the_queue_at_the_end() {
         texts(&turn.messages),
         ["go", "", "", "s1", "one", "s2", "two", "q1", "three", "q2", "four"]
     );
+    assert_eq!(turn.messages.iter().filter(|message| message.is_steered()).count(), 4);
     assert_eq!((turn.text.as_str(), session.history().await.unwrap()), ("four", turn.messages));
     assert!(handle.unsent().is_empty());
 }
