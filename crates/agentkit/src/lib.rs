@@ -31,6 +31,7 @@
 //! | `permissions` | Those of `tools`, and rules that allow, deny or ask about calls |
 //! | `skills` | Those of `tools`, and `SKILL.md` folders |
 //! | `sqlite`, `postgres` | That session store |
+//! | `aws`, `gcp` | Roles in place of keys: SigV4 for Bedrock, and Google's default credentials for Vertex |
 //! | `ai-sdk`, `ag-ui` | That protocol for chat front ends, in the module `ui` |
 //! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
 //! | `testing` | A scripted provider, record and replay, and the conformance suite for stores |
