@@ -83,7 +83,11 @@ async fn kill_at_writes(database: &Database, resumable: bool, own_kinds: &[&str]
     let first_of = |kind| writes.iter().position(|kinds| kinds.contains(kind)).expect(kind);
     let chosen: BTreeSet<usize> = match random {
         Some(_) => (0..writes.len()).collect(),
-        None => required.iter().map(|kind| first_of(**kind)).collect(),
+        None => {
+            // Before this write the child has had a side effect that its stored steps do not show.
+            let after_restart = first_of("child's restart") + 1;
+            required.iter().map(|kind| first_of(**kind)).chain([after_restart]).collect()
+        }
     };
     let mut plans = Vec::new();
     for (write, side) in chosen.into_iter().flat_map(|at| [(at, Side::Before), (at, Side::After)]) {
