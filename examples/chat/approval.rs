@@ -1,47 +1,48 @@
-//! Asks the user before a tool changes anything.
+//! Asks the user about each call that the permission rules leave open.
 
-use std::{
-    collections::HashSet,
-    io::{self, IsTerminal},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use agentkit::{
-    ApprovalRequest, Decision, ToolError,
-    tools::{Change, Edit, Workspace, Write},
+    ApprovalRequest, Decision, Hook, ToolError,
+    tools::{Change, Edit, Permissions, Workspace, Write},
 };
 use similar::{ChangeTag, TextDiff};
 use tokio::sync::Mutex;
 
 use crate::{
     keyboard::Keyboard,
-    setup::TASK,
-    terminal::{Style, notice},
+    terminal::{Style, can_ask, notice},
 };
 
 pub(crate) struct Approver {
     workspace: Workspace,
+    permissions: Permissions,
     /// The tools for which the user has said "always".
     trusted: Mutex<HashSet<String>>,
     keyboard: Arc<Keyboard>,
 }
 
 impl Approver {
-    pub(crate) fn new(workspace: Workspace, keyboard: Arc<Keyboard>) -> Self {
-        Self { workspace, trusted: Mutex::default(), keyboard }
+    pub(crate) fn new(
+        workspace: Workspace,
+        permissions: Permissions,
+        keyboard: Arc<Keyboard>,
+    ) -> Self {
+        Self { workspace, permissions, trusted: Mutex::default(), keyboard }
     }
 
     pub(crate) async fn decide(self: Arc<Self>, request: ApprovalRequest) -> Decision {
         let name = &request.tool_use.name;
-        // A task changes nothing by itself, and each of its own calls comes here.
-        if request.read_only || name == TASK {
-            return Decision::Allow;
-        }
-        if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+        let is_required = self.rules_require_question(&request).await;
+        if !can_ask() {
+            let cure = match is_required {
+                true => {
+                    "A permission rule asks about it, or it cannot be checked against the rules."
+                }
+                false => "The user can run chat with --yes or --allow to allow it.",
+            };
             return Decision::Deny(format!(
-                "{name} needs approval, and there is no terminal to ask in. The user can run chat \
-                 with --yes to allow it."
+                "{name} needs approval, and there is no terminal to ask in. {cure}"
             ));
         }
         // A sub-agent runs ahead of its events, which must be shown before the question.
@@ -49,23 +50,55 @@ impl Approver {
         if let Err(fault) = self.preview(&request).await {
             return Decision::Deny(fault.to_string());
         }
-        let mut trusted = self.trusted.lock().await;
-        while !trusted.contains(name) {
-            let answer = self.keyboard.ask(&format!("Allow {name}? [y]es, [n]o, [a]lways: ")).await;
+        if !is_required && self.trusted.lock().await.contains(name) {
+            return Decision::Allow;
+        }
+        self.ask(&request, !is_required).await
+    }
+
+    /// Whether the call would be asked about even with `--yes`. "Always" cannot answer for it.
+    async fn rules_require_question(&self, request: &ApprovalRequest) -> bool {
+        let with_yes = self.permissions.clone().allow_unmatched(true);
+        !matches!(with_yes.before_tool(request).await, Ok(Decision::Allow))
+    }
+
+    async fn ask(&self, request: &ApprovalRequest, offers_always: bool) -> Decision {
+        let name = &request.tool_use.name;
+        let rule = self.permissions.rule_for(name, &request.input).filter(|_| name == "Bash");
+        let always = if offers_always { ", [a]lways" } else { "" };
+        let for_command = if rule.is_some() { ", always for this [c]ommand" } else { "" };
+        let question = format!("Allow {name}? [y]es, [n]o{always}{for_command}: ");
+        loop {
+            let answer = self.keyboard.ask(&question).await;
             let (word, reason) =
                 answer.trim().split_once([' ', ',']).unwrap_or((answer.trim(), ""));
-            match (word.to_lowercase().as_str(), reason.trim()) {
-                ("y" | "yes", "") => break,
-                ("a" | "always", "") => drop(trusted.insert(name.clone())),
-                ("n" | "no", "") => return Decision::Deny("the user said no.".into()),
-                ("n" | "no", reason) => return Decision::Deny(format!("the user said: {reason}")),
-                _ => notice(
-                    Style::Dim,
-                    "Type y, n or a. Words after n go to the model. Ctrl-C stops the turn.",
-                ),
+            match (word.to_lowercase().as_str(), reason.trim(), &rule) {
+                ("y" | "yes", "", _) => {}
+                ("a" | "always", "", _) if offers_always => {
+                    self.trusted.lock().await.insert(name.clone());
+                }
+                ("c" | "command", "", Some(rule)) => match self.permissions.allow(rule) {
+                    Ok(()) => notice(Style::Dim, &format!("Allowed until chat exits: {rule}")),
+                    Err(error) => notice(Style::Red, &format!("Allowed only this once: {error}")),
+                },
+                ("n" | "no", "", _) => return Decision::Deny("the user said no.".into()),
+                ("n" | "no", reason, _) => {
+                    return Decision::Deny(format!("the user said: {reason}"));
+                }
+                _ => {
+                    let keys = match (offers_always, &rule) {
+                        (true, Some(_)) => "y, n, a or c",
+                        (true, None) => "y, n or a",
+                        (false, Some(_)) => "y, n or c",
+                        (false, None) => "y or n",
+                    };
+                    let rest = "Words after n go to the model. Ctrl-C stops the turn.";
+                    notice(Style::Dim, &format!("Type {keys}. {rest}"));
+                    continue;
+                }
             }
+            return Decision::Allow;
         }
-        Decision::Allow
     }
 
     /// Shows all that the call would do, or says why it would fail.

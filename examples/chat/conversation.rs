@@ -7,8 +7,10 @@ use tokio::signal::unix::SignalKind;
 
 use crate::{
     keyboard::Keyboard,
-    setup::{self, Options},
+    options::Options,
+    setup,
     terminal::{Style, notice, write_json},
+    toolbox::Toolbox,
     transcript::Transcript,
 };
 
@@ -19,6 +21,7 @@ pub(crate) struct Conversation {
     pub(crate) agent: Agent,
     pub(crate) session: Session,
     pub(crate) keyboard: Arc<Keyboard>,
+    pub(crate) toolbox: Option<Toolbox>,
     model: Option<String>,
     json: bool,
     stored: bool,
@@ -28,7 +31,7 @@ pub(crate) struct Conversation {
 impl Conversation {
     pub(crate) async fn open(options: &Options) -> Result<Self> {
         let keyboard = Arc::new(Keyboard::default());
-        let agent = setup::agent(options, Arc::clone(&keyboard)).await?;
+        let (agent, toolbox) = setup::agent(options, Arc::clone(&keyboard)).await?;
         let session = match &options.session {
             Some(id) => agent.open_session(id, QueryOptions::new()).await?,
             None => agent.create_session(QueryOptions::new()).await?,
@@ -41,6 +44,7 @@ impl Conversation {
             agent,
             session,
             keyboard,
+            toolbox,
             model: options.model.clone(),
             json: options.json,
             stored,
@@ -143,7 +147,7 @@ impl Conversation {
         outcome
     }
 
-    /// Gives back the session's lease, and says how to return to it.
+    /// Gives back the session's lease, says how to return to it, and ends the MCP servers.
     pub(crate) async fn close(self) {
         let used = self.session.history().await.is_ok_and(|history| !history.is_empty())
             || self.session.pending().await.is_ok_and(|pending| pending.is_some());
@@ -151,5 +155,8 @@ impl Conversation {
             notice(Style::Dim, &format!("To come back, add --session {}", self.session.id()));
         }
         self.session.close().await;
+        if let Some(toolbox) = self.toolbox {
+            toolbox.mcp.close().await;
+        }
     }
 }

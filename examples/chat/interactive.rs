@@ -1,10 +1,13 @@
 //! The prompt, and its commands.
 
-use agentkit::{Error, ErrorKind, QueryOptions, Result, Role, Session};
+use agentkit::{
+    Error, ErrorKind, QueryOptions, Result, Role, Session,
+    tools::{McpStatus, Undone},
+};
 
 use crate::{
     conversation::Conversation,
-    setup::Options,
+    options::Options,
     terminal::{Style, Typed, glance, notice, read_line},
 };
 
@@ -15,6 +18,8 @@ const HELP: &str = "\
 /fork [TURN]  go on in a copy of this session, as it is now or was after that turn
 /new          start an empty session
 /retry        continue a turn that failed or whose process died
+/undo         restore the files that the last turn wrote or edited
+/mcp          list the MCP servers and their state
 /quit         leave; so does Ctrl-D
 A line typed while a turn runs steers it. Ctrl-C stops the turn and keeps the conversation.";
 
@@ -31,6 +36,7 @@ pub(crate) async fn run(conversation: &mut Conversation, options: &Options) -> R
         options.model.clone().or(conversation.session.info().await?.model).unwrap_or_default();
     let place = match &options.root {
         Some(root) => format!("working in {}", root.display()),
+        None if conversation.toolbox.is_some() => "only MCP tools".to_owned(),
         None => "no tools (add --root DIR)".to_owned(),
     };
     notice(Style::Dim, &format!("{model} · {place} · /help lists the commands"));
@@ -92,6 +98,11 @@ impl Prompt<'_> {
                 return Ok(());
             }
             ("/retry", _) => return self.conversation.resume().await,
+            ("/undo", _) => return self.undo().await,
+            ("/mcp", _) => {
+                self.list_servers();
+                return Ok(());
+            }
             ("/sessions", _) | ("/resume", "") => return self.list().await,
             ("/resume", id) => {
                 let numbered =
@@ -135,6 +146,40 @@ impl Prompt<'_> {
         let unknown: Vec<_> = prompts.into_iter().filter(|p| !self.typed.contains(p)).collect();
         self.typed.extend(unknown);
         Ok(())
+    }
+
+    async fn undo(&self) -> Result<()> {
+        let Conversation { toolbox, session, .. } = &*self.conversation;
+        let undone = match toolbox {
+            Some(toolbox) => toolbox.checkpoints.undo(Some(session.id())).await?,
+            None => Undone::default(),
+        };
+        if !undone.restored.is_empty() {
+            // An unfinished turn must not go on as if its changes were still there.
+            self.conversation.set_aside().await?;
+        }
+        for path in &undone.restored {
+            notice(Style::Plain, &format!("Restored {}", path.display()));
+        }
+        for (path, reason) in &undone.skipped {
+            notice(Style::Yellow, &format!("Left {} alone: {reason}", path.display()));
+        }
+        if undone == Undone::default() {
+            notice(Style::Dim, "Nothing to undo. Only this run's Write and Edit calls are kept.");
+        }
+        Ok(())
+    }
+
+    fn list_servers(&self) {
+        let toolbox = self.conversation.toolbox.as_ref();
+        let servers = toolbox.map(|toolbox| toolbox.mcp.status()).unwrap_or_default();
+        for McpStatus { name, state, tools, .. } in &servers {
+            let noun = if tools.len() == 1 { "tool" } else { "tools" };
+            notice(Style::Plain, &format!("{name} ({} {noun}): {state}", tools.len()));
+        }
+        if servers.is_empty() {
+            notice(Style::Dim, "There are no MCP servers. --mcp-config FILE starts some.");
+        }
     }
 
     async fn list(&mut self) -> Result<()> {

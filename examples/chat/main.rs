@@ -6,8 +6,11 @@ mod approval;
 mod conversation;
 mod interactive;
 mod keyboard;
+mod options;
+mod project;
 mod setup;
 mod terminal;
+mod toolbox;
 mod transcript;
 
 use std::io::{self, BufRead, IsTerminal};
@@ -18,7 +21,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     conversation::Conversation,
-    setup::Options,
+    options::Options,
     terminal::{Style, notice, write_json},
 };
 

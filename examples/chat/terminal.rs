@@ -89,6 +89,11 @@ pub(crate) fn glance(text: &str, limit: usize) -> String {
     if start.len() < text.trim_end().len() { start + "…" } else { start }
 }
 
+/// Whether a person can see a question and answer it.
+pub(crate) fn can_ask() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
 pub(crate) enum Typed {
     Line(String),
     CtrlC,

@@ -26,15 +26,19 @@ impl Desk {
     }
 
     pub fn put(&self, name: &str, text: &str) {
-        fs::write(self.dir.path().join(name), text).unwrap();
+        let path = self.dir.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
     }
 
     pub fn get(&self, name: &str) -> Option<String> {
         fs::read_to_string(self.dir.path().join(name)).ok()
     }
 
-    pub fn variables(&self) -> [(&str, String); 5] {
+    pub fn variables(&self) -> [(&str, String); 6] {
         [
+            // The skills of whoever runs the tests must not be found.
+            ("HOME", self.dir.path().join("home").display().to_string()),
             ("AGENTKIT_BACKEND", self.backend.into()),
             ("AGENTKIT_BASE_URL", self.mock.url()),
             ("AGENTKIT_MODEL", "test-model".into()),
@@ -44,11 +48,13 @@ impl Desk {
     }
 
     pub fn start(&self, arguments: &str) -> Child {
+        self.start_with(arguments.split_whitespace())
+    }
+
+    /// For arguments that hold spaces.
+    pub fn start_with<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Child {
         let mut chat = Command::new(crate::program::example("chat"));
-        chat.args(arguments.split_whitespace())
-            .current_dir(&self.dir)
-            .env_clear()
-            .envs(self.variables());
+        chat.args(arguments).current_dir(&self.dir).env_clear().envs(self.variables());
         chat.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }
 

@@ -3,8 +3,11 @@
 
 mod fixture;
 mod interactive;
+mod mcp;
 #[path = "../support/program.rs"]
 mod program;
+mod project;
+mod rules;
 mod scripted;
 mod sessions;
 mod steering;

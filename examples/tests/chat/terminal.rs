@@ -31,6 +31,12 @@ pub struct Terminal {
 impl Terminal {
     /// Starts chat and waits for its prompt.
     pub fn open(desk: &Desk, arguments: &str, no_color: &str) -> Self {
+        let mut terminal = Self::start(desk, arguments, no_color);
+        terminal.until(READING);
+        terminal
+    }
+
+    pub fn start(desk: &Desk, arguments: &str, no_color: &str) -> Self {
         let (pty, pts) = open().unwrap();
         pty.resize(Size::new(24, 100)).unwrap();
         let chat = Command::new(crate::program::example("chat"))
@@ -46,9 +52,7 @@ impl Terminal {
                 let _ = sender.send(buffer[..length].to_vec());
             }
         });
-        let mut terminal = Self { child, pty, output, unread: Vec::new() };
-        terminal.until(READING);
-        terminal
+        Self { child, pty, output, unread: Vec::new() }
     }
 
     /// All output up to and including `text`.

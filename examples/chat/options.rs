@@ -1,0 +1,78 @@
+//! The command line.
+
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+};
+
+use clap::ArgGroup;
+
+const VARIABLES: &str =
+    "The model comes from AGENTKIT_BACKEND, AGENTKIT_API_KEY, AGENTKIT_BASE_URL and
+AGENTKIT_MODEL, in the environment or in ./.env.";
+
+/// A coding agent for the terminal.
+#[derive(clap::Parser)]
+#[command(name = "chat", after_help = VARIABLES)]
+#[command(group = ArgGroup::new("has_tools").args(["root", "mcp_config"]).multiple(true))]
+pub(crate) struct Options {
+    /// A turn each. With none, type them or pipe in one a line
+    #[arg(value_name = "PROMPT")]
+    pub(crate) prompts: Vec<String>,
+    /// Print one JSON event a line
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Work in this directory, with the built-in tools
+    #[arg(long, value_name = "DIR")]
+    pub(crate) root: Option<PathBuf>,
+    /// Allow only some of Read,Grep,Glob,Write,Edit,Bash,Task,Skill and the MCP tools
+    #[arg(long, value_name = "A,B", value_delimiter = ',', requires = "has_tools")]
+    tools: Option<Vec<String>>,
+    /// Start the MCP servers of this file
+    #[arg(long, value_name = "FILE")]
+    pub(crate) mcp_config: Vec<PathBuf>,
+    /// Approve every call, unless a rule denies it or asks about it
+    #[arg(long)]
+    pub(crate) yes: bool,
+    /// Run the calls that this rule covers without asking, such as 'Bash(cargo test:*)'
+    #[arg(long, value_name = "RULE")]
+    pub(crate) allow: Vec<String>,
+    /// Never run the calls that this rule covers, such as 'Read(.env)'
+    #[arg(long, value_name = "RULE")]
+    pub(crate) deny: Vec<String>,
+    /// Start the servers of the root's .mcp.json, and apply its allow rules
+    #[arg(long, requires = "root")]
+    pub(crate) trust_project: bool,
+    /// Give Bash no network or writes outside the root
+    #[arg(long, requires = "root")]
+    pub(crate) sandbox: bool,
+    /// Keep sessions in sqlite:PATH or postgres://...
+    #[arg(long, value_name = "URL")]
+    pub(crate) store: Option<String>,
+    /// Resume this session, or create it
+    #[arg(long, value_name = "ID")]
+    pub(crate) session: Option<String>,
+    /// First continue the session's unfinished turn
+    #[arg(long, requires_all = ["store", "session"])]
+    pub(crate) resume: bool,
+    /// The model, also for a session begun with another
+    #[arg(long, value_name = "NAME")]
+    pub(crate) model: Option<String>,
+    /// The model's window, if the backend lacks it
+    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u64).range(1024..))]
+    pub(crate) context_window: Option<u64>,
+}
+
+impl Options {
+    pub(crate) fn is_interactive(&self) -> bool {
+        self.prompts.is_empty()
+            && !self.json
+            && io::stdin().is_terminal()
+            && io::stdout().is_terminal()
+    }
+
+    /// The names of `--tools`, if it is given.
+    pub(crate) fn allowed_tools(&self) -> Option<impl Iterator<Item = &str>> {
+        Some(self.tools.as_ref()?.iter().map(|name| name.trim()).filter(|name| !name.is_empty()))
+    }
+}
