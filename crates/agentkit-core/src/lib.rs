@@ -93,7 +93,9 @@ pub use self::tool::{
 pub use self::turn::{
     handle::CancelHandle, handle::TurnHandle, resume::Resume, stream::EventStream,
 };
-pub use self::wrap::{budget::Budget, budget::Price, fallback::Fallback, limiter::Limiter};
+pub use self::wrap::price::{Price, table::Cost, table::Prices};
+pub use self::wrap::shared::{SharedBudget, period::Period};
+pub use self::wrap::{budget::Budget, fallback::Fallback, limiter::Limiter};
 pub use self::{
     environment::Environment, hook::ApprovalRequest, hook::Hook, provider::Provider,
     telemetry::Telemetry,

@@ -5,26 +5,41 @@ use std::{sync::Arc, sync::Mutex, time::Duration};
 use futures::FutureExt;
 use tokio::{sync::Notify, sync::oneshot, task::JoinSet, task::coop::unconstrained};
 
+use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::util::sync::lock;
 
 /// How long a waiting call has to take its reservation. After that its stream is evidently not
 /// being polled, so the reservation goes back and the call joins the end of the line when it is.
 const PICKUP_TIME: Duration = Duration::from_secs(1);
+/// The longest wait for other calls' reservations. It equals the default limit of a model call.
+const MAX_WAIT: Duration = Duration::from_secs(3600);
 
 /// All amounts are in the budget's units.
 pub(super) struct Account {
-    pub(super) cap: u64,
-    balance: Mutex<Balance>,
+    pub(super) balance: Mutex<Balance>,
     /// Held by the call that is next. Tokio's mutex is fair, so calls go in order of arrival, and
     /// a settlement wakes only one of them.
-    line: tokio::sync::Mutex<()>,
-    on_settle: Notify,
+    pub(super) line: tokio::sync::Mutex<()>,
+    pub(super) on_settle: Notify,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Balance {
+    /// The most that may be spent. In a shared budget, it is what this process has taken so far.
+    pub(super) cap: u64,
     pub(super) spent: u64,
     pub(super) reserved: u64,
+}
+
+impl Balance {
+    /// What is spent or reserved.
+    pub(super) fn used(self) -> u64 {
+        self.spent.saturating_add(self.reserved)
+    }
+
+    pub(super) fn spare(self) -> u64 {
+        self.cap.saturating_sub(self.used())
+    }
 }
 
 /// What an attempt asks for: `most`, or all that is unspent if that is at least `least`.
@@ -46,8 +61,8 @@ pub(super) struct Reservation {
 
 impl Account {
     pub(super) fn new(cap: u64) -> Self {
-        let (balance, line, on_settle) = Default::default();
-        Self { cap, balance, line, on_settle }
+        let (line, on_settle) = Default::default();
+        Self { balance: Mutex::new(Balance { cap, ..Balance::default() }), line, on_settle }
     }
 
     pub(super) fn balance(&self) -> Balance {
@@ -56,58 +71,73 @@ impl Account {
 
     /// Waits for earlier claims, and then for the reservations that keep this one from fitting.
     pub(super) async fn reserve(self: &Arc<Self>, claim: Claim) -> Result<Reservation, Unspent> {
-        loop {
-            self.amount_for(claim, self.balance())?;
-            // The first poll takes the place in the line, before any task could overtake it.
-            let mut wait = Box::pin(unconstrained(self.clone().wait_in_line(claim)));
-            if let Some(outcome) = wait.as_mut().now_or_never() {
-                return outcome;
-            }
-            // A task does the waiting, since a stream that is not polled would block the line.
-            let (slot, mut task) = (Arc::new(Mutex::new(None)), JoinSet::new());
-            let (announce, offered) = oneshot::channel();
-            let weak_slot = Arc::downgrade(&slot);
-            task.spawn(async move {
-                let offer = |outcome| weak_slot.upgrade().map(|place| *lock(&place) = outcome);
-                offer(Some(wait.await));
-                let _ = announce.send(());
-                tokio::time::sleep(PICKUP_TIME).await;
-                offer(None);
-            });
-            let _ = offered.await;
-            if let Some(outcome) = lock(&slot).take() {
-                return outcome;
-            }
-        }
+        self.amount_for(claim)?;
+        wait_in_task(|| self.clone().wait_in_line(claim)).await
     }
 
     async fn wait_in_line(self: Arc<Self>, claim: Claim) -> Result<Reservation, Unspent> {
         let _next_in_line = self.line.lock().await;
         loop {
             let settled = self.on_settle.notified();
-            if let Some(amount) = self.try_reserve(claim)? {
-                return Ok(Reservation { account: self.clone(), amount, charge: 0 });
+            if let Some(reservation) = self.try_reserve(self.amount_for(claim)?) {
+                return Ok(reservation);
             }
             settled.await;
         }
     }
 
-    /// `None` if the claim would fit but for other calls' reservations.
-    fn try_reserve(&self, claim: Claim) -> Result<Option<u64>, Unspent> {
+    /// `None` if `amount` does not fit beside what is spent and reserved.
+    pub(super) fn try_reserve(self: &Arc<Self>, amount: u64) -> Option<Reservation> {
         let mut balance = lock(&self.balance);
-        let amount = self.amount_for(claim, *balance)?;
-        if amount > self.cap.saturating_sub(balance.spent).saturating_sub(balance.reserved) {
-            return Ok(None);
+        if amount > balance.spare() {
+            return None;
         }
         balance.reserved += amount;
-        Ok(Some(amount))
+        Some(Reservation { account: self.clone(), amount, charge: 0 })
     }
 
     /// Only spending lowers a claim. Other calls' reservations mostly come back, so it waits for them.
-    fn amount_for(&self, claim: Claim, balance: Balance) -> Result<u64, Unspent> {
-        let unspent = self.cap.saturating_sub(balance.spent);
+    fn amount_for(&self, claim: Claim) -> Result<u64, Unspent> {
+        let Balance { cap, spent, .. } = self.balance();
+        let unspent = cap.saturating_sub(spent);
         if unspent < claim.least { Err(Unspent(unspent)) } else { Ok(claim.most.min(unspent)) }
     }
+}
+
+/// Runs a wait in a line. A task does the waiting, since a stream that is not polled would block
+/// the line. An outcome that is not picked up in time is dropped, and the wait starts over.
+pub(super) async fn wait_in_task<F>(start: impl Fn() -> F) -> F::Output
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    loop {
+        // The first poll takes the place in the line, before any task could overtake it.
+        let mut wait = Box::pin(unconstrained(start()));
+        if let Some(outcome) = wait.as_mut().now_or_never() {
+            return outcome;
+        }
+        let (slot, mut task) = (Arc::new(Mutex::new(None)), JoinSet::new());
+        let (announce, offered) = oneshot::channel();
+        let weak_slot = Arc::downgrade(&slot);
+        task.spawn(async move {
+            let offer = |outcome| weak_slot.upgrade().map(|place| *lock(&place) = outcome);
+            offer(Some(wait.await));
+            let _ = announce.send(());
+            tokio::time::sleep(PICKUP_TIME).await;
+            offer(None);
+        });
+        let _ = offered.await;
+        if let Some(outcome) = lock(&slot).take() {
+            return outcome;
+        }
+    }
+}
+
+pub(super) async fn within_max_wait<T>(wait: impl Future<Output = T>) -> Result<T> {
+    tokio::time::timeout(MAX_WAIT, wait).await.map_err(|_| {
+        let message = "other calls have kept the rest of the budget reserved for an hour";
+        Error::new(ErrorKind::BudgetExceeded, message)
+    })
 }
 
 impl Drop for Reservation {

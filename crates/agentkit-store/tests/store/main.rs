@@ -11,6 +11,7 @@ mod sample;
 #[path = "../fixtures/0.1.0/scene.rs"]
 mod scene;
 
+mod budgets;
 mod conformance;
 mod damage;
 mod fixtures;
