@@ -1,1 +1,24 @@
-//! Protocols for chat front ends.
+//! Serves a session to a chat front end, from any web framework.
+//!
+//! Each protocol has a module with a `Request`, which you deserialise from the HTTP body, and whose
+//! `respond` gives the body of the answer as an [`Sse`] stream. The turn is
+//! [detached](crate::EventStream::detach), so it goes on if the client disconnects.
+//!
+//! The session holds the history. From the client's copy only three things are taken: the new user
+//! message, the decision on an open approval, and the results of open client-side calls.
+
+#[cfg(feature = "ag-ui")]
+pub mod ag_ui;
+#[cfg(feature = "ai-sdk")]
+pub mod ai_sdk;
+mod attachment;
+mod conversation;
+mod failure;
+mod launch;
+mod sse;
+mod update;
+
+pub use self::{
+    failure::{explain, status},
+    sse::Sse,
+};

@@ -1,0 +1,50 @@
+//! The AI SDK's UI message stream, which `useChat` reads in versions 6 and 7. It needs the feature
+//! `ai-sdk`.
+//!
+//! ```
+//! use agentkit::ui::{Sse, ai_sdk};
+//! use agentkit::{Agent, QueryOptions, Result};
+//!
+//! /// Answers `POST /api/chat`. Send the stream with `ai_sdk::HEADERS`.
+//! async fn chat(agent: &Agent, user: &str, request: ai_sdk::Request) -> Result<Sse> {
+//!     let session = agent.for_owner(user)?.open_session(request.id(), QueryOptions::new()).await?;
+//!     request.respond(&session).await
+//! }
+//! ```
+
+mod chunks;
+mod history;
+mod request;
+
+use self::chunks::Chunks;
+pub use self::{history::messages, request::Request};
+use super::{
+    Sse,
+    conversation::{Conversation, turn_name},
+};
+use crate::{Result, Session};
+
+/// The headers of a response whose body is an [`Sse`] of this protocol.
+pub const HEADERS: [(&str, &str); 4] = [
+    ("content-type", "text/event-stream"),
+    ("cache-control", "no-cache"),
+    ("x-accel-buffering", "no"),
+    ("x-vercel-ai-ui-message-stream", "v1"),
+];
+
+/// Answers `GET API/ID/stream`: the running turn's answer from its start, and then as it goes on.
+/// If no detached turn runs it returns `None`, for which the status is 204.
+///
+/// # Errors
+/// As [`Session::follow`].
+pub async fn resume(session: &Session) -> Result<Option<Sse>> {
+    let Some(follower) = session.follow(None).await?.filter(|follower| follower.is_running())
+    else {
+        return Ok(None);
+    };
+    let mut translator = Conversation::load(session).await?.translator_before(follower.turn_id());
+    let mut chunks = Chunks::new(turn_name(follower.turn_id()));
+    // The client rebuilds the whole message, including the steps from before a suspension.
+    translator.replay(follower.prompt().iter().skip(1), &mut chunks);
+    Ok(Some(Sse::relay(follower, translator, chunks)))
+}

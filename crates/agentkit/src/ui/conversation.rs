@@ -1,0 +1,136 @@
+//! A session as a front end shows it: a row of turns, each a prompt and its answer.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    failure::invalid,
+    update::{Encoder, Translator, Update},
+};
+use crate::{Block, Message, Native, PendingTurn, Result, Role, Session, StopReason, Usage};
+
+const LABEL_FORMAT: &str = "agentkit.ui";
+const MAX_ID_BYTES: usize = 512;
+
+/// What the client knows a prompt by. It is stored in the message's native slot, which no provider
+/// sends, so that an edit can name the prompt on any replica and after any reload.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Label {
+    pub(super) id: String,
+    /// The names of the attached files, by the position of their blocks.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) files: BTreeMap<usize, Option<String>>,
+}
+
+impl Label {
+    /// The user message with this label. It is checked before anything is rewound to make room.
+    pub(super) fn prompt(self, blocks: Vec<Block>) -> Result<Message> {
+        if blocks.iter().all(|block| block.as_text().is_some_and(|text| text.trim().is_empty())) {
+            return Err(invalid("the message is empty"));
+        }
+        if self.id.len() > MAX_ID_BYTES {
+            return Err(invalid(format!("a message's id has at most {MAX_ID_BYTES} bytes")));
+        }
+        let mut message = Message::new(Role::User, blocks);
+        message.native = Some(Native::new(LABEL_FORMAT, serde_json::json!(self).to_string()));
+        Ok(message)
+    }
+}
+
+pub(super) struct Turn {
+    /// `None` for a turn that the session was forked or created with.
+    pub(super) id: Option<u64>,
+    /// The id of the answer in the front end.
+    pub(super) name: String,
+    pub(super) label: Label,
+    pub(super) prompt: Arc<Message>,
+    pub(super) output: Vec<Arc<Message>>,
+    ending: Option<(StopReason, Usage)>,
+}
+
+impl Turn {
+    fn new(id: Option<u64>, name: String, prompt: &Arc<Message>) -> Self {
+        let native = prompt.native.as_ref().filter(|native| native.format == LABEL_FORMAT);
+        let stored = native.and_then(|native| serde_json::from_str::<Label>(&native.json).ok());
+        let mut label = stored.unwrap_or_default();
+        if label.id.is_empty() {
+            label.id = format!("{name}-prompt");
+        }
+        Self { id, name, label, prompt: prompt.clone(), output: Vec::new(), ending: None }
+    }
+}
+
+pub(super) fn turn_name(turn_id: u64) -> String {
+    format!("turn-{turn_id}")
+}
+
+pub(super) struct Conversation {
+    /// The turns that the model sees, and last the pending one.
+    pub(super) turns: Vec<Turn>,
+    pub(super) pending: Option<PendingTurn>,
+}
+
+impl Conversation {
+    pub(super) async fn load(session: &Session) -> Result<Self> {
+        // In this order, a turn that commits in between is read twice rather than not at all.
+        let history = session.history().await?;
+        let (pending, mut records) = (session.pending().await?, session.turns().await?);
+        let pending =
+            pending.filter(|pending| records.iter().all(|turn| turn.turn_id < pending.turn_id));
+        records.retain(|record| !record.rewound);
+
+        let mut turns: Vec<Turn> = Vec::new();
+        let own_messages: usize = records.iter().map(|record| 1 + record.output.len()).sum();
+        for message in history.iter().take(history.len().saturating_sub(own_messages)) {
+            if message.is_prompt() {
+                turns.push(Turn::new(None, format!("inherited-{}", turns.len()), message));
+            } else if let Some(turn) = turns.last_mut() {
+                turn.output.push(message.clone());
+            }
+        }
+        let own = |id, prompt| Turn::new(Some(id), turn_name(id), prompt);
+        turns.extend(records.iter().map(|record| Turn {
+            output: record.output.clone(),
+            ending: Some((record.stop_reason.clone(), record.usage)),
+            ..own(record.turn_id, &record.input)
+        }));
+        if let Some(pending) = &pending
+            && let Some(prompt) = pending.messages.get(0)
+        {
+            let output = pending.messages.iter().skip(1).cloned().collect();
+            turns.push(Turn { output, ..own(pending.turn_id, prompt) });
+        }
+        Ok(Self { turns, pending })
+    }
+
+    /// A translator that has seen the turns before this one, and so gives its calls new ids.
+    pub(super) fn translator_before(&self, turn_id: u64) -> Translator {
+        let earlier = self.turns.iter().filter(|turn| turn.id.is_none_or(|id| id < turn_id));
+        Translator::after(earlier.flat_map(|turn| &turn.output))
+    }
+
+    /// Tells `encoder` all that a stream of `turn` has told its client.
+    pub(super) fn replay(
+        &self,
+        turn: &Turn,
+        translator: &mut Translator,
+        encoder: &mut impl Encoder,
+    ) {
+        translator.replay(&turn.output, encoder);
+        let pending = self.pending.as_ref().filter(|pending| Some(pending.turn_id) == turn.id);
+        if let Some((stop_reason, usage)) = &turn.ending {
+            encoder.update(Update::End { stop_reason: Some(stop_reason), usage: *usage });
+        } else if let Some(pending) = pending.filter(|pending| pending.leased_for.is_none()) {
+            translator.replay_questions(pending, encoder);
+        }
+    }
+
+    /// Tells `encoder` the pending turn so far, and returns the translator for the rest of it.
+    pub(super) fn catch_up(&self, pending: &PendingTurn, encoder: &mut impl Encoder) -> Translator {
+        let mut translator = self.translator_before(pending.turn_id);
+        translator.replay(pending.messages.iter().skip(1), encoder);
+        translator.replay_questions(pending, encoder);
+        translator
+    }
+}
