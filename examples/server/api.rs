@@ -1,14 +1,12 @@
-//! The JSON and SSE routes.
+//! The JSON and SSE routes of sessions.
 
 use std::{sync::Arc, time::Duration};
 
-use agentkit::{
-    Decision, Error, ErrorKind, EventStream, Resume, Session, Value, store::ListedSession,
-};
+use agentkit::{Decision, Error, ErrorKind, EventStream, Resume, Value, store::ListedSession};
 use axum::{
     Json, Router,
-    extract::{FromRequest, Path, Request, State},
-    http::StatusCode,
+    extract::{Path, State},
+    http::{HeaderMap, StatusCode},
     response::{
         IntoResponse, Response, Sse,
         sse::{self, KeepAlive},
@@ -16,12 +14,14 @@ use axum::{
     routing::{delete, get, post},
 };
 use futures::{FutureExt, StreamExt, stream};
-use serde::{Deserialize, de::DeserializeOwned};
-use tokio::{sync::watch, time::timeout};
+use serde::Deserialize;
+use tokio::sync::watch;
 
 use crate::{
     connections::{Stage, reached},
+    detached,
     failure::{self, Failure},
+    request::{Body, Meant, OptionalBody},
     sessions::{InUse, Sessions},
     transcript,
 };
@@ -35,21 +35,7 @@ pub(crate) struct Api {
     pub(crate) client_timeout: Duration,
 }
 
-/// A JSON body that arrived within the client's time limit.
-struct Body<T>(T);
-
-impl<T: DeserializeOwned> FromRequest<Api> for Body<T> {
-    type Rejection = Failure;
-
-    async fn from_request(request: Request, api: &Api) -> Result<Self, Failure> {
-        let late = |_| Failure::refusal(StatusCode::REQUEST_TIMEOUT, "the body took too long");
-        let read = timeout(api.client_timeout, Json::from_request(request, api));
-        let Json(value) = read.await.map_err(late)??;
-        Ok(Self(value))
-    }
-}
-
-pub(crate) fn routes(api: Api) -> Router {
+pub(crate) fn routes() -> Router<Api> {
     Router::new()
         .route("/sessions", get(list))
         .route("/sessions/{id}", get(show).delete(remove))
@@ -57,7 +43,9 @@ pub(crate) fn routes(api: Api) -> Router {
         .route("/sessions/{id}/approvals/{approval}", post(decide))
         .route("/sessions/{id}/pending", delete(discard))
         .route("/sessions/{id}/pending/resume", post(resume))
-        .with_state(api)
+        .route("/sessions/{id}/events", get(follow))
+        .route("/sessions/{id}/steer", post(steer))
+        .route("/sessions/{id}/cancel", post(cancel))
 }
 
 async fn list(State(api): State<Api>) -> Result<Json<Vec<ListedSession>>, Failure> {
@@ -76,51 +64,129 @@ async fn remove(State(api): State<Api>, Path(id): Path<String>) -> Result<Status
 #[derive(Deserialize)]
 struct Prompt {
     text: String,
+    #[serde(default)]
+    detach: bool,
+}
+
+fn not_empty(text: String) -> Result<String, Error> {
+    match text.trim().is_empty() {
+        true => Err(Error::new(ErrorKind::InvalidRequest, "`text` is empty")),
+        false => Ok(text),
+    }
 }
 
 async fn start_turn(
     State(api): State<Api>,
     Path(id): Path<String>,
-    Body(Prompt { text }): Body<Prompt>,
+    Body(Prompt { text, detach }): Body<Prompt>,
 ) -> Result<Response, Failure> {
-    if text.trim().is_empty() {
-        return Err(Error::new(ErrorKind::InvalidRequest, "`text` is empty").into());
-    }
-    events(&api, api.sessions.open(&id).await?, |session| session.stream(text)).await
+    let text = not_empty(text)?;
+    let in_use = api.sessions.open(&id).await?;
+    events(&api, in_use.session.stream(text), in_use, detach).await
 }
 
 #[derive(Deserialize)]
 struct Answer {
     allow: bool,
+    #[serde(default)]
+    detach: bool,
 }
 
 async fn decide(
     State(api): State<Api>,
     Path((id, approval)): Path<(String, String)>,
-    Body(Answer { allow }): Body<Answer>,
+    Body(Answer { allow, detach }): Body<Answer>,
 ) -> Result<Response, Failure> {
     let decision = if allow { Decision::Allow } else { Decision::Deny("the user said no".into()) };
-    let resume = Resume::new().decide(approval, decision);
-    events(&api, api.sessions.resume(&id).await?, |session| session.resume_turn(resume)).await
-}
-
-async fn resume(State(api): State<Api>, Path(id): Path<String>) -> Result<Response, Failure> {
     let in_use = api.sessions.resume(&id).await?;
-    events(&api, in_use, |session| session.resume_turn(Resume::new())).await
+    let turn = in_use.session.resume_turn(Resume::new().decide(approval, decision));
+    events(&api, turn, in_use, detach).await
 }
 
-async fn discard(State(api): State<Api>, Path(id): Path<String>) -> Result<StatusCode, Failure> {
-    api.sessions.resume(&id).await?.session.discard_pending().await?;
+#[derive(Default, Deserialize)]
+struct Resumption {
+    #[serde(default)]
+    detach: bool,
+}
+
+async fn resume(
+    State(api): State<Api>,
+    Path(id): Path<String>,
+    meant: Meant,
+    OptionalBody(Resumption { detach }): OptionalBody<Resumption>,
+) -> Result<Response, Failure> {
+    let in_use = api.sessions.resume(&id).await?;
+    events(&api, meant.of(&in_use.session).resume_turn(Resume::new()), in_use, detach).await
+}
+
+async fn discard(
+    State(api): State<Api>,
+    Path(id): Path<String>,
+    meant: Meant,
+) -> Result<StatusCode, Failure> {
+    meant.of(&api.sessions.resume(&id).await?.session).discard_pending().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// The response owns the turn, so a client that goes away cancels it.
+async fn follow(
+    State(api): State<Api>,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+) -> Result<Response, Failure> {
+    let last_seen = headers.get("last-event-id").filter(|id| !id.is_empty());
+    if last_seen.is_some_and(|id| id == detached::AFTER_FAILURE) {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
+    let after = last_seen.map(|id| id.to_str().unwrap_or_default().parse()).transpose()?;
+    let follower = api.sessions.resume(&id).await?.session.follow(after).await?;
+    // An `EventSource` reconnects until it gets a 204.
+    Ok(follower.map_or_else(|| StatusCode::NO_CONTENT.into_response(), detached::respond))
+}
+
+async fn steer(
+    State(api): State<Api>,
+    Path(id): Path<String>,
+    meant: Meant,
+    Body(Prompt { text, .. }): Body<Prompt>,
+) -> Result<StatusCode, Failure> {
+    let text = not_empty(text)?;
+    meant.of(&api.sessions.resume(&id).await?.session).steer(text).await.map_err(no_turn)?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+async fn cancel(
+    State(api): State<Api>,
+    Path(id): Path<String>,
+    meant: Meant,
+) -> Result<StatusCode, Failure> {
+    let session = meant.of(&api.sessions.resume(&id).await?.session);
+    match session.cancel_turn().await {
+        // A turn that is suspended or interrupted has stopped already, and only needs keeping.
+        Err(error) if error.kind() == ErrorKind::InvalidRequest => session.keep_pending().await,
+        outcome => outcome,
+    }
+    .map_err(no_turn)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// A sound request that finds no turn to act on conflicts with the session's state.
+fn no_turn(error: Error) -> Failure {
+    match error.kind() {
+        ErrorKind::InvalidRequest => Failure::refusal(StatusCode::CONFLICT, error.message()),
+        _ => error.into(),
+    }
+}
+
+/// Unless the turn is detached the response owns it, and a client that goes away cancels it.
 async fn events(
     api: &Api,
+    mut turn: EventStream,
     in_use: InUse,
-    start: impl FnOnce(&Session) -> EventStream,
+    detach: bool,
 ) -> Result<Response, Failure> {
-    let mut turn = start(&in_use.session);
+    if detach {
+        return Ok(detached::respond(detached::start(turn, in_use).await?));
+    }
     let mut stopping = reached(Stage::Cancelling, api.stage.clone()).boxed().fuse();
     let mut turn = stream::poll_fn(move |context| {
         // The stream keeps the session in the cache, whose sessions are closed before the exit.

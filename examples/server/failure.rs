@@ -1,9 +1,9 @@
 //! Errors as responses.
 
-use agentkit::{Error, ErrorKind, Value, json};
+use agentkit::{Error, ErrorKind, Value, json, ui};
 use axum::{
     Json,
-    extract::rejection::JsonRejection,
+    extract::rejection::{BytesRejection, JsonRejection, QueryRejection},
     http::StatusCode,
     response::{IntoResponse, Response},
 };
@@ -18,15 +18,8 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let status = match error.kind() {
-            ErrorKind::InvalidRequest => StatusCode::BAD_REQUEST,
-            ErrorKind::SessionNotFound => StatusCode::NOT_FOUND,
-            ErrorKind::TurnInProgress | ErrorKind::TurnPending | ErrorKind::Conflict => {
-                StatusCode::CONFLICT
-            }
-            ErrorKind::Store | ErrorKind::Cancelled => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        };
+        let status =
+            StatusCode::from_u16(ui::status(&error)).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         Self(status, error)
     }
 }
@@ -37,9 +30,37 @@ impl From<JsonRejection> for Failure {
     }
 }
 
+impl From<BytesRejection> for Failure {
+    fn from(rejection: BytesRejection) -> Self {
+        Self::refusal(rejection.status(), rejection.body_text())
+    }
+}
+
+impl From<QueryRejection> for Failure {
+    fn from(rejection: QueryRejection) -> Self {
+        Self::refusal(rejection.status(), rejection.body_text())
+    }
+}
+
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         (self.0, Json(as_event(&self.1))).into_response()
+    }
+}
+
+/// A refusal as a sentence in plain text, which `useChat` and `HttpAgent` show as it is.
+pub(crate) struct Explained(Failure);
+
+impl<E: Into<Failure>> From<E> for Explained {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl IntoResponse for Explained {
+    fn into_response(self) -> Response {
+        let Failure(status, error) = self.0;
+        (status, ui::explain(&error)).into_response()
     }
 }
 

@@ -2,25 +2,31 @@
 //!
 //! All state is in the store, so any replica can answer any request.
 
+mod agent;
 mod api;
 mod connections;
+mod detached;
 mod failure;
+mod front_ends;
 mod guard;
+mod markdown;
 mod notes;
+mod page;
+mod request;
 mod sessions;
 mod transcript;
 
 use std::{net::Ipv4Addr, num::NonZeroU16, path::PathBuf, sync::Arc, time::Duration};
 
-use agentkit::{Agent, Decision, SessionManager};
+use agentkit::SessionManager;
 use anyhow::Context;
-use axum::{Router, extract::DefaultBodyLimit, http::header, middleware, routing::get};
+use axum::{extract::DefaultBodyLimit, middleware};
 use clap::Parser;
 use tokio::{net::TcpListener, sync::watch, time::timeout};
 
 use self::{
     api::Api,
-    connections::{Server, Stage},
+    connections::{Server, Stage, reached},
     sessions::Sessions,
 };
 
@@ -58,30 +64,17 @@ async fn main() -> anyhow::Result<()> {
     let environment = agentkit_examples::environment()?;
     let url = options.store.as_deref().or(environment.get("AGENTKIT_STORE"));
     let store = agentkit::store::open(url.unwrap_or("sqlite:sessions.db")).await?;
-    let agent = Agent::builder()
-        .id("server")
-        .environment(environment)
-        .instructions("You are a helpful assistant who can keep notes. Answer in plain text.")
-        .tools(notes::tools(&options.notes))
-        // A suspended turn waits in the store, not in this process.
-        .approver(
-            |call| async move { if call.read_only { Decision::Allow } else { Decision::Suspend } },
-        )
-        .session_manager(SessionManager::new(store).resumable(true))
-        .build()?;
+    let manager = SessionManager::new(store).resumable(true);
+    let agent = agent::build(environment, &options.notes, manager.clone())?;
 
     let sessions = Arc::new(Sessions::new(agent));
     let stage = watch::Sender::new(Stage::Serving);
     let client_timeout = Duration::from_secs(options.client_timeout.get().into());
     let api = Api { sessions: sessions.clone(), stage: stage.subscribe(), client_timeout };
 
-    let file = |media_type, text| get(async move || ([(header::CONTENT_TYPE, media_type)], text));
-    let app = Router::new()
-        .route("/", file("text/html; charset=utf-8", include_str!("page/index.html")))
-        .route("/app.js", file("text/javascript; charset=utf-8", include_str!("page/app.js")))
-        .route("/log.js", file("text/javascript; charset=utf-8", include_str!("page/log.js")))
-        .route("/style.css", file("text/css; charset=utf-8", include_str!("page/style.css")))
-        .nest("/api", api::routes(api))
+    let routes = api::routes().merge(front_ends::routes()).nest("/page", page::routes());
+    let app = page::files()
+        .nest("/api", routes.with_state(api))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn_with_state(options.public_host, guard::own_page_only));
 
@@ -92,7 +85,11 @@ async fn main() -> anyhow::Result<()> {
     let stop = connections::stop_signal()?;
     println!("Listening on http://{}", listener.local_addr()?);
     let grace = Duration::from_secs(options.grace.into());
-    Server { app, stage, client_timeout, grace }.run(listener, stop).await;
+    let draining = reached(Stage::Draining, stage.subscribe());
+    tokio::join!(Server { app, stage, client_timeout, grace }.run(listener, stop), async {
+        draining.await;
+        manager.drain(grace).await;
+    });
     let closed = timeout(TIME_FOR_LEASES, sessions.close()).await;
     closed.context("the store did not answer, so some sessions stay busy until their leases end")
 }

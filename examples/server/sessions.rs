@@ -40,6 +40,14 @@ impl Sessions {
         self.cached_or(id, self.agent.resume_session(id)).await
     }
 
+    /// The session, if there is one. A page looks at a new chat before its first message makes it.
+    pub(crate) async fn find(&self, id: &str) -> Result<Option<InUse>> {
+        match self.resume(id).await {
+            Err(error) if error.kind() == ErrorKind::SessionNotFound => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
     pub(crate) async fn delete(&self, id: &str) -> Result<()> {
         let slot = self.slot(checked(id)?);
         self.agent.delete_session(id).await?;

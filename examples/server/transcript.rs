@@ -1,32 +1,50 @@
 //! A stored session as the events that it streamed, so that the page draws both in one way.
 
-use agentkit::{BlockKind, Message, Result, Role, Session, ToolUse, Value, json};
+use agentkit::{
+    BlockKind, Message, PendingApproval, PendingTurn, Result, Role, Session, ToolUse, TurnRecord,
+    Value, json,
+};
 
-/// `{"state":"idle","events":[...]}`. An unfinished turn is `running`, `suspended` or `interrupted`.
-pub(crate) async fn of(session: &Session) -> Result<Value> {
+/// The turns that have not been rewound, and the unfinished one.
+pub(crate) async fn turns(session: &Session) -> Result<(Vec<TurnRecord>, Option<PendingTurn>)> {
     // In this order, a turn that commits in between is seen twice rather than not at all.
-    let (pending, turns) = (session.pending().await?, session.turns().await?);
+    let (pending, mut turns) = (session.pending().await?, session.turns().await?);
     let pending = pending.filter(|pending| turns.iter().all(|turn| turn.turn_id < pending.turn_id));
+    turns.retain(|turn| !turn.rewound);
+    Ok((turns, pending))
+}
 
+pub(crate) fn state(pending: Option<&PendingTurn>) -> &'static str {
+    match pending {
+        None => "idle",
+        Some(turn) if turn.leased_for.is_some() => "running",
+        Some(turn) if turn.approval.is_some() || !turn.deferred.is_empty() => "suspended",
+        Some(_) => "interrupted",
+    }
+}
+
+/// `{"state":"idle","events":[...]}`, and `turn` with the key of an unfinished turn.
+pub(crate) async fn of(session: &Session) -> Result<Value> {
+    let (turns, pending) = turns(session).await?;
     let committed = turns.iter().flat_map(|turn| [&turn.input].into_iter().chain(&turn.output));
     let messages = committed.chain(pending.iter().flat_map(|turn| turn.messages.iter()));
     let mut events: Vec<_> = messages.flat_map(|message| replay(message)).collect();
-    let state = match pending.map(|turn| (turn.leased_for, turn.approval)) {
-        None => "idle",
-        Some((Some(_), _)) => "running",
-        Some((None, None)) => "interrupted",
-        Some((None, Some(asked))) => {
-            let tool_use = call(&asked.tool_use);
-            events.push(
-                json!({"type": "approval_request", "approval_id": asked.id, "tool_use": tool_use}),
-            );
-            "suspended"
-        }
-    };
-    Ok(json!({"state": state, "events": events}))
+    events.extend(pending.as_ref().and_then(question));
+    let mut transcript = json!({"state": state(pending.as_ref()), "events": events});
+    if let Some(pending) = pending {
+        transcript["turn"] = pending.key.into();
+    }
+    Ok(transcript)
 }
 
-fn replay(message: &Message) -> impl Iterator<Item = Value> {
+/// The `approval_request` event of a turn that waits for a decision.
+pub(crate) fn question(pending: &PendingTurn) -> Option<Value> {
+    let PendingApproval { id, tool_use, .. } =
+        pending.approval.as_ref().filter(|_| pending.leased_for.is_none())?;
+    Some(json!({"type": "approval_request", "approval_id": id, "tool_use": call(tool_use)}))
+}
+
+pub(crate) fn replay(message: &Message) -> impl Iterator<Item = Value> {
     message.content.iter().filter_map(|block| match &block.kind {
         BlockKind::Text { text, .. } if message.role == Role::User => {
             Some(json!({"type": "prompt", "text": text}))

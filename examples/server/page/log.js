@@ -1,10 +1,9 @@
-// Draws a conversation. Text enters the page only through `append`, so it is never markup.
+// Draws turns. Text enters through `append`, so it is never markup; see markdown.js for answers.
 
-const log = document.getElementById("log");
+import { appendMarkdown } from "./markdown.js";
+
+const DENIED = "The call was denied: ";
 const scroller = document.getElementById("scroller");
-const calls = new Map();
-// The last element that belongs to an earlier model call than the running one.
-let beforeReply = null;
 
 export function element(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });
@@ -12,88 +11,112 @@ export function element(tag, className, ...children) {
   return node;
 }
 
-export function clear() {
-  log.replaceChildren();
-  calls.clear();
-}
+// The view stays at the end while the log grows, unless the reader has scrolled up.
+let staysAtEnd = true;
+let lastTop = 0;
+scroller.addEventListener("scroll", () => {
+  if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40) staysAtEnd = true;
+  else if (scroller.scrollTop < lastTop) staysAtEnd = false;
+  lastTop = scroller.scrollTop;
+});
+const sizes = new ResizeObserver(() => staysAtEnd && scrollToEnd());
+[scroller, ...scroller.children].forEach((node) => sizes.observe(node));
 
-// Runs `draw`, and stays at the end unless the reader has scrolled away.
-export function following(draw) {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  const drawn = draw();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-  return drawn;
+export function scrollToEnd() {
+  staysAtEnd = true;
+  scroller.scrollTop = scroller.scrollHeight;
+  lastTop = scroller.scrollTop;
 }
 
 // A line of the page's own. `actions` maps the labels of buttons to what they do.
 export function notice(text, actions = {}, className = "") {
-  const buttons = Object.entries(actions).map(([label, onclick], index) =>
-    Object.assign(element("button", index === 0 ? "primary" : "", label), { onclick }),
+  const buttons = Object.entries(actions).map(([label, action], index) =>
+    Object.assign(element("button", index === 0 ? "primary" : "", label), {
+      // The second click of a double click may land on the button of the next question.
+      onclick: (event) => event.detail < 2 && action(),
+    }),
   );
-  log.append(element("div", `notice ${className}`, element("span", "", text), ...buttons));
+  return element("div", `notice ${className}`, element("span", "", text), ...buttons);
 }
 
-export function clearNotices() {
-  log.querySelectorAll(".notice").forEach((node) => node.remove());
-}
+// One turn on the screen, drawn from its events, live or stored.
+export class Turn {
+  node = element("article", "turn");
+  #cards = new Map();
+  // The last element that belongs to an earlier model call than the running one.
+  #beforeReply = null;
 
-// Draws one event. `decide(approvalId, allow)` answers a question.
-export function draw(event, decide) {
-  switch (event.type) {
-    case "prompt":
-      return log.appendChild(element("div", "user", event.text));
-    case "message_start":
-      beforeReply = log.lastElementChild;
-      return;
-    case "text_delta":
-      return extend("assistant", event.text);
-    case "thinking_delta":
-      return extend("thinking", event.text);
-    case "tool_use":
-      return addCall(event.tool_use);
-    case "tool_result": {
-      const { tool_use_id, content, is_error } = event.tool_result;
-      const card = mark(tool_use_id, is_error ? "failed" : "done", is_error ? "Failed" : "Done");
-      return card?.append(element("pre", "result", asText(content)));
+  constructor(events) {
+    events.forEach((event) => this.draw(event));
+  }
+
+  get hasCalls() {
+    return this.#cards.size > 0;
+  }
+
+  draw(event) {
+    switch (event.type) {
+      case "prompt":
+        return this.node.append(element("div", "user", event.text));
+      case "input":
+        return this.node.append(element("div", "user", asText(event.message.content)));
+      case "message_start":
+        this.#beforeReply = this.node.lastElementChild;
+        return;
+      case "text_delta":
+        return event.text && appendMarkdown(this.#growing("assistant"), event.text);
+      case "thinking_delta":
+        return event.text && this.#growing("thinking").append(event.text);
+      case "tool_use":
+        return this.node.append(this.#card(event.tool_use));
+      case "tool_result":
+        return this.#result(event.tool_result);
+      case "approval_request":
+        return this.#question(event.tool_use);
+      case "retry":
+        while (event.discard_partial && this.node.lastElementChild !== this.#beforeReply) {
+          this.node.lastElementChild.remove();
+        }
     }
-    case "approval_request":
-      mark(event.tool_use.id, "asking", "Needs approval");
-      return notice(`Let the agent run ${event.tool_use.name}?`, {
-        Allow: () => decide(event.approval_id, true),
-        Deny: () => decide(event.approval_id, false),
-      });
-    case "retry":
-      while (event.discard_partial && log.lastElementChild !== beforeReply) {
-        log.lastElementChild.remove();
-      }
-      return;
-    case "message_stop":
-      if (event.stop_reason === "max_tokens") notice("The reply was cut off at its length limit.");
+  }
+
+  #growing(className) {
+    const last = this.node.lastElementChild;
+    const goesOn = last !== this.#beforeReply && last?.classList.contains(className);
+    return goesOn ? last : this.node.appendChild(element("div", className));
+  }
+
+  #card({ id, name, input }) {
+    const header = element("header", "", element("span", "name", name), element("span", "status", "Waiting"));
+    const card = element("section", "tool", header);
+    const shown = typeof input === "string" ? input : JSON.stringify(input, null, 2);
+    if (shown !== "{}") card.append(element("pre", "input", shown));
+    this.#cards.set(id, card);
+    return card;
+  }
+
+  // The card is drawn again, since the call that waits may be a corrected one or a sub-agent's.
+  #question(call) {
+    const [earlier, card] = [this.#cards.get(call.id), this.#card(call)];
+    if (earlier?.className === "tool") earlier.replaceWith(card);
+    else this.node.append(card);
+    mark(card, "asking", "Needs approval");
+  }
+
+  #result({ tool_use_id, content, is_error }) {
+    const [card, text] = [this.#cards.get(tool_use_id), asText(content)];
+    if (!card) return;
+    if (is_error && text.startsWith(DENIED)) return mark(card, "denied", "Denied");
+    mark(card, is_error ? "failed" : "done", is_error ? "Failed" : "Done");
+    card.append(element("pre", "result", text));
   }
 }
 
-function extend(className, text) {
-  if (!text) return;
-  if (log.lastElementChild?.className !== className) log.append(element("div", className));
-  log.lastElementChild.append(text);
-}
-
-function addCall({ id, name, input }) {
-  const header = element("header", "", element("span", "name", name), element("span", "status", "Waiting"));
-  const card = element("section", "tool", header);
-  if (asText(input) !== "{}") card.append(element("pre", "input", asText(input)));
-  calls.set(id, card);
-  log.append(card);
-}
-
-function mark(id, className, status) {
-  const card = calls.get(id);
-  if (!card) return null;
+function mark(card, className, status) {
   card.className = `tool ${className}`;
   card.querySelector(".status").replaceChildren(status);
-  return card;
 }
 
-function asText(value) {
-  return typeof value === "string" ? value : JSON.stringify(value, null, 2);
+function asText(content) {
+  return typeof content === "string" ? content : content.map((block) => block.text ?? "").join("");
 }

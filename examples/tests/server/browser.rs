@@ -2,19 +2,27 @@
 #![cfg(unix)]
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, missing_docs, unreachable_pub)]
 
+mod page {
+    mod answers;
+    mod chats;
+    mod decisions;
+    mod failures;
+}
 #[path = "../support/program.rs"]
 mod program;
 mod replica;
 mod webdriver;
 
-use agentkit_mock::{End, Fault, Mock, Reply};
-use eventsource_reqwest::Method;
+use agentkit_mock::{End, Mock, Reply};
 use serde_json::{Value, json};
 
 use self::{
     replica::{Replica, until},
     webdriver::Browser,
 };
+
+/// Everything in the log, in order.
+const LOG: &str = ".turn > *";
 
 async fn open(model: &Mock) -> (Replica, Browser) {
     let (server, page) = tokio::join!(Replica::start(model, &[]), Browser::start());
@@ -32,143 +40,56 @@ impl Browser {
         self.post("/refresh", json!({})).await;
         self.reaches(state).await;
     }
+
+    async fn send(&self, text: &str, state: &str) {
+        self.enter(text).await;
+        self.reaches(state).await;
+    }
+
+    /// Waits until the elements that match have these texts.
+    async fn shows(&self, selector: &str, expected: &[&str]) {
+        let is_shown = async || {
+            self.texts(selector).await.iter().map(|text| text.trim()).eq(expected.iter().copied())
+        };
+        until(&format!("{expected:?} in {selector}"), is_shown).await;
+    }
+
+    /// Opens the same chat in another tab and goes there. Returns both tabs, the first one first.
+    async fn second_tab(&self) -> [Value; 2] {
+        let first = self.command(eventsource_reqwest::Method::GET, "/window", Value::Null).await;
+        let address = self.evaluate("location.href").await;
+        let second = self.post("/window/new", json!({"type": "window"})).await["handle"].take();
+        self.switch_to(&second).await;
+        self.visit(address.as_str().unwrap()).await;
+        [first, second]
+    }
+
+    async fn switch_to(&self, tab: &Value) {
+        self.post("/window", json!({"handle": tab})).await;
+    }
+
+    /// Returns a function that clicks where this button is now, as the nth click of a series.
+    async fn aim_at(&self, label: &str) -> impl AsyncFn(u32) {
+        let path = format!("{}/rect", self.control(label).await);
+        let area = self.command(eventsource_reqwest::Method::GET, &path, Value::Null).await;
+        let middle = |from: &str, size: &str| {
+            area[from].as_f64().unwrap() + area[size].as_f64().unwrap() / 2.0
+        };
+        let (x, y) = (middle("x", "width"), middle("y", "height"));
+        async move |count| {
+            for kind in ["mousePressed", "mouseReleased"] {
+                let event =
+                    json!({"type": kind, "x": x, "y": y, "button": "left", "clickCount": count});
+                self.devtools("Input.dispatchMouseEvent", event).await;
+            }
+        }
+    }
 }
 
 fn stalled() -> Reply {
     Reply::new().text("Once upon a time").until("Once").end(End::Stall)
 }
 
-#[tokio::test]
-#[ignore = "needs Chromium"]
-async fn tools_approval_and_history_work() {
-    let note = "Dentist on Friday at 9:30. Bring the insurance card.";
-    let model = Mock::script([
-        Reply::new().thinking("The notes will tell.").call("read_notes", json!({})),
-        Reply::new().text("Your notes are empty, so I know of no plans this week."),
-        Reply::new().text("I will save that.").call("save_note", json!({"text": note})),
-        Reply::new().text("Saved."),
-        Reply::new().call("save_note", json!({"text": "Another."})),
-        Reply::new().text("Not saved."),
-    ]);
-    let (server, page) = open(&model).await;
-    page.screenshot("empty").await;
-    page.enter("What do I have planned this week?").await;
-    page.reaches("idle").await;
-    assert_eq!(page.texts(".tool.done .result").await, ["No notes yet."]);
-
-    page.enter("Remember the dentist on Friday at 9:30, and to bring my insurance card.").await;
-    page.reaches("suspended").await;
-    page.wait_for("nav a[aria-current]").await;
-    page.screenshot("approval").await;
-    let live = page.texts("#log > *").await;
-    page.reload("suspended").await;
-    assert_eq!(page.texts("#log > *").await, live);
-    assert!(page.texts(".tool.asking .input").await[0].contains(note));
-    assert_eq!(server.notes(), "");
-    page.click("Allow").await;
-    page.reaches("idle").await;
-
-    page.enter("And another.").await;
-    page.reaches("suspended").await;
-    page.click("Deny").await;
-    page.reaches("idle").await;
-    assert_eq!(page.texts(".tool .status").await, ["Done", "Done", "Failed"]);
-    assert_eq!(server.notes(), format!("{note}\n"));
-
-    let live = page.texts("#log > *").await;
-    page.click("New chat").await;
-    page.wait_for("nav a:not([aria-current])").await;
-    assert_eq!(page.texts("#log > *").await, [""; 0]);
-    page.click(&page.texts("nav a").await[0]).await;
-    page.wait_for(".tool.failed").await;
-    assert_eq!(page.texts("#log > *").await, live);
-    assert_eq!(page.errors().await, json!([]));
-    model.assert_valid();
-}
-
-#[tokio::test]
-#[ignore = "needs Chromium"]
-async fn markup_stays_text_and_fits_a_phone() {
-    let markup =
-        format!("<img src=x onerror=\"document.title='run'\"><b>&amp;</b>{}", "w".repeat(90));
-    let model = Mock::script([
-        Reply::new().thinking(&markup).call("save_note", json!({"text": markup})),
-        Reply::new().call("read_notes", json!({})),
-        Reply::new().text(&markup),
-    ]);
-    let (_server, page) = open(&model).await;
-    let emulate = async |command: &str, parameters: Value| {
-        let command = format!("Emulation.{command}");
-        page.post("/goog/cdp/execute", json!({"cmd": command, "params": parameters})).await
-    };
-    let phone = json!({"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": false});
-    emulate("setDeviceMetricsOverride", phone).await;
-    emulate(
-        "setEmulatedMedia",
-        json!({"features": [{"name": "prefers-color-scheme", "value": "dark"}]}),
-    )
-    .await;
-    page.enter(&markup).await;
-    page.reaches("suspended").await;
-    page.click("Allow").await;
-    page.reaches("idle").await;
-    for _live_then_stored in 0..2 {
-        assert_eq!(page.texts(".user, .thinking, .assistant").await, [&*markup; 3]);
-        assert_eq!(page.texts(".result").await[1].trim_end(), markup);
-        assert_eq!(page.texts("#log img, #log b").await, [""; 0]);
-        let overflow =
-            "[scroller, document.documentElement].some(e => e.scrollWidth > e.clientWidth)";
-        assert_eq!(page.evaluate(overflow).await, false);
-        page.reload("idle").await;
-    }
-    page.screenshot("phone").await;
-    assert_eq!(page.errors().await, json!([]));
-}
-
-#[tokio::test]
-#[ignore = "needs Chromium"]
-async fn closing_the_tab_or_pressing_stop_cancels_the_turn() {
-    let model = Mock::script([stalled(), stalled()]);
-    let (_server, page) = open(&model).await;
-    page.enter("A story.").await;
-    page.wait_for(".assistant").await;
-    assert_eq!(page.texts(".assistant").await[0].trim_end(), "Once");
-
-    let address = page.evaluate("location.href").await;
-    let other_tab = page.post("/window/new", json!({"type": "tab"})).await;
-    page.command(Method::DELETE, "/window", Value::Null).await;
-    until("the model's request close", async || model.open_connections() == 0).await;
-    page.post("/window", json!({"handle": other_tab["handle"]})).await;
-    page.visit(address.as_str().unwrap()).await;
-    page.reaches("interrupted").await;
-    assert_eq!(page.texts(".user, .assistant").await, ["A story."]);
-
-    page.click("Continue").await;
-    page.wait_for(".assistant").await;
-    page.click("Stop").await;
-    page.reaches("interrupted").await;
-    until("the model's request close", async || model.open_connections() == 0).await;
-    page.click("Discard").await;
-    page.reaches("idle").await;
-    assert_eq!(page.texts("#log > *").await, [""; 0]);
-}
-
-#[tokio::test]
-#[ignore = "needs Chromium"]
-async fn failures_are_shown_and_lose_no_typing() {
-    let model = Mock::script([Reply::error(Fault::Auth), Reply::new().text("Hello.")]);
-    let (server, page) = open(&model).await;
-    page.enter("Hi.").await;
-    page.reaches("interrupted").await;
-    assert!(page.texts(".error").await[0].contains("401"));
-    page.screenshot("failure").await;
-    page.click("Continue").await;
-    page.reaches("idle").await;
-    assert_eq!(page.texts("#log > *").await, ["Hi.", "Hello."]);
-
-    drop(server);
-    page.enter("Still there?").await;
-    page.reaches("offline").await;
-    assert_eq!(page.evaluate("text.value").await, "Still there?");
-    assert_eq!(page.texts("#log > :not(.error)").await, ["Hi.", "Hello."]);
+fn save(text: &str) -> Reply {
+    Reply::new().call("save_note", json!({"text": text}))
 }

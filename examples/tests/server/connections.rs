@@ -30,13 +30,13 @@ impl Replica {
         stream
     }
 
-    fn signal(&self, name: &str) {
+    pub fn signal(&self, name: &str) {
         let kill = format!("kill -s {name} {}", self.process.id().unwrap());
         assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 
     /// Waits for a clean exit, and starts another replica on the same store.
-    async fn successor(&mut self, model: &Mock) -> Self {
+    pub async fn successor(&mut self, model: &Mock) -> Self {
         assert!(timeout(PATIENCE, self.process.wait()).await.unwrap().unwrap().success());
         let store = format!("sqlite:{}/sessions.db", self.folder.path().display());
         Self::start(model, &["--store", &store]).await

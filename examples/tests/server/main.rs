@@ -4,6 +4,7 @@
 
 mod client;
 mod connections;
+mod detached;
 mod guards;
 #[path = "../../../crates/agentkit-store/tests/support/postgres.rs"]
 mod postgres_server;

@@ -10,7 +10,7 @@ use crate::{
     turns::stalled,
 };
 
-async fn two(model: &Mock) -> (Replica, Replica) {
+pub async fn two(model: &Mock) -> (Replica, Replica) {
     let url = Schema::create().await.url;
     let arguments = ["--store", &url];
     tokio::join!(Replica::start(model, &arguments), Replica::start(model, &arguments))

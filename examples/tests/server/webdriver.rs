@@ -22,7 +22,7 @@ use crate::replica::{PATIENCE, until};
 /// Without most of these, Chromium calls its maker's servers.
 const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --no-proxy-server \
     --disable-background-networking --disable-component-update --disable-sync \
-    --disable-dev-shm-usage --window-size=1100,900";
+    --disable-dev-shm-usage --window-size=1100,980";
 
 pub struct Browser {
     client: Client,
@@ -109,9 +109,27 @@ impl Browser {
         until(selector, async || !self.texts(selector).await.is_empty()).await;
     }
 
+    /// Clicks the button or link with this label, once there is one that is enabled.
     pub async fn click(&self, label: &str) {
-        let button = self.element(&format!("//*[self::button or self::a][.='{label}']")).await;
+        let button = self.control(label).await;
         self.post(&format!("{button}/click"), json!({})).await;
+    }
+
+    pub async fn control(&self, label: &str) -> String {
+        self.element(&format!(
+            "//*[self::button or self::a][.='{label}'][not(@disabled or @hidden)]"
+        ))
+        .await
+    }
+
+    /// Sends a command of the DevTools protocol.
+    pub async fn devtools(&self, command: &str, parameters: Value) {
+        self.post("/goog/cdp/execute", json!({"cmd": command, "params": parameters})).await;
+    }
+
+    /// Types into the element that has the focus.
+    pub async fn type_text(&self, text: &str) {
+        self.devtools("Input.insertText", json!({"text": text})).await;
     }
 
     /// Types into the page's text area, and presses Enter.
@@ -121,7 +139,9 @@ impl Browser {
     }
 
     async fn element(&self, xpath: &str) -> String {
-        let found = self.post("/element", json!({"using": "xpath", "value": xpath})).await;
+        let query = || json!({"using": "xpath", "value": xpath});
+        until(xpath, async || self.post("/elements", query()).await != json!([])).await;
+        let found = self.post("/element", query()).await;
         format!(
             "/element/{}",
             found.as_object().unwrap().values().next().unwrap().as_str().unwrap()

@@ -1,0 +1,251 @@
+//! The page's files, and the routes that only the page uses.
+
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use agentkit::{Error, ErrorKind, Message, Result, TurnRecord, Value, json, store::ListedSession};
+use axum::{
+    Json, Router,
+    extract::{DefaultBodyLimit, Path, Query, State, rejection::QueryRejection},
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::{get, post, put},
+};
+use serde::Deserialize;
+use serde_json::Map;
+
+use crate::{
+    api::Api,
+    detached::{self, FAILURE},
+    failure::Failure,
+    markdown,
+    request::Body,
+    transcript,
+};
+
+const CHATS_PER_PAGE: usize = 30;
+const TITLE: &str = "title";
+const OPENING: &str = "opening";
+const MAX_TITLE_CHARS: usize = 80;
+const MAX_MARKDOWN_BYTES: usize = 8 << 20;
+
+pub(crate) fn files() -> Router {
+    let file = |media_type, text| get(async move || ([(header::CONTENT_TYPE, media_type)], text));
+    let script = |text| file("text/javascript; charset=utf-8", text);
+    Router::new()
+        .route("/", file("text/html; charset=utf-8", include_str!("page/index.html")))
+        .route("/style.css", file("text/css; charset=utf-8", include_str!("page/style.css")))
+        .route("/api.js", script(include_str!("page/api.js")))
+        .route("/app.js", script(include_str!("page/app.js")))
+        .route("/chats.js", script(include_str!("page/chats.js")))
+        .route("/log.js", script(include_str!("page/log.js")))
+        .route("/markdown.js", script(include_str!("page/markdown.js")))
+}
+
+pub(crate) fn routes() -> Router<Api> {
+    Router::new()
+        .route("/chats", get(list))
+        .route("/chats/{id}", get(view))
+        .route("/chats/{id}/title", put(rename))
+        .route("/chats/{id}/settle", post(settle))
+        .route("/chats/{id}/regenerate", post(regenerate))
+        .route("/markdown", post(render).layer(DefaultBodyLimit::max(MAX_MARKDOWN_BYTES)))
+}
+
+#[derive(Deserialize)]
+struct Paging {
+    /// The last chat of the page before: `NANOSECONDS:ID`.
+    after: Option<String>,
+}
+
+async fn list(
+    State(api): State<Api>,
+    paging: Result<Query<Paging>, QueryRejection>,
+) -> Result<Json<Value>, Failure> {
+    let parse = |after: String| {
+        let (nanos, id) = after.split_once(':')?;
+        Some(ListedSession::new(id, UNIX_EPOCH + Duration::from_nanos(nanos.parse().ok()?)))
+    };
+    let invalid = || Error::new(ErrorKind::InvalidRequest, "`after` is not the `next` of a page");
+    let after = paging?.0.after.map(|after| parse(after).ok_or_else(invalid)).transpose()?;
+    let agent = &api.sessions.agent;
+    let mut rows = agent.list_sessions(after.as_ref(), CHATS_PER_PAGE + 1).await?;
+    let has_more = rows.len() > CHATS_PER_PAGE;
+    rows.truncate(CHATS_PER_PAGE);
+    let next = rows.last().filter(|_| has_more).map(|last| {
+        let since_epoch = last.updated_at.duration_since(UNIX_EPOCH).unwrap_or_default();
+        format!("{}:{}", since_epoch.as_nanos(), last.session_id)
+    });
+    let mut chats = Vec::new();
+    for ListedSession { session_id, .. } in rows {
+        // A chat that cannot be read is still listed, so that it can be deleted.
+        let title =
+            async { title(&api, &session_id, &agent.session_metadata(&session_id).await?).await }
+                .await;
+        chats.push(
+            json!({"title": title.unwrap_or_else(|_| "Unreadable chat".into()), "id": session_id}),
+        );
+    }
+    Ok(Json(json!({"chats": chats, "next": next})))
+}
+
+/// The name that the user gave the chat, or else the beginning of its first message. That is stored
+/// when it is first needed, so that a list of chats does not load their histories each time.
+async fn title(api: &Api, id: &str, metadata: &Map<String, Value>) -> Result<String> {
+    if let Some(title) = [TITLE, OPENING].iter().find_map(|key| metadata.get(*key)?.as_str()) {
+        return Ok(title.to_owned());
+    }
+    let session = api.sessions.resume(id).await?.session;
+    let (turns, pending) = transcript::turns(&session).await?;
+    let Some(first) =
+        turns.first().map(|turn| &turn.input).or_else(|| pending.as_ref()?.messages.get(0))
+    else {
+        return Ok("New chat".into());
+    };
+    let opening = Some(as_title(&first.text())).filter(|text| !text.is_empty());
+    let opening = opening.unwrap_or_else(|| "Attachment".into());
+    // An unfinished turn may yet be discarded.
+    if !turns.is_empty() {
+        session.set_metadata(OPENING, opening.as_str()).await?;
+    }
+    Ok(opening)
+}
+
+fn as_title(text: &str) -> String {
+    let words = text.split_whitespace().flat_map(|word| [' '].into_iter().chain(word.chars()));
+    words.skip(1).take(MAX_TITLE_CHARS).collect()
+}
+
+#[derive(Deserialize)]
+struct Title {
+    title: String,
+}
+
+async fn rename(
+    State(api): State<Api>,
+    Path(id): Path<String>,
+    Body(Title { title }): Body<Title>,
+) -> Result<StatusCode, Failure> {
+    let title = Some(as_title(&title)).filter(|title| !title.is_empty());
+    api.sessions.resume(&id).await?.session.set_metadata(TITLE, title).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+struct Known {
+    /// The `version` that the page has. If it still holds, the answer is 204.
+    version: Option<String>,
+}
+
+/// All that the page draws. A turn that can be followed is given as it was before its first event.
+async fn view(
+    State(api): State<Api>,
+    Path(id): Path<String>,
+    known: Result<Query<Known>, QueryRejection>,
+) -> Result<Response, Failure> {
+    let Some(in_use) = api.sessions.find(&id).await? else {
+        return Ok(Json(json!({"state": "idle", "turns": []})).into_response());
+    };
+    let session = &in_use.session;
+    let (turns, pending) = transcript::turns(session).await?;
+    let state = transcript::state(pending.as_ref());
+    let follower = if state == "running" { session.follow(None).await? } else { None };
+    let key = pending.as_ref().map(|turn| turn.key.as_str());
+    let follower = follower.filter(|turn| turn.is_running() && Some(turn.turn_key()) == key);
+    let metadata = session.metadata().await?;
+    let failure = metadata.get(FAILURE).unwrap_or(&Value::Null);
+    let unfinished = pending.as_ref().map(|turn| {
+        let messages = follower.as_ref().map_or(&turn.messages, |follower| follower.prompt());
+        let events = messages.iter().flat_map(|message| transcript::replay(message));
+        let events: Vec<_> = events.chain(transcript::question(turn)).collect();
+        json!({"id": turn.turn_id, "key": turn.key, "events": events})
+    });
+    let mut view = json!({
+        "title": title(&api, &id, &metadata).await?,
+        "state": state,
+        "unfinished": unfinished,
+        "can_follow": follower.is_some(),
+        "reason": failure.get("reason").filter(|_| failure["turn"].as_str() == key),
+    });
+
+    let mut version = DefaultHasher::new();
+    (view.to_string(), turns.last().map(|turn| turn.committed_at)).hash(&mut version);
+    let version = version.finish().to_string();
+    if known?.version.as_ref() == Some(&version) {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
+    (view["version"], view["turns"]) = (version.into(), turns.iter().map(committed).collect());
+    Ok(Json(view).into_response())
+}
+
+fn committed(turn: &TurnRecord) -> Value {
+    let messages = [&turn.input].into_iter().chain(&turn.output);
+    let events: Vec<_> = messages.flat_map(|message| transcript::replay(message)).collect();
+    let is_blank = turn.output.last().is_none_or(|reply| reply.text().trim().is_empty());
+    let notice = match turn.stop_reason.as_str() {
+        "cancelled" | "stopped" => Some("The answer was stopped."),
+        "interrupted" => Some("The answer was not finished."),
+        "refusal" => Some("The model declined to answer, or a content filter stopped it."),
+        "max_tokens" => Some("The answer was cut off at its length limit."),
+        "model_context_window_exceeded" => Some("The answer was cut off: this chat is too long."),
+        _ => is_blank.then_some("The model gave an empty answer."),
+    };
+    json!({"id": turn.turn_id, "events": events, "notice": notice})
+}
+
+fn has_calls<'a>(mut messages: impl Iterator<Item = &'a Arc<Message>>) -> bool {
+    messages.any(|message| message.tool_uses().next().is_some())
+}
+
+#[derive(Deserialize)]
+struct Settlement {
+    turn: String,
+    discard: bool,
+}
+
+/// Ends a turn that is suspended or interrupted. One that has called a tool is never discarded,
+/// because what the tool did must stay visible to the user and the model.
+async fn settle(
+    State(api): State<Api>,
+    Path(id): Path<String>,
+    Body(Settlement { turn, discard }): Body<Settlement>,
+) -> Result<StatusCode, Failure> {
+    let session = api.sessions.resume(&id).await?.session.for_turn(turn);
+    match session.pending().await? {
+        Some(turn) if discard && !has_calls(turn.messages.iter()) => {
+            session.discard_pending().await?
+        }
+        Some(_) => session.keep_pending().await?,
+        None => {}
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+struct Regeneration {
+    turn_id: u64,
+}
+
+/// Asks the last prompt again. The earlier answer is replaced, unless it has called a tool.
+async fn regenerate(
+    State(api): State<Api>,
+    Path(id): Path<String>,
+    Body(Regeneration { turn_id }): Body<Regeneration>,
+) -> Result<StatusCode, Failure> {
+    let in_use = api.sessions.resume(&id).await?;
+    let (mut turns, _) = transcript::turns(&in_use.session).await?;
+    let outdated = || Error::new(ErrorKind::Conflict, format!("turn {turn_id} is not the last"));
+    let last = turns.pop().filter(|last| last.turn_id == turn_id).ok_or_else(outdated)?;
+    if !has_calls(last.output.iter()) {
+        in_use.session.rewind(turns.last().map_or(0, |turn| turn.turn_id)).await?;
+    }
+    drop(detached::start(in_use.session.stream(Message::clone(&last.input)), in_use).await?);
+    Ok(StatusCode::ACCEPTED)
+}
+
+async fn render(Body(texts): Body<Vec<String>>) -> Json<Vec<String>> {
+    Json(texts.iter().map(|text| markdown::to_html(text)).collect())
+}

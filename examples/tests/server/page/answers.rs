@@ -1,0 +1,145 @@
+//! How an answer arrives, stops and looks.
+
+use std::time::Duration;
+
+use agentkit_mock::{Mock, Reply};
+use serde_json::json;
+
+use crate::{LOG, open, replica::until, stalled};
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn an_answer_goes_on_through_a_reload_and_a_switch_of_chats() {
+    let story: String = (0..150).map(|word| format!("w{word} ")).collect();
+    let model =
+        Mock::script([stalled(), Reply::new().text(&story).pace(Duration::from_millis(30))]);
+    let (_server, page) = open(&model).await;
+    page.enter("A story.").await;
+    page.shows(LOG, &["A story.", "Once"]).await;
+    page.reload("running").await;
+    page.shows(LOG, &["A story.", "Once"]).await;
+
+    page.click("New chat").await;
+    page.reaches("idle").await;
+    page.enter("A long one.").await;
+    page.wait_for(".assistant").await;
+    page.click("A story.").await;
+    page.shows(LOG, &["A story.", "Once"]).await;
+    page.click("A long one.").await;
+    page.shows(LOG, &["A long one.", story.trim()]).await;
+    assert_eq!((model.requests().len(), page.errors().await), (2, json!([])));
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn stop_keeps_the_text_and_a_follow_up_is_sent() {
+    let model = Mock::script([stalled(), Reply::new().text("Shorter, then.")]);
+    let (_server, page) = open(&model).await;
+    page.enter("A story.").await;
+    page.wait_for(".assistant").await;
+    page.click("Stop").await;
+    page.reaches("idle").await;
+    until("the model's request close", async || model.open_connections() == 0).await;
+    page.send("Too long.", "idle").await;
+    page.shows(
+        LOG,
+        &["A story.", "Once", "The answer was stopped.", "Too long.", "Shorter, then."],
+    )
+    .await;
+    assert_eq!(model.last().messages().len(), 3);
+    model.assert_valid();
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn markdown_is_rendered_and_loads_nothing() {
+    let image_host = Mock::script([]);
+    let image = format!("{}/pixel.png", image_host.url());
+    let answer = format!(
+        "## Plan\n\n- **one**\n- `two`\n\n```html\n<b>code</b>\n```\n\n| A | B |\n|---|--:|\n| 1 | 2 |\n\n\
+         [safe](http://127.0.0.1/a?b=\"c\") [script](javascript:alert(1)) [own](/api/sessions) ![picture]({image})\n\n\
+         <img src=\"{image}\" onerror=\"document.title='run'\">\n\nAnd <b>inline</b>."
+    );
+    let model = Mock::script([Reply::new().text(answer)]);
+    let (_server, page) = open(&model).await;
+    page.send("Plan it.", "idle").await;
+    for _live_then_stored in 0..2 {
+        let rendered =
+            ".assistant :is(h2, li strong, li code, pre code, th, td.right, a[rel~=noopener])";
+        page.shows(
+            rendered,
+            &["Plan", "one", "two", "<b>code</b>", "A", "B", "2", "safe", "picture"],
+        )
+        .await;
+        let text = page.texts(".assistant").await.remove(0);
+        assert!(
+            text.contains("<img src=")
+                && text.contains("<b>inline</b>")
+                && text.contains("script own"),
+            "{text}"
+        );
+        assert_eq!(page.texts("#log img, #log b").await, [""; 0]);
+        page.reload("idle").await;
+    }
+    assert_eq!((image_host.connections(), page.errors().await), (0, json!([])));
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn sending_while_scrolled_up_moves_the_view_to_the_message() {
+    let model = Mock::script([Reply::new().text("A line.\n\n".repeat(100)), stalled()]);
+    let (_server, page) = open(&model).await;
+    page.send("Many lines.", "idle").await;
+    let is_at_end = async || {
+        page.evaluate("scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 5")
+            .await
+            == true
+    };
+    until("the end of the answer", &is_at_end).await;
+    page.evaluate(
+        "new Promise(done => { scroller.onscrollend = () => done(); scroller.scrollTop = 0; })",
+    )
+    .await;
+    assert!(!is_at_end().await);
+    page.enter("More.").await;
+    page.shows(".turn:last-child > *", &["More.", "Once"]).await;
+    until("the new message", &is_at_end).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn markup_stays_text_and_a_phone_has_room_to_tap() {
+    let markup =
+        format!("<img src=x onerror=\"document.title='run'\"><b>bold</b>{}", "w".repeat(90));
+    let model = Mock::script([
+        Reply::new().thinking(&markup).call("save_note", json!({"text": markup})),
+        Reply::new().call("read_notes", json!({})),
+        Reply::new().text(&markup),
+    ]);
+    let (_server, page) = open(&model).await;
+    let phone = json!({"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": false});
+    page.devtools("Emulation.setDeviceMetricsOverride", phone).await;
+    let dark = json!({"features": [{"name": "prefers-color-scheme", "value": "dark"}]});
+    page.devtools("Emulation.setEmulatedMedia", dark).await;
+    page.send(&markup, "suspended").await;
+    let large_controls = "[...document.querySelectorAll('button, a')].filter(e => e.checkVisibility())\
+        .map(e => Math.min(e.offsetWidth, e.offsetHeight) >= 44)";
+    assert_eq!(page.evaluate(large_controls).await, json!(vec![true; 6]));
+    page.control("Allow").await;
+    page.screenshot("phone").await;
+    page.click("Chats").await;
+    assert_eq!(page.evaluate(large_controls).await, json!(vec![true; 5]));
+    page.click("Chats").await;
+    page.click("Allow").await;
+    page.reaches("idle").await;
+    for _live_then_stored in 0..2 {
+        page.shows(".user, .thinking, .assistant", &[&*markup; 3]).await;
+        assert_eq!(page.texts(".result").await[1].trim_end(), markup);
+        assert_eq!(page.texts("body img, body b").await, [""; 0]);
+        let overflow =
+            "[scroller, document.documentElement].some(e => e.scrollWidth > e.clientWidth)";
+        assert_eq!(page.evaluate(overflow).await, false);
+        page.reload("idle").await;
+    }
+    assert_eq!(page.errors().await, json!([]));
+}
