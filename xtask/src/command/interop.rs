@@ -5,6 +5,7 @@
 
 mod mcp;
 mod peers;
+mod ui;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -20,17 +21,20 @@ pub(crate) struct Options {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Group {
-    /// ESLint on the scripts of all groups
+    /// ESLint on the scripts of all groups, and on the `server` example's page
     Lint,
     /// The MCP client against the official conformance suite and six servers
     Mcp,
+    /// The official clients of the AI SDK and AG-UI against the `server` example
+    Ui,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let groups = if options.groups.is_empty() { Group::value_variants() } else { &options.groups };
     groups.iter().try_for_each(|group| match group {
-        Group::Lint => lint(),
+        Group::Lint => lint().and_then(|()| ui::lint_page()),
         Group::Mcp => mcp::run(),
+        Group::Ui => ui::run(),
     })
 }
 
