@@ -1,11 +1,14 @@
 //! Checks the configured backend against a real model. `cargo xtask live` runs it.
+//!
+//! Its argument is the path of the program `mcp-server-time`. Without it, MCP is not checked.
 
 use agentkit::{
-    Agent, AgentBuilder, ErrorKind, FunctionTool, QueryOptions, Session, SessionManager,
-    TurnSummary,
+    Agent, AgentBuilder, ErrorKind, FunctionTool, Query, QueryOptions, Session, SessionManager,
+    TurnSummary, Value,
+    tools::{Mcp, McpServer, McpState},
 };
 use agentkit_examples::{environment, print_turn};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -24,7 +27,11 @@ struct City {
 #[tokio::main]
 async fn main() -> Result<()> {
     // A run takes minutes on a local model, so one failure does not hide the later checks.
-    let outcomes = [tool_loop().await, sessions().await, typed_output().await];
+    let mut outcomes = vec![tool_loop().await, sessions().await, typed_output().await];
+    match std::env::args().nth(1) {
+        Some(time_server) => outcomes.push(mcp_tool(&time_server).await),
+        None => eprintln!("MCP is not checked. To check it, give the path of mcp-server-time."),
+    }
     let failures: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
     failures.iter().for_each(|failure| eprintln!("FAILED: {failure:#}"));
     ensure!(failures.is_empty(), "{} of the {} checks failed", failures.len(), outcomes.len());
@@ -94,6 +101,32 @@ async fn typed_output() -> Result<()> {
         "wrong value"
     );
     Ok(())
+}
+
+async fn mcp_tool(time_server: &str) -> Result<()> {
+    const TOOL: &str = "mcp__time__get_current_time";
+    println!("-- MCP");
+    let mcp = Mcp::new([McpServer::stdio("time", time_server, ["--local-timezone", "UTC"])]);
+    for server in mcp.start().await {
+        ensure!(server.state == McpState::Connected, "the MCP server {}", server.state);
+    }
+    let agent = builder()?.hook(mcp.clone()).build()?;
+    let prompt = Query::new("What is the current time in the timezone Asia/Tokyo?");
+    let turn =
+        print_turn(agent.stream(prompt.options(QueryOptions::new().allowed_tools([TOOL])))).await;
+    mcp.close().await;
+    let turn = turn?;
+
+    let results = turn.messages.iter().flat_map(|message| message.tool_results());
+    let result = results.filter(|result| result.name == TOOL && !result.is_error).last();
+    let result: Value =
+        serde_json::from_str(&result.context("no call of the MCP tool worked")?.text())?;
+    let time = result["datetime"].as_str().filter(|time| time.ends_with("+09:00"));
+    // Only the server knows the minute, which reads the same on a 12-hour clock.
+    expect(
+        &turn,
+        time.and_then(|time| time.get(13..16)).context("the result has no time in Tokyo")?,
+    )
 }
 
 fn expect(turn: &TurnSummary, word: &str) -> Result<()> {
