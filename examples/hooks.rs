@@ -2,7 +2,7 @@
 //!
 //! `cargo run --example hooks -- "Can I return my order?" [CHEAPER_MODEL]`
 
-use agentkit::{Agent, Block, FunctionTool, hook, hook::Verdict, json};
+use agentkit::{Agent, FunctionTool, hook, hook::Verdict, json};
 use agentkit_examples::{environment, printable};
 
 const HANDBOOK: [(&str, &str); 2] = [
@@ -25,9 +25,11 @@ async fn main() -> anyhow::Result<()> {
         Ok(step)
     });
     let redaction = hook::after_tool(|_, mut result| async move {
-        let text = result.text();
-        let words = text.split(' ').map(|word| if word.contains('@') { "[email]" } else { word });
-        result.content = vec![Block::text(words.collect::<Vec<_>>().join(" "))];
+        result.edit_text(|text| {
+            let words =
+                text.split(' ').map(|word| if word.contains('@') { "[email]" } else { word });
+            *text = words.collect::<Vec<_>>().join(" ");
+        });
         Ok(result)
     });
     let guardrail = hook::after_model(|reply, _| async move {

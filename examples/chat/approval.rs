@@ -45,8 +45,6 @@ impl Approver {
                 "{name} needs approval, and there is no terminal to ask in. {cure}"
             ));
         }
-        // A sub-agent runs ahead of its events, which must be shown before the question.
-        tokio::task::yield_now().await;
         if let Err(fault) = self.preview(&request).await {
             return Decision::Deny(fault.to_string());
         }

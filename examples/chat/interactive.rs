@@ -143,7 +143,9 @@ impl Prompt<'_> {
         if let Some(reply) = history.last().filter(|message| message.role == Role::Assistant) {
             notice(Style::Dim, &format!("  │ {}", glance(reply.text().trim(), 72)));
         }
-        let unknown: Vec<_> = prompts.into_iter().filter(|p| !self.typed.contains(p)).collect();
+        let from_user = history.iter().filter(|m| m.is_prompt() || m.is_steered());
+        let unknown: Vec<_> =
+            from_user.map(|m| m.text()).filter(|line| !self.typed.contains(line)).collect();
         self.typed.extend(unknown);
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal};
 
-use agentkit::{Event, Result, StopReason, ToolResult, ToolUse, Usage, Value};
+use agentkit::{Event, InputSource, Result, StopReason, ToolResult, ToolUse, Usage, Value};
 
 use crate::terminal::{Style, erase, glance, write};
 
@@ -67,9 +67,11 @@ impl Transcript {
                     &format!("[{name} awaits approval in the program that began this turn]"),
                 )
             }
-            Event::Input { message, .. } => {
+            Event::Input { message, source: InputSource::User, .. } => {
                 self.line(Style::Dim, &format!("» {}", glance(&message.text(), WIDTH)))
             }
+            Event::Input { message, .. } => self
+                .line(Style::Dim, &format!("[told the model: {}]", glance(&message.text(), WIDTH))),
             // The turn's own count includes its sub-agents.
             Event::TurnEnd { usage, .. } if depth == 0 => self.line(Style::Dim, &tokens(usage)),
             _ => self.end_line(),

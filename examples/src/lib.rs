@@ -45,7 +45,8 @@ fn with_lf_endings(text: &str) -> String {
     text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
-/// Prints the reply as it streams, and each tool call and result on a line of its own.
+/// Prints the reply as it streams, and each tool call and result on a line of its own. Those of
+/// a sub-agent are printed too.
 ///
 /// # Errors
 /// The turn's, or that of standard output.
@@ -53,7 +54,11 @@ pub async fn print_turn(mut events: EventStream) -> Result<TurnSummary> {
     let mut out = io::stdout();
     let mut mid_line = false;
     while let Some(event) = events.next().await {
-        let line = match event? {
+        let event = match event? {
+            Event::Nested { event, .. } => *event,
+            own => own,
+        };
+        let line = match event {
             Event::TextDelta { text, .. } | Event::ToolProgress { text, .. } => {
                 write!(out, "{}", printable(&text))?;
                 out.flush()?;

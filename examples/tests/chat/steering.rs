@@ -39,6 +39,8 @@ fn a_typed_line_reaches_the_model_before_its_next_call() {
     assert_eq!(prompts(&desk).join("\n"), "Start\nuse tabs\néén\ntwo");
     assert_eq!(desk.mock.requests().len(), 2);
     desk.mock.assert_valid();
+    // A steering line is no turn of its own.
+    assert_has(&terminal.type_in("/fork\r"), "Turn 1: Start");
 }
 
 #[test]
