@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Builder;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
-use crate::{Backend, Route, tool, usage};
+use crate::{Backend, Route, Scenario, tool, usage};
 
 pub const API_KEY: &str = "dummy";
 pub const PROMPT: &str = "hi";
@@ -30,6 +31,8 @@ pub enum Mode {
     CpuOnTask,
     /// Hold many streams open and read the resident set
     Memory,
+    /// Time many paced conversations on a multi-threaded runtime, and read the resident set
+    Served,
 }
 
 #[derive(Clone, clap::Parser)]
@@ -38,28 +41,42 @@ pub struct Args {
     /// Without `/v1`
     pub base_url: String,
     pub mode: Mode,
+    /// For the floors: do not offer HTTP/2
+    #[arg(long)]
+    pub http1: bool,
+    /// For agentkit: offer HTTP/2
+    #[arg(long)]
+    pub http2: bool,
+    /// For agentkit: add three hooks that change nothing
+    #[arg(long)]
+    pub hooks: bool,
+}
+
+/// Reads the command line, refuses any server that is not on loopback, and runs `client` on the
+/// runtime that the mode calls for.
+pub fn run(client: impl AsyncFnOnce(Args) -> Result<()>) -> Result<()> {
+    let args = <Args as clap::Parser>::parse();
+    args.route()?;
+    let mut runtime = match args.mode {
+        Mode::Served => Builder::new_multi_thread(),
+        _ => Builder::new_current_thread(),
+    };
+    runtime.enable_all().build()?.block_on(client(args))
 }
 
 impl Args {
-    /// Reads the command line, and refuses any server that is not on loopback.
-    pub fn get() -> Result<Self> {
-        let args = <Self as clap::Parser>::parse();
-        args.route()?;
-        Ok(args)
-    }
-
     pub fn route(&self) -> Result<Route> {
-        let path = self
-            .base_url
-            .strip_prefix("http://127.0.0.1:")
-            .context("the base URL must start with http://127.0.0.1:PORT")?
+        let path = ["http://127.0.0.1:", "https://127.0.0.1:"]
+            .into_iter()
+            .find_map(|start| self.base_url.strip_prefix(start))
+            .context("the base URL must name 127.0.0.1 and a port")?
             .trim_start_matches(|c: char| c.is_ascii_digit());
         Route::parse(path)
     }
 }
 
 /// The text that the application saw in one conversation.
-#[derive(Default, PartialEq, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Debug, Serialize, Deserialize)]
 pub struct Text {
     pub deltas: usize,
     pub bytes: usize,
@@ -82,10 +99,23 @@ impl Text {
 }
 
 /// What a client prints.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Report {
-    Cpu { ms: f64, text: Text, tool_calls: usize },
-    Memory { kb_per_stream: f64 },
+    Cpu {
+        ms: f64,
+        text: Text,
+        tool_calls: usize,
+    },
+    Memory {
+        kb_per_stream: f64,
+    },
+    /// The times run from when every stream has its first delta. All of them saw `text`.
+    Served {
+        ms: f64,
+        wall_ms: f64,
+        kb_per_stream: f64,
+        text: Text,
+    },
 }
 
 /// Measures `converse` and prints the [`Report`]. Each call of it must start a new conversation,
@@ -107,6 +137,10 @@ where
             Report::Cpu { ms: usage::cpu_ms() - before, text, tool_calls: tool::calls() }
         }
         Mode::Memory => hold_open(converse).await?,
+        Mode::Served => match args.route()?.scenario {
+            Scenario::Served(sessions) => serve(sessions, converse).await?,
+            other => bail!("{other:?} is not paced for many sessions"),
+        },
     };
     println!("{}", serde_json::to_string(&report)?);
     Ok(())
@@ -117,21 +151,50 @@ where
     F: Future<Output = Result<Text>> + Send + 'static,
 {
     let before = usage::rss_kb()?;
+    let mut streams = open(OPEN_STREAMS, converse).await?;
+    Ok(Report::Memory { kb_per_stream: settled_growth(before, &mut streams).await? })
+}
+
+async fn serve<F>(sessions: usize, converse: impl Fn() -> F) -> Result<Report>
+where
+    F: Future<Output = Result<Text>> + Send + 'static,
+{
+    let before = usage::rss_kb()?;
+    let mut streams = open(sessions, converse).await?;
+    let (cpu_before, started) = (usage::cpu_ms(), Instant::now());
+    let kb_per_stream = settled_growth(before, &mut streams).await?;
+    let texts = streams.join_all().await.into_iter().collect::<Result<Vec<_>>>()?;
+    let (ms, wall_ms) = (usage::cpu_ms() - cpu_before, started.elapsed().as_secs_f64() * 1e3);
+    let text = *texts.first().context("there was no session")?;
+    ensure!(texts.iter().all(|other| *other == text), "the sessions saw different texts");
+    Ok(Report::Served { ms, wall_ms, kb_per_stream, text })
+}
+
+/// Starts `count` conversations on tasks, and waits until each has had a delta.
+async fn open<F>(count: usize, converse: impl Fn() -> F) -> Result<JoinSet<Result<Text>>>
+where
+    F: Future<Output = Result<Text>> + Send + 'static,
+{
     STREAMS_WITH_TEXT.store(0, Relaxed);
     let mut streams = JoinSet::new();
-    while STREAMS_WITH_TEXT.load(Relaxed) < OPEN_STREAMS {
-        let wanted = OPEN_STREAMS.min(STREAMS_WITH_TEXT.load(Relaxed) + OPENING_AT_ONCE);
+    while STREAMS_WITH_TEXT.load(Relaxed) < count {
+        let wanted = count.min(STREAMS_WITH_TEXT.load(Relaxed) + OPENING_AT_ONCE);
         while streams.len() < wanted {
             streams.spawn(converse());
         }
         sleep(Duration::from_millis(1)).await;
         require_all_open(&mut streams)?;
     }
+    Ok(streams)
+}
+
+/// The growth of the resident set since it was `before`, in KB for each stream.
+async fn settled_growth(before: f64, streams: &mut JoinSet<Result<Text>>) -> Result<f64> {
     sleep(SETTLING_TIME).await;
     let growth = usage::rss_kb()? - before;
-    require_all_open(&mut streams)?;
+    require_all_open(streams)?;
     ensure!(growth > 0.0, "the resident set did not grow");
-    Ok(Report::Memory { kb_per_stream: growth / OPEN_STREAMS as f64 })
+    Ok(growth / streams.len() as f64)
 }
 
 fn require_all_open(streams: &mut JoinSet<Result<Text>>) -> Result<()> {

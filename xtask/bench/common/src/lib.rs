@@ -1,14 +1,15 @@
 //! What the benchmark's server, clients and runner share.
 //!
-//! A client is a program that parses [`Args`], gives its agent the [`tool`], and calls [`drive`].
+//! A client is a program that calls [`run`], gives its agent the [`tool`], and calls [`drive`].
 //! A stand-alone benchmark is a program that prints [`Figure`]s.
 
 mod client;
+pub mod coding;
 mod figure;
 mod scenario;
 pub mod tool;
 pub mod usage;
 
-pub use client::{API_KEY, Args, Mode, OPEN_STREAMS, PROMPT, Report, Text, drive};
+pub use client::{API_KEY, Args, Mode, OPEN_STREAMS, PROMPT, Report, Text, drive, run};
 pub use figure::Figure;
-pub use scenario::{Backend, Route, Scenario, Traffic, words};
+pub use scenario::{Backend, Bill, Cause, Loss, Route, Scenario, Traffic, words};

@@ -1,6 +1,7 @@
 //! What a client can ask the server for. The base URL says it all, so any client can take part.
 
 use std::fmt;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
@@ -53,16 +54,26 @@ pub enum Scenario {
     LateLoop(usize),
     /// One delta a second, for this many seconds.
     Slow(usize),
+    /// Over TLS. Each reply stops after its first delta until this many are open, and then goes
+    /// on at 50 deltas a second.
+    Served(usize),
+    /// This many steps of the [coding session](crate::coding), billed by a model of the cache.
+    Coding(usize),
+    /// The same, in which the model also loads a skill and searches for tools.
+    CodingFull(usize),
 }
 
 impl Scenario {
     /// The number of deltas in the reply that ends a tool loop or a warm-up.
     pub const SHORT_REPLY: usize = 3;
+    /// The number of deltas in each reply of [`Self::Served`], and the time between two.
+    pub const SERVED_REPLY: usize = 150;
+    pub const SERVED_PAUSE: Duration = Duration::from_millis(20);
 
     pub fn tool_rounds(self) -> usize {
         match self {
             Self::Loop(rounds) | Self::LateLoop(rounds) => rounds,
-            Self::Text(_) | Self::Large(_) | Self::Slow(_) => 0,
+            _ => 0,
         }
     }
 }
@@ -99,6 +110,9 @@ impl Route {
             "loop" => Scenario::Loop(size),
             "late-loop" => Scenario::LateLoop(size),
             "slow" => Scenario::Slow(size),
+            "served" => Scenario::Served(size),
+            "coding" => Scenario::Coding(size),
+            "coding-full" => Scenario::CodingFull(size),
             _ => bail!("there is no scenario {name}"),
         };
         let run = run.parse().context("the run is not a number")?;
@@ -114,6 +128,9 @@ impl fmt::Display for Route {
             Scenario::Loop(size) => ("loop", size),
             Scenario::LateLoop(size) => ("late-loop", size),
             Scenario::Slow(size) => ("slow", size),
+            Scenario::Served(size) => ("served", size),
+            Scenario::Coding(size) => ("coding", size),
+            Scenario::CodingFull(size) => ("coding-full", size),
         };
         let start = if self.warm_up { "warm" } else { "cold" };
         write!(formatter, "/{name}/{size}/{start}/{}", self.run)
@@ -127,4 +144,35 @@ pub struct Traffic {
     pub connections: usize,
     /// The size of the reply bodies, without HTTP's framing.
     pub reply_bytes: usize,
+    pub is_http2: bool,
+    pub bill: Bill,
+}
+
+/// The input bill of a coding session, in tokens at the plain price.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Bill {
+    pub paid: f64,
+    pub without_cache: f64,
+    /// With each token written once and read ever after.
+    pub ideal: f64,
+    /// The requests that were compaction's, and no step of the script.
+    pub summaries: usize,
+    pub losses: Vec<Loss>,
+}
+
+/// A step whose request did not read all of the request before it from the cache.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Loss {
+    pub step: usize,
+    pub cause: Cause,
+    /// The tokens of the request that were not read from the cache.
+    pub unread_tokens: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Compaction,
+    ToolsLoaded,
+    Other,
 }

@@ -16,7 +16,7 @@ pub const LINES_PER_RESULT: usize = 64;
 /// Occurs once a line, also in JSON. The server counts the results in a request by it.
 pub const LINE_MARK: &str = "unwrap_or_default";
 
-static CALLS: AtomicUsize = AtomicUsize::new(0);
+pub(crate) static CALLS: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Deserialize)]
 pub struct Input {

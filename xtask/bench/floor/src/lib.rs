@@ -12,9 +12,11 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn new(args: &Args) -> Self {
+    pub fn new(args: &Args) -> Result<Self> {
         let url = format!("{}{}", args.base_url, args.backend.endpoint());
-        Self { client: reqwest::Client::new(), url }
+        let builder = reqwest::Client::builder();
+        let client = if args.http1 { builder.http1_only() } else { builder }.build()?;
+        Ok(Self { client, url })
     }
 
     pub async fn post(&self, body: Vec<u8>) -> Result<reqwest::Response> {

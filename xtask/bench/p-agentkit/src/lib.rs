@@ -1,18 +1,55 @@
 //! agentkit as users run it: the public API, default settings, and a session on `MemoryStore`.
 
+use agentkit::http::HttpOptions;
+use agentkit::openai_chat::Server;
+use agentkit::provider::{ProviderEvent, ProviderInfo, ProviderStream, Request};
 use agentkit::{
-    Agent, AgentBuilder, Environment, Event, EventStream, FunctionTool, QueryOptions, ToolError,
+    Agent, AgentBuilder, Claude, Event, EventStream, FunctionTool, Message, OpenAi, OpenAiChat,
+    Provider, QueryOptions, StopReason, ToolError, Usage,
 };
 use anyhow::{Context, Result, ensure};
 use common::{API_KEY, Backend, PROMPT, Route, Scenario, Text, tool};
 
 /// An agent for a route of the server, with no tool yet.
-pub fn builder(backend: Backend, base_url: &str) -> AgentBuilder {
-    let environment = Environment::new()
-        .with("AGENTKIT_BACKEND", backend.name())
-        .with("AGENTKIT_BASE_URL", format!("{base_url}/v1"))
-        .with("AGENTKIT_API_KEY", API_KEY);
-    Agent::builder().environment(environment).model(backend.model())
+pub fn builder(backend: Backend, base_url: &str) -> Result<AgentBuilder> {
+    builder_with(backend, base_url, HttpOptions::new())
+}
+
+pub fn builder_with(backend: Backend, base_url: &str, http: HttpOptions) -> Result<AgentBuilder> {
+    let (agent, url) = (Agent::builder().model(backend.model()), format!("{base_url}/v1"));
+    Ok(match backend {
+        Backend::Claude => {
+            agent.provider(Claude::builder().api_key(API_KEY).base_url(url).http(http).build()?)
+        }
+        Backend::Openai => {
+            agent.provider(OpenAi::builder().api_key(API_KEY).base_url(url).http(http).build()?)
+        }
+        Backend::OpenaiChat => {
+            // The server imitates OpenAI, whose settings agentkit would choose by the host's name.
+            let chat = OpenAiChat::builder().server(Server::openai());
+            agent.provider(chat.api_key(API_KEY).base_url(url).http(http).build()?)
+        }
+    })
+}
+
+/// A model in this process that replies at once, for the benchmarks that are not about HTTP.
+pub struct Immediate<F>(pub F);
+
+impl<F: Fn(&Request) -> Message + Send + Sync + 'static> Provider for Immediate<F> {
+    fn describe(&self, _: Option<&str>) -> ProviderInfo {
+        ProviderInfo::new("bench", Some("model"))
+    }
+
+    fn generate(&self, request: Request) -> ProviderStream {
+        let reply = self.0(&request);
+        let has_calls = reply.tool_uses().next().is_some();
+        let stop_reason = if has_calls { StopReason::TOOL_USE } else { StopReason::END_TURN };
+        Box::pin(futures::stream::once(async {
+            // As a real call does, it lets the other sessions run.
+            tokio::task::yield_now().await;
+            Ok(ProviderEvent::done(reply, Usage::new(9, 9), stop_reason))
+        }))
+    }
 }
 
 /// The benchmark's tool, which awaits `pause` before it answers. It is not marked read-only, so

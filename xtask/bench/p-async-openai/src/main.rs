@@ -13,9 +13,11 @@ use serde_json::{from_value, json};
 
 type Client = async_openai::Client<OpenAIConfig>;
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let args = Args::get()?;
+fn main() -> Result<()> {
+    common::run(client)
+}
+
+async fn client(args: Args) -> Result<()> {
     let base = format!("{}/v1", args.base_url);
     let client = Client::with_config(OpenAIConfig::new().with_api_key(API_KEY).with_api_base(base));
     match args.backend {

@@ -8,9 +8,11 @@ use genai::chat::{ChatMessage, ChatOptions, ChatRequest, ChatStreamEvent, Tool, 
 use genai::resolver::{AuthData, Endpoint};
 use genai::{Client, ModelIden, ServiceTarget};
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let args = Args::get()?;
+fn main() -> Result<()> {
+    common::run(client)
+}
+
+async fn client(args: Args) -> Result<()> {
     let adapter = match args.backend {
         Backend::Claude => AdapterKind::Anthropic,
         Backend::Openai => AdapterKind::OpenAIResp,

@@ -1,9 +1,11 @@
 //! rig's agent, with its own tool loop.
 
+mod coding;
+
 use std::sync::Arc;
 
 use anyhow::Result;
-use common::{API_KEY, Args, Backend, PROMPT, Text, drive, tool};
+use common::{API_KEY, Args, Backend, PROMPT, Scenario, Text, drive, tool};
 use futures::StreamExt;
 use rig::agent::MultiTurnStreamItem::StreamAssistantItem;
 use rig::providers::{anthropic::AnthropicConfig, openai::OpenAIConfig};
@@ -11,17 +13,29 @@ use rig::streaming::{Item, StreamEvent};
 use rig::tool::{Tool, ToolContext};
 use rig::{Agent, AgentBuilder, DynModel, operation::Completion};
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let args = Args::get()?;
+fn main() -> Result<()> {
+    common::run(client)
+}
+
+async fn client(args: Args) -> Result<()> {
     let (url, name) = (&args.base_url, args.backend.model());
     let claude = || AnthropicConfig::new(API_KEY).with_base_url(url).client();
     let openai = || OpenAIConfig::new(API_KEY).with_base_url(format!("{url}/v1")).client();
+    let scenario = args.route()?.scenario;
     let model: DynModel<Completion> = match args.backend {
+        Backend::Claude if matches!(scenario, Scenario::Coding(_)) => {
+            let mut model = claude().completion(name);
+            model.wire = model.wire.with_prompt_caching();
+            model.erase()
+        }
         Backend::Claude => claude().completion(name).erase(),
         Backend::Openai => openai().responses(name).erase(),
         Backend::OpenaiChat => openai().chat(name).erase(),
     };
+    if let Scenario::Coding(steps) = scenario {
+        let agent = Arc::new(coding::agent(model, args.backend));
+        return drive(&args, || coding::converse(Arc::clone(&agent), steps)).await;
+    }
     let agent = Arc::new(AgentBuilder::new(model).max_tokens(1024).tool(Read).build());
     drive(&args, || converse(Arc::clone(&agent))).await
 }

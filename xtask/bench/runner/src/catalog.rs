@@ -2,39 +2,76 @@
 
 use common::{Backend, Scenario};
 
-use crate::compare::{Comparison, Measure, Target};
+use crate::compare::{Comparison, Measure};
+use crate::table::Target::{self, AtMost, Below, BelowEveryPeer, NoOtherLoss, Times, TimesOwn};
 
 /// The client that the targets are about.
 pub const AGENTKIT: &str = "agentkit";
-pub const FLOOR_PARSE: &str = "floor-parse";
+const AGENTKIT_HOOKS: &str = "agentkit-hooks";
+const AGENTKIT_HTTP2: &str = "agentkit-http2";
 pub const FLOOR_DISCARD: &str = "floor-discard";
+const FLOOR_PARSE: &str = "floor-parse";
+const FLOOR_PARSE_HTTP1: &str = "floor-parse-http1";
+/// The floor of `durable`.
+pub const FLOOR_COMMIT: &str = "floor";
+/// The least that agentkit's requests could cost, whatever their marks.
+pub const IDEAL: &str = "ideal";
+const ASYNC_OPENAI: &str = "async-openai";
+const GENAI: &str = "genai";
+const RIG: &str = "rig";
 
 const MB: usize = 1 << 20;
+const SERVED: Scenario = Scenario::Served(1000);
 
 pub struct Client {
     pub name: &'static str,
     /// A binary of this workspace that calls `common::drive`.
     pub program: &'static str,
+    pub flag: Option<&'static str>,
     pub backends: &'static [Backend],
 }
 
 impl Client {
-    const fn new(name: &'static str, program: &'static str, backends: &'static [Backend]) -> Self {
-        Self { name, program, backends }
+    const fn new(name: &'static str, program: &'static str, flag: Option<&'static str>) -> Self {
+        Self { name, program, flag, backends: &Backend::ALL }
     }
 
     pub fn is_peer(&self) -> bool {
-        ![AGENTKIT, FLOOR_PARSE, FLOOR_DISCARD].contains(&self.name)
+        [ASYNC_OPENAI, GENAI, RIG].contains(&self.name)
     }
 }
 
 pub const CLIENTS: &[Client] = &[
-    Client::new(FLOOR_DISCARD, "floor-discard", &Backend::ALL),
-    Client::new(FLOOR_PARSE, "floor-parse", &Backend::ALL),
-    Client::new(AGENTKIT, "p-agentkit", &Backend::ALL),
-    Client::new("async-openai", "p-async-openai", &[Backend::Openai, Backend::OpenaiChat]),
-    Client::new("genai", "p-genai", &Backend::ALL),
-    Client::new("rig", "p-rig", &Backend::ALL),
+    Client::new(FLOOR_DISCARD, "floor-discard", None),
+    Client::new(FLOOR_PARSE, "floor-parse", None),
+    Client::new(FLOOR_PARSE_HTTP1, "floor-parse", Some("--http1")),
+    Client::new(IDEAL, "p-agentkit", None),
+    Client::new(AGENTKIT, "p-agentkit", None),
+    Client::new(AGENTKIT_HOOKS, "p-agentkit", Some("--hooks")),
+    Client::new(AGENTKIT_HTTP2, "p-agentkit", Some("--http2")),
+    Client::new(GENAI, "p-genai", None),
+    Client::new(RIG, "p-rig", None),
+    Client {
+        backends: &[Backend::Openai, Backend::OpenaiChat],
+        ..Client::new(ASYNC_OPENAI, "p-async-openai", None)
+    },
+];
+
+const PLAIN_CLIENTS: &[&str] = &[FLOOR_DISCARD, FLOOR_PARSE, AGENTKIT, GENAI, RIG, ASYNC_OPENAI];
+const TLS_CLIENTS: &[&str] =
+    &[FLOOR_PARSE, FLOOR_PARSE_HTTP1, AGENTKIT, AGENTKIT_HTTP2, GENAI, RIG, ASYNC_OPENAI];
+
+/// What `--json` runs without `--only`.
+pub const DEFAULT_JSON: [&str; 4] = ["delta", "loop", "memory", "large"];
+/// The chart's workloads, each with the client that its bars are multiples of.
+pub const CHARTED: [(&str, &str); 7] = [
+    ("served", FLOOR_PARSE),
+    ("served-memory", FLOOR_PARSE),
+    ("bill", IDEAL),
+    ("delta-task", FLOOR_PARSE),
+    ("loop", FLOOR_DISCARD),
+    ("memory", FLOOR_PARSE),
+    ("large", FLOOR_PARSE),
 ];
 
 pub struct Workload {
@@ -52,30 +89,68 @@ pub enum Kind {
     /// A `cargo bench` target of the main workspace, which prints its own report.
     CargoBench(&'static str),
     CrateCount,
-}
-
-impl Workload {
-    /// The workloads that `--json` and the chart show, and their comparison.
-    pub fn headline(&self) -> Option<&Comparison> {
-        let Kind::Compare(comparison) = &self.kind else { return None };
-        comparison
-            .targets
-            .iter()
-            .any(|target| matches!(target, Target::TimesFloor(_)))
-            .then_some(comparison)
-    }
+    Durable,
 }
 
 pub const WORKLOADS: &[Workload] = &[
+    Workload {
+        name: "served",
+        title: "CPU per delta, 1,000 sessions over TLS at 50 deltas a second",
+        kind: Kind::Compare(Comparison {
+            scenario: SERVED,
+            measure: Measure::CpuPerDelta,
+            clients: TLS_CLIENTS,
+            targets: &[
+                Times(AGENTKIT, 1.1, FLOOR_PARSE),
+                BelowEveryPeer,
+                Times(AGENTKIT, 1.1, FLOOR_PARSE_HTTP1),
+                Times(AGENTKIT_HTTP2, 1.1, FLOOR_PARSE),
+            ],
+        }),
+    },
+    Workload {
+        name: "served-memory",
+        title: "RSS per open stream, 1,000 sessions over TLS",
+        kind: Kind::Compare(Comparison {
+            scenario: SERVED,
+            measure: Measure::MemoryPerStream,
+            clients: TLS_CLIENTS,
+            targets: &[Times(AGENTKIT, 1.1, FLOOR_PARSE_HTTP1), Below(RIG)],
+        }),
+    },
+    Workload {
+        name: "bill",
+        title: "The input bill of a coding session of 200 steps",
+        kind: Kind::Compare(Comparison {
+            scenario: Scenario::Coding(200),
+            measure: Measure::Bill,
+            clients: &[IDEAL, AGENTKIT, RIG],
+            targets: &[Times(AGENTKIT, 1.05, IDEAL), Times(AGENTKIT, 1.0, RIG)],
+        }),
+    },
+    Workload {
+        name: "bill-full",
+        title: "The same with compaction, tool search, a skill, steering and resumes",
+        kind: Kind::Compare(Comparison {
+            scenario: Scenario::CodingFull(200),
+            measure: Measure::Bill,
+            clients: &[AGENTKIT],
+            targets: &[NoOtherLoss],
+        }),
+    },
+    Workload {
+        name: "durable",
+        title: "Turns committed by 256 concurrent sessions",
+        kind: Kind::Durable,
+    },
     Workload {
         name: "delta",
         title: "CPU per text delta, 100,000 deltas",
         kind: Kind::Compare(Comparison {
             scenario: Scenario::Text(100_000),
             measure: Measure::CpuPerDelta,
-            floor: FLOOR_PARSE,
-            only: None,
-            targets: &[Target::TimesFloor(1.3), Target::BelowEveryPeer],
+            clients: PLAIN_CLIENTS,
+            targets: &[Times(AGENTKIT, 1.3, FLOOR_PARSE), BelowEveryPeer],
         }),
     },
     // Read in `main`, every chunk costs the floors and the peers a trip through the scheduler.
@@ -85,9 +160,8 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Compare(Comparison {
             scenario: Scenario::Text(100_000),
             measure: Measure::CpuPerDeltaOnTask,
-            floor: FLOOR_PARSE,
-            only: None,
-            targets: &[Target::BelowEveryPeer],
+            clients: PLAIN_CLIENTS,
+            targets: &[Times(AGENTKIT, 1.2, FLOOR_PARSE), BelowEveryPeer],
         }),
     },
     Workload {
@@ -96,9 +170,20 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Compare(Comparison {
             scenario: Scenario::Loop(200),
             measure: Measure::Cpu,
-            floor: FLOOR_DISCARD,
-            only: None,
-            targets: &[Target::TimesFloor(1.25), Target::BelowEveryPeer],
+            clients: &[
+                FLOOR_DISCARD,
+                FLOOR_PARSE,
+                AGENTKIT,
+                AGENTKIT_HOOKS,
+                GENAI,
+                RIG,
+                ASYNC_OPENAI,
+            ],
+            targets: &[
+                Times(AGENTKIT, 0.7, FLOOR_DISCARD),
+                Times(AGENTKIT_HOOKS, 1.1, AGENTKIT),
+                BelowEveryPeer,
+            ],
         }),
     },
     Workload {
@@ -107,27 +192,26 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Compare(Comparison {
             scenario: Scenario::Slow(60),
             measure: Measure::MemoryPerStream,
-            floor: FLOOR_PARSE,
-            only: None,
-            targets: &[Target::TimesFloor(1.3)],
+            clients: PLAIN_CLIENTS,
+            targets: &[Times(AGENTKIT, 1.1, FLOOR_PARSE)],
         }),
     },
     Workload {
         name: "large",
         title: "CPU for one 4 MB delta",
-        kind: large(4, None, &[Target::TimesFloor(2.0)]),
+        kind: large(4, PLAIN_CLIENTS, &[Times(AGENTKIT, 1.4, FLOOR_PARSE)]),
     },
     // The peers are quadratic, and would take minutes at 16 MB.
     Workload {
         name: "large-1mb",
         title: "CPU for one 1 MB delta",
-        kind: large(1, Some(&[AGENTKIT, FLOOR_PARSE]), &[]),
+        kind: large(1, &[FLOOR_PARSE, AGENTKIT], &[]),
     },
     Workload {
         name: "large-16mb",
         title: "CPU for one 16 MB delta",
         // Linear: no more than twice the cost per byte. Quadratic growth would give 256.
-        kind: large(16, Some(&[AGENTKIT, FLOOR_PARSE]), &[Target::TimesOwn(32.0, "large-1mb")]),
+        kind: large(16, &[FLOOR_PARSE, AGENTKIT], &[TimesOwn(32.0, "large-1mb")]),
     },
     Workload {
         name: "reuse",
@@ -135,10 +219,14 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Compare(Comparison {
             scenario: Scenario::LateLoop(20),
             measure: Measure::Connections,
-            floor: FLOOR_PARSE,
-            only: None,
-            targets: &[Target::AtMost(1.0)],
+            clients: PLAIN_CLIENTS,
+            targets: &[AtMost(1.0)],
         }),
+    },
+    Workload {
+        name: "growth",
+        title: "CPU for ten times the work",
+        kind: Kind::Program("ten-times"),
     },
     Workload { name: "crates", title: "Unique crates in the build", kind: Kind::CrateCount },
     Workload {
@@ -171,9 +259,9 @@ pub const WORKLOADS: &[Workload] = &[
 
 const fn large(
     megabytes: usize,
-    only: Option<&'static [&'static str]>,
+    clients: &'static [&'static str],
     targets: &'static [Target],
 ) -> Kind {
     let scenario = Scenario::Large(megabytes * MB);
-    Kind::Compare(Comparison { scenario, measure: Measure::Cpu, floor: FLOOR_PARSE, only, targets })
+    Kind::Compare(Comparison { scenario, measure: Measure::Cpu, clients, targets })
 }

@@ -1,18 +1,19 @@
 //! Measuring several clients on one scenario, and checking what each of them saw.
 
-use anyhow::{Context, Result, ensure};
-use common::{Backend, OPEN_STREAMS, Report, Route, Scenario, Text, Traffic, words};
+use anyhow::{Result, ensure};
+use common::{Backend, OPEN_STREAMS, Report, Route, Scenario, Text, Traffic, coding, words};
 
-use crate::catalog::{AGENTKIT, CLIENTS, Client, FLOOR_DISCARD, Workload};
+use crate::catalog::{CLIENTS, Client, FLOOR_DISCARD, IDEAL, Workload};
 use crate::process::{self, Server};
+use crate::table::{Cell, Table, Target, alternate};
+
+/// A client of `served` has fallen behind if it takes this many times as long as the replies.
+const LAG_FACTOR: f64 = 1.2;
 
 pub struct Comparison {
     pub scenario: Scenario,
     pub measure: Measure,
-    /// The client that ratios refer to.
-    pub floor: &'static str,
-    /// The clients that take part, if not all.
-    pub only: Option<&'static [&'static str]>,
+    pub clients: &'static [&'static str],
     pub targets: &'static [Target],
 }
 
@@ -23,160 +24,155 @@ pub enum Measure {
     CpuPerDeltaOnTask,
     MemoryPerStream,
     Connections,
+    Bill,
 }
 
 impl Measure {
-    pub fn unit(self) -> &'static str {
+    fn unit(self) -> &'static str {
         match self {
             Self::Cpu => "ms",
             Self::CpuPerDelta | Self::CpuPerDeltaOnTask => "µs",
             Self::MemoryPerStream => "KB",
             Self::Connections => "connections",
+            Self::Bill => "of the bill with no cache",
         }
     }
 }
 
-/// What agentkit's median should be on each backend.
-pub enum Target {
-    AtMost(f64),
-    /// At most this many times the floor's.
-    TimesFloor(f64),
-    /// At most this many times its own in an earlier workload.
-    TimesOwn(f64, &'static str),
-    BelowEveryPeer,
-}
+/// What the client and the server say of one run.
+type Run = (Report, Traffic);
 
-/// One client's runs on one backend.
-pub struct Cell {
-    pub client: &'static Client,
-    pub backend: Backend,
-    /// Sorted, and not empty.
-    samples: Vec<f64>,
-}
-
-impl Cell {
-    pub fn median(&self) -> f64 {
-        let count = self.samples.len();
-        f64::midpoint(self.samples[(count - 1) / 2], self.samples[count / 2])
-    }
-
-    pub fn range(&self) -> (f64, f64) {
-        (self.samples[0], self.samples[self.samples.len() - 1])
-    }
-}
-
-pub struct Table {
-    pub workload: &'static Workload,
-    pub comparison: &'static Comparison,
-    /// Grouped by backend.
-    pub cells: Vec<Cell>,
-}
-
-impl Table {
-    pub fn measure(
-        workload: &'static Workload,
-        comparison: &'static Comparison,
-        clients: &[&'static Client],
-        runs: usize,
-    ) -> Result<Self> {
-        let mut cells = Vec::new();
-        for backend in Backend::ALL {
-            let takes_part = |client: &&Client| {
-                client.backends.contains(&backend)
-                    && comparison.only.is_none_or(|only| only.contains(&client.name))
-            };
-            let clients = clients.iter().copied().filter(takes_part);
-            cells.extend(clients.map(|client| Cell { client, backend, samples: Vec::new() }));
-        }
-
-        let server = Server::start()?;
-        let mut order: Vec<&mut Cell> = cells.iter_mut().collect();
-        let mut run = 0;
-        for _ in 0..runs {
-            for cell in &mut order {
-                run += 1;
-                let sample = comparison
-                    .sample(&server, cell.client, cell.backend, run)
-                    .with_context(|| format!("{} on {}", cell.client.name, cell.backend.name()))?;
-                cell.samples.push(sample);
-            }
-            // So that a machine that drifts favours no client.
-            order.reverse();
-        }
-        cells.iter_mut().for_each(|cell| cell.samples.sort_by(f64::total_cmp));
-        Ok(Self { workload, comparison, cells })
-    }
-
-    pub fn median(&self, client: &str, backend: Backend) -> Option<f64> {
-        let is_wanted = |cell: &&Cell| cell.client.name == client && cell.backend == backend;
-        self.cells.iter().find(is_wanted).map(Cell::median)
-    }
-
-    pub fn ratio(&self, client: &str, backend: Backend) -> Option<f64> {
-        Some(self.median(client, backend)? / self.median(self.comparison.floor, backend)?)
-    }
-
-    /// agentkit's figure for `target` and whether it is met, if this run has what that takes.
-    pub fn judge(
-        &self,
-        target: &Target,
-        backend: Backend,
-        earlier: &[Self],
-    ) -> Option<(f64, bool)> {
-        let own = self.median(AGENTKIT, backend)?;
-        let at_most = |figure: f64, limit: f64| (figure, figure <= limit);
-        Some(match *target {
-            Target::AtMost(limit) => at_most(own, limit),
-            Target::TimesFloor(limit) => at_most(self.ratio(AGENTKIT, backend)?, limit),
-            Target::TimesOwn(limit, name) => {
-                let other = earlier.iter().find(|table| table.workload.name == name)?;
-                at_most(own / other.median(AGENTKIT, backend)?, limit)
-            }
-            Target::BelowEveryPeer => {
-                let mut best = f64::INFINITY;
-                for peer in CLIENTS {
-                    if peer.is_peer() && peer.backends.contains(&backend) {
-                        best = best.min(self.median(peer.name, backend)?);
-                    }
-                }
-                (own / best, own < best)
-            }
-        })
-    }
+/// The runs of the latest comparison. The next uses them if it only measures something else in them.
+#[derive(Default)]
+pub struct LatestRuns {
+    played: Option<(Scenario, &'static str, &'static [&'static str])>,
+    runs: Vec<Vec<Run>>,
 }
 
 impl Comparison {
-    fn sample(&self, server: &Server, client: &Client, backend: Backend, run: u64) -> Result<f64> {
-        let warm_up = self.measure != Measure::Connections;
-        let url = format!("{}{}", server.url(), Route { scenario: self.scenario, warm_up, run });
-        let mode = match self.measure {
-            Measure::MemoryPerStream => "memory",
-            Measure::CpuPerDeltaOnTask => "cpu-on-task",
-            _ => "cpu",
-        };
-        let mut command = process::sibling(client.program)?;
-        // No key or proxy of the user's reaches a client.
-        command.env_clear().args([backend.name(), &url, mode]);
-        let report = serde_json::from_str(&process::output(&mut command)?)?;
-        let traffic = server.traffic(run)?;
-        self.check(client, &report, &traffic)?;
-        Ok(match (report, self.measure) {
-            (_, Measure::Connections) => traffic.connections as f64,
-            (Report::Cpu { ms, .. }, Measure::CpuPerDelta | Measure::CpuPerDeltaOnTask) => {
-                ms * 1e3 / self.expected_text().deltas as f64
-            }
-            (Report::Cpu { ms, .. }, _) => ms,
-            (Report::Memory { kb_per_stream }, _) => kb_per_stream,
+    pub fn measure(
+        &self,
+        workload: &'static Workload,
+        is_wanted: impl Fn(&str) -> bool,
+        runs: usize,
+        latest: &mut LatestRuns,
+    ) -> Result<Table> {
+        let mut subjects = Vec::new();
+        for backend in Backend::ALL {
+            let clients = CLIENTS.iter().filter(|client| {
+                self.clients.contains(&client.name)
+                    && client.backends.contains(&backend)
+                    && is_wanted(client.name)
+            });
+            subjects.extend(clients.map(|client| (client, backend)));
+        }
+
+        let played = Some((self.scenario, self.mode(), self.clients));
+        if latest.played != played {
+            let (server, mut number) = (Server::start()?, 0);
+            // A bill is the same every time.
+            let runs = if self.measure == Measure::Bill { 1 } else { runs };
+            let runs = alternate(
+                &subjects,
+                runs,
+                |(client, backend)| format!("{} on {}", client.name, backend.name()),
+                |&(client, backend)| {
+                    number += 1;
+                    self.run(&server, client, backend, number)
+                },
+            )?;
+            *latest = LatestRuns { played, runs };
+        }
+        let cells = subjects.iter().zip(&latest.runs);
+        Ok(Table {
+            workload,
+            unit: self.measure.unit(),
+            backends: Backend::ALL.map(Backend::name).into(),
+            targets: self.targets,
+            cells: cells
+                .map(|(&(client, backend), runs)| self.cell(client, backend, runs))
+                .collect(),
         })
     }
 
-    fn check(&self, client: &Client, report: &Report, traffic: &Traffic) -> Result<()> {
-        let Report::Cpu { text, tool_calls, .. } = report else {
-            return same("requests", &traffic.requests, &OPEN_STREAMS);
+    fn mode(&self) -> &'static str {
+        match (self.scenario, self.measure) {
+            (Scenario::Served(_), _) => "served",
+            (_, Measure::MemoryPerStream) => "memory",
+            (_, Measure::CpuPerDeltaOnTask) => "cpu-on-task",
+            _ => "cpu",
+        }
+    }
+
+    fn run(&self, server: &Server, client: &Client, backend: Backend, run: u64) -> Result<Run> {
+        let warm_up = !matches!(self.measure, Measure::Connections | Measure::Bill);
+        let (program, origin) = match self.scenario {
+            Scenario::Served(_) => (client.program, server.tls_url()),
+            Scenario::CodingFull(_) => ("p-coding", server.url()),
+            _ => (client.program, server.url()),
         };
-        let rounds = self.scenario.tool_rounds();
-        same("requests", &traffic.requests, &(rounds + 1))?;
-        same("tool calls", tool_calls, &rounds)?;
+        let url = format!("{origin}{}", Route { scenario: self.scenario, warm_up, run });
+        let mut command = process::sibling(program)?;
+        // No key or proxy of the user's reaches a client, and it trusts only our server.
+        command.env_clear().env("SSL_CERT_FILE", server.root_certificate());
+        command.args([backend.name(), &url, self.mode()]).args(client.flag);
+        let report = serde_json::from_str(&process::output(&mut command)?)?;
+        let traffic = server.traffic(run)?;
+        self.check(client, &report, &traffic)?;
+        Ok((report, traffic))
+    }
+
+    fn cell(&self, client: &Client, backend: Backend, runs: &[Run]) -> Cell {
+        let samples = runs.iter().map(|run| self.value(client, run)).collect();
+        let mut cell = Cell::new(client.name, backend.name(), samples);
+        for (report, traffic) in runs {
+            if let Report::Served { wall_ms, .. } = report {
+                let pace = Scenario::SERVED_PAUSE.as_secs_f64() * 1e3;
+                cell.lagged |= *wall_ms > LAG_FACTOR * pace * Scenario::SERVED_REPLY as f64;
+                cell.http = Some(if traffic.is_http2 { "2" } else { "1.1" });
+            }
+            if client.name != IDEAL {
+                cell.losses.clone_from(&traffic.bill.losses);
+            }
+        }
+        cell
+    }
+
+    fn value(&self, client: &Client, (report, traffic): &Run) -> f64 {
+        let bill = &traffic.bill;
+        match (self.measure, report) {
+            (Measure::Connections, _) => traffic.connections as f64,
+            (Measure::Bill, _) if client.name == IDEAL => bill.ideal / bill.without_cache,
+            (Measure::Bill, _) => bill.paid / bill.without_cache,
+            (Measure::MemoryPerStream, Report::Served { kb_per_stream, .. })
+            | (_, Report::Memory { kb_per_stream }) => *kb_per_stream,
+            // Each stream's first delta comes before the clock starts.
+            (_, Report::Served { ms, text, .. }) => {
+                ms * 1e3 / (traffic.requests * (text.deltas - 1)) as f64
+            }
+            (Measure::Cpu, Report::Cpu { ms, .. }) => *ms,
+            (_, Report::Cpu { ms, .. }) => ms * 1e3 / self.expected_text().deltas as f64,
+        }
+    }
+
+    fn check(&self, client: &Client, report: &Report, traffic: &Traffic) -> Result<()> {
+        let (requests, calls) = match self.scenario {
+            Scenario::Slow(_) => (OPEN_STREAMS, 0),
+            Scenario::Served(sessions) => (sessions, 0),
+            Scenario::Coding(steps) => (steps, coding::calls_before(steps, false)),
+            // Its tools are agentkit's own, and the client checks their results.
+            Scenario::CodingFull(steps) => (steps + traffic.bill.summaries, 0),
+            other => (other.tool_rounds() + 1, other.tool_rounds()),
+        };
+        same("requests", &traffic.requests, &requests)?;
+        let text = match report {
+            Report::Memory { .. } => return Ok(()),
+            Report::Served { text, .. } => text,
+            Report::Cpu { text, tool_calls, .. } => {
+                same("tool calls", tool_calls, &calls)?;
+                text
+            }
+        };
         if client.name == FLOOR_DISCARD {
             same("bytes read", &text.bytes, &traffic.reply_bytes)
         } else {
@@ -188,8 +184,14 @@ impl Comparison {
         let of_words = |deltas| Text { deltas, bytes: words(deltas).map(str::len).sum() };
         match self.scenario {
             Scenario::Text(deltas) | Scenario::Slow(deltas) => of_words(deltas),
+            Scenario::Served(_) => of_words(Scenario::SERVED_REPLY),
             Scenario::Large(bytes) => Text { deltas: 1, bytes },
             Scenario::Loop(_) | Scenario::LateLoop(_) => of_words(Scenario::SHORT_REPLY),
+            Scenario::Coding(steps) | Scenario::CodingFull(steps) => {
+                let (turns, answer) =
+                    (steps / coding::STEPS_PER_TURN, of_words(Scenario::SHORT_REPLY));
+                Text { deltas: turns * answer.deltas, bytes: turns * answer.bytes }
+            }
         }
     }
 }

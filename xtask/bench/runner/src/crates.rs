@@ -10,8 +10,8 @@ use common::Figure;
 
 use crate::process;
 
-const FACADE_LIMIT: f64 = 150.0;
-const ONE_PROVIDER_LIMIT: f64 = 130.0;
+const FACADE_LIMIT: f64 = 148.0;
+const ONE_PROVIDER_LIMIT: f64 = 124.0;
 const PROVIDERS: [&str; 3] = ["agentkit-claude", "agentkit-openai", "agentkit-openai-chat"];
 
 /// The lock file decides the versions.

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use common::Traffic;
+use tempfile::NamedTempFile;
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 
@@ -65,21 +67,39 @@ impl Drop for Running {
 pub struct Server {
     _process: Running,
     address: SocketAddr,
+    tls_address: SocketAddr,
+    root_certificate: NamedTempFile,
 }
 
 impl Server {
     pub fn start() -> Result<Self> {
+        let root_certificate = NamedTempFile::new()?;
+        let mut command = sibling("server")?;
         // The server ends when this pipe closes, however the runner dies.
-        let mut process = Running::start(sibling("server")?.stdin(Stdio::piped()))?;
+        let mut process =
+            Running::start(command.arg(root_certificate.path()).stdin(Stdio::piped()))?;
         let stdout = process.0.stdout.take().context("no standard output")?;
-        let address =
-            BufReader::new(stdout).lines().next().context("the server did not start")??;
-        Ok(Self { _process: process, address: address.parse()? })
+        let line = BufReader::new(stdout).lines().next().context("the server did not start")??;
+        let (plain, tls) = line.split_once(' ').context("the server named no TLS address")?;
+        Ok(Self {
+            _process: process,
+            address: plain.parse()?,
+            tls_address: tls.parse()?,
+            root_certificate,
+        })
     }
 
     /// A `common::Route` after this makes a base URL.
     pub fn url(&self) -> String {
         format!("http://{}", self.address)
+    }
+
+    pub fn tls_url(&self) -> String {
+        format!("https://{}", self.tls_address)
+    }
+
+    pub fn root_certificate(&self) -> &Path {
+        self.root_certificate.path()
     }
 
     pub fn traffic(&self, run: u64) -> Result<Traffic> {

@@ -1,91 +1,95 @@
-//! Printing results, for people or as JSON rows.
+//! Printing results, as Markdown tables or as JSON rows.
 
-use common::{Backend, Figure};
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use common::{Cause, Figure, Loss};
 use serde_json::json;
 
-use crate::catalog::{FLOOR_DISCARD, FLOOR_PARSE, Workload};
-use crate::compare::{Table, Target};
+use crate::catalog::{AGENTKIT, Workload};
+use crate::table::{Cell, Table};
 
 pub struct Report {
     json: bool,
+    /// A page in which each table replaces the one between its workload's marks.
+    page: Option<PathBuf>,
     /// For each target, whether it was met, if it was measured.
     verdicts: Vec<Option<bool>>,
 }
 
 impl Report {
-    pub fn new(json: bool) -> Self {
-        Self { json, verdicts: Vec::new() }
+    pub fn new(json: bool, page: Option<PathBuf>) -> Self {
+        Self { json, page, verdicts: Vec::new() }
     }
 
-    pub fn table(&mut self, table: &Table, earlier: &[Table]) {
-        let Workload { name, title, .. } = table.workload;
+    pub fn table(&mut self, table: &Table, earlier: &[Table]) -> Result<()> {
         if self.json {
-            for cell in &table.cells {
-                let (backend, client) = (cell.backend.name(), cell.client.name);
-                let value = (cell.median() * 1e4).round() / 1e4;
-                let row =
-                    json!({"workload": name, "backend": backend, "client": client, "value": value});
-                println!("{row}");
-            }
-            return;
+            table.cells.iter().for_each(|cell| print_json(table.workload, cell));
+            return Ok(());
         }
-        println!("{name}: {title} ({})", table.comparison.measure.unit());
-        row(["backend", "client", "median", "least to most", "x parse", "x discard"]);
-        for cell in &table.cells {
-            let (least, most) = cell.range();
-            let times = |floor| match table.median(floor, cell.backend) {
-                Some(floor) => format!("{:.2}", cell.median() / floor),
-                None => "-".into(),
-            };
-            row([
-                cell.backend.name(),
-                cell.client.name,
-                &number(cell.median()),
-                &format!("{} to {}", number(least), number(most)),
-                &times(FLOOR_PARSE),
-                &times(FLOOR_DISCARD),
-            ]);
-        }
-        for target in table.comparison.targets {
-            self.target(table, target, earlier);
-        }
-        println!();
-    }
-
-    fn target(&mut self, table: &Table, target: &Target, earlier: &[Table]) {
-        let wording = match target {
-            Target::AtMost(limit) => format!("at most {limit}"),
-            Target::TimesFloor(limit) => format!("at most {limit} x {}", table.comparison.floor),
-            Target::TimesOwn(limit, name) => format!("at most {limit} x its own {name}"),
-            Target::BelowEveryPeer => "below 1 x the best peer".into(),
+        let row = |first: String, rest: &mut dyn FnMut(&str) -> String| {
+            let rest = table.backends.iter().map(|backend| rest(backend));
+            [first].into_iter().chain(rest).collect()
         };
-        let outcomes = Backend::ALL.map(|backend| {
-            let judged = table.judge(target, backend, earlier);
-            let figure = judged.map(|(figure, _)| format!(" ({figure:.2})")).unwrap_or_default();
-            format!("{} {}{figure}", backend.name(), self.verdict(judged.map(|(_, met)| met)))
-        });
-        println!("  target, agentkit {wording}: {}", outcomes.join(", "));
+        let mut rows = vec![row(table.unit.into(), &mut |backend| backend.into())];
+        for client in table.clients() {
+            let http = table.cells.iter().find(|cell| cell.client == client).and_then(|c| c.http);
+            let name = if client == AGENTKIT { format!("**{client}**") } else { client.into() };
+            let name = http.map_or(name.clone(), |version| format!("{name}, HTTP/{version}"));
+            rows.push(row(name, &mut |backend| {
+                table.cell(client, backend).map_or("-".into(), figure)
+            }));
+        }
+        for target in table.targets {
+            rows.push(row(format!("Target: {}", target.wording()), &mut |backend| {
+                let judged = table.judge(target, backend, earlier);
+                let verdict = self.verdict(judged.map(|(_, met)| met));
+                judged
+                    .map_or(verdict.into(), |(figure, _)| format!("{}, {verdict}", number(figure)))
+            }));
+        }
+        let mut text = markdown(&rows);
+        for cell in table.cells.iter().filter(|cell| !cell.losses.is_empty()) {
+            let losses: Vec<_> = cell.losses.iter().map(loss).collect();
+            let Cell { client, backend, .. } = cell;
+            text += &format!("\nLosses of {client} on {backend}: {}.\n", losses.join("; "));
+        }
+        self.show(table.workload, &text)
     }
 
-    pub fn figures(&mut self, workload: &Workload, figures: &[Figure]) {
+    pub fn figures(&mut self, workload: &Workload, figures: &[Figure]) -> Result<()> {
         if self.json {
             for Figure { name, value, unit, .. } in figures {
                 let row =
                     json!({"workload": workload.name, "name": name, "value": value, "unit": unit});
                 println!("{row}");
             }
-            return;
+            return Ok(());
         }
-        println!("{}: {}", workload.name, workload.title);
-        let width = figures.iter().map(|figure| figure.name.len()).max().unwrap_or(0);
+        let mut rows = vec![["Measure", "Result", "Target"].map(String::from).into()];
         for Figure { name, value, unit, at_most } in figures {
-            print!("  {name:<width$} {:>9} {unit}", number(*value));
-            if let Some(limit) = at_most {
-                print!("  target at most {limit}: {}", self.verdict(Some(value <= limit)));
-            }
-            println!();
+            let target = at_most
+                .map(|limit| format!("at most {limit}, {}", self.verdict(Some(*value <= limit))));
+            rows.push(vec![
+                name.clone(),
+                format!("{} {unit}", number(*value)),
+                target.unwrap_or_default(),
+            ]);
         }
-        println!();
+        self.show(workload, &markdown(&rows))
+    }
+
+    fn show(&self, Workload { name, title, .. }: &Workload, text: &str) -> Result<()> {
+        println!("{name}: {title}\n\n{text}");
+        let Some(path) = &self.page else { return Ok(()) };
+        let failed = || format!("cannot update {}", path.display());
+        let page = fs::read_to_string(path).with_context(failed)?;
+        let (start, end) = (format!("<!-- {name} -->\n"), format!("<!-- /{name} -->"));
+        let Some((before, rest)) = page.split_once(&start) else { return Ok(()) };
+        let (_, after) =
+            rest.split_once(&end).with_context(|| format!("{}: no {end}", failed()))?;
+        fs::write(path, format!("{before}{start}\n{text}\n{end}{after}")).with_context(failed)
     }
 
     /// Counts a benchmark that has printed its own figures as one target.
@@ -111,8 +115,53 @@ impl Report {
     }
 }
 
-fn row([backend, client, median, range, parse, discard]: [&str; 6]) {
-    println!("  {backend:<13}{client:<15}{median:>8}{range:>18}{parse:>10}{discard:>11}");
+fn print_json(workload: &Workload, cell: &Cell) {
+    let value = (cell.median() * 1e4).round() / 1e4;
+    let mut row = json!({
+        "workload": workload.name, "backend": cell.backend, "client": cell.client, "value": value,
+    });
+    if let Some(version) = cell.http {
+        row["http"] = version.into();
+        row["lagged"] = cell.lagged.into();
+    }
+    if !cell.losses.is_empty() {
+        row["losses"] = json!(cell.losses);
+    }
+    println!("{row}");
+}
+
+/// The median, with the range of the runs if they differ.
+fn figure(cell: &Cell) -> String {
+    let (median, (least, most)) = (number(cell.median()), cell.range());
+    let (least, most) = (number(least), number(most));
+    let lag = if cell.lagged { ", fell behind" } else { "" };
+    if least == most {
+        format!("{median}{lag}")
+    } else {
+        format!("{median} ({least} to {most}){lag}")
+    }
+}
+
+fn loss(Loss { step, cause, unread_tokens }: &Loss) -> String {
+    let cause = match cause {
+        Cause::Compaction => "compaction",
+        Cause::ToolsLoaded => "tools loaded",
+        Cause::Other => "other",
+    };
+    format!("step {step} ({cause}, {unread_tokens} tokens)")
+}
+
+/// A table whose first row is its head, padded so that it also reads well as plain text.
+fn markdown(rows: &[Vec<String>]) -> String {
+    let Some((head, body)) = rows.split_first() else { return String::new() };
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: Vec<_> = (0..head.len()).filter_map(width).collect();
+    let rule = widths.iter().map(|width| "-".repeat(*width)).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:<width$}"));
+        format!("| {} |\n", cells.collect::<Vec<_>>().join(" | "))
+    };
+    [head, &rule].into_iter().chain(body).map(line).collect()
 }
 
 /// About three significant digits.
@@ -120,7 +169,8 @@ pub fn number(value: f64) -> String {
     let decimals = match value.abs() {
         size if size >= 100.0 || size.fract() == 0.0 => 0,
         10.0.. => 1,
-        0.1.. => 2,
+        1.0.. => 2,
+        0.1.. => 3,
         _ => 4,
     };
     format!("{value:.decimals$}")

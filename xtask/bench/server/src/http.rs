@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-const HEAD: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nrequest-id: req_1\r\n\
+pub const HEAD: &[u8] =
+    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nrequest-id: req_1\r\n\
     x-ratelimit-remaining-requests: 9\r\ntransfer-encoding: chunked\r\n\r\n";
-const TERMINATOR: &[u8] = b"0\r\n\r\n";
+pub const TERMINATOR: &[u8] = b"0\r\n\r\n";
 
 pub struct Request {
     pub path: String,
@@ -42,6 +43,12 @@ pub fn json(body: &str) -> Vec<u8> {
     format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len()).into_bytes()
 }
 
+pub fn push_chunk(wire: &mut Vec<u8>, chunk: &[u8]) {
+    wire.extend_from_slice(format!("{:x}\r\n", chunk.len()).as_bytes());
+    wire.extend_from_slice(chunk);
+    wire.extend_from_slice(b"\r\n");
+}
+
 /// A streamed reply as it goes on the wire: head, chunks and terminator.
 pub struct Body {
     wire: Vec<u8>,
@@ -54,9 +61,7 @@ impl Body {
         let mut body = Self { wire: HEAD.to_vec(), chunk_ends: Vec::new(), size: 0 };
         for chunk in chunks {
             let chunk = chunk.as_ref();
-            body.wire.extend_from_slice(format!("{:x}\r\n", chunk.len()).as_bytes());
-            body.wire.extend_from_slice(chunk);
-            body.wire.extend_from_slice(b"\r\n");
+            push_chunk(&mut body.wire, chunk);
             body.chunk_ends.push(body.wire.len());
             body.size += chunk.len();
         }

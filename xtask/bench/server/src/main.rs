@@ -1,22 +1,28 @@
-//! A loopback server that imitates the three protocols over plain HTTP/1.1.
+//! A loopback server that imitates the three protocols over plain HTTP/1.1, and over TLS.
 //!
-//! It prints its address, plays the [`Scenario`] that each request's path names, and ends when its
-//! standard input closes.
+//! It writes its root certificate to the file that its argument names, and prints its plain address
+//! and then its TLS address. It plays the [`Scenario`] that each request's path names, and ends when
+//! its standard input closes.
 
+mod cache;
+mod coding;
 mod events;
 mod http;
+mod tls;
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use std::{process, thread};
+use std::{env, process, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use common::{Backend, Route, Scenario, Traffic, tool, words};
 use memchr::memmem;
+use tokio::{sync::watch, time::Instant};
 
+use crate::events::Call;
 use crate::http::{Body, Request};
 
 const LARGE_CHUNK: usize = 16 << 10;
@@ -36,16 +42,31 @@ struct Run {
     warmed_up: bool,
     connections: HashSet<usize>,
     traffic: Traffic,
+    coding: coding::Session,
+    /// When the paced replies go on, once all of them are open.
+    pacing_starts: watch::Sender<Option<Instant>>,
+}
+
+impl Run {
+    /// Counts a request, and returns how many came before it.
+    fn count(&mut self, connection: usize) -> usize {
+        self.connections.insert(connection);
+        self.traffic.connections = self.connections.len();
+        self.traffic.requests += 1;
+        self.traffic.requests - 1
+    }
 }
 
 fn main() -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    println!("{}", listener.local_addr()?);
+    let server = Arc::new(Server::default());
+    let root_file = env::args_os().nth(1).context("name a file for the root certificate")?;
+    let tls_address = tls::start(Arc::clone(&server), root_file.as_ref())?;
+    println!("{} {tls_address}", listener.local_addr()?);
     thread::spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         process::exit(0)
     });
-    let server = Arc::new(Server::default());
     for (connection, socket) in listener.incoming().enumerate() {
         let (server, socket) = (Arc::clone(&server), socket?);
         thread::Builder::new().stack_size(STACK_SIZE).spawn(move || {
@@ -75,24 +96,16 @@ impl Server {
     }
 
     fn answer(&self, socket: &TcpStream, connection: usize, request: &Request) -> Result<()> {
-        let route = Route::parse(&request.path)?;
-        let backend = Backend::ALL
-            .into_iter()
-            .find(|backend| request.path.contains(backend.endpoint()))
-            .with_context(|| format!("{} names no endpoint", request.path))?;
-        if route.warm_up
-            && !self.with_run(route.run, |run| std::mem::replace(&mut run.warmed_up, true))
-        {
-            return Ok(short_reply(backend, 0).send(socket)?);
+        let (route, backend) = destination(&request.path)?;
+        if self.is_warm_up(route) {
+            return Ok(Body::new(short_reply(backend, 0)).send(socket)?);
         }
 
         let round =
             memmem::find_iter(&request.body, tool::LINE_MARK).count() / tool::LINES_PER_RESULT;
-        let body = self.reply(backend, route.scenario, round);
+        let body = self.reply(backend, route, round, &request.body)?;
         self.with_run(route.run, |run| {
-            run.connections.insert(connection);
-            run.traffic.connections = run.connections.len();
-            run.traffic.requests += 1;
+            run.count(connection);
             run.traffic.reply_bytes += body.size();
         });
         match route.scenario {
@@ -103,12 +116,19 @@ impl Server {
         Ok(())
     }
 
-    fn reply(&self, backend: Backend, scenario: Scenario, round: usize) -> Arc<Body> {
+    fn reply(
+        &self,
+        backend: Backend,
+        route: Route,
+        round: usize,
+        request: &[u8],
+    ) -> Result<Arc<Body>> {
+        let scenario = route.scenario;
         let cached = |build: &dyn Fn() -> Body| {
             let mut replies = lock(&self.long_replies);
             Arc::clone(replies.entry((backend, scenario)).or_insert_with(|| Arc::new(build())))
         };
-        match scenario {
+        Ok(match scenario {
             Scenario::Text(deltas) | Scenario::Slow(deltas) => {
                 cached(&|| Body::new(events::text(backend, 0, words(deltas))))
             }
@@ -116,12 +136,26 @@ impl Server {
                 let events = events::text(backend, 0, ["x".repeat(bytes).as_str()]);
                 Body::new(events.concat().as_bytes().chunks(LARGE_CHUNK))
             }),
-            Scenario::Loop(rounds) | Scenario::LateLoop(rounds) => Arc::new(if round < rounds {
-                Body::new(events::tool_call(backend, round))
-            } else {
-                short_reply(backend, round)
-            }),
-        }
+            Scenario::Loop(rounds) | Scenario::LateLoop(rounds) if round < rounds => {
+                Arc::new(Body::new(events::tool_calls(backend, round, &[Call::of_loop(round)])))
+            }
+            Scenario::Loop(_) | Scenario::LateLoop(_) => {
+                Arc::new(Body::new(short_reply(backend, round)))
+            }
+            Scenario::Coding(_) | Scenario::CodingFull(_) => {
+                let is_full = matches!(scenario, Scenario::CodingFull(_));
+                let events = self.with_run(route.run, |run| {
+                    run.coding.answer(backend, request, is_full, &mut run.traffic.bill)
+                })?;
+                Arc::new(Body::new(events))
+            }
+            Scenario::Served(_) => bail!("{route} is played only over TLS"),
+        })
+    }
+
+    fn is_warm_up(&self, route: Route) -> bool {
+        route.warm_up
+            && !self.with_run(route.run, |run| std::mem::replace(&mut run.warmed_up, true))
     }
 
     fn with_run<T>(&self, run: u64, visit: impl FnOnce(&mut Run) -> T) -> T {
@@ -129,8 +163,13 @@ impl Server {
     }
 }
 
-fn short_reply(backend: Backend, round: usize) -> Body {
-    Body::new(events::text(backend, round, words(Scenario::SHORT_REPLY)))
+fn destination(path: &str) -> Result<(Route, Backend)> {
+    let backend = Backend::ALL.into_iter().find(|backend| path.contains(backend.endpoint()));
+    Ok((Route::parse(path)?, backend.with_context(|| format!("{path} names no endpoint"))?))
+}
+
+fn short_reply(backend: Backend, round: usize) -> Vec<String> {
+    events::text(backend, round, words(Scenario::SHORT_REPLY))
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

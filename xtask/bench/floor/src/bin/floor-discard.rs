@@ -8,10 +8,12 @@ use floor::Endpoint;
 /// Every protocol names the tool within this many bytes of the start of a call.
 const CALL_WITHIN: usize = 1500;
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let args = Args::get()?;
-    let endpoint = Endpoint::new(&args);
+fn main() -> Result<()> {
+    common::run(client)
+}
+
+async fn client(args: Args) -> Result<()> {
+    let endpoint = Endpoint::new(&args)?;
     let expects_calls = args.route()?.scenario.tool_rounds() > 0;
     drive(&args, || converse(endpoint.clone(), expects_calls)).await
 }

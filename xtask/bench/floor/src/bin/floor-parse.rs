@@ -9,10 +9,12 @@ use common::{Args, Backend, Text, drive, tool};
 use floor::Endpoint;
 use serde::Deserialize;
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let args = Args::get()?;
-    let endpoint = Endpoint::new(&args);
+fn main() -> Result<()> {
+    common::run(client)
+}
+
+async fn client(args: Args) -> Result<()> {
+    let endpoint = Endpoint::new(&args)?;
     drive(&args, || converse(endpoint.clone(), args.backend)).await
 }
 

@@ -20,7 +20,7 @@ async fn main() -> Result<()> {
             let everyone = everyone.clone();
             async move { _ = everyone.wait().await }
         };
-        let agent = builder(backend, &url).tool(read(meet)).build()?;
+        let agent = builder(backend, &url)?.tool(read(meet)).build()?;
         let (started, calls_before) = (Instant::now(), tool::calls());
         let mut sessions: JoinSet<_> = (0..SESSIONS).map(|_| converse(agent.clone())).collect();
         while let Some(text) = sessions.join_next().await {

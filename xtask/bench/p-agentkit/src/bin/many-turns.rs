@@ -14,7 +14,7 @@ const SETTLED_AFTER: usize = 10_000;
 async fn main() -> Result<()> {
     let url = url_of(Scenario::Text(Scenario::SHORT_REPLY))?;
     for backend in Backend::ALL {
-        let agent = builder(backend, &url).build()?;
+        let agent = builder(backend, &url)?.build()?;
         let mut settled = 0.0;
         for done in (0..TURNS).step_by(TURNS_PER_SESSION) {
             if done == SETTLED_AFTER {

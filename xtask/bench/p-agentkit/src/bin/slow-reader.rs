@@ -14,7 +14,7 @@ const SLOW_EVENTS: usize = 300;
 async fn main() -> Result<()> {
     let url = url_of(Scenario::Text(DELTAS))?;
     for backend in Backend::ALL {
-        let session = builder(backend, &url).build()?.default_session();
+        let session = builder(backend, &url)?.build()?.default_session();
         let mut events = session.stream(PROMPT);
         let mut before = 0.0;
         for read in 0..SLOW_EVENTS {

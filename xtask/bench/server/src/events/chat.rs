@@ -1,20 +1,26 @@
 //! Chat Completions.
 
-use common::{Backend, tool};
+use common::Backend;
 use serde_json::{Value, json};
 
-use super::ARGUMENT_PIECES;
+use super::Call;
 
 pub fn text(deltas: &[&str]) -> Vec<String> {
     completion(deltas.iter().map(|text| json!({"content": text})), "stop")
 }
 
-pub fn tool_call(call_id: &str) -> Vec<String> {
-    let function = json!({"name": tool::NAME, "arguments": ""});
-    let start = json!({"index": 0, "id": call_id, "type": "function", "function": function});
-    let pieces = ARGUMENT_PIECES.map(|piece| json!({"index": 0, "function": {"arguments": piece}}));
-    let deltas = [start].into_iter().chain(pieces).map(|call| json!({"tool_calls": [call]}));
-    completion(deltas, "tool_calls")
+pub fn tool_calls(calls: &[Call]) -> Vec<String> {
+    let mut deltas = Vec::new();
+    for (index, call) in calls.iter().enumerate() {
+        let function = json!({"name": call.name, "arguments": ""});
+        deltas.push(
+            json!({"index": index, "id": call.id(), "type": "function", "function": function}),
+        );
+        for piece in &call.argument_pieces {
+            deltas.push(json!({"index": index, "function": {"arguments": piece}}));
+        }
+    }
+    completion(deltas.into_iter().map(|call| json!({"tool_calls": [call]})), "tool_calls")
 }
 
 fn completion(deltas: impl Iterator<Item = Value>, finish_reason: &str) -> Vec<String> {

@@ -4,7 +4,7 @@ mod chat;
 mod claude;
 mod responses;
 
-use common::Backend;
+use common::{Backend, tool};
 use serde_json::{Value, json};
 
 /// `{"path":"/data/report.txt"}`, cut as a model would stream it.
@@ -32,12 +32,30 @@ pub fn before_text(backend: Backend) -> usize {
     }
 }
 
-pub fn tool_call(backend: Backend, round: usize) -> Vec<String> {
-    let call_id = format!("call_{round}");
+pub struct Call {
+    /// Unique in its conversation. The call's ids end with it.
+    pub serial: usize,
+    pub name: &'static str,
+    pub argument_pieces: Vec<String>,
+}
+
+impl Call {
+    /// The one call of a tool loop's round.
+    pub fn of_loop(round: usize) -> Self {
+        let argument_pieces = ARGUMENT_PIECES.map(String::from).into();
+        Self { serial: round, name: tool::NAME, argument_pieces }
+    }
+
+    fn id(&self) -> String {
+        format!("call_{}", self.serial)
+    }
+}
+
+pub fn tool_calls(backend: Backend, round: usize, calls: &[Call]) -> Vec<String> {
     match backend {
-        Backend::Claude => claude::tool_call(round, &call_id),
-        Backend::Openai => responses::tool_call(round, &call_id),
-        Backend::OpenaiChat => chat::tool_call(&call_id),
+        Backend::Claude => claude::tool_calls(round, calls),
+        Backend::Openai => responses::tool_calls(round, calls),
+        Backend::OpenaiChat => chat::tool_calls(calls),
     }
 }
 

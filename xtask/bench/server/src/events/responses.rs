@@ -1,9 +1,9 @@
 //! OpenAI Responses, which repeats the whole text in four closing events.
 
-use common::{Backend, tool};
+use common::Backend;
 use serde_json::{Value, json};
 
-use super::{ARGUMENT_PIECES, named};
+use super::{Call, named};
 
 pub fn text(round: usize, deltas: &[&str]) -> Vec<String> {
     let (id, whole) = (format!("msg_{round:048}"), deltas.concat());
@@ -21,47 +21,63 @@ pub fn text(round: usize, deltas: &[&str]) -> Vec<String> {
         data
     };
 
-    let mut response = Response::start(round, item("in_progress", json!([])));
+    let mut response = Response::start(round);
+    response.open_item(item("in_progress", json!([])));
     response.push("response.content_part.added", about_part("part", part("")));
     for delta in deltas {
         response.push("response.output_text.delta", about_part("delta", json!(delta)));
     }
     response.push("response.output_text.done", about_part("text", json!(whole)));
     response.push("response.content_part.done", about_part("part", part(&whole)));
-    response.finish(item("completed", json!([part(&whole)])))
+    response.close_item(item("completed", json!([part(&whole)])));
+    response.finish()
 }
 
-pub fn tool_call(round: usize, call_id: &str) -> Vec<String> {
-    let (id, whole) = (format!("fc_{round}"), ARGUMENT_PIECES.concat());
-    let item = |status: &str, arguments: &str| {
-        json!({
-            "id": id, "type": "function_call", "status": status, "call_id": call_id,
-            "name": tool::NAME, "arguments": arguments,
-        })
-    };
-
-    let mut response = Response::start(round, item("in_progress", ""));
-    for piece in ARGUMENT_PIECES {
-        let data = json!({"item_id": id, "output_index": 0, "delta": piece});
-        response.push("response.function_call_arguments.delta", data);
+pub fn tool_calls(round: usize, calls: &[Call]) -> Vec<String> {
+    let mut response = Response::start(round);
+    for (index, call) in calls.iter().enumerate() {
+        let (id, whole) = (format!("fc_{}", call.serial), call.argument_pieces.concat());
+        let item = |status: &str, arguments: &str| {
+            json!({
+                "id": id, "type": "function_call", "status": status, "call_id": call.id(),
+                "name": call.name, "arguments": arguments,
+            })
+        };
+        response.open_item(item("in_progress", ""));
+        for piece in &call.argument_pieces {
+            let data = json!({"item_id": id, "output_index": index, "delta": piece});
+            response.push("response.function_call_arguments.delta", data);
+        }
+        let data =
+            json!({"item_id": id, "output_index": index, "name": call.name, "arguments": whole});
+        response.push("response.function_call_arguments.done", data);
+        response.close_item(item("completed", &whole));
     }
-    let data = json!({"item_id": id, "output_index": 0, "name": tool::NAME, "arguments": whole});
-    response.push("response.function_call_arguments.done", data);
-    response.finish(item("completed", &whole))
+    response.finish()
 }
 
-/// A response with one output item.
 struct Response {
     round: usize,
     events: Vec<String>,
+    output: Vec<Value>,
 }
 
 impl Response {
-    fn start(round: usize, item: Value) -> Self {
-        let mut response = Self { round, events: Vec::new() };
+    fn start(round: usize) -> Self {
+        let mut response = Self { round, events: Vec::new(), output: Vec::new() };
         response.push("response.created", response.snapshot("in_progress", &[], Value::Null));
-        response.push("response.output_item.added", json!({"output_index": 0, "item": item}));
         response
+    }
+
+    fn open_item(&mut self, item: Value) {
+        let data = json!({"output_index": self.output.len(), "item": item});
+        self.push("response.output_item.added", data);
+    }
+
+    fn close_item(&mut self, item: Value) {
+        let data = json!({"output_index": self.output.len(), "item": item});
+        self.push("response.output_item.done", data);
+        self.output.push(item);
     }
 
     fn push(&mut self, name: &str, mut data: Value) {
@@ -69,14 +85,13 @@ impl Response {
         self.events.push(named(name, data));
     }
 
-    fn finish(mut self, item: Value) -> Vec<String> {
+    fn finish(mut self) -> Vec<String> {
         let usage = json!({
             "input_tokens": 10, "input_tokens_details": {"cached_tokens": 0},
             "output_tokens": 5, "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": 15,
         });
-        self.push("response.output_item.done", json!({"output_index": 0, "item": item}));
-        self.push("response.completed", self.snapshot("completed", &[item], usage));
+        self.push("response.completed", self.snapshot("completed", &self.output, usage));
         self.events
     }
 
