@@ -259,10 +259,14 @@ impl StoredSession {
 }
 
 impl LeasedSession {
-    /// Journals the last `steps` of `turn`, and gives the lease back.
-    pub(crate) async fn suspend(self, steps: Vec<Step>, turn: Recovered) -> Result<()> {
+    /// Journals a turn's last `steps`, gives the lease back, and remembers `turn` for its resume.
+    pub(crate) async fn suspend(
+        self,
+        steps: Vec<Step>,
+        turn: impl FnOnce() -> Recovered,
+    ) -> Result<()> {
         let position = self.lease.suspend(to_entries(&steps)?).await?;
-        *lock(&self.session.suspended) = position.map(|position| Box::new((position, turn)));
+        *lock(&self.session.suspended) = position.map(|position| Box::new((position, turn())));
         Ok(())
     }
 

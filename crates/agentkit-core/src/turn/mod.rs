@@ -154,6 +154,6 @@ mod tests {
     #[test]
     fn a_running_turn_stays_small() {
         let sizes = (size_of_result(super::run), size_of::<super::Turn>());
-        assert!(sizes.0 <= 1024 && sizes.1 <= 1024, "{sizes:?}");
+        assert!(sizes.0 <= 960 && sizes.1 <= 864, "{sizes:?}");
     }
 }

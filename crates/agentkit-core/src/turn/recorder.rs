@@ -112,15 +112,21 @@ impl Recorder {
         summary: TurnSummary,
         watch: TurnWatch,
     ) -> Result<TurnSummary> {
-        let (ledger, stop_reason) = (summary.ledger.clone(), summary.stop_reason.clone());
         if summary.outcome == Outcome::Suspended {
             if self.journaling == Journaling::OnSuspension(InJournal::Nothing) {
                 self.unsaved = state.steps();
             }
             let steps = self.take_unsaved(scope);
-            let turn = Recovered { state: state.clone(), reported_rows: ledger.len(), ledger };
+            let (reported_rows, saved_rows) = (summary.ledger.len(), self.saved_rows);
+            // The turn is over, so its ledger is moved. A copy at each suspension would add up.
+            let turn = move || {
+                let mut ledger = std::mem::take(&mut *lock(&scope.ledger));
+                ledger.truncate(saved_rows);
+                Recovered { state: state.clone(), reported_rows, ledger }
+            };
             return watch.finish(self.leased.suspend(steps, turn).await.map(|()| summary));
         }
+        let (ledger, stop_reason) = (summary.ledger.clone(), summary.stop_reason.clone());
         let committed = self.leased.commit(summary.turn_id, state, ledger, stop_reason);
         let task = tokio::spawn(async { watch.finish(committed.await.map(|()| summary)) });
         task.await.unwrap_or_else(|fault| {
