@@ -16,7 +16,8 @@ impl Agent {
     /// `Config` or `InvalidRequest` for bad options or unreadable workspace files; `Store`.
     pub async fn create_session(&self, options: QueryOptions) -> Result<Session> {
         let session = Session::handle(self, self.key(&ids::ulid())?);
-        session.create(options).await?;
+        // The caller's task often goes on to hold a stream, and would keep this future's space.
+        Box::pin(session.create(options)).await?;
         Ok(session)
     }
 
@@ -28,7 +29,7 @@ impl Agent {
     /// less `SessionNotFound`.
     pub async fn open_session(&self, id: &str, options: QueryOptions) -> Result<Session> {
         let session = Session::handle(self, self.key(id)?);
-        session.load_or_create(options).await?;
+        Box::pin(session.load_or_create(options)).await?;
         Ok(session)
     }
 
@@ -39,7 +40,7 @@ impl Agent {
     /// later release wrote something that this one must understand and does not.
     pub async fn resume_session(&self, id: &str) -> Result<Session> {
         let session = Session::handle(self, self.key(id)?);
-        session.stored.load().await?;
+        Box::pin(session.stored.load()).await?;
         Ok(session)
     }
 
