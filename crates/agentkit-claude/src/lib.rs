@@ -1,20 +1,32 @@
-//! Claude for agentkit, through Anthropic's Messages API or a server that speaks it.
+//! The Claude provider for agentkit, an SDK for LLM agents. It calls Anthropic's Messages API, or
+//! another server that speaks that protocol.
 //!
-//! ```
+//! ```no_run
 //! use agentkit_claude::Claude;
-//! use agentkit_core::Provider;
+//! use agentkit_core::{Agent, Result};
 //!
-//! let claude = Claude::builder().api_key("sk-ant-...").model("claude-opus-5-6").build()?;
-//! assert_eq!(claude.describe(None).context_window, Some(1_000_000));
-//! # Ok::<(), agentkit_core::Error>(())
+//! #[tokio::main]
+//! async fn main() -> Result<()> {
+//!     let claude = Claude::from_env()?; // Reads `ANTHROPIC_API_KEY`.
+//!     let agent = Agent::builder().provider(claude).build()?;
+//!     println!("{}", agent.stream("Why is the sky blue?").finish().await?.text);
+//!     Ok(())
+//! }
 //! ```
 //!
-//! Give the provider to an agent's builder. Vendor options go under the name `claude`: `tools` are
-//! added to the agent's, `betas` go into the `anthropic-beta` header, and any other field goes into
-//! the request.
+//! [`Claude::builder`] sets the key, the model and the URL in code. [`Host`] has the presets for
+//! Bedrock, Vertex and Foundry. The `agentkit` crate re-exports this crate as `agentkit::claude`.
 //!
-//! [`Host`] has the presets for Bedrock, Vertex and Foundry. The features `aws` and `gcp` let the
-//! first two use the cloud's own credentials in place of a key.
+//! To send fields that agentkit has no option for, use `QueryOptions::vendor` with the name
+//! `claude`. Its `tools` are added to the agent's, its `betas` go into the `anthropic-beta` header,
+//! and any other field goes into the request.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `aws` | AWS's own credentials in place of a key, on Bedrock |
+//! | `gcp` | Google's application default credentials in place of a token, on Vertex |
 
 #[cfg(any(feature = "aws", feature = "gcp"))]
 mod cloud;

@@ -1,29 +1,43 @@
-//! The heart of agentkit: messages, the tool loop, sessions, and the traits for providers, tools
-//! and stores. With one provider crate it is a whole agent; the `agentkit` crate bundles them all.
+//! The core of agentkit, an SDK for LLM agents: messages, the tool loop, sessions, hooks, and the
+//! traits for providers, tools and stores.
 //!
 //! ```
-//! use agentkit_core::{Agent, Event, Provider, QueryOptions, Result};
+//! use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+//! use agentkit_core::{Agent, QueryOptions, Result};
 //!
-//! async fn chat(provider: impl Provider) -> Result<()> {
+//! #[tokio::main]
+//! async fn main() -> Result<()> {
+//!     // This stand-in for a model needs the feature `testing`.
+//!     let provider = ScriptedProvider::new([ScriptedReply::text("Air scatters blue light.")]);
 //!     let agent = Agent::builder().provider(provider).instructions("Be brief.").build()?;
+//!
 //!     let session = agent.create_session(QueryOptions::new()).await?;
-//!     let mut events = session.stream("Why is the sky blue?");
-//!     while let Some(event) = events.next().await {
-//!         if let Event::TextDelta { text, .. } = event? {
-//!             print!("{text}");
-//!         }
-//!     }
+//!     let turn = session.stream("Why is the sky blue?").finish().await?;
+//!     assert_eq!(turn.text, "Air scatters blue light.");
+//!     assert_eq!(session.history().await?.len(), 2);
 //!     Ok(())
 //! }
 //! ```
 //!
+//! For a real model, take the [`Provider`] from `agentkit-claude`, `agentkit-openai` or
+//! `agentkit-openai-chat`. Most programs depend on the `agentkit` crate instead, which re-exports
+//! this crate and those providers.
+//!
+//! An [`Agent`] holds a provider, instructions, [`Tool`]s and [`Hook`]s. A *turn* is everything
+//! that it does for one prompt, and you read a turn from an [`EventStream`]. A [`Session`] keeps
+//! its turns in a [`SessionStore`], which is in memory by default.
+//!
+//! # Features
+//!
+//! All features are off by default.
+//!
 //! | Feature | Adds |
 //! |---|---|
 //! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
-//! | `http` | HTTP, server-sent events, retries and time limits, for provider crates |
-//! | `json-schema` | Output checked against a schema given at run time |
-//! | `schemars` | That, and tools and output whose schemas come from Rust types |
-//! | `testing` | A scripted provider, record and replay, and the conformance suite for stores |
+//! | `http` | The module `http`, for provider crates: requests, server-sent events, retries and timeouts |
+//! | `json-schema` | `OutputSchema`, for output that is checked against a schema given at run time |
+//! | `schemars` | `FunctionTool::typed` and `EventStream::output`, whose schemas come from Rust types. Implies `json-schema` |
+//! | `testing` | The module `testing`: a scripted provider, record and replay, and the conformance suite for stores |
 
 // The modules form layers; ARCHITECTURE.md shows them, and `cargo xtask test` checks the imports.
 #[macro_use]

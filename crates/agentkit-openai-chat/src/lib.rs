@@ -1,23 +1,27 @@
-//! Chat Completions for agentkit: OpenAI, and the many servers that speak its older protocol.
+//! The Chat Completions provider for agentkit, an SDK for LLM agents. It calls OpenAI, or one of
+//! the many servers that speak this protocol, such as vLLM, llama.cpp and Ollama.
 //!
 //! ```
-//! use agentkit_core::Provider;
+//! use agentkit_core::{Agent, Result};
 //! use agentkit_openai_chat::{OpenAiChat, Server};
 //!
-//! let local = OpenAiChat::builder()
-//!     .base_url("http://127.0.0.1:9000")
-//!     .server(Server::vllm())
-//!     .model("Qwen/Qwen3-8B")
-//!     .build()?;
-//! assert_eq!(local.describe(None).name, "openai-chat");
-//! # Ok::<(), agentkit_core::Error>(())
+//! async fn ask(question: &str) -> Result<String> {
+//!     let local = OpenAiChat::builder()
+//!         .base_url("http://127.0.0.1:9000")
+//!         .server(Server::vllm())
+//!         .model("Qwen/Qwen3-8B")
+//!         .build()?;
+//!     let agent = Agent::builder().provider(local).build()?;
+//!     Ok(agent.stream(question).finish().await?.text)
+//! }
 //! ```
 //!
-//! Give the provider to an agent's builder. [`Server`] holds what differs from one server to the
-//! next, and [`Host`] the variables and address of a known service.
+//! [`Server`] describes what a server accepts. [`Host`] has the address and the environment
+//! variables of each known service. The `agentkit` crate re-exports this crate as
+//! `agentkit::openai_chat`.
 //!
-//! Vendor options go under the name `openai-chat`: `tools` are added to the agent's, and any
-//! other field goes into the request.
+//! To send fields that agentkit has no option for, use `QueryOptions::vendor` with the name
+//! `openai-chat`. Its `tools` are added to the agent's, and any other field goes into the request.
 
 mod decode;
 mod host;

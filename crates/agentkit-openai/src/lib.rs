@@ -1,20 +1,31 @@
-//! OpenAI for agentkit, through the Responses API or a server that speaks it.
+//! The OpenAI provider for agentkit, an SDK for LLM agents. It calls the Responses API, or another
+//! server that speaks that protocol. For Chat Completions, use `agentkit-openai-chat`.
 //!
-//! ```
-//! use agentkit_core::Provider;
+//! ```no_run
+//! use agentkit_core::{Agent, Result};
 //! use agentkit_openai::OpenAi;
 //!
-//! let openai = OpenAi::builder().api_key("sk-...").build()?;
-//! assert_eq!(openai.describe(None).model.as_deref(), Some("gpt-6.2-sol"));
-//! # Ok::<(), agentkit_core::Error>(())
+//! #[tokio::main]
+//! async fn main() -> Result<()> {
+//!     let openai = OpenAi::from_env()?; // Reads `OPENAI_API_KEY`.
+//!     let agent = Agent::builder().provider(openai).build()?;
+//!     println!("{}", agent.stream("Why is the sky blue?").finish().await?.text);
+//!     Ok(())
+//! }
 //! ```
 //!
-//! Give the provider to an agent's builder. Requests are stateless: the server stores nothing, and
-//! reasoning travels encrypted in the history. Vendor options go under the name `openai`: `tools`
-//! are added to the agent's, and any other field goes into the request.
+//! [`OpenAi::builder`] sets the key, the model and the URL in code. [`Host`] has the presets for
+//! Azure and Bedrock. The `agentkit` crate re-exports this crate as `agentkit::openai`.
 //!
-//! [`Host`] has the presets for Azure and Bedrock. The feature `aws` lets Bedrock use AWS's own
-//! credentials in place of a key.
+//! Requests are stateless: the server stores nothing, and the history carries the encrypted
+//! reasoning. To send fields that agentkit has no option for, use `QueryOptions::vendor` with the
+//! name `openai`. Its `tools` are added to the agent's, and any other field goes into the request.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `aws` | AWS's own credentials in place of a key, on Bedrock |
 
 mod decode;
 mod host;

@@ -1,30 +1,42 @@
-//! Durable session stores for agentkit: SQLite (feature `sqlite`) for one machine, and PostgreSQL
-//! (feature `postgres`) for several.
+//! Durable session stores for agentkit, an SDK for LLM agents: SQLite for one machine, and
+//! PostgreSQL for several.
 //!
 //! ```
-//! use agentkit_core::store::{Edit, Entry, Expect, SessionKey, SessionStore, Write};
+//! use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
+//! use agentkit_core::{Agent, QueryOptions, SessionManager};
 //!
 //! # #[cfg(feature = "sqlite")]
 //! # #[tokio::main]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! # let folder = tempfile::tempdir()?;
 //! # let url = format!("sqlite:{}", folder.path().join("sessions.db").display());
-//! // `sqlite:sessions.db` or `postgres://user:password@host/database`
-//! let store = agentkit_store::open(&url).await?;
+//! // `url` is `sqlite:sessions.db` or `postgres://user:password@host/database`.
+//! let sessions = SessionManager::new(agentkit_store::open(&url).await?);
+//! // Any provider will do. This one needs the feature `testing` of `agentkit-core`.
+//! let provider = ScriptedProvider::new([ScriptedReply::text("Hello!")]);
+//! let agent = Agent::builder().provider(provider).session_manager(sessions).build()?;
 //!
-//! // An agent's `SessionManager` takes the store, and makes calls like these.
-//! let key = SessionKey::new("support", "ticket-7");
-//! let note = Entry::new("note", 1, false, b"hello".to_vec());
-//! store.write(&key, Write::new(Expect::Absent).log(Edit::Append(vec![note.clone()]))).await?;
-//! assert_eq!(store.read(&key, None).await?.log, [note]);
+//! let session = agent.open_session("ticket-7", QueryOptions::new()).await?;
+//! session.stream("Hi").finish().await?;
+//! assert_eq!(agent.resume_session("ticket-7").await?.history().await?.len(), 2);
 //! # Ok(())
 //! # }
 //! # #[cfg(not(feature = "sqlite"))]
 //! # fn main() {}
 //! ```
 //!
-//! Both stores keep a checksum with each entry and count the entries of each session, so damage is
-//! an error that names the entry. Both need a Tokio runtime.
+//! Both stores need a Tokio runtime. They keep a checksum with each entry and count each session's
+//! entries, so damaged data gives an error that names the entry. The `agentkit` crate re-exports
+//! them in `agentkit::store`.
+//!
+//! # Features
+//!
+//! Both features are off by default, and [`open`] refuses a URL whose feature is off.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `sqlite` | `SqliteStore`, with SQLite compiled in |
+//! | `postgres` | `PostgresStore`, with TLS |
 
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 mod fault;

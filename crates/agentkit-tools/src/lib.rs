@@ -1,31 +1,36 @@
-//! Coding tools for agentkit: [`Read`], [`Grep`], [`Glob`], [`Write`], [`Edit`] and `Bash`.
+//! Coding tools for agentkit, an SDK for LLM agents: [`Read`], [`Grep`], [`Glob`], [`Write`],
+//! [`Edit`] and, on Unix, `Bash`.
 //!
+//! ```no_run
+//! use agentkit_claude::Claude;
+//! use agentkit_core::{Agent, Result};
+//! use agentkit_tools::Workspace;
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<()> {
+//!     let workspace = Workspace::open(".")?;
+//!     let claude = Claude::from_env()?;
+//!     let agent = Agent::builder().provider(claude).tools(workspace.tools()).build()?;
+//!     println!("{}", agent.stream("Where is the retry limit set?").finish().await?.text);
+//!     Ok(())
+//! }
 //! ```
-//! use agentkit_core::{Tool, ToolContext, json};
-//! use agentkit_tools::{Read, Workspace};
 //!
-//! # #[tokio::main] async fn main() -> agentkit_core::Result<()> {
-//! let workspace = Workspace::open(".")?;
-//! // An agent's builder takes `workspace.tools()`. A tool can also be called directly:
-//! let read = Read::new(&workspace);
-//! let page = read.call(json!({"path": "Cargo.toml"}), ToolContext::default()).await.unwrap();
-//! assert!(page.content[0].as_text().unwrap().contains("[package]"));
-//! # Ok(()) }
-//! ```
+//! The five file tools cannot leave the [`Workspace`]. **`Bash` can**: it starts there, but without
+//! its sandbox a command can reach whatever the user can.
 //!
-//! The five file tools cannot leave the [`Workspace`]. `Bash` only starts in it: without its
-//! sandbox, a command can reach whatever the user can.
+//! The crate also has these hooks, which you add with `AgentBuilder::hook`:
 //!
-//! The rest are hooks, which an agent's builder takes with `hook`:
-//!
-//! | Hook | Does | Feature |
+//! | Hook | Purpose | Needs the feature |
 //! |---|---|---|
 //! | `Mcp` | Offers the tools of Model Context Protocol servers | `mcp` |
 //! | `Permissions` | Allows, denies or asks about calls, by rules | `permissions` |
 //! | `Skills` | Lets the model load `SKILL.md` folders | `skills` |
-//! | [`NestedInstructions`] | Sends a folder's `AGENTS.md` when the model works there | |
-//! | [`ToolSearch`] | Hides hundreds of tools behind one that finds them | |
-//! | [`Checkpoints`] | Undoes what Write and Edit changed in a turn | |
+//! | [`NestedInstructions`] | Sends a folder's `AGENTS.md` when the model works there | none |
+//! | [`ToolSearch`] | Hides hundreds of tools behind one tool that finds them | none |
+//! | [`Checkpoints`] | Undoes what Write and Edit changed in a turn | none |
+//!
+//! With its feature `tools`, the `agentkit` crate re-exports this crate as `agentkit::tools`.
 
 #[cfg(unix)]
 mod bash;

@@ -1,4 +1,5 @@
-//! A light SDK for LLM agents: Claude, OpenAI Responses and Chat Completions behind one API.
+//! A light SDK for LLM agents. It runs the tool loop on Claude, OpenAI and OpenAI-compatible
+//! servers, and keeps conversations in SQLite or PostgreSQL.
 //!
 //! ```no_run
 //! use agentkit::{Agent, Event, Result};
@@ -16,25 +17,41 @@
 //! }
 //! ```
 //!
-//! An [`Agent`] is a [`Provider`], instructions and [`Tool`]s. Its `stream` runs one stateless
-//! turn; a [`Session`]'s `stream` runs one after the history that a [`SessionStore`] keeps. Both
-//! give an [`EventStream`]. With no provider given, [`load_provider`] picks one from the
-//! environment.
+//! Run it with `ANTHROPIC_API_KEY` set, or with `AGENTKIT_BACKEND=openai` and `OPENAI_API_KEY`.
+//! [`load_provider`] reads these variables for an agent that is given no provider.
+//!
+//! # Where to start
+//!
+//! An [`Agent`] holds a [`Provider`], instructions and [`Tool`]s. A *turn* is everything that it
+//! does for one prompt, and you read a turn from an [`EventStream`].
+//!
+//! | To | Use |
+//! |---|---|
+//! | Give the model a tool | [`FunctionTool`], or [`SubAgent`] for another agent |
+//! | Keep a conversation | [`Session`], with a [`SessionManager`] and a [`store`] |
+//! | Approve calls, add retrieved text or check replies | [`Hook`], and the closures in [`hook`] |
+//! | Stay within the context window | [`Compaction`] or [`TokenTruncator`] |
+//! | Let a turn outlive its HTTP request | [`EventStream::detach`] |
+//! | Price, cap or throttle calls, or switch provider on failure | [`Prices`], [`Budget`], [`Limiter`], [`Fallback`] |
+//!
+//! # Features
+//!
+//! Everything in the table above works without a feature. These items need one:
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `claude`, `openai`, `openai-chat` (default) | That backend |
-//! | `schemars` (default) | Tools and output whose schemas come from Rust types |
-//! | `json-schema` | Only output checked against a schema given at run time |
-//! | `tools` | Read, Grep, Glob, Write, Edit and Bash; tool search, nested instructions and checkpoints |
-//! | `mcp` | Those, and the client for Model Context Protocol servers |
-//! | `permissions` | Those of `tools`, and rules that allow, deny or ask about calls |
-//! | `skills` | Those of `tools`, and `SKILL.md` folders |
-//! | `sqlite`, `postgres` | That session store |
-//! | `aws`, `gcp` | Roles in place of keys: SigV4 for Bedrock, and Google's default credentials for Vertex |
-//! | `ai-sdk`, `ag-ui` | That protocol for chat front ends, in the module `ui` |
+//! | `claude`, `openai`, `openai-chat` (default) | The providers `Claude`, `OpenAi` and `OpenAiChat` |
+//! | `schemars` (default) | `FunctionTool::typed` and `EventStream::output`, whose schemas come from Rust types. Implies `json-schema` |
+//! | `json-schema` | `OutputSchema`, for output that is checked against a schema given at run time |
+//! | `tools` | The module `tools`: Read, Grep, Glob, Write, Edit and Bash; tool search, nested instructions and checkpoints |
+//! | `mcp` | `tools::Mcp`, a client for Model Context Protocol servers. Implies `tools` |
+//! | `permissions` | `tools::Permissions`, rules that allow, deny or ask about calls. Implies `tools` |
+//! | `skills` | `tools::Skills`, which loads `SKILL.md` folders. Implies `tools` |
+//! | `sqlite`, `postgres` | `store::open`, with `store::SqliteStore` or `store::PostgresStore` |
+//! | `aws`, `gcp` | The cloud's own credentials in place of a key, on Bedrock and Vertex |
+//! | `ai-sdk`, `ag-ui` | The module `ui`, which serves the AI SDK's `useChat` or AG-UI clients |
 //! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
-//! | `testing` | A scripted provider, record and replay, and the conformance suite for stores |
+//! | `testing` | The module `testing`: a scripted provider, record and replay, and the conformance suite for stores |
 
 mod registry;
 #[cfg(any(feature = "ag-ui", feature = "ai-sdk"))]
