@@ -1,117 +1,127 @@
 //! `cargo xtask outside`: builds and runs new crates that depend on agentkit as users' do.
+//!
+//! Their programs are in `xtask/outside`. Each product there has a module here that checks it.
+
+mod coding;
+mod program;
+mod project;
+mod sources;
+mod support;
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 
 use agentkit_mock::{Mock, Reply};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use crate::process::{self, cargo};
+use crate::{postgres, process};
+use project::Project;
 
 const ANSWER: &str = "All is quiet.";
-const TOKIO: &str = "tokio = { version = \"1\", features = [\"macros\", \"rt-multi-thread\"] }";
+const TOKIO: &str = r#"tokio = { version = "1", features = ["macros", "rt-multi-thread"] }"#;
+
+/// Each product, and the number of lines that it must stay under. `cargo xtask test` checks that
+/// they are formatted.
+const PRODUCTS: [(&str, usize); 2] = [("coding", 100), ("support", 150)];
+/// More than the products need, so that the build from the archives compiles every file that a
+/// crate includes. The build by git URL has the same, or the two would share fewer dependencies.
+const FEATURES: &str =
+    r#"["ag-ui", "ai-sdk", "mcp", "permissions", "postgres", "skills", "sqlite", "testing"]"#;
+/// The products are programs of one crate, so that they share the builds of these.
+const PRODUCT_DEPENDENCIES: &str = r#"
+anyhow = "1"
+axum = "0.8"
+schemars = "1"
+serde = { version = "1", features = ["derive"] }
+serde_json = "1"
+tokio = { version = "1", features = ["io-std", "io-util", "macros", "rt-multi-thread", "signal"] }
+"#;
 
 pub(crate) fn run() -> Result<()> {
+    for (name, limit) in PRODUCTS {
+        let lines = source(name)?.lines().count();
+        ensure!(lines < limit, "{name}.rs has {lines} lines, and must stay under {limit}");
+    }
     let folder = tempfile::Builder::new().prefix("agentkit-outside").tempdir()?;
-    let git =
-        json!(format!("file://{}", copy_repository(&folder.path().join("agentkit"))?.display()));
-    let source = |name: &str| fs::read_to_string(process::root().join(name));
-    let project = |name: &str, dependencies: &str, main: &str| {
-        Project::create(&folder.path().join(name), dependencies, main)
-    };
+    let folder = folder.path();
+    let repository = folder.join("agentkit");
+    let git = json!(format!("file://{}", sources::copy_repository(&repository)?.display()));
+    let git = git.to_string();
 
-    let readme = source("README.md")?;
+    check_small_programs(folder, &git)?;
+
+    let agentkit = format!("agentkit = {{ git = {git}, features = {FEATURES} }}");
+    check_products(&folder.join("by-git"), &agentkit, "")?;
+
+    let patches = sources::unpack_archives(&folder.join("archives"))?;
+    let agentkit = format!(
+        "agentkit = {{ version = \"={}\", features = {FEATURES} }}",
+        env!("CARGO_PKG_VERSION")
+    );
+    let products = check_products(&folder.join("by-archive"), &agentkit, &patches)?;
+    support::check(&products, "sqlite:sessions.db").context("the support backend on SQLite")?;
+    eprintln!("The three small programs ran, and the products ran by git URL and by archive.");
+    Ok(())
+}
+
+fn check_products(folder: &Path, agentkit: &str, patches: &str) -> Result<Project> {
+    let names = PRODUCTS.iter().map(|(name, _)| *name).chain(["mcp_server"]);
+    let programs = names.map(|name| Ok((name, source(name)?))).collect::<Result<Vec<_>>>()?;
+    let dependencies =
+        format!("[dependencies]\n{agentkit}{PRODUCT_DEPENDENCIES}[patch.crates-io]\n{patches}");
+    let project = Project::build(folder, &dependencies, &programs)?;
+    coding::check(&project).context("the coding agent")?;
+    let database = postgres::Server::start()?;
+    support::check(&project, &database.url).context("the support backend")?;
+    Ok(project)
+}
+
+/// The README's first program, core with one provider crate, and every public trait implemented.
+fn check_small_programs(folder: &Path, git: &str) -> Result<()> {
+    let check =
+        |name: &str, dependencies: &str, main: String, backends: &[&str], expected: &str| {
+            let project = Project::build(&folder.join(name), dependencies, &[(name, main)])?;
+            backends.iter().try_for_each(|backend| expect_output(&project, name, backend, expected))
+        };
+
+    let readme = fs::read_to_string(process::root().join("README.md"))?;
     let dependencies = first_block(&readme, "toml")?;
     let url = dependencies.split_once("git = \"").and_then(|(_, rest)| rest.split_once('"'));
     let url = url.context("the README's first TOML block has no git dependency")?.0;
-    let dependencies = dependencies.replace(&format!("\"{url}\""), &git.to_string());
-    let first_program = project("readme", &dependencies, first_block(&readme, "rust")?)?;
-    for backend in ["claude", "openai", "openai-chat"] {
-        first_program.expect(backend, ANSWER)?;
-    }
+    let dependencies = dependencies.replace(&format!("\"{url}\""), git);
+    let main = first_block(&readme, "rust")?.to_owned();
+    check("readme", &dependencies, main, &["claude", "openai", "openai-chat"], ANSWER)?;
 
     let dependencies = format!(
         "[dependencies]\nagentkit-core = {{ git = {git} }}\nagentkit-claude = {{ git = {git} }}\n{TOKIO}"
     );
-    project("one-provider", &dependencies, &source("xtask/outside/one_provider.rs")?)?
-        .expect("claude", &format!("{ANSWER} (4 messages)"))?;
-
-    let patches = unpack_archives(&folder.path().join("archives"))?;
-    let dependencies = format!(
-        "[dependencies]\nagentkit = {{ version = \"={}\", features = [\"tools\", \"sqlite\", \
-         \"postgres\", \"testing\"] }}\n{TOKIO}\n[patch.crates-io]\n{patches}",
-        env!("CARGO_PKG_VERSION")
-    );
-    project("packaged", &dependencies, &source("xtask/outside/packaged.rs")?)?
-        .expect("openai", &format!("{ANSWER} (4 messages)"))?;
+    let expected = format!("{ANSWER} (4 messages)");
+    check("one_provider", &dependencies, source("one_provider")?, &["claude"], &expected)?;
 
     let dependencies = format!(
         "[dependencies]\nagentkit = {{ git = {git}, default-features = false, features = \
          [\"testing\"] }}\nfutures = {{ version = \"0.3\", default-features = false }}\n{TOKIO}"
     );
-    project("extension", &dependencies, &source("xtask/outside/extension.rs")?)?
-        .expect("parrot", "Pieces of eight (4 messages)")?;
-    eprintln!("All four outside crates built and ran.");
-    Ok(())
+    let expected = "Pieces of eight (4 messages)";
+    check("extension", &dependencies, source("extension")?, &["parrot"], expected)
 }
 
-struct Project(PathBuf);
-
-impl Project {
-    fn create(folder: &Path, dependencies: &str, main: &str) -> Result<Self> {
-        fs::create_dir_all(folder.join("src"))?;
-        let package = "[package]\nname = \"outside\"\nversion = \"0.1.0\"\nedition = \"2024\"";
-        fs::write(folder.join("Cargo.toml"), format!("{package}\n{dependencies}\n"))?;
-        fs::write(folder.join("src/main.rs"), main)?;
-        // The same versions as the workspace, so that another crate's release cannot fail this.
-        fs::copy(process::root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
-
-        // A registry's crates of the same names are another project's, and must never be built.
-        let tree = text_of(cargo("tree --prefix none").current_dir(folder))?;
-        let stranger =
-            tree.lines().find(|line| line.starts_with("agentkit") && !line.contains('/'));
-        ensure!(stranger.is_none(), "{stranger:?} does not come from this repository");
-        let project = Self(folder.to_owned());
-        process::run(&mut project.cargo("clippy -- -D warnings")?)?;
-        Ok(project)
-    }
-
-    /// With the workspace's profile and folder, so that its builds of the dependencies are reused.
-    fn cargo(&self, arguments: &str) -> Result<Command> {
-        let target = process::metadata(&process::root())?["target_directory"].clone();
-        let mut command = cargo(arguments);
-        command
-            .current_dir(&self.0)
-            .env("CARGO_TARGET_DIR", target.as_str().context("cargo names no target folder")?)
-            .env("CARGO_PROFILE_DEV_DEBUG", "false");
-        Ok(command)
-    }
-
-    fn expect(&self, backend: &str, expected: &str) -> Result<()> {
-        let server = Mock::answer(|request| match request.tools().first() {
-            Some(tool) if request.results().is_empty() => Reply::new().call(tool, json!({})),
-            _ => Reply::new().text(ANSWER),
-        });
-        let mut run = self.cargo("run")?;
-        run.envs([("AGENTKIT_BACKEND", backend), ("AGENTKIT_BASE_URL", &server.url())])
-            .envs([("AGENTKIT_MODEL", "test-model"), ("AGENTKIT_API_KEY", "test-key")]);
-        let printed = text_of(&mut run)?;
-        ensure!(
-            printed.trim() == expected,
-            "{} printed {printed:?}, not {expected:?}",
-            self.0.display()
-        );
-        ensure!(server.violations().is_empty(), "a request was refused: {:?}", server.violations());
-        Ok(())
-    }
+fn expect_output(project: &Project, name: &str, backend: &str, expected: &str) -> Result<()> {
+    let mock = Mock::answer(|request| match request.tools().first() {
+        Some(tool) if request.results().is_empty() => Reply::new().call(tool, json!({})),
+        _ => Reply::new().text(ANSWER),
+    });
+    let mut command = project.command(name, &mock);
+    command.envs([("AGENTKIT_BACKEND", backend), ("AGENTKIT_MODEL", "test-model")]);
+    let printed = program::text_of(&mut command)?;
+    ensure!(printed.trim() == expected, "{name} printed {printed:?}, not {expected:?}");
+    require_valid(&mock)
 }
 
-fn text_of(command: &mut Command) -> Result<String> {
-    let output = command.stderr(std::process::Stdio::inherit()).output()?;
-    process::require_success(command, output.status)?;
-    Ok(String::from_utf8(output.stdout)?)
+fn source(name: &str) -> Result<String> {
+    let path = process::root().join(format!("xtask/outside/{name}.rs"));
+    fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 fn first_block<'a>(markdown: &'a str, language: &str) -> Result<&'a str> {
@@ -122,39 +132,14 @@ fn first_block<'a>(markdown: &'a str, language: &str) -> Result<&'a str> {
     block().with_context(|| format!("the README has no {language} block"))
 }
 
-/// A repository whose one commit is the working tree, uncommitted changes included.
-fn copy_repository(to: &Path) -> Result<&Path> {
-    let git = |arguments: &[&str]| {
-        let mut git = Command::new("git");
-        git.arg("--git-dir").arg(to.join(".git")).arg("--work-tree").arg(process::root());
-        git.args(["-c", "user.name=xtask", "-c", "user.email=xtask@example.com"]);
-        text_of(
-            git.args(["-c", "commit.gpgsign=false"]).args(arguments).current_dir(process::root()),
-        )
-    };
-    text_of(Command::new("git").args(["init", "--quiet", "--initial-branch=main"]).arg(to))?;
-    git(&["add", "--all"])?;
-    git(&["commit", "--quiet", "--no-verify", "--message=Snapshot"])?;
-    Ok(to)
+fn require_valid(mock: &Mock) -> Result<()> {
+    ensure!(mock.violations().is_empty(), "a request was refused: {:?}", mock.violations());
+    Ok(())
 }
 
-/// Packages and unpacks every crate, and returns the lines of a `[patch]` table for them.
-fn unpack_archives(to: &Path) -> Result<String> {
-    let mut names = Vec::new();
-    for entry in fs::read_dir(process::root().join("crates"))? {
-        names.push(entry?.file_name().to_string_lossy().into_owned());
-    }
-    let mut package =
-        cargo("package --quiet --no-verify --allow-dirty --exclude-lockfile --target-dir");
-    process::run(package.arg(to).args(names.iter().flat_map(|name| ["--package", name])))?;
-    let mut patches = String::new();
-    for name in names {
-        let folder = format!("{name}-{}", env!("CARGO_PKG_VERSION"));
-        text_of(
-            Command::new("tar").args(["xzf", &format!("package/{folder}.crate")]).current_dir(to),
-        )?;
-        ensure!(to.join(&folder).join("LICENSE").is_file(), "the archive of {name} has no licence");
-        patches += &format!("{name} = {{ path = {} }}\n", json!(to.join(folder)));
-    }
-    Ok(patches)
+#[track_caller]
+fn require_contains(text: &str, wanted: &str) -> Result<()> {
+    let caller = std::panic::Location::caller();
+    ensure!(text.contains(wanted), "{caller}: expected {wanted:?} in {text:?}");
+    Ok(())
 }

@@ -1,0 +1,78 @@
+//! Talking to a program through its standard input and output.
+
+use std::io::{self, BufRead, BufReader, PipeWriter, Write};
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::{self, Running};
+
+/// How long a check waits for any one thing.
+pub(super) const WAIT_LIMIT: Duration = Duration::from_secs(60);
+
+/// A running program. Dropping it sends SIGTERM and waits for its end.
+pub(super) struct Program {
+    process: Running,
+    input: PipeWriter,
+    lines: Receiver<String>,
+}
+
+impl Program {
+    pub(super) fn start(mut command: Command) -> Result<Self> {
+        let ((stdin, input), (output, stdout)) = (io::pipe()?, io::pipe()?);
+        let process = Running::start(command.stdin(stdin).stdout(stdout))?;
+        let (sender, lines) = mpsc::channel();
+        thread::spawn(move || {
+            BufReader::new(output)
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send(line))
+        });
+        Ok(Self { process, input, lines })
+    }
+
+    pub(super) fn type_line(&mut self, line: &str) -> Result<()> {
+        Ok(writeln!(self.input, "{line}")?)
+    }
+
+    /// Skips the output up to a line that starts with `start`, and returns the rest of that line.
+    pub(super) fn expect(&self, start: &str) -> Result<String> {
+        let mut skipped = Vec::new();
+        loop {
+            let line = self.lines.recv_timeout(WAIT_LIMIT);
+            let line = line.with_context(|| format!("expected {start:?}, and got {skipped:?}"))?;
+            match line.strip_prefix(start) {
+                Some(rest) => return Ok(rest.to_owned()),
+                None => skipped.push(line),
+            }
+        }
+    }
+
+    /// Sends SIGTERM, and returns the lines that have not been read.
+    pub(super) fn stop(self) -> Vec<String> {
+        drop(self.process);
+        self.lines.iter().collect()
+    }
+
+    /// Closes the input, waits for a successful end, and returns the lines that have not been read.
+    pub(super) fn finish(mut self) -> Result<Vec<String>> {
+        drop(self.input);
+        let started = Instant::now();
+        let status = process::wait_for(|| {
+            ensure!(started.elapsed() < WAIT_LIMIT, "the program did not end with its input");
+            self.process.status()
+        })?;
+        ensure!(status.success(), "the program failed ({status})");
+        Ok(self.lines.iter().collect())
+    }
+}
+
+/// Runs a command to a successful end, and returns its standard output.
+pub(super) fn text_of(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output()?;
+    process::require_success(command, output.status)?;
+    Ok(String::from_utf8(output.stdout)?)
+}
