@@ -1,9 +1,9 @@
 //! The agent that every route serves.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use agentkit::{
-    Agent, Decision, Environment, FunctionTool, Result, SessionManager, SubAgent, hook, json,
+    Agent, Decision, FunctionTool, Provider, Result, SessionManager, SubAgent, hook, json,
     ui::ag_ui,
 };
 
@@ -16,13 +16,13 @@ pub(crate) const AG_UI: &str = "ag-ui";
 const LIBRARIAN: &str = "librarian";
 
 pub(crate) fn build(
-    environment: Environment,
+    provider: Arc<dyn Provider>,
     notes: &Path,
     sessions: SessionManager,
 ) -> Result<Agent> {
     let librarian = Agent::builder()
         .name(LIBRARIAN)
-        .environment(environment.clone())
+        .provider(provider.clone())
         .instructions("You look things up in the user's notes, and add to them when asked.")
         .tools(notes::tools(notes))
         .build()?;
@@ -34,7 +34,7 @@ pub(crate) fn build(
 
     Agent::builder()
         .id("server")
-        .environment(environment)
+        .provider(provider)
         .instructions("You are a helpful assistant who can keep notes. You may use Markdown.")
         .tools(notes::tools(notes))
         // These need a client that can show a sub-agent, or run a tool.

@@ -54,7 +54,7 @@ async fn history(
 
 async fn resume(State(api): State<Api>, Path(id): Path<String>) -> Result<Response, Explained> {
     if let Some(in_use) = api.sessions.find(&id).await?
-        && let Some(events) = ai_sdk::resume(&in_use.session).await?
+        && let Some(events) = ai_sdk::follow(&in_use.session).await?
     {
         return Ok((ai_sdk::HEADERS, Stream::from_stream(events)).into_response());
     }

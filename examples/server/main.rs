@@ -18,7 +18,7 @@ mod transcript;
 
 use std::{net::Ipv4Addr, num::NonZeroU16, path::PathBuf, sync::Arc, time::Duration};
 
-use agentkit::SessionManager;
+use agentkit::{Budget, SessionManager};
 use anyhow::Context;
 use axum::{extract::DefaultBodyLimit, middleware};
 use clap::Parser;
@@ -56,6 +56,9 @@ struct Options {
     /// How long running turns may go on after Ctrl-C or SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = 10)]
     grace: u16,
+    /// One cap on input plus output tokens, for all replicas on the store
+    #[arg(long, value_name = "N")]
+    cap_tokens: Option<u64>,
 }
 
 #[tokio::main]
@@ -64,8 +67,13 @@ async fn main() -> anyhow::Result<()> {
     let environment = agentkit_examples::environment()?;
     let url = options.store.as_deref().or(environment.get("AGENTKIT_STORE"));
     let store = agentkit::store::open(url.unwrap_or("sqlite:sessions.db")).await?;
+    let budget = options.cap_tokens.map(|cap| Budget::tokens(cap).shared(store.clone(), "server"));
+    let mut provider = agentkit::load_provider(&environment)?;
+    if let Some(budget) = &budget {
+        provider = Arc::new(budget.wrap(provider));
+    }
     let manager = SessionManager::new(store).resumable(true);
-    let agent = agent::build(environment, &options.notes, manager.clone())?;
+    let agent = agent::build(provider, &options.notes, manager.clone())?;
 
     let sessions = Arc::new(Sessions::new(agent));
     let stage = watch::Sender::new(Stage::Serving);
@@ -91,5 +99,10 @@ async fn main() -> anyhow::Result<()> {
         manager.drain(grace).await;
     });
     let closed = timeout(TIME_FOR_LEASES, sessions.close()).await;
-    closed.context("the store did not answer, so some sessions stay busy until their leases end")
+    closed
+        .context("the store did not answer, so some sessions stay busy until their leases end")?;
+    if let Some(budget) = budget {
+        budget.release().await.context("this replica's unspent part of the cap is forfeited")?;
+    }
+    Ok(())
 }

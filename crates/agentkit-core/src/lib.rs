@@ -111,7 +111,7 @@ pub use self::wrap::price::{Price, table::Cost, table::Prices};
 pub use self::wrap::shared::{SharedBudget, period::Period};
 pub use self::wrap::{budget::Budget, fallback::Fallback, limiter::Limiter};
 pub use self::{
-    environment::Environment, hook::ApprovalRequest, hook::Hook, provider::Provider,
+    environment::Environment, hook::Hook, hook::call::ApprovalRequest, provider::Provider,
     telemetry::Telemetry,
 };
 #[cfg(feature = "json-schema")]

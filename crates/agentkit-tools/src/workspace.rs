@@ -86,13 +86,15 @@ impl Workspace {
 
     /// Read, Grep, Glob, Write and Edit: the tools that cannot leave the root.
     pub fn file_tools(&self) -> Vec<Arc<dyn Tool>> {
-        vec![
-            Arc::new(Read::new(self)),
-            Arc::new(Grep::new(self)),
-            Arc::new(Glob::new(self)),
-            Arc::new(Write::new(self)),
-            Arc::new(Edit::new(self)),
-        ]
+        let mut tools = self.read_only_tools();
+        tools.push(Arc::new(Write::new(self)));
+        tools.push(Arc::new(Edit::new(self)));
+        tools
+    }
+
+    /// Read, Grep and Glob: the tools that change nothing, as for a sub-agent that explores.
+    pub fn read_only_tools(&self) -> Vec<Arc<dyn Tool>> {
+        vec![Arc::new(Read::new(self)), Arc::new(Grep::new(self)), Arc::new(Glob::new(self))]
     }
 
     pub(crate) fn dir(&self) -> &Dir {

@@ -98,11 +98,9 @@ impl Agent {
 
     /// This agent, with sessions that are kept apart for one owner; see
     /// [core's](agentkit_core::Agent::for_owner).
-    ///
-    /// # Errors
-    /// `Config` if `owner` is empty or too long.
-    pub fn for_owner(&self, owner: &str) -> Result<Self> {
-        self.0.for_owner(owner).map(Self)
+    #[must_use]
+    pub fn for_owner(&self, owner: &str) -> Self {
+        Self(self.0.for_owner(owner))
     }
 }
 

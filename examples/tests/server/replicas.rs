@@ -1,6 +1,6 @@
 //! Two replicas on one PostgreSQL.
 
-use agentkit_mock::{Mock, Reply};
+use agentkit_mock::{Mock, Reply, Usage};
 use serde_json::json;
 
 use crate::{
@@ -60,4 +60,27 @@ async fn a_session_busy_on_one_answers_409_on_the_other() {
     until("the lease end", async || other.show("s").await["state"] == "interrupted").await;
     assert_eq!(text(&Events::all(other.post("s/pending/resume", json!({}))).await), "The end.");
     assert_eq!(text(one.show("s").await["events"].as_array().unwrap()), "The end.");
+}
+
+#[tokio::test]
+async fn a_cap_on_tokens_holds_for_all_replicas_together() {
+    let usage = Usage { input: 100, output: 900, ..Usage::default() };
+    let model = Mock::answer(move |_| Reply::new().text("Hello.").usage(usage));
+    let folder = tempfile::tempdir().unwrap();
+    let url = format!("sqlite:{}", folder.path().join("shared.db").display());
+    let arguments = ["--store", &url, "--cap-tokens", "8000"];
+    let replicas =
+        [Replica::start(&model, &arguments).await, Replica::start(&model, &arguments).await];
+
+    let mut answered = Vec::new();
+    for (number, replica) in replicas.iter().cycle().take(10).enumerate() {
+        let events = Events::all(replica.turn(&format!("s{number}"), "Hi.")).await;
+        answered.push(text(&events) == "Hello.");
+        if !answered[number] {
+            assert_eq!(find(&events, "error")["kind"], "budget_exceeded", "{events:?}");
+        }
+    }
+    let calls = model.requests().len();
+    assert!((4..=8).contains(&calls), "{calls} calls of 1,000 tokens");
+    assert_eq!(answered, (0..10).map(|number| number < calls).collect::<Vec<_>>());
 }

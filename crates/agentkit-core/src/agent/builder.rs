@@ -4,11 +4,13 @@ use std::{fmt, marker::PhantomData, path::PathBuf, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 
-use super::Agent;
+use super::{Agent, owner::Owned};
 use crate::context::compaction::Compaction;
 use crate::data::{approval::Decision, error::Error, error::Result, options::QueryOptions};
 use crate::environment::Environment;
-use crate::hook::{ApprovalRequest, Hook, chain::DEFAULT_HOOK_TIMEOUT, closures::before_tool};
+use crate::hook::{
+    Hook, call::ApprovalRequest, chain::DEFAULT_HOOK_TIMEOUT, closures::before_tool,
+};
 use crate::persist::{manager::SessionManager, manager::check_id};
 use crate::provider::Provider;
 use crate::telemetry::Telemetry;
@@ -215,7 +217,8 @@ impl<A: From<Agent>> AgentBuilder<A> {
             Some(provider) => provider,
             None => (self.fallback)(&self.environment.unwrap_or_else(Environment::from_process))?,
         };
-        Ok(Agent(Arc::new(AgentConfig { provider, tools, settings }), None).into())
+        let config = Arc::new(AgentConfig { provider, tools, settings });
+        Ok(Agent(Owned { config, owner: None }).into())
     }
 }
 

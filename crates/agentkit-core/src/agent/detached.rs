@@ -11,7 +11,7 @@ impl Session {
     /// It is `None` if there is nothing to follow. A turn's events are kept for a minute after its end.
     /// Each resume of a turn has events and cursors of its own.
     pub async fn follow(&self, after: Option<Cursor>) -> Result<Option<Follower>> {
-        Follower::find(&self.stored, after).await
+        Follower::find(&self.0.stored, after).await
     }
 
     /// Adds a user message to the detached turn, as [`TurnHandle::steer`](crate::TurnHandle::steer)
@@ -21,7 +21,7 @@ impl Session {
     /// `InvalidRequest` if no detached turn is running, or it ended first; `LimitExceeded` if 64
     /// messages already wait; `Timeout` if the turn has not answered in a minute.
     pub async fn steer(&self, message: impl Into<Message>) -> Result<()> {
-        self.stored.steer(self.meant.as_deref(), message.into()).await
+        self.0.stored.steer(self.0.meant.as_deref(), message.into()).await
     }
 
     /// Ends the detached turn and keeps what it has done: its prompt, its finished steps and the text
@@ -31,7 +31,7 @@ impl Session {
     /// # Errors
     /// `InvalidRequest` if no detached turn is running; `Timeout` if it has not ended in a minute.
     pub async fn cancel_turn(&self) -> Result<()> {
-        self.stored.cancel_turn(self.meant.as_deref()).await
+        self.0.stored.cancel_turn(self.0.meant.as_deref()).await
     }
 
     /// A clone that acts only on the turn with this [key](crate::PendingTurn::key). Its `resume_turn`,
@@ -40,7 +40,7 @@ impl Session {
     #[must_use]
     pub fn for_turn(&self, key: impl Into<String>) -> Session {
         let mut session = self.clone();
-        session.meant = Some(key.into());
+        session.0.meant = Some(key.into());
         session
     }
 }

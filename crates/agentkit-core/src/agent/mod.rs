@@ -2,15 +2,17 @@
 
 pub(crate) mod builder;
 mod detached;
+mod owner;
 pub(crate) mod session;
 mod sessions;
 pub(crate) mod sub_agent;
 
 use std::sync::Arc;
 
-use crate::agent::builder::AgentBuilder;
+use crate::agent::{builder::AgentBuilder, owner::Owned};
 use crate::data::{error::Error, query::Query};
-use crate::turn::{config::AgentConfig, launch::Input, launch::Launch, stream::EventStream};
+use crate::persist::stored_session::StoredSession;
+use crate::turn::{launch::Input, launch::Launch, stream::EventStream};
 
 /// A provider, instructions and tools. It never changes, and clones are cheap and share it.
 ///
@@ -28,7 +30,7 @@ use crate::turn::{config::AgentConfig, launch::Input, launch::Launch, stream::Ev
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Agent(Arc<AgentConfig>, Option<Arc<str>>);
+pub struct Agent(Owned);
 
 impl Agent {
     /// Starts building an agent. It needs a [`provider`](AgentBuilder::provider).
@@ -54,7 +56,13 @@ impl Agent {
     /// Runs one stateless turn: asks the model, runs its calls and sends their results back, until
     /// it gives a final reply. Errors, those of the query too, arrive through the stream.
     pub fn stream(&self, query: impl Into<Query>) -> EventStream {
-        EventStream::new(Launch::new(self.0.clone(), None, Input::New(query.into())))
+        self.launch(None, Input::New(query.into()))
+    }
+
+    fn launch(&self, session: Option<Arc<StoredSession>>, input: Input) -> EventStream {
+        let mut launch = Launch::new(self.0.config.clone(), session, input);
+        launch.owner = self.0.owner.as_ref().map(|owner| owner.name.clone());
+        EventStream::new(launch)
     }
 }
 

@@ -16,8 +16,7 @@ use crate::persist::{
 };
 use crate::storage::{Edit, SessionKey};
 use crate::turn::{
-    launch::Input, launch::Launch, launch::history_is_the_sessions, resume::Resume,
-    stream::EventStream,
+    launch::Input, launch::history_is_the_sessions, resume::Resume, stream::EventStream,
 };
 
 /// A handle on a stored conversation. Clones are the same handle.
@@ -45,7 +44,10 @@ use crate::turn::{
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Session {
+pub struct Session(pub(super) Parts);
+
+#[derive(Clone)]
+pub(super) struct Parts {
     agent: Agent,
     pub(super) stored: Arc<StoredSession>,
     /// The key of the turn that this handle's actions mean, if it names one.
@@ -54,11 +56,11 @@ pub struct Session {
 
 impl Session {
     pub(super) fn handle(agent: &Agent, key: SessionKey) -> Self {
-        Self {
-            agent: agent.clone(),
-            stored: Arc::new(StoredSession::new(&agent.0.settings.sessions, key)),
-            meant: None,
-        }
+        Self::of(agent, StoredSession::new(&agent.0.settings.sessions, key))
+    }
+
+    fn of(agent: &Agent, stored: StoredSession) -> Self {
+        Self(Parts { agent: agent.clone(), stored: Arc::new(stored), meant: None })
     }
 
     /// A handle that creates its session when it is first used.
@@ -67,30 +69,30 @@ impl Session {
             (StoredSession::new(&agent.0.settings.sessions, key), agent.clone());
         stored.first_header =
             Some(Box::new(move || Box::pin(new_header(creator.clone(), QueryOptions::new()))));
-        Self { agent: agent.clone(), stored: Arc::new(stored), meant: None }
+        Self::of(agent, stored)
     }
 
     pub(super) async fn create(&self, options: QueryOptions) -> Result<()> {
-        self.stored.local().truncator.clone_from(&options.context_truncator);
-        self.stored.create(new_header(self.agent.clone(), options).await?).await
+        self.0.stored.local().truncator.clone_from(&options.context_truncator);
+        self.0.stored.create(new_header(self.0.agent.clone(), options).await?).await
     }
 
     pub(super) async fn load_or_create(&self, options: QueryOptions) -> Result<()> {
-        self.agent.0.check_options(&options)?;
-        self.stored.local().truncator.clone_from(&options.context_truncator);
-        match self.stored.load().await {
+        self.0.agent.0.check_options(&options)?;
+        self.0.stored.local().truncator.clone_from(&options.context_truncator);
+        match self.0.stored.load().await {
             Err(error) if error.kind() == ErrorKind::SessionNotFound => {}
             loaded => return loaded,
         }
         match self.create(options).await {
-            Err(error) if error.kind() == ErrorKind::Conflict => self.stored.load().await,
+            Err(error) if error.kind() == ErrorKind::Conflict => self.0.stored.load().await,
             created => created,
         }
     }
 
     /// The session's id.
     pub fn id(&self) -> &str {
-        &self.stored.key.session_id
+        &self.0.stored.key.session_id
     }
 
     /// Runs one turn after the history, and commits it before its last `MessageStop`.
@@ -104,35 +106,37 @@ impl Session {
     }
 
     fn launch(&self, input: Input) -> EventStream {
-        EventStream::new(Launch::new(self.agent.0.clone(), Some(self.stored.clone()), input))
+        self.0.agent.launch(Some(self.0.stored.clone()), input)
     }
 
     /// Every committed message, a parent's included.
     pub async fn history(&self) -> Result<History> {
-        self.stored.view(|log, _| Ok(log.history.clone())).await
+        self.0.stored.view(|log, _| Ok(log.history.clone())).await
     }
 
     /// The turns committed on this session, not those of its parent.
     pub async fn turns(&self) -> Result<Vec<TurnRecord>> {
-        self.stored.view(|log, _| Ok(log.turns.clone())).await
+        self.0.stored.view(|log, _| Ok(log.turns.clone())).await
     }
 
     /// The history and the options.
     pub async fn state(&self) -> Result<SessionState> {
-        self.stored
+        self.0
+            .stored
             .view(|log, _| Ok(SessionState { options: self.options_of(log), ..log.state() }))
             .await
     }
 
     /// Ids, model, times and usage.
     pub async fn info(&self) -> Result<SessionInfo> {
-        self.stored
+        self.0
+            .stored
             .view(|log, _| {
                 Ok(SessionInfo {
                     session_id: self.id().to_owned(),
-                    agent_id: self.agent.id().to_owned(),
+                    agent_id: self.0.agent.id().to_owned(),
                     parent_id: log.parent_id.clone(),
-                    model: self.agent.0.model_for(&self.options_of(log)),
+                    model: self.0.agent.0.model_for(&self.options_of(log)),
                     created_at: log.created_at,
                     updated_at: log.updated_at,
                     direct_usage: SessionUsageSummary::default().plus(&log.turns),
@@ -148,20 +152,20 @@ impl Session {
     /// # Errors
     /// `Config` for bad options, or ones with a history; `TurnInProgress`.
     pub async fn set_options(&self, options: QueryOptions) -> Result<()> {
-        self.agent.0.check_options(&options)?;
+        self.0.agent.0.check_options(&options)?;
         if !options.history.is_empty() {
             return Err(history_is_the_sessions());
         }
         self.change_settings(|log| {
             let model = options.model.clone().or(self.options_of(log).model);
             settings(
-                &self.agent,
+                &self.0.agent,
                 QueryOptions { model, ..options.clone() },
                 log.settings.instructions.clone(),
             )
         })
         .await?;
-        self.stored.local().truncator = options.context_truncator;
+        self.0.stored.local().truncator = options.context_truncator;
         Ok(())
     }
 
@@ -171,7 +175,7 @@ impl Session {
     /// # Errors
     /// `Config` if a workspace file cannot be read; `TurnInProgress`.
     pub async fn refresh_instructions(&self) -> Result<()> {
-        let instructions = self.agent.0.read_instructions().await?;
+        let instructions = self.0.agent.0.read_instructions().await?;
         self.change_settings(|log| Settings {
             changed_at: SystemTime::now(),
             instructions: instructions.clone(),
@@ -181,7 +185,8 @@ impl Session {
     }
 
     async fn change_settings(&self, settings: impl Fn(&Log) -> Settings) -> Result<()> {
-        self.stored
+        self.0
+            .stored
             .change(|log, _| {
                 let entry = Committed::Settings(Box::new(settings(log))).to_entry()?;
                 Ok((Edit::Append(vec![entry]), Edit::Keep))
@@ -204,7 +209,7 @@ impl Session {
             Some((_, end)) => Ok(*end),
             None => Err(Error::invalid_request(format!(
                 "{} has no turn {turn_id} to fork at; its last is {}",
-                self.stored.key,
+                self.0.stored.key,
                 log.next_turn_id() - 1
             ))),
         })
@@ -212,11 +217,7 @@ impl Session {
     }
 
     async fn fork_after(&self, entries: impl Fn(&Log) -> Result<u64>) -> Result<Session> {
-        Ok(Self {
-            agent: self.agent.clone(),
-            stored: Arc::new(self.stored.fork(entries).await?),
-            meant: None,
-        })
+        Ok(Self::of(&self.0.agent, self.0.stored.fork(entries).await?))
     }
 
     /// Drops the turns after `turn_id` from the history, or for 0 all of them, as "edit" and
@@ -227,8 +228,9 @@ impl Session {
     /// `InvalidRequest` if there is no such turn, or the history was rewritten after it;
     /// `TurnInProgress`; `TurnPending`.
     pub async fn rewind(&self, turn_id: u64) -> Result<()> {
-        let key = &self.stored.key;
-        self.stored
+        let key = &self.0.stored.key;
+        self.0
+            .stored
             .change(|log, journal| {
                 journal.require_no_turn()?;
                 let history = log.history_up_to(turn_id).ok_or_else(|| {
@@ -249,7 +251,7 @@ impl Session {
 
     /// The values that [`set_metadata`](Self::set_metadata) stored.
     pub async fn metadata(&self) -> Result<Map<String, Value>> {
-        self.stored.metadata().await
+        self.0.stored.metadata().await
     }
 
     /// Stores a value of your own with the session, such as its title, or for `null` removes it. It
@@ -258,18 +260,18 @@ impl Session {
     /// # Errors
     /// `LimitExceeded` if the session's metadata would be over 64 KiB.
     pub async fn set_metadata(&self, key: &str, value: impl Into<Value>) -> Result<()> {
-        self.stored.set_metadata(Map::from_iter([(key.to_owned(), value.into())])).await
+        self.0.stored.set_metadata(Map::from_iter([(key.to_owned(), value.into())])).await
     }
 
     /// The whole session as JSON, its metadata and a pending turn included, for
     /// [`Agent::import_session`](crate::Agent::import_session).
     pub async fn export(&self) -> Result<String> {
-        self.stored.export().await
+        self.0.stored.export().await
     }
 
     /// The unfinished turn, if there is one.
     pub async fn pending(&self) -> Result<Option<PendingTurn>> {
-        self.stored.pending().await
+        self.0.stored.pending().await
     }
 
     /// Goes on with the pending turn, from any process. Finished results are reused. A call that
@@ -280,7 +282,7 @@ impl Session {
     /// As [`stream`](Self::stream); `InvalidRequest` if no turn is pending, or if a decision or
     /// result names a question that is not open. The turn then stays as it was.
     pub fn resume_turn(&self, resume: Resume) -> EventStream {
-        self.launch(Input::Resume(Resume { meant: self.meant.clone(), ..resume }))
+        self.launch(Input::Resume(Resume { meant: self.0.meant.clone(), ..resume }))
     }
 
     /// Commits what the pending turn has finished, with the stop reason `interrupted`. Each call
@@ -289,7 +291,7 @@ impl Session {
     /// # Errors
     /// `TurnInProgress`; `InvalidRequest` if no turn is pending; `Conflict`; `CommitUnknown`.
     pub async fn keep_pending(&self) -> Result<()> {
-        self.stored.keep_pending(self.meant.as_deref()).await
+        self.0.stored.keep_pending(self.0.meant.as_deref()).await
     }
 
     /// Forgets the pending turn, if there is one. What its tools did is not undone.
@@ -297,7 +299,7 @@ impl Session {
     /// # Errors
     /// `TurnInProgress`.
     pub async fn discard_pending(&self) -> Result<()> {
-        self.stored.discard_pending(self.meant.as_deref()).await
+        self.0.stored.discard_pending(self.0.meant.as_deref()).await
     }
 
     /// Closes this handle and its clones. The session stays in the store, to be resumed.
@@ -305,11 +307,11 @@ impl Session {
     /// A running turn goes on. This waits for a cancelled one to give back its lease, so call it
     /// before the process exits.
     pub async fn close(&self) {
-        self.stored.close().await;
+        self.0.stored.close().await;
     }
 
     fn options_of(&self, log: &Log) -> QueryOptions {
-        self.stored.options(log, &self.agent.0.provider.describe(None).name)
+        self.0.stored.options(log, &self.0.agent.0.provider.describe(None).name)
     }
 }
 
@@ -328,6 +330,7 @@ fn settings(agent: &Agent, options: QueryOptions, instructions: Option<Arc<str>>
 }
 
 async fn new_header(agent: Agent, mut options: QueryOptions) -> Result<Header> {
+    agent.check_owner()?;
     agent.0.check_options(&options)?;
     let history = std::mem::take(&mut options.history);
     let settings = settings(&agent, options, agent.0.read_instructions().await?);

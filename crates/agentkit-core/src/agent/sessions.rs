@@ -40,7 +40,7 @@ impl Agent {
     /// later release wrote something that this one must understand and does not.
     pub async fn resume_session(&self, id: &str) -> Result<Session> {
         let session = Session::handle(self, self.key(id)?);
-        Box::pin(session.stored.load()).await?;
+        Box::pin(session.0.stored.load()).await?;
         Ok(session)
     }
 
@@ -59,6 +59,7 @@ impl Agent {
         after: Option<&ListedSession>,
         limit: usize,
     ) -> Result<Vec<ListedSession>> {
+        self.check_owner()?;
         self.0.settings.sessions.store().list(self.store_id(), after, limit).await
     }
 
@@ -102,31 +103,11 @@ impl Agent {
         let key = self.key(id.unwrap_or(&exported_id))?;
         self.0.settings.sessions.store().write(&key, write).await?;
         let session = Session::handle(self, key);
-        session.stored.inherit_metadata(metadata).await.map(|()| session)
-    }
-
-    /// This agent, as seen by one owner, such as a user or a tenant. Its sessions are kept apart from
-    /// those of every other owner and of the agent itself: the same id names a different session, and
-    /// no listing, fork, follower or deletion crosses over. It is as cheap as a clone. An owner's
-    /// agent can have owners in turn.
-    ///
-    /// # Errors
-    /// `Config` if `owner` is empty, or too long to fit a key of 512 bytes with the agent's id.
-    pub fn for_owner(&self, owner: &str) -> Result<Agent> {
-        check_id("owner", owner)?;
-        // The length keeps every pair of an id and an owner apart from every other.
-        let id = self.store_id();
-        let store_id = format!("agentkit:owner:{}:{id}:{owner}", id.len());
-        check_id("agent and owner's", &store_id)?;
-        Ok(Self(self.0.clone(), Some(store_id.into())))
-    }
-
-    /// The agent id in the keys of this agent's sessions.
-    fn store_id(&self) -> &str {
-        self.1.as_deref().unwrap_or(self.id())
+        session.0.stored.inherit_metadata(metadata).await.map(|()| session)
     }
 
     fn key(&self, session_id: &str) -> Result<SessionKey> {
+        self.check_owner()?;
         check_id("session", session_id)?;
         Ok(SessionKey::new(self.store_id(), session_id))
     }

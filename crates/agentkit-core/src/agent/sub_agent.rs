@@ -119,7 +119,7 @@ impl Tool for SubAgent {
         let is_resumed = lock(&context.0.resumes).is_some();
         let path = [&context.0.scope.agent_path[..], &[self.agent.name().to_owned()]].concat();
         let launch =
-            Launch::child(self.agent.0.clone(), prompt, context.clone(), !self.is_separate);
+            Launch::child(self.agent.0.config.clone(), prompt, context.clone(), !self.is_separate);
         let mut events = EventStream::new(launch);
         while let Some(Ok(event)) = events.next().await {
             if let Some(note) = self.note(event, &path) {

@@ -52,7 +52,7 @@ pub struct ContextLimits {
 pub(crate) type Memo = Arc<Mutex<Option<Box<dyn Any + Send>>>>;
 
 impl PartialEq for ContextLimits {
-    fn eq(&self, other: &Self) -> bool {
+    fn eq(&self, other: &ContextLimits) -> bool {
         self.message_tokens == other.message_tokens
     }
 }

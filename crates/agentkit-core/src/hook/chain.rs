@@ -4,7 +4,9 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 
-use super::{ApprovalRequest, Hook, Verdict, offer::ToolOffer, step::ModelStep, step::TurnContext};
+use super::{
+    Hook, Verdict, call::ApprovalRequest, offer::ToolOffer, step::ModelStep, step::TurnContext,
+};
 use crate::data::{
     approval::Decision, error::Error, error::ErrorKind, error::Result, message::Block,
     message::Message, message::ToolResult,

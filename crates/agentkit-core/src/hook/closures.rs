@@ -3,7 +3,9 @@
 
 use async_trait::async_trait;
 
-use super::{ApprovalRequest, Hook, Verdict, offer::ToolOffer, step::ModelStep, step::TurnContext};
+use super::{
+    Hook, Verdict, call::ApprovalRequest, offer::ToolOffer, step::ModelStep, step::TurnContext,
+};
 use crate::data::{approval::Decision, error::Result, message::ToolResult};
 use crate::provider::Reply;
 use crate::tool::context::ToolContext;

@@ -19,6 +19,7 @@
 //! # Ok(()) }
 //! ```
 
+pub(crate) mod call;
 pub(crate) mod chain;
 pub(crate) mod closures;
 pub(crate) mod offer;
@@ -27,13 +28,13 @@ pub(crate) mod step;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use serde_json::Value;
 
+use self::call::ApprovalRequest;
 pub use self::closures::{
     after_model, after_tool, before_model, before_tool, edit_progress, tools,
 };
 pub use self::{offer::ToolOffer, step::ModelStep, step::TurnContext};
-use crate::data::{approval::Decision, error::Result, message::ToolResult, message::ToolUse};
+use crate::data::{approval::Decision, error::Result, message::ToolResult};
 use crate::provider::Reply;
 use crate::tool::context::ToolContext;
 
@@ -136,18 +137,4 @@ pub enum Verdict {
     /// None of the reply's calls runs, and the model gets this feedback and answers again. After
     /// `output_retries` such retries the turn fails with `InvalidOutput`.
     Retry(String),
-}
-
-/// A call as approvers and hooks see it. The calls before it that have side effects have finished.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ApprovalRequest {
-    /// The call. If its name or input was nearly right, this is the corrected one.
-    pub tool_use: ToolUse,
-    /// Its input, exactly as the tool gets it. It is `null` for a call whose arguments are not JSON.
-    pub input: Value,
-    /// Whether the tool is free of side effects.
-    pub read_only: bool,
-    /// The turn's ids, tags and context values.
-    pub context: ToolContext,
 }

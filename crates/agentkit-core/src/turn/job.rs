@@ -9,7 +9,7 @@ use crate::data::{
     approval::DeferredCall, approval::Wait, error::Error, error::ErrorKind, error::Result,
     message::Block, message::ToolResult, message::ToolUse,
 };
-use crate::hook::{ApprovalRequest, chain::Hooks};
+use crate::hook::{call::ApprovalRequest, chain::Hooks};
 use crate::state::{step::Answered, step::Deferred, step::Step};
 use crate::tool::{Tool, ToolError, ToolOutput, context::Deferral};
 use crate::util::{ids, sync::lock, text::panic_message};

@@ -28,6 +28,7 @@ use crate::util::{clock::LONGEST_WAIT, ids, sync::lock};
 
 /// How often a resume that waits for a lease looks whether it was given back early.
 const LEASE_POLL: Duration = Duration::from_millis(250);
+const OWNER_TAG: &str = "owner";
 
 #[allow(clippy::large_enum_variant, reason = "its `Launch` is boxed")]
 pub(crate) enum Input {
@@ -40,6 +41,8 @@ pub(crate) struct Launch {
     pub(crate) agent: Arc<AgentConfig>,
     pub(crate) session: Option<Arc<StoredSession>>,
     pub(crate) input: Input,
+    /// Whom the turn is for, if its agent came from `for_owner`.
+    pub(crate) owner: Option<Arc<str>>,
     pub(crate) slot: Arc<EventSlot>,
     pub(crate) output_check: Option<OutputCheck>,
     /// A hook of this turn alone, which checks its typed output.
@@ -62,6 +65,7 @@ impl Launch {
             agent,
             session,
             input,
+            owner: None,
             slot,
             output_check,
             validator,
@@ -286,6 +290,7 @@ impl Launch {
         let parent = self.parent();
         let own_session = self.session.as_ref().map(|session| session.key.session_id.clone());
         let inherited_tags = parent.into_iter().flat_map(|parent| parent.tags.clone());
+        let owner = self.owner.as_deref().map(|owner| (OWNER_TAG.to_owned(), owner.to_owned()));
         let callers = parent.into_iter().flat_map(|parent| parent.agent_path.clone());
         let extensions: &Extensions = match &self.input {
             Input::New(query) => &query.extensions,
@@ -296,7 +301,7 @@ impl Launch {
             agent_path: callers.chain([self.agent.name().to_owned()]).collect(),
             session_id: own_session.or_else(|| parent?.session_id.clone()),
             turn_id,
-            tags: options.tags.clone().into_iter().chain(inherited_tags).collect(),
+            tags: options.tags.clone().into_iter().chain(inherited_tags).chain(owner).collect(),
             extensions: extensions.clone(),
             parent: parent.cloned(),
             ..Scope::default()

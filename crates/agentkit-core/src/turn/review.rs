@@ -7,7 +7,7 @@ use crate::data::{
     approval::Decision, approval::Wait, error::Result, message::DENIED, message::ToolUse,
     options::ToolChoice,
 };
-use crate::hook::{ApprovalRequest, chain::Hooks};
+use crate::hook::{call::ApprovalRequest, chain::Hooks};
 use crate::output::nulls::drop_added_nulls;
 use crate::state::{open_call::OpenCall, open_call::Started, turn_state::OUTCOME_UNKNOWN};
 use crate::tool::{ToolError, context::ToolContext};

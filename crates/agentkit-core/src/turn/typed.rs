@@ -37,7 +37,7 @@ impl EventStream {
     where
         T: serde::de::DeserializeOwned + schemars::JsonSchema + 'static,
     {
-        self.expect().finish().await
+        self.output_stream().finish().await
     }
 
     /// Runs the turn for a JSON value that fits a schema given at run time. A `Value` holds numbers
@@ -48,13 +48,13 @@ impl EventStream {
     /// [`raw_output`](Error::raw_output) and the usage. `TurnPending` if the turn was suspended.
     /// `Config` if the stream has already been polled. Else the turn's error.
     pub async fn output_json(self, schema: &OutputSchema) -> Result<Output<Value>> {
-        self.expect_json(schema).finish().await
+        self.output_json_stream(schema).finish().await
     }
 
     /// Asks for a value as [`output`](Self::output) does, and returns a stream on which you can
     /// watch it grow or add a check of your own.
     #[cfg(feature = "schemars")]
-    pub fn expect<T>(self) -> OutputStream<T>
+    pub fn output_stream<T>(self) -> OutputStream<T>
     where
         T: serde::de::DeserializeOwned + schemars::JsonSchema + 'static,
     {
@@ -64,12 +64,12 @@ impl EventStream {
     }
 
     /// The streamed form of [`output_json`](Self::output_json).
-    pub fn expect_json(self, schema: &OutputSchema) -> OutputStream<Value> {
+    pub fn output_json_stream(self, schema: &OutputSchema) -> OutputStream<Value> {
         OutputStream::new(self, Ok(Reader { schema: schema.clone(), convert: Ok }))
     }
 }
 
-/// The events of a turn that ends in a value; see [`EventStream::expect_json`].
+/// The events of a turn that ends in a value; see [`EventStream::output_json_stream`].
 ///
 /// It is read, and cancelled by a drop, as an [`EventStream`] is.
 ///
@@ -83,7 +83,7 @@ impl EventStream {
 /// let agent = Agent::builder().provider(model).build()?;
 /// let schema = OutputSchema::new(json!({"type": "object", "required": ["title"]}))?;
 ///
-/// let mut stream = agent.stream("Name a poem.").expect_json(&schema);
+/// let mut stream = agent.stream("Name a poem.").output_json_stream(&schema);
 /// while let Some(event) = stream.next().await {
 ///     event?;
 ///     if let Some(title) = stream.partial().and_then(|poem| poem["title"].as_str()) {

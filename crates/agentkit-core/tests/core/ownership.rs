@@ -22,7 +22,7 @@ async fn prompts(session: &Session) -> Vec<String> {
 #[tokio::test]
 async fn one_owner_never_reaches_anothers_session() {
     let agent = builder(&script([Say::text("private").then_stall()])).build().unwrap();
-    let owner = agent.for_owner("a:b").unwrap();
+    let owner = agent.for_owner("a:b");
     let theirs = owner.open_session("chat", QueryOptions::new()).await.unwrap();
     theirs.set_metadata("title", "private").await.unwrap();
     let (cursor, _) = theirs
@@ -38,13 +38,13 @@ async fn one_owner_never_reaches_anothers_session() {
         .unwrap();
     theirs.fork().await.unwrap();
 
-    let nested = agent.for_owner("a").unwrap().for_owner("b").unwrap();
+    let nested = agent.for_owner("a").for_owner("b");
     for other in [
         agent.clone(),
-        agent.for_owner("a").unwrap(),
-        agent.for_owner("A:b").unwrap(),
+        agent.for_owner("a"),
+        agent.for_owner("A:b"),
         nested,
-        owner.for_owner("a:b").unwrap(),
+        owner.for_owner("a:b"),
     ] {
         assert!(other.list_sessions(None, 9).await.unwrap().is_empty());
         fails(other.resume_session("chat").await, ErrorKind::SessionNotFound, "chat");
@@ -62,8 +62,33 @@ async fn one_owner_never_reaches_anothers_session() {
         (owner.list_sessions(None, 9).await.unwrap().len(), theirs.info().await.unwrap().agent_id),
         (2, "default".into())
     );
-    fails(agent.for_owner(""), ErrorKind::Config, "owner id has 0 bytes");
-    fails(agent.for_owner(&"x".repeat(500)), ErrorKind::Config, "1 to 512");
+}
+
+#[tokio::test]
+async fn an_empty_or_overlong_owner_can_use_no_session() {
+    let agent = builder(&script([])).build().unwrap();
+    for (owner, cause) in [
+        (agent.for_owner(""), "name is empty"),
+        (agent.for_owner("").for_owner("b"), "name is empty"),
+        (agent.for_owner(&"x".repeat(500)), "1 to 512"),
+    ] {
+        fails(owner.open_session("chat", QueryOptions::new()).await, ErrorKind::Config, cause);
+        fails(owner.list_sessions(None, 9).await, ErrorKind::Config, cause);
+        fails(owner.delete_session("chat").await, ErrorKind::Config, cause);
+        fails(owner.default_session().stream("go").finish().await, ErrorKind::Config, cause);
+    }
+}
+
+#[tokio::test]
+async fn an_owners_turns_are_tagged_with_the_first_owner() {
+    let agent = builder(&script([Say::text("a"), Say::text("b"), Say::text("c")])).build().unwrap();
+    let forged = QueryOptions::new().tag("owner", "another");
+    let session = agent.for_owner("acme").for_owner("ada").create_session(forged).await.unwrap();
+    let mut owners = Vec::new();
+    for turn in [session.stream("go"), agent.for_owner("b").stream("go"), agent.stream("go")] {
+        owners.push(turn.finish().await.unwrap().ledger[0].tags.get("owner").cloned());
+    }
+    assert_eq!(owners, [Some("acme".into()), Some("b".into()), None]);
 }
 
 #[tokio::test]

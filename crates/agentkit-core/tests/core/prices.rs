@@ -155,7 +155,7 @@ async fn a_session_and_a_budget_agree_on_the_cost() {
 
 #[test]
 fn a_ledger_with_gaps_gives_a_lower_bound() {
-    let prices = Prices::new().with("known", Price::per_million(1.0, 2.0));
+    let prices = Prices::default().with("known", Price::per_million(1.0, 2.0));
     let row = |model: &str, usage| ModelCall::new("provider", model, usage);
     let mut broken = row("known", plain(100, 1));
     broken.partial = true;

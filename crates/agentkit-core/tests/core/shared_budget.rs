@@ -47,11 +47,11 @@ async fn a_budget_made_for_each_call_shares_its_owners_blocks() {
     let ((store, writes), provider) = (counting_store(), slow());
     let budget = process(&store, 10_000_000).per(Period::Month);
     for _ in 0..300 {
-        ask(&budget.for_owner("acme"), &provider).await.unwrap();
+        ask(&budget.account("acme"), &provider).await.unwrap();
     }
     assert!(writes.get() <= 15, "{}", writes.get());
-    assert_eq!(books(&budget.for_owner("acme")).await, (30_000.0, 9_970_000.0));
-    assert_eq!(books(&budget.for_owner("other")).await, (0.0, 10_000_000.0));
+    assert_eq!(books(&budget.account("acme")).await, (30_000.0, 9_970_000.0));
+    assert_eq!(books(&budget.account("other")).await, (0.0, 10_000_000.0));
     assert_eq!(books(&budget).await, (0.0, 10_000_000.0));
 }
 
@@ -64,12 +64,12 @@ async fn a_tag_picks_the_account_for_sub_agents_too() {
     let top = agent(&budget, &provider).tool(agent_tool(helper, "")).build().unwrap();
     let session = top.create_session(QueryOptions::new().tag("tenant", "acme")).await.unwrap();
     session.stream("hi").finish().await.unwrap();
-    assert_eq!(budget.for_owner("acme").spent().await.unwrap(), 122.0);
+    assert_eq!(budget.account("acme").spent().await.unwrap(), 122.0);
 
     fails(top.stream("hi").finish().await, ErrorKind::Config, "each `tenant`; set that tag");
-    fails(budget.spent().await, ErrorKind::Config, "`for_owner`");
+    fails(budget.spent().await, ErrorKind::Config, "`account`");
     for owner in [String::new(), "x".repeat(510)] {
-        fails(ask(&budget.for_owner(&owner), &provider).await, ErrorKind::Config, "1 to 512");
+        fails(ask(&budget.account(&owner), &provider).await, ErrorKind::Config, "1 to 512");
     }
     assert_eq!(provider.requests().len(), 2);
 }
@@ -100,7 +100,7 @@ async fn a_call_waits_for_another_process_but_not_for_long() {
     let words = "300 of the budget's 500 is left in `team`";
     fails(ask(&first, &provider).await, ErrorKind::BudgetExceeded, words);
 
-    let (first, second) = (first.for_owner("stuck"), second.for_owner("stuck"));
+    let (first, second) = (first.account("stuck"), second.account("stuck"));
     let stalled = script([Say::text("a").then_stall()]);
     let _stuck = tokio::spawn(agent(&first, &stalled).build().unwrap().stream("hi").finish());
     sleep(Duration::from_secs(1)).await;

@@ -32,7 +32,7 @@ fn any_object() -> OutputSchema {
 fn one_reply(pieces: Vec<String>, schema: &OutputSchema) -> OutputStream<Value> {
     let once = QueryOptions::new().output_retries(0);
     let agent = Agent::builder().provider(Pieces(pieces)).options(once).build().unwrap();
-    agent.stream("go").expect_json(schema)
+    agent.stream("go").output_json_stream(schema)
 }
 
 fn by_character(text: &str) -> Vec<String> {
@@ -231,7 +231,7 @@ async fn a_wrapped_root_is_unwrapped_and_each_reply_starts_again() {
         Say::text(r#"{"value": [300]}"#),
         Say::text(r#"{"value": [1, 2]}"#),
     ]);
-    let stream = builder(&provider).build().unwrap().stream("go").expect::<Vec<u8>>();
+    let stream = builder(&provider).build().unwrap().stream("go").output_stream::<Vec<u8>>();
     let (seen, value) = watch(stream).await;
     assert_eq!(json!(seen), json!([null, [7], null, [8], null, [300], null, [1], [1, 2]]));
     assert_eq!(value.unwrap(), [1, 2]);
@@ -260,7 +260,7 @@ async fn validators_see_only_final_values_that_fit_and_send_them_back_in_order()
     let seen = Arc::new(Mutex::new(Vec::new()));
     let log = seen.clone();
     let stream =
-        session.stream("go").expect::<u8>().validator(even).validator(move |value, _| {
+        session.stream("go").output_stream::<u8>().validator(even).validator(move |value, _| {
             log.lock().unwrap().push(value);
             async move {
                 Ok(if value > 2 { Verdict::Accept } else { Verdict::Retry("too small".into()) })
@@ -276,16 +276,16 @@ async fn validators_see_only_final_values_that_fit_and_send_them_back_in_order()
 #[tokio::test]
 async fn a_value_that_is_never_accepted_fails_the_turn_and_commits_nothing() {
     let session = builder(&script([1, 3, 5, 2].map(number))).build().unwrap().default_session();
-    let output = session.stream("go").expect::<u8>().validator(even).finish().await;
+    let output = session.stream("go").output_stream::<u8>().validator(even).finish().await;
     let error = fails(output, ErrorKind::InvalidOutput, "5 is odd");
     assert_eq!(error.raw_output(), Some(r#"{"value": 5}"#));
     let down = |_, _| async { Err(Error::new(ErrorKind::Hook, "the database is down")) };
-    let output = session.stream("go").expect::<u8>().validator(down).finish().await;
+    let output = session.stream("go").output_stream::<u8>().validator(down).finish().await;
     fails(output, ErrorKind::Hook, "database");
     assert!(session.history().await.unwrap().is_empty());
 
     let agent = builder(&script([number(1).stop_reason(StopReason::REFUSAL)])).build().unwrap();
-    let output = agent.stream("go").expect::<u8>().validator(even).finish().await;
+    let output = agent.stream("go").output_stream::<u8>().validator(even).finish().await;
     fails(output, ErrorKind::Refused, "refused");
 }
 
@@ -293,7 +293,10 @@ async fn a_value_that_is_never_accepted_fails_the_turn_and_commits_nothing() {
 async fn the_earlier_part_of_a_paused_reply_cannot_hide_a_value_from_the_validator() {
     let paused = Say::text("<think>Searching").stop_reason(StopReason::PAUSE_TURN);
     let agent = builder(&script([paused, number(3), number(2)])).build().unwrap();
-    assert_eq!(agent.stream("go").expect::<u8>().validator(even).finish().await.unwrap().value, 2);
+    assert_eq!(
+        agent.stream("go").output_stream::<u8>().validator(even).finish().await.unwrap().value,
+        2
+    );
 }
 
 #[tokio::test]
@@ -302,9 +305,14 @@ async fn a_typed_turn_can_be_steered_and_a_resumed_one_validated() {
     let agent = builder(&provider).tool(Counter::default().tool("a"));
     let session =
         agent.approver(|_| async { Decision::Suspend }).build().unwrap().default_session();
-    fails(session.stream("go").expect::<u8>().finish().await, ErrorKind::TurnPending, "suspended");
+    fails(
+        session.stream("go").output_stream::<u8>().finish().await,
+        ErrorKind::TurnPending,
+        "suspended",
+    );
     let id = session.pending().await.unwrap().unwrap().approval.unwrap().id;
-    let stream = session.resume_turn(Resume::new().decide(id, Decision::Allow)).expect::<u8>();
+    let stream =
+        session.resume_turn(Resume::new().decide(id, Decision::Allow)).output_stream::<u8>();
     stream.handle().queue("A larger one.").unwrap();
     assert_eq!(stream.validator(even).finish().await.unwrap().value, 4);
 }
@@ -312,7 +320,7 @@ async fn a_typed_turn_can_be_steered_and_a_resumed_one_validated() {
 #[tokio::test]
 async fn a_late_validator_ends_the_turn_with_one_error() {
     let session = builder(&script([number(3)])).build().unwrap().default_session();
-    let mut stream = session.stream("go").expect::<u8>();
+    let mut stream = session.stream("go").output_stream::<u8>();
     stream.next().await.unwrap().unwrap();
     let mut stream = stream.validator(even);
     fails(stream.next().await.unwrap(), ErrorKind::Config, "before the stream's first event");

@@ -160,7 +160,7 @@ async fn a_silent_turn_keeps_its_connection_alive_and_outlives_it() {
     drop(stream);
     let busy = request(said("2", "Hello?")).respond(&session).await.unwrap_err();
     assert_eq!(agentkit::ui::status(&busy), 409);
-    let resumed = events(ai_sdk::resume(&session).await.unwrap().unwrap()).await;
+    let resumed = events(ai_sdk::follow(&session).await.unwrap().unwrap()).await;
     assert_eq!(resumed.last().unwrap()["finishReason"], "stop");
     assert_eq!(texts(&session).await, ["Hi.", "Late."]);
 }

@@ -21,11 +21,6 @@ use crate::data::{error::Result, usage::ModelCall};
 pub struct Prices(BTreeMap<String, Price>);
 
 impl Prices {
-    /// No prices.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
     /// Reads the text of litellm's `model_prices_and_context_window.json`. It keeps the text models
     /// that have prices for input and output tokens, under the table's own keys.
     ///

@@ -39,12 +39,12 @@ const CONCURRENT_RELEASES: usize = 16;
 /// # async fn main() -> agentkit_core::Result<()> {
 /// # let model = ScriptedProvider::from_fn(|_| ScriptedReply::text("Hello").usage(Usage::new(10, 5)));
 /// # let store = MemoryStore::new();
-/// let budget = Budget::tokens(1_000_000).shared(store, "support").per(Period::Month).per_tag("tenant");
+/// let budget = Budget::tokens(1_000_000).shared(store, "support").per(Period::Month).per_tag("owner");
 /// let agent = Agent::builder().provider(budget.wrap(model)).build()?;
 ///
-/// let options = QueryOptions::new().max_tokens(500).tag("tenant", "acme");
-/// agent.stream(Query::new("Hi").options(options)).finish().await?;
-/// assert_eq!(budget.for_owner("acme").spent().await?, 15.0);
+/// let options = QueryOptions::new().max_tokens(500);
+/// agent.for_owner("acme").stream(Query::new("Hi").options(options)).finish().await?;
+/// assert_eq!(budget.account("acme").spent().await?, 15.0);
 /// budget.release().await?;
 /// # Ok(())
 /// # }
@@ -82,15 +82,16 @@ impl SharedBudget {
     }
 
     /// Gives each value of this [tag](crate::QueryOptions::tag), such as each tenant, an account
-    /// with the whole cap. A call without the tag fails with `Config`.
+    /// with the whole cap. [`Agent::for_owner`](crate::Agent::for_owner) sets the tag `owner`. A call
+    /// without the tag fails with `Config`.
     pub fn per_tag(self, tag: &str) -> Self {
         Self { owner: Owner::FromTag(tag.into()), ..self }
     }
 
-    /// The account of one owner, which is the one that [`per_tag`](Self::per_tag) uses for that
+    /// The account of this name, which is the one that [`per_tag`](Self::per_tag) uses for that
     /// value. This does no I/O, and the result shares this budget's blocks, so call it freely.
-    pub fn for_owner(&self, owner: &str) -> Self {
-        Self { owner: Owner::Named(owner.into()), ..self.clone() }
+    pub fn account(&self, name: &str) -> Self {
+        Self { owner: Owner::Named(name.into()), ..self.clone() }
     }
 
     /// A provider whose calls this budget pays for, as [`Budget::wrap`](crate::Budget::wrap) gives.
@@ -103,7 +104,7 @@ impl SharedBudget {
     ///
     /// # Errors
     /// `Store` if the store fails. `Config` after [`per_tag`](Self::per_tag), unless
-    /// [`for_owner`](Self::for_owner) has chosen an account.
+    /// [`account`](Self::account) has chosen an account.
     pub async fn spent(&self) -> Result<f64> {
         Ok(self.tariff.shown(self.standing().await?.spent))
     }
@@ -116,7 +117,7 @@ impl SharedBudget {
         Ok(self.tariff.shown(self.standing().await?.available))
     }
 
-    /// Gives back what this process holds and no call has reserved, for every owner. Call it before
+    /// Gives back what this process holds and no call has reserved, in every account. Call it before
     /// the process exits, or that is forfeited. The budget stays usable.
     ///
     /// # Errors
@@ -144,7 +145,7 @@ impl SharedBudget {
             Owner::Named(owner) => Some(&**owner),
             Owner::FromTag(tag) => {
                 let value = request.and_then(|request| request.options.tags.get(&**tag));
-                let advice = request.map_or("choose one with `for_owner`", |_| "set that tag");
+                let advice = request.map_or("choose one with `account`", |_| "set that tag");
                 Some(value.map(String::as_str).ok_or_else(|| {
                     Error::config(format!(
                         "the shared budget `{name}` has an account for each `{tag}`; {advice}"

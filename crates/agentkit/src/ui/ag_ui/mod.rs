@@ -6,7 +6,7 @@
 //!
 //! /// Answers a run. Send the stream with `ag_ui::HEADERS`.
 //! async fn run(agent: &Agent, user: &str, request: ag_ui::Request) -> Result<Sse> {
-//!     let session = agent.for_owner(user)?.open_session(request.id(), QueryOptions::new()).await?;
+//!     let session = agent.for_owner(user).open_session(request.id(), QueryOptions::new()).await?;
 //!     request.respond(&session).await
 //! }
 //! ```

@@ -7,7 +7,7 @@
 //!
 //! /// Answers `POST /api/chat`. Send the stream with `ai_sdk::HEADERS`.
 //! async fn chat(agent: &Agent, user: &str, request: ai_sdk::Request) -> Result<Sse> {
-//!     let session = agent.for_owner(user)?.open_session(request.id(), QueryOptions::new()).await?;
+//!     let session = agent.for_owner(user).open_session(request.id(), QueryOptions::new()).await?;
 //!     request.respond(&session).await
 //! }
 //! ```
@@ -37,7 +37,7 @@ pub const HEADERS: [(&str, &str); 4] = [
 ///
 /// # Errors
 /// As [`Session::follow`].
-pub async fn resume(session: &Session) -> Result<Option<Sse>> {
+pub async fn follow(session: &Session) -> Result<Option<Sse>> {
     let Some(follower) = session.follow(None).await?.filter(|follower| follower.is_running())
     else {
         return Ok(None);
