@@ -5,7 +5,8 @@ use std::{collections::VecDeque, sync::Arc, sync::Mutex};
 use tokio::sync::Notify;
 
 use super::{
-    entries::Batch, entries::Control, entries::End, entries::Receipt, entries::Run, entries::width,
+    entries::Batch, entries::Control, entries::ControlAction, entries::End, entries::Receipt,
+    entries::Run, entries::width,
 };
 use crate::data::error::Error;
 use crate::event::Event;
@@ -107,6 +108,12 @@ impl Feed {
     pub(crate) fn send(&self, control: Control) {
         lock(&self.state).controls.push_back(control);
         self.on_control.notify_one();
+    }
+
+    /// Asks the turn to end as a drop of its stream would.
+    pub(super) fn abandon(&self) {
+        let run = self.run.id.clone();
+        self.send(Control { run, id: String::new(), action: ControlAction::Abandon });
     }
 
     pub(crate) fn next_control(&self) -> Option<Control> {

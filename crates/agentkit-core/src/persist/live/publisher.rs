@@ -30,6 +30,8 @@ pub(crate) struct Publisher {
     seen: HashSet<String>,
     /// What the record's journal should hold once this run's requests are removed from it.
     other_requests: Option<Vec<Entry>>,
+    /// Whether a later run has begun in the record, which is then that run's to clear.
+    has_successor: bool,
 }
 
 enum Standing {
@@ -51,6 +53,7 @@ impl Publisher {
             receipts,
             seen,
             other_requests,
+            has_successor: false,
         }
     }
 
@@ -107,7 +110,11 @@ impl Publisher {
             }
             match self.publish().await {
                 Ok(Standing::Finished) => break,
-                Ok(Standing::Deleted) => return,
+                Ok(Standing::Deleted) => {
+                    // The turn would otherwise run on until its next write, out of everyone's reach.
+                    self.feed.abandon();
+                    return self.feed.ended.cancelled().await;
+                }
                 Ok(Standing::Running) => {}
                 Err(error) => {
                     tracing::warn!(target: "agentkit", %error, "a detached turn's events were not stored")
@@ -116,6 +123,9 @@ impl Publisher {
             if give_up_at.is_some_and(|at| at <= Instant::now()) {
                 break;
             }
+        }
+        if self.has_successor {
+            return;
         }
         let Self { manager, key, feed, revision, .. } = self;
         let run = feed.run.id.clone();
@@ -151,10 +161,16 @@ impl Publisher {
                     Err(error) => return Err(error),
                 }
             }
-            match side::read(self.manager.store(), &self.key, self.revision).await? {
-                Some(record) => self.take_requests(record),
-                None => return Ok(Standing::Deleted),
+            let record = side::read(self.manager.store(), &self.key, self.revision).await?;
+            let Some(record) = record else { return Ok(Standing::Deleted) };
+            if let Some(latest) = record.log.iter().rev().find_map(header) {
+                // The id has been used again, and the record is that of the new session.
+                if latest.session_created_at > self.feed.run.session_created_at {
+                    return Ok(Standing::Deleted);
+                }
+                self.has_successor = latest.id != self.feed.run.id;
             }
+            self.take_requests(record);
             if !is_news {
                 return Ok(Standing::Running);
             }

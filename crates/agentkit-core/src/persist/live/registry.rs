@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc, sync::Mutex, time::Duration};
 
 use tokio::{sync::Notify, time::timeout};
 
-use super::{entries::Control, entries::ControlAction, feed::Feed};
+use super::feed::Feed;
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::storage::SessionKey;
 use crate::util::{clock::LONGEST_WAIT, sync::lock};
@@ -59,7 +59,7 @@ impl DetachedTurns {
 
     /// Makes the turn of a deleted session unreachable, so that a new one of that id cannot follow it.
     pub(crate) fn forget(&self, key: &SessionKey) {
-        lock(&self.state).latest.remove(key).inspect(|feed| abandon(feed));
+        lock(&self.state).latest.remove(key).inspect(|feed| feed.abandon());
     }
 
     pub(crate) async fn drain(&self, grace: Duration) {
@@ -68,7 +68,7 @@ impl DetachedTurns {
             {
                 let mut state = lock(&self.state);
                 state.phase = Phase::Cancelling;
-                state.latest.values().for_each(|feed| abandon(feed));
+                state.latest.values().for_each(|feed| feed.abandon());
             }
             let _ = timeout(WIND_DOWN, self.idle()).await;
         }
@@ -85,19 +85,11 @@ impl DetachedTurns {
     }
 }
 
-fn abandon(feed: &Feed) {
-    feed.send(Control {
-        run: feed.run.id.clone(),
-        id: String::new(),
-        action: ControlAction::Abandon,
-    });
-}
-
 impl Admission {
     pub(crate) fn list(&mut self, key: &SessionKey, feed: &Arc<Feed>) {
         let mut state = lock(&self.turns.state);
         if state.phase == Phase::Cancelling {
-            abandon(feed);
+            feed.abandon();
         }
         state.latest.insert(key.clone(), feed.clone());
         self.listed = Some((key.clone(), feed.clone()));

@@ -93,7 +93,12 @@ impl Remote {
         if !self.unread.is_empty() || self.heard_at.elapsed() < SILENCE {
             return Ok(None);
         }
-        if lease_owner(&self.session).await?.1.as_ref() == Some(&self.run.id) {
+        let (created_at, owner) = lease_owner(&self.session).await?;
+        // The run's session was deleted, and its id has been used again.
+        if created_at != self.run.session_created_at {
+            return Err(self.session.key.not_found());
+        }
+        if owner.as_ref() == Some(&self.run.id) {
             (self.heard_at, self.in_doubt_since) = (Instant::now(), None);
             return Ok(None);
         }
