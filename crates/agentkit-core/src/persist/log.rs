@@ -19,6 +19,8 @@ pub(crate) struct Log {
     pub(crate) settings: Settings,
     pub(crate) history: History,
     pub(crate) summary: Option<Summary>,
+    /// The summaries before that one, oldest first, which a rewind can bring back.
+    earlier_summaries: Vec<Summary>,
     pub(crate) learned: Learned,
     pub(crate) parent_id: Option<String>,
     pub(crate) created_at: SystemTime,
@@ -102,6 +104,7 @@ impl Log {
             history_ends: vec![(0, header.history.len())],
             history: header.history,
             summary: None,
+            earlier_summaries: Vec::new(),
             learned: Learned::default(),
             parent_id: header.parent_id,
             created_at: header.created_at,
@@ -132,7 +135,9 @@ impl Log {
                 self.last_turn_id = turn.turn_id;
                 self.turns.push(*turn);
             }
-            Committed::Compaction(summary) => self.summary = Some(summary),
+            Committed::Compaction(summary) => {
+                self.earlier_summaries.extend(self.summary.replace(summary))
+            }
             Committed::Limits(limits) => self.learned.insert(limits),
             Committed::Fork(fork) => {
                 self.base_usage = self.base_usage.plus(&std::mem::take(&mut self.turns));
@@ -153,10 +158,13 @@ impl Log {
             self.history_ends.truncate(kept + 1);
             self.turn_ends.retain(|(id, _)| *id <= turn_id);
             self.turns.iter_mut().for_each(|turn| turn.rewound |= turn.turn_id > turn_id);
-            self.summary.take_if(|summary| summary.covers > history.len());
+            self.earlier_summaries.extend(self.summary.take());
+            self.earlier_summaries.retain(|summary| summary.covers <= history.len());
+            self.summary = self.earlier_summaries.pop();
         } else {
             // An earlier state would lack what the edit added, and have what it removed.
             self.turn_ends.clear();
+            self.earlier_summaries.clear();
             (self.history_ends, self.summary) = (vec![(self.last_turn_id, history.len())], None);
         }
         self.history = history;
