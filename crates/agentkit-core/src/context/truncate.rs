@@ -8,11 +8,22 @@ use crate::data::{
     truncator::ContextTruncator,
 };
 
+/// The most steered messages that stay with their turn's prompt after a cut has passed them. A
+/// model that saw the task without its corrections would go back to what the user had ruled out.
+const MAX_KEPT_STEERING: usize = 8;
+
+/// The newest of the `steered` positions between `prompt` and `cut`, oldest first.
+fn steering_between(steered: &[usize], prompt: usize, cut: usize) -> &[usize] {
+    let end = steered.partition_point(|at| *at < cut);
+    let start = steered.partition_point(|at| *at < prompt);
+    steered.get(start.max(end.saturating_sub(MAX_KEPT_STEERING))..end).unwrap_or_default()
+}
+
 /// Sends the newest `max_messages` messages.
 ///
 /// It sends fewer, so as to begin at a user's prompt. Within one long turn it can send more: always
-/// the turn's prompt, and at least the newest call with its result. The start moves with every
-/// message, which defeats prompt caches; [`TokenTruncator`] does not.
+/// the turn's prompt with up to 8 steered messages, and at least the newest call with its result.
+/// The start moves with every message, which defeats prompt caches; [`TokenTruncator`] does not.
 #[derive(Clone, Debug)]
 pub struct SlidingWindowTruncator {
     max_messages: usize,
@@ -29,7 +40,8 @@ impl ContextTruncator for SlidingWindowTruncator {
     fn truncate(&self, messages: &History, limits: &ContextLimits) -> History {
         let end = messages.len();
         let start = end.saturating_sub(self.max_messages);
-        let prompt = limits.with_memo(|newest: &mut NewestPrompt| newest.find(messages));
+        let (prompt, steered) = limits
+            .with_memo(|newest: &mut NewestPrompt| (newest.find(messages), newest.steered.clone()));
         let Some(prompt) = prompt.filter(|_| start > 0) else {
             return messages.clone();
         };
@@ -40,7 +52,8 @@ impl ContextTruncator for SlidingWindowTruncator {
         let within = (start + 1..end).find(|index| is_cut_point(messages, *index));
         let newest = || (prompt + 1..end).rev().find(|index| is_cut_point(messages, *index));
         let cut = within.or_else(newest).unwrap_or(prompt + 1);
-        messages.get(prompt).into_iter().chain(messages.iter_from(cut)).cloned().collect()
+        let kept = [&prompt].into_iter().chain(steering_between(&steered, prompt, cut));
+        kept.filter_map(|at| messages.get(*at)).chain(messages.iter_from(cut)).cloned().collect()
     }
 }
 
@@ -49,6 +62,8 @@ impl ContextTruncator for SlidingWindowTruncator {
 struct NewestPrompt {
     messages: History,
     position: Option<usize>,
+    /// The positions of the steered messages after it.
+    steered: Vec<usize>,
 }
 
 impl NewestPrompt {
@@ -57,7 +72,13 @@ impl NewestPrompt {
             *self = Self::default();
         }
         let is_prompt = |at: &usize| messages.get(*at).is_some_and(|message| message.is_prompt());
-        self.position = (self.messages.len()..messages.len()).rfind(is_prompt).or(self.position);
+        let mut unread = self.messages.len()..messages.len();
+        if let Some(prompt) = unread.clone().rfind(is_prompt) {
+            (self.position, unread.start) = (Some(prompt), prompt);
+            self.steered.clear();
+        }
+        let is_steered = |at: &usize| messages.get(*at).is_some_and(|message| message.is_steered());
+        self.steered.extend(unread.filter(is_steered));
         self.messages = messages.clone();
         self.position
     }
@@ -68,7 +89,8 @@ impl NewestPrompt {
 /// It keeps the conversation's first prompt and the one that is being worked on, and never parts a
 /// call from its result. Each cut frees half of the token budget, and where it falls depends only
 /// on the history, so the requests between two cuts extend each other and hit the prompt cache,
-/// after a resume too. A tool result larger than half of the token budget loses its middle.
+/// after a resume too. A tool result larger than half of the token budget loses its middle. The
+/// turn's newest steered messages stay with its prompt: up to 8, in an eighth of the token budget.
 ///
 /// While the window is not known it cuts nothing, until the server reports an overflow.
 ///
@@ -147,6 +169,8 @@ struct Cuts {
     /// For each message, the estimated tokens up to its end.
     totals: Vec<u64>,
     kept: Kept,
+    /// The positions of the steered messages.
+    steered: Vec<usize>,
     /// The messages from the cut on, with oversized results shortened.
     tail: VecDeque<Arc<Message>>,
     /// The kept prompts, followed by the tail.
@@ -163,6 +187,7 @@ impl Cuts {
             if index == 0 && fitted.is_prompt() && tokens <= self.token_budget / 4 {
                 self.kept.first = Some(0);
             }
+            self.steered.extend(fitted.is_steered().then_some(index));
             self.totals.push(self.tokens_before(index) + tokens);
             self.tail.push_back(fitted);
             if self.kept_tokens() > self.token_budget {
@@ -172,7 +197,7 @@ impl Cuts {
         if self.kept.cut == earlier_cut {
             self.view.extend(self.tail.range(known - earlier_cut..).cloned());
         } else {
-            let prompts = self.kept.prompts().filter_map(|index| messages.get(index));
+            let prompts = self.kept_before_cut().filter_map(|index| messages.get(index));
             self.view = prompts.chain(&self.tail).cloned().collect();
         }
     }
@@ -196,10 +221,25 @@ impl Cuts {
         self.tail.drain(..self.kept.cut - earlier_cut);
     }
 
+    /// The positions of the kept prompts, and of the steered messages that stay with the later one.
+    fn kept_before_cut(&self) -> impl Iterator<Item = usize> {
+        let Kept { prompt, cut, .. } = self.kept;
+        let mut steered = steering_between(&self.steered, prompt.unwrap_or(0), cut);
+        while let [_, newer @ ..] = steered
+            && self.tokens_at(steered.iter().copied()) > self.token_budget / 8
+        {
+            steered = newer;
+        }
+        self.kept.prompts().chain(steered.iter().copied())
+    }
+
     fn kept_tokens(&self) -> u64 {
-        let between = |from: usize, to: usize| self.tokens_before(to) - self.tokens_before(from);
-        let prompts: u64 = self.kept.prompts().map(|index| between(index, index + 1)).sum();
-        prompts + between(self.kept.cut, self.totals.len())
+        let tail = self.tokens_before(self.totals.len()) - self.tokens_before(self.kept.cut);
+        self.tokens_at(self.kept_before_cut()) + tail
+    }
+
+    fn tokens_at(&self, positions: impl Iterator<Item = usize>) -> u64 {
+        positions.map(|index| self.tokens_before(index + 1) - self.tokens_before(index)).sum()
     }
 
     fn tokens_before(&self, index: usize) -> u64 {
