@@ -4,7 +4,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 
-use super::watch::ToolWatch;
+use super::{time_limit, watch::ToolWatch};
 use crate::data::{
     approval::DeferredCall, approval::Wait, error::Error, error::ErrorKind, error::Result,
     message::Block, message::ToolResult, message::ToolUse,
@@ -51,7 +51,7 @@ impl Job {
                 let input = if hooks.is_some() { call.input.clone() } else { call.input.take() };
                 let running =
                     AssertUnwindSafe(async { tool.call(input, call.context.clone()).await });
-                match scope.timeout(limit, running.catch_unwind()).await {
+                match time_limit::run(&scope, limit, running.catch_unwind()).await {
                     Some(Ok(_)) if let Some(wait) = take_deferral(&call) => {
                         watch.defer();
                         return Ok(Step::Defer(Box::new(Deferred {

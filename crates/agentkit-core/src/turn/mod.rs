@@ -20,6 +20,7 @@ mod slot;
 mod stop;
 pub(crate) mod stream;
 mod summary;
+mod time_limit;
 mod tools;
 #[cfg(feature = "json-schema")]
 pub(crate) mod typed;

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{job::Job, job::Work, running::Turn};
+use super::{job::Job, job::Work, running::Turn, time_limit::uncounted};
 use crate::data::{
     approval::Decision, approval::Wait, error::Result, message::DENIED, message::ToolUse,
     options::ToolChoice,
@@ -50,13 +50,13 @@ impl Turn {
                     && (hooks.len() > 1 || self.agent.settings.tools_may_grow) =>
             {
                 job.call.set_input(input);
-                match hooks.before_tool(&mut job.call).await? {
+                match uncounted(hooks.before_tool(&mut job.call)).await? {
                     Decision::Suspend => Decision::Allow,
                     decision => decision,
                 }
             }
             (Some(decided), _) => decided,
-            (None, Some(hooks)) => hooks.before_tool(&mut job.call).await?,
+            (None, Some(hooks)) => uncounted(hooks.before_tool(&mut job.call)).await?,
             (None, None) if self.state.start.reviewed => Decision::Suspend,
             (None, None) => Decision::Allow,
         };
@@ -89,7 +89,10 @@ impl Turn {
             // A nearly right call gets its one meaning, which is what is judged, shown and run.
             // The history keeps what the model wrote.
             let written = input.clone();
-            tool.correct_input(input);
+            // A hook's input has been judged and shown as it is, and a resume must run just that.
+            if !input_changed {
+                tool.correct_input(input);
+            }
             tool_use.name.clone_from(&definition.name);
             if *input != written {
                 tool_use.arguments = input.to_string();
