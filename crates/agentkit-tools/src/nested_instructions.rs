@@ -33,19 +33,19 @@ const HEADING: (&str, &str) = (
 /// A hook that gives the model a folder's `AGENTS.md` and `CLAUDE.md` when a file tool first
 /// touches that folder, or one below it.
 ///
-/// The text is added as a message after the call's result, so the cached prefix stays. Once
-/// compaction has summarised it, it comes again if the model still works there. The root's own
-/// files are left to the agent builder's `workspace`.
+/// The text is added as a message after the call's result, so the cached prefix stays. Once a
+/// summary or a truncator has dropped it, it comes again if the model still works there. The root's
+/// own files are left to the agent builder's `workspace`.
 #[derive(Clone, Debug)]
 pub struct NestedInstructions {
     workspace: Workspace,
     sent: Arc<Bookmarks<Sent>>,
 }
 
-/// The folders whose text is in the messages that follow the first `summarized`.
+/// The folders whose text is in the messages that follow the first `hidden`.
 #[derive(Default)]
 struct Sent {
-    summarized: usize,
+    hidden: usize,
     folders: HashSet<String>,
 }
 
@@ -63,15 +63,16 @@ impl Hook for NestedInstructions {
         step: &mut ModelStep,
         turn: &TurnContext,
     ) -> agentkit_core::Result<()> {
-        let (history, summarized) = (turn.messages(), turn.summarized_messages());
+        let (history, hidden) = (turn.messages(), turn.summarized_messages());
         let (mut read, mut sent) = self.sent.take(history);
-        if read == 0 || sent.summarized != summarized {
-            (read, sent) = (summarized, Sent { summarized, folders: HashSet::new() });
+        // A turn's first step does not know of a truncator's cut, so a lower count means nothing.
+        if read == 0 || hidden > sent.hidden {
+            (read, sent) = (hidden, Sent { hidden, folders: HashSet::new() });
         }
         // The last calls are always read again, in case what was added for them was never stored.
         let after_reply = history.iter().rev().take_while(|m| m.role != Role::Assistant).count();
         let last_reply = history.len().saturating_sub(after_reply + 1);
-        let messages = messages_from(history, read.min(last_reply).max(summarized));
+        let messages = messages_from(history, read.min(last_reply).max(sent.hidden));
         sent.folders.extend(messages.iter().flat_map(|message| folders_sent_in(message)));
         let paths: BTreeSet<_> = (messages.iter().zip(messages.iter().skip(1)))
             .flat_map(|(reply, results)| touched_paths(reply, results))

@@ -144,6 +144,21 @@ impl View {
     }
 }
 
+/// The position in `history` from which `sent` has every message.
+///
+/// It counts back from the end, since a truncator or a hook may have rewritten what it kept. Only
+/// the user's messages before the first reply are compared, as they may come from before the cut.
+pub(crate) fn hidden_messages(history: &History, sent: &History) -> usize {
+    if sent.len() >= history.len() {
+        return 0;
+    }
+    let opening = sent.iter().take_while(|message| message.role == Role::User).count();
+    let first_reply = history.len() - (sent.len() - opening);
+    let is_in_place = |back: &usize| sent.get(opening - back) == history.get(first_reply - back);
+    let cut = first_reply - (1..=opening).take_while(is_in_place).count();
+    refused_turns(history).last().map_or(cut, |turn| turn.end.max(cut))
+}
+
 /// How many positions of `ranges` lie before `end`.
 fn count_before(ranges: &[Range<usize>], end: usize) -> usize {
     ranges.iter().map(|range| range.end.min(end).saturating_sub(range.start)).sum()

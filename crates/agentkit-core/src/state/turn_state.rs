@@ -171,6 +171,10 @@ impl TurnState {
         messages
     }
 
+    pub(crate) fn summarized_messages(&self) -> usize {
+        self.summary.as_ref().map_or(0, |summary| summary.covers)
+    }
+
     /// The summary to store with this turn. One that tells of a refused turn could never be sent.
     pub(crate) fn new_summary(&self) -> Option<&Summary> {
         let is_refused = self.history.refusals().last().is_some_and(|at| *at > self.input_at);

@@ -14,6 +14,7 @@ use crate::data::{
 use crate::event::Event;
 use crate::provider::{Reply, Request};
 use crate::state::{step::Refused, step::Step};
+use crate::util::sync::lock;
 
 /// A session that has remembered more refused attachments than this forgets them, and learns anew
 /// which of them its view still holds.
@@ -29,9 +30,10 @@ struct Retries {
 }
 
 impl Turn {
+    /// Returns `None` if the step must be prepared again, before anything is asked.
     // Every open stream pays for the size of this future, so all but the model call is boxed.
-    pub(super) async fn ask_model(&mut self) -> Result<Box<Reply>> {
-        let mut request = Box::pin(self.first_attempt()).await?;
+    pub(super) async fn ask_model(&mut self) -> Result<Option<Box<Reply>>> {
+        let Some(mut request) = Box::pin(self.first_attempt()).await? else { return Ok(None) };
         let mut retries: Option<Box<Retries>> = None;
         loop {
             let sent = request.messages.clone();
@@ -43,9 +45,9 @@ impl Turn {
                         self.remember_learned_limits();
                     }
                     if reply.stop_reason != StopReason::REFUSAL {
-                        return Ok(reply);
+                        return Ok(Some(reply));
                     }
-                    return Ok(Box::pin(self.marked_refusal(reply)).await);
+                    return Ok(Some(Box::pin(self.marked_refusal(reply)).await));
                 }
                 Err(error) => error,
             };
@@ -74,10 +76,16 @@ impl Turn {
         let _ = self.record([Step::Refused(Refused {})]).await;
     }
 
-    async fn first_attempt(&mut self) -> Result<Box<Request>> {
+    async fn first_attempt(&mut self) -> Result<Option<Box<Request>>> {
+        let summarized = self.state.summarized_messages();
         let messages = self.fitted_messages().await?;
+        // A summary takes long, and a message that was steered meanwhile is due before this call.
+        if self.state.summarized_messages() != summarized && lock(&self.slot.inbox).has_steering() {
+            return Ok(None);
+        }
+        self.is_streaming = true;
         self.slot.emit(Event::MessageStart { turn_id: self.scope.turn_id }).await;
-        Ok(self.request_with(messages))
+        Ok(Some(self.request_with(messages)))
     }
 
     /// The request to send after `sent` failed with `error`, or that error if nothing can help.

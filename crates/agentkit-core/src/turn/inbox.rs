@@ -41,6 +41,10 @@ impl Inbox {
         self.waiting.is_empty()
     }
 
+    pub(super) fn has_steering(&self) -> bool {
+        self.waiting.iter().any(|(delivery, _)| *delivery == Delivery::BeforeNextCall)
+    }
+
     /// Takes the messages that are due before a model call.
     pub(super) fn take_steering(&mut self) -> Vec<Arc<Message>> {
         let mut taken = Vec::new();

@@ -262,6 +262,7 @@ impl Launch {
                 request: request.clone(),
                 tools: tools.clone(),
                 view_edits: Vec::new(),
+                hidden_messages: 0,
             })
         });
         let rules = Rules::new(&state, &options, tools, output_check);

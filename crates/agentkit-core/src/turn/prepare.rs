@@ -101,12 +101,13 @@ impl Turn {
         let state = &self.state;
         let earlier_prompt = || state.history.iter().rfind(|message| message.is_prompt());
         let prompt = state.is_continuation().then(earlier_prompt).flatten();
+        let hidden_messages = self.hooked.as_ref().map_or(0, |hooked| hooked.hidden_messages);
         TurnContext {
             scope: self.scope.clone(),
             messages: state.history.clone(),
             prompt: prompt.unwrap_or(&state.start.input).clone(),
             step: state.replies,
-            summarized_messages: state.summary.as_ref().map_or(0, |summary| summary.covers),
+            summarized_messages: state.summarized_messages().max(hidden_messages),
         }
     }
 

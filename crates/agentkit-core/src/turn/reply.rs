@@ -20,8 +20,7 @@ impl Turn {
                 return Ok(());
             }
         }
-        self.is_streaming = true;
-        let reply = self.ask_model().await?;
+        let Some(reply) = self.ask_model().await? else { return Ok(()) };
         Box::pin(self.take_reply(*reply)).await
     }
 

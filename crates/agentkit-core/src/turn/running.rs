@@ -49,6 +49,8 @@ pub(super) struct Hooked {
     pub(super) tools: ToolSet,
     /// The edits that hooks have made to this step's view.
     pub(super) view_edits: Vec<ViewEdit>,
+    /// The position in the history from which the latest request had every message.
+    pub(super) hidden_messages: usize,
 }
 
 impl Turn {

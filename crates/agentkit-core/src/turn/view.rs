@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use super::{running::Turn, view_state::SummaryFailure};
 use crate::context::{
     attachments, learned::LearnedLimits, truncate::TokenTruncator, view::View, view::ViewCache,
+    view::hidden_messages,
 };
 use crate::data::{
     error::Error, error::Result, history::History, truncator::ContextLimits,
@@ -21,6 +22,9 @@ impl Turn {
     pub(super) async fn fitted_messages(&mut self) -> Result<History> {
         let messages = self.compacted().await?;
         let messages = self.truncated(self.edited(messages)?)?;
+        if let Some(hooked) = &mut self.hooked {
+            hooked.hidden_messages = hidden_messages(&self.state.history, &messages);
+        }
         Ok(self.with_attachment_notes(messages))
     }
 
