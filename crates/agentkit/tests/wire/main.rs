@@ -46,5 +46,6 @@ mod retries;
 mod rig;
 mod seams;
 mod secrets;
+mod together;
 mod tool_loop;
 mod typed;
