@@ -77,7 +77,7 @@ impl Agent {
     }
 
     /// Deletes a session and its metadata, if it exists. Its forks stay whole. A turn that is running
-    /// on it fails with `Conflict`, or is cancelled if it is detached in this process.
+    /// on it fails with `Conflict`, or is cancelled if it is detached.
     ///
     /// # Errors
     /// `Store`.
