@@ -20,7 +20,6 @@ async fn main() -> Result<()> {
     let permissions = Permissions::load(&workspace)?;
     permissions.deny("Read(.env)")?;
     permissions.allow("Bash(cargo test:*)")?;
-    permissions.allow("explorer")?;
 
     let explorer = Agent::builder()
         .name("explorer")

@@ -9,7 +9,7 @@ use std::{collections::HashMap, env, sync::Arc, time::Duration};
 
 use agentkit::ui::{self, ai_sdk};
 use agentkit::{Agent, Budget, Claude, Decision, FunctionTool, Period, Price, QueryOptions};
-use agentkit::{SessionManager, json, store};
+use agentkit::{Session, SessionManager, json, store};
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn_with_state};
@@ -23,6 +23,12 @@ struct Tenant {
     name: String,
     /// Sees only this tenant's chats.
     agent: Agent,
+}
+
+impl Tenant {
+    async fn open(&self, chat: &str) -> agentkit::Result<Session> {
+        self.agent.open_session(chat, QueryOptions::new().tag("tenant", &self.name)).await
+    }
 }
 
 #[derive(serde::Deserialize, schemars::JsonSchema)]
@@ -99,25 +105,24 @@ async fn chat(
     Extension(tenant): Extension<Tenant>,
     Json(request): Json<ai_sdk::Request>,
 ) -> Answer {
-    let options = QueryOptions::new().tag("tenant", &tenant.name);
-    let session = tenant.agent.open_session(request.id(), options).await?;
+    let session = tenant.open(request.id()).await?;
     let events = request.context(tenant).respond(&session).await?;
     Ok((ai_sdk::HEADERS, Body::from_stream(events)).into_response())
 }
 
 async fn history(Extension(tenant): Extension<Tenant>, Path(id): Path<String>) -> Answer {
-    Ok(Json(ai_sdk::messages(&tenant.agent.resume_session(&id).await?).await?).into_response())
+    Ok(Json(ai_sdk::messages(&tenant.open(&id).await?).await?).into_response())
 }
 
 async fn reattach(Extension(tenant): Extension<Tenant>, Path(id): Path<String>) -> Answer {
-    Ok(match ai_sdk::resume(&tenant.agent.resume_session(&id).await?).await? {
+    Ok(match ai_sdk::resume(&tenant.open(&id).await?).await? {
         Some(events) => (ai_sdk::HEADERS, Body::from_stream(events)).into_response(),
         None => StatusCode::NO_CONTENT.into_response(),
     })
 }
 
 async fn stop(Extension(tenant): Extension<Tenant>, Path(id): Path<String>) -> Answer {
-    tenant.agent.resume_session(&id).await?.cancel_turn().await?;
+    tenant.open(&id).await?.cancel_turn().await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 

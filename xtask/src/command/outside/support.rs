@@ -81,7 +81,7 @@ fn check_tenants_are_apart(mock: &Mock, backend: &Backend) -> Result<()> {
     backend.ask(ACME, "same-id", "Our margin is 40%.")?.chunk("finish")?;
     let history = |token| backend.send(token, "GET /api/chat/same-id", "");
     require_contains(&history(ACME)?.body, "Our margin")?;
-    ensure!(history(GLOBEX)?.status == 404);
+    ensure!(history(GLOBEX)?.body == "[]", "one tenant can read another's chat");
     ensure!(history("no-such-token")?.status == 401);
 
     require_contains(&backend.ask(GLOBEX, "same-id", "Hi.")?.text(), "Hello.")?;
@@ -93,12 +93,13 @@ fn check_tenants_are_apart(mock: &Mock, backend: &Backend) -> Result<()> {
 
 /// A page that is loaded during an answer follows it, and stops it.
 fn check_stop(mock: &Mock, backend: &Backend) -> Result<()> {
+    ensure!(backend.send(ACME, "GET /api/chat/slow/stream", "")?.status == 204);
     mock.push([Reply::new().text("Thinking aloud").until("aloud").end(End::Stall)]);
     let body = json!({"id": "slow", "messages": [user_message("Go on.")]}).to_string();
     read_until(&mut backend.open(ACME, "POST /api/chat", &body)?, "aloud")?;
     let mut follower = backend.open(ACME, "GET /api/chat/slow/stream", "")?;
     read_until(&mut follower, "aloud")?;
-    ensure!(backend.send(GLOBEX, "POST /api/chat/slow/stop", "")?.status == 404);
+    ensure!(backend.send(GLOBEX, "POST /api/chat/slow/stop", "")?.status == 400);
     ensure!(backend.send(ACME, "POST /api/chat/slow/stop", "")?.status == 204);
     read_until(&mut follower, "[DONE]")?;
     ensure!(backend.send(ACME, "GET /api/chat/slow/stream", "")?.status == 204);
