@@ -20,7 +20,7 @@ async fn said(session: &Session) -> String {
 
 async fn forks_and_rewinds_leave_each_other_alone(protocol: Protocol) {
     let site = Site::on(protocol, Mock::answer(|_| says("Noted.").thinking("Hm.")));
-    let acme = async || site.replica().await.build().unwrap().for_owner("acme").unwrap();
+    let acme = async || site.replica().await.build().unwrap().for_owner("acme");
     let (here, there) = (acme().await, acme().await);
     let parent = here.open_session("one", QueryOptions::new()).await.unwrap();
     say(&parent, &["a", "b", "c"]).await;
@@ -46,7 +46,7 @@ async fn forks_and_rewinds_leave_each_other_alone(protocol: Protocol) {
     assert_eq!(said(&there.resume_session(late.id()).await.unwrap()).await, "a g");
 
     let unowned = site.replica().await.build().unwrap();
-    for stranger in [unowned.for_owner("other").unwrap(), unowned] {
+    for stranger in [unowned.for_owner("other"), unowned] {
         let refusal = stranger.resume_session(late.id()).await.unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::SessionNotFound);
     }

@@ -40,7 +40,7 @@ async fn run_on_two_replicas(tokens: u64) -> (Option<ErrorKind>, f64) {
     let (_, error) = rest(follow(&here).await).await;
     budget.release().await.unwrap();
     assert_eq!(site.rig.runs().len(), 1);
-    (error.map(|error| error.kind()), first_budget.for_owner("acme").spent().await.unwrap())
+    (error.map(|error| error.kind()), first_budget.account("acme").spent().await.unwrap())
 }
 
 #[tokio::test]

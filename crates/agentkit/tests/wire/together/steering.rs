@@ -90,7 +90,8 @@ async fn typed_output_is_the_answer_to_the_last_message_after_feedback_and_steer
     });
     let session = open(site.replica().await.hook(no_ones)).await;
     let schema = json!({"type": "object", "properties": {"n": {"type": "integer"}}});
-    let mut stream = session.stream("A number.").expect_json(&OutputSchema::new(schema).unwrap());
+    let mut stream =
+        session.stream("A number.").output_json_stream(&OutputSchema::new(schema).unwrap());
     soon(stream.next()).await;
     stream.handle().steer("A small one.").unwrap();
     stream.handle().queue("One more.").unwrap();
