@@ -1,13 +1,17 @@
-//! Two invariants, checked on random sessions that move between the three protocols:
+//! Four invariants, checked on random sessions that move between the three protocols:
 //!
 //! 1. After any turn, with a context policy on and any pending turn set aside, a plain prompt
 //!    completes.
 //! 2. A turn that is reported as completed has the whole answer that the server sent, or a stop
 //!    reason that says why not, and no side effect ran twice.
+//! 3. A message that a turn accepted is stored once or handed back, and never both.
+//! 4. A fork or a rewind has the history that the session had after that turn.
 //!
 //! `AGENTKIT_SESSIONS` sets how many sessions run, and `AGENTKIT_SEED` the seed of the first. To add
 //! a kind of trouble, add a row to [`troubles::TROUBLES`].
 
+mod agent;
+mod reader;
 mod server;
 mod store;
 mod troubles;
@@ -29,13 +33,17 @@ async fn random_session(seed: u64) {
     let mut world = World::new(seed, random.fork()).await;
     for _ in 0..ROUNDS {
         let mut scene = Scene::new(random.fork());
-        for _ in 0..random.usize(1..=3) {
+        for _ in 0..random.usize(1..=4) {
             let (name, add) = random.choice(TROUBLES).unwrap();
             world.note(name);
             add(&mut scene);
         }
         world.play(scene).await;
         world.expect_a_plain_prompt_to_complete().await;
+        if random.u8(..4) == 0 {
+            world.go_back().await;
+            world.expect_a_plain_prompt_to_complete().await;
+        }
     }
 }
 

@@ -1,13 +1,19 @@
-//! What can go wrong in a turn. Each trouble adds to a scene, and up to three meet in one turn.
+//! What can go wrong in a turn. Each trouble adds to a scene, and up to four meet in one turn.
 
-use agentkit::{Block, Message, Value, json};
+use agentkit::{Block, Message, Outcome, Value, json};
 use agentkit_mock::{End, FLAGGED, Fault, Reply, Stop, damaged_png, png};
 use fastrand::Rng;
 
+use super::reader::{Action, Reader};
 use super::server::{Ending, MAX_BYTES, answer};
 use super::store::Outage;
 use crate::recovery::overflows;
 use crate::rig::says;
+
+/// The words in a prompt or a reply that the agent's hook obeys.
+pub const ADD_A_MESSAGE: &str = "Look it up.";
+pub const STOP_AT_STEP: &str = "Stop at step";
+pub const SEND_IT_BACK: &str = "Send it back.";
 
 /// One troubled turn.
 pub struct Scene {
@@ -15,11 +21,11 @@ pub struct Scene {
     pub prompt: Message,
     pub replies: Vec<(Reply, Ending)>,
     pub summaries: Vec<Reply>,
-    /// Whether the prompt or a tool's result holds text that the server refuses.
+    /// Whether the prompt, a steered message or a result holds text that the server refuses.
     pub is_flagged: bool,
-    pub wants_typed_output: bool,
-    /// After how many events the reader cancels the turn.
-    pub cancel_after: Option<usize>,
+    pub reader: Reader,
+    /// The outcomes with which the turn may end before it has an answer.
+    pub early_ends: Vec<Outcome>,
     pub outage: Outage,
     pub switches_provider: bool,
 }
@@ -105,10 +111,10 @@ pub const TROUBLES: &[Trouble] = &[
         let failure = scene.random.choice(failures).unwrap();
         scene.summaries.extend(vec![failure; scene.random.usize(1..5)]);
     }),
-    ("typed output", |scene| scene.wants_typed_output = true),
+    ("typed output", |scene| scene.reader.wants_typed_output = true),
     ("a cancellation", |scene| {
         scene.call(json!({}));
-        scene.cancel_after = Some(scene.random.usize(..20));
+        scene.cancel_within(20);
     }),
     ("a store outage", |scene| {
         scene.call(json!({}));
@@ -120,6 +126,48 @@ pub const TROUBLES: &[Trouble] = &[
         };
     }),
     ("a provider switch", |scene| scene.switches_provider = true),
+    ("a detached turn", |scene| scene.reader.detaches = true),
+    ("a detached turn that is cancelled", |scene| {
+        scene.call(json!({}));
+        scene.reader.detaches = true;
+        scene.cancel_within(8);
+    }),
+    ("steering", |scene| {
+        scene.call(json!({}));
+        for _ in 0..scene.random.usize(1..4) {
+            scene.steer(Block::text("And this."));
+        }
+    }),
+    ("a steered message that the server does not take", |scene| {
+        let long = |words| Block::text("word ".repeat(words));
+        let blocks = [Block::text(FLAGGED), long(1500), long(20_000), image(0, 0), image(9000, 0)];
+        let block = scene.random.choice(blocks).unwrap();
+        scene.is_flagged |= block.as_text() == Some(FLAGGED);
+        scene.steer(block);
+    }),
+    ("a hook's messages", |scene| scene.attach(Block::text(ADD_A_MESSAGE))),
+    ("a hook that stops the turn", |scene| {
+        let step = scene.random.usize(..3);
+        scene.early_ends.push(Outcome::Completed);
+        scene.attach(Block::text(format!("{STOP_AT_STEP} {step}.")));
+    }),
+    ("replies that a hook sends back", |scene| {
+        for _ in 0..scene.random.usize(1..4) {
+            let call = (scene.calling(json!({})).text(SEND_IT_BACK), Ending::Unfinished);
+            let text = (says(SEND_IT_BACK), Ending::Answer(SEND_IT_BACK.into()));
+            scene.replies.push(if scene.random.bool() { call } else { text });
+        }
+    }),
+    ("calls that wait", Scene::waiting_calls),
+    ("a sub-agent", |scene| {
+        let hands_over = Reply::new().call("helper", json!({"prompt": "Do a part."}));
+        scene.replies.push((hands_over, Ending::Unfinished));
+        scene.waiting_calls();
+        // Without an answer here, the sub-agent meets the next trouble's replies.
+        if scene.random.bool() {
+            scene.replies.push(answer(0));
+        }
+    }),
 ];
 
 impl Scene {
@@ -130,8 +178,8 @@ impl Scene {
             replies: Vec::new(),
             summaries: Vec::new(),
             is_flagged: false,
-            wants_typed_output: false,
-            cancel_after: None,
+            reader: Reader::default(),
+            early_ends: Vec::new(),
             outage: Outage::default(),
             switches_provider: false,
         }
@@ -145,6 +193,32 @@ impl Scene {
     fn calling(&mut self, mut input: Value) -> Reply {
         input["effect"] = json!(self.random.u32(..));
         Reply::new().thinking("First this.").text("One moment.").call("act", input)
+    }
+
+    fn cancel_within(&mut self, events: usize) {
+        self.reader.actions.push((self.random.usize(..events), Action::Cancel));
+        self.early_ends.push(Outcome::Cancelled);
+    }
+
+    /// Steers or queues a message that begins with a number of its own.
+    fn steer(&mut self, block: Block) {
+        let message = Message::user(format!("Note {}.", self.random.u32(..))).with(block);
+        let action = if self.random.bool() { Action::Steer } else { Action::Queue };
+        self.reader.actions.push((self.random.usize(..14), action(message)));
+    }
+
+    /// A reply whose calls run at once, wait for a decision, or wait for a result.
+    fn waiting_calls(&mut self) {
+        self.early_ends.push(Outcome::Suspended);
+        let mut reply = Reply::new().thinking("These.");
+        for _ in 0..self.random.usize(1..4) {
+            let (ask, defer, effect) =
+                (self.random.bool(), self.random.bool(), self.random.u32(..));
+            let words = self.random.choice([0, 0, 1500]).unwrap();
+            let input = json!({"ask": ask, "defer": defer, "words": words, "effect": effect});
+            reply = reply.call("act", input);
+        }
+        self.replies.push((reply, Ending::Unfinished));
     }
 
     fn call(&mut self, input: Value) {

@@ -1,22 +1,23 @@
-//! One random session with its agents, servers and store, and the checks of the two invariants.
+//! One random session with its agents, servers and store, and the checks of the invariants.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use agentkit::{
-    Agent, AgentBuilder, Compaction, ErrorKind, EventStream, FunctionTool, Outcome, OutputSchema,
-    QueryOptions, Result, Resume, Session, SessionManager, StopReason, TokenTruncator, TurnSummary,
-    json,
+    Agent, Decision, ErrorKind, History, Outcome, PendingTurn, QueryOptions, Result, Resume,
+    Session, SessionManager, StopReason,
 };
 use agentkit_mock::{Mock, Protocol};
 use fastrand::Rng;
 
+use super::agent::Design;
+use super::reader::{Mail, Reader, Report};
 use super::server::{Ending, Model};
 use super::store::{FlakyStore, Outage};
 use super::troubles::{Scene, result_of};
 use crate::recovery::overflows;
-use crate::rig::{Backend, no_input, soon};
+use crate::rig::{Backend, soon};
 
 /// Short, since a session stays busy for this long if the store loses the lease's release.
 const LEASE: Duration = Duration::from_millis(600);
@@ -36,29 +37,8 @@ pub struct World {
     /// How many prompts the server may still refuse for a turn that was kept before any model had
     /// judged its flagged text.
     refusals_allowed: usize,
-}
-
-/// An agent with a random context policy.
-fn with_policy(agent: AgentBuilder, policy: u8) -> AgentBuilder {
-    let options = QueryOptions::new().max_tokens(500);
-    let truncating = options.clone().context_truncator(TokenTruncator::new());
-    match policy {
-        0 => agent.options(truncating),
-        1 => agent.options(options).compaction(Compaction::new()),
-        _ => agent.options(truncating).compaction(Compaction::new()),
-    }
-}
-
-fn act(effects: Arc<Mutex<Vec<u64>>>) -> FunctionTool {
-    FunctionTool::raw("act", "Has a side effect.", no_input(), move |input, context| {
-        effects.lock().unwrap().push(input["effect"].as_u64().unwrap());
-        async move {
-            // The event lets a reader cancel the turn between the effect and its result.
-            context.progress("Acted.");
-            tokio::task::yield_now().await;
-            Ok(result_of(&input))
-        }
-    })
+    /// Each plain turn in the history, with the history as it was after that turn.
+    past: Vec<(u64, History)>,
 }
 
 impl World {
@@ -67,7 +47,8 @@ impl World {
         let overflow = random.choice(overflows()).unwrap();
         let model = Arc::new(Mutex::new(Model { window, overflow, ..Model::default() }));
         let (policy, knows_window, resumable) = (random.u8(..3), random.bool(), random.bool());
-        let (store, effects) = (FlakyStore::default(), Arc::default());
+        let (store, has_hook) = (FlakyStore::default(), random.u8(..4) > 0);
+        let design = Design { policy, has_hook, effects: Arc::default() };
         let sessions = SessionManager::new(store.clone()).resumable(resumable).lease(LEASE);
         let agents = Vec::from(Protocol::ALL.map(|protocol| {
             let model = model.clone();
@@ -75,24 +56,35 @@ impl World {
             let mut backend = Backend::new(protocol, mock.url());
             backend.window = knows_window.then_some(window as u64);
             backend.http = backend.http.retry_partial_replies(random.bool());
-            let agent =
-                Agent::builder().provider(backend.provider()).tool(act(Arc::clone(&effects)));
-            (mock, with_policy(agent.session_manager(sessions.clone()), policy).build().unwrap())
+            (mock, design.agent(&backend).session_manager(sessions.clone()).build().unwrap())
         }));
         let first = seed as usize % agents.len();
         let session = agents[first].1.open_session("one", QueryOptions::new()).await.unwrap();
         let story = vec![format!(
-            "{:?}, policy {policy}, window {window} (known: {knows_window}), resumable: {resumable}",
+            "{:?}, policy {policy}, window {window} (known: {knows_window}), resumable: {resumable}, \
+             hook: {has_hook}",
             Protocol::ALL[first]
         )];
-        Self { seed, random, story, model, store, agents, session, effects, refusals_allowed: 0 }
+        let (effects, past) = (design.effects, vec![(0, History::new())]);
+        Self {
+            seed,
+            random,
+            story,
+            model,
+            store,
+            agents,
+            session,
+            effects,
+            refusals_allowed: 0,
+            past,
+        }
     }
 
     pub fn note(&mut self, what: impl ToString) {
         self.story.push(what.to_string());
     }
 
-    /// Runs the scene's turn, and sets it aside if it stays pending.
+    /// Runs the scene's turn, answers or resumes it for a while, and sets it aside if it stays pending.
     pub async fn play(&mut self, scene: Scene) {
         {
             let mut model = self.model.lock().unwrap();
@@ -100,40 +92,76 @@ impl World {
         }
         *self.store.outage.lock().unwrap() = scene.outage;
         let stream = self.session.stream(scene.prompt);
-        let mut ended = match scene.cancel_after {
-            Some(events) => self.cancel(stream, events).await,
-            None if scene.wants_typed_output => {
-                let schema = OutputSchema::new(json!({"type": "object"})).unwrap();
-                soon(stream.output_json(&schema)).await.map(|output| output.turn)
-            }
-            None => soon(stream.finish()).await,
-        };
-        self.check(&ended);
+        let (mut ended, mail) = scene.reader.run(&self.session, stream).await;
+        self.check(&ended, &scene.early_ends);
         self.wait_for_the_lease().await;
+        self.check_mail(&mail, ended.is_ok()).await;
 
         if scene.switches_provider {
-            let next = self.random.usize(..self.agents.len());
-            self.note(format!("on to {:?}", Protocol::ALL[next]));
-            self.session = self.agents[next].1.resume_session("one").await.unwrap();
+            self.move_to_another_agent().await;
         }
-        if self.is_pending().await && self.random.bool() {
-            self.note("resumed");
-            ended = soon(self.session.resume_turn(Resume::new()).finish()).await;
-            self.check(&ended);
+        while let Some(pending) = self.session.pending().await.unwrap() {
+            let is_waiting = pending.approval.is_some() || !pending.deferred.is_empty();
+            if self.random.u8(..if is_waiting { 8 } else { 2 }) == 0 {
+                let is_judged = ended.is_err_and(|error| error.kind() == ErrorKind::Refused)
+                    && scene.outage.calls == 0;
+                return self.set_aside(scene.is_flagged && !is_judged).await;
+            }
+            // A new handle reads the turn from the store, and the old one remembers it.
+            if is_waiting && self.random.bool() {
+                self.move_to_another_agent().await;
+            }
+            let answers = self.answers(pending);
+            let reader = Reader { detaches: scene.reader.detaches, ..Reader::default() };
+            (ended, _) = reader.run(&self.session, self.session.resume_turn(answers)).await;
+            self.check(&ended, &scene.early_ends);
         }
-        if self.is_pending().await {
-            let is_judged = ended.is_err_and(|error| error.kind() == ErrorKind::Refused)
-                && scene.outage.calls == 0;
-            self.set_aside(scene.is_flagged && !is_judged).await;
+        let is_cut_short = |turn: Report| {
+            turn.outcome == Outcome::Cancelled || turn.stop_reason == StopReason::STOPPED
+        };
+        if scene.is_flagged && ended.is_ok_and(is_cut_short) {
+            self.refusals_allowed = 2;
         }
     }
 
-    async fn cancel(&mut self, mut stream: EventStream, events: usize) -> Result<TurnSummary> {
-        for _ in 0..events {
-            soon(stream.next()).await;
+    async fn move_to_another_agent(&mut self) {
+        let next = self.random.usize(..self.agents.len());
+        self.note(format!("on to {:?}", Protocol::ALL[next]));
+        self.session = self.agents[next].1.resume_session(self.session.id()).await.unwrap();
+    }
+
+    /// Answers to most of a pending turn's questions.
+    fn answers(&mut self, pending: PendingTurn) -> Resume {
+        let (mut resume, mut given) = (Resume::new(), Vec::new());
+        if let Some(approval) = pending.approval.filter(|_| self.random.u8(..4) > 0) {
+            let decisions = [Decision::Allow, Decision::Allow, Decision::Deny("No.".into())];
+            let decision = self.random.choice(decisions).unwrap();
+            given.push(format!("{decision:?}"));
+            resume = resume.decide(approval.id, decision);
         }
-        stream.cancel_handle().cancel();
-        soon(stream.finish()).await
+        for call in pending.deferred.into_iter().filter(|_| self.random.u8(..4) > 0) {
+            given.push("a result".into());
+            resume = resume.result(call.id, Ok(result_of(&call.payload).into()));
+        }
+        self.note(format!("resumed with {given:?}"));
+        resume
+    }
+
+    /// Goes back to an earlier turn, and checks the fourth invariant.
+    pub async fn go_back(&mut self) {
+        self.past.truncate(self.random.usize(1..=self.past.len()));
+        let (turn_id, history) = self.past.last().unwrap().clone();
+        let way = self.random.choice(["a rewind", "a fork", "a fork and a rewind"]).unwrap();
+        self.note(format!("back to turn {turn_id} by {way}"));
+        self.session = match way {
+            "a rewind" => self.session.clone(),
+            "a fork" => self.session.fork_at(turn_id).await.unwrap(),
+            _ => self.session.fork().await.unwrap(),
+        };
+        if way != "a fork" {
+            self.session.rewind(turn_id).await.unwrap();
+        }
+        assert!(self.session.history().await.unwrap() == history, "the history differs");
     }
 
     /// Ends any outage, and waits until no turn holds the session.
@@ -147,10 +175,6 @@ impl World {
             }
         })
         .await;
-    }
-
-    async fn is_pending(&self) -> bool {
-        self.session.pending().await.unwrap().is_some()
     }
 
     async fn set_aside(&mut self, has_unjudged_flagged_text: bool) {
@@ -172,18 +196,31 @@ impl World {
         for refusals_left in (0..=std::mem::take(&mut self.refusals_allowed)).rev() {
             self.note("a plain prompt");
             let ended = soon(self.session.stream("Hello.").finish()).await;
-            self.check(&ended);
-            let stop_reason = ended.expect("the session is stuck").stop_reason;
-            if stop_reason != StopReason::REFUSAL || refusals_left == 0 {
-                return assert_eq!(stop_reason, StopReason::END_TURN, "the session is stuck");
+            self.check(&ended.clone().map(Report::from), &[]);
+            let turn = ended.expect("the session is stuck");
+            if turn.stop_reason != StopReason::REFUSAL || refusals_left == 0 {
+                assert_eq!(turn.stop_reason, StopReason::END_TURN, "the session is stuck");
+                return self.past.push((turn.turn_id, self.session.history().await.unwrap()));
             }
         }
     }
 
+    /// Checks the third invariant. A turn that failed may have taken a message down with it.
+    async fn check_mail(&self, mail: &Mail, has_succeeded: bool) {
+        let mut stored = self.session.history().await.unwrap();
+        let pending = self.session.pending().await.unwrap();
+        stored.extend(pending.iter().flat_map(|turn| turn.messages.iter().cloned()));
+        for message in &mail.accepted {
+            let all = stored.iter().map(|stored| &**stored).chain(&mail.unsent);
+            let copies = all.filter(|other| other.content == message.content).count();
+            assert!(copies == 1 || (copies == 0 && !has_succeeded), "{copies} copies of a message");
+        }
+    }
+
     /// Checks the second invariant, and that every request was valid.
-    fn check(&mut self, ended: &Result<TurnSummary>) {
+    fn check(&mut self, ended: &Result<Report>, early_ends: &[Outcome]) {
         self.note(match ended {
-            Ok(turn) => format!("  => {}", turn.stop_reason),
+            Ok(turn) => format!("  => {:?}, {}", turn.outcome, turn.stop_reason),
             Err(error) => format!("  => {error:?}"),
         });
         let effects = self.effects.lock().unwrap().clone();
@@ -198,7 +235,10 @@ impl World {
             assert!(words.iter().any(|words| violation.message.contains(words)), "{violation:?}");
         }
         let Ok(turn) = ended else { return };
-        assert_eq!(turn.outcome, Outcome::Completed);
+        match turn.outcome {
+            Outcome::Completed if turn.stop_reason != StopReason::STOPPED => {}
+            outcome => return assert!(early_ends.contains(&outcome), "{outcome:?} with no answer"),
+        }
         let latest = self.model.lock().unwrap().latest.clone();
         match latest {
             Ending::Answer(text) => {

@@ -1,0 +1,79 @@
+//! The agent of a random session. Its tool and its hook do what a trouble's words ask of them.
+
+use std::sync::{Arc, Mutex};
+
+use agentkit::hook::{ModelStep, TurnContext, Verdict};
+use agentkit::provider::Reply;
+use agentkit::{
+    Agent, AgentBuilder, ApprovalRequest, Compaction, Decision, FunctionTool, Hook, QueryOptions,
+    Result, SubAgent, TokenTruncator, async_trait,
+};
+
+use super::troubles::{ADD_A_MESSAGE, SEND_IT_BACK, STOP_AT_STEP, result_of};
+use crate::rig::{Backend, no_input};
+
+/// What the agents of one session have in common.
+pub struct Design {
+    /// 0 truncates, 1 compacts, and 2 does both.
+    pub policy: u8,
+    pub has_hook: bool,
+    /// The side effect of each run of the tool `act`.
+    pub effects: Arc<Mutex<Vec<u64>>>,
+}
+
+impl Design {
+    /// An agent with the tool `act`, and a sub-agent `helper` that has it too.
+    pub fn agent(&self, backend: &Backend) -> AgentBuilder {
+        let helper = self.worker(backend).name("helper").build().unwrap();
+        let lead = self.worker(backend).tool(SubAgent::new(helper, "Helps."));
+        if self.has_hook { lead.hook(Obedient) } else { lead }
+    }
+
+    fn worker(&self, backend: &Backend) -> AgentBuilder {
+        let agent = Agent::builder().provider(backend.provider()).tool(act(self.effects.clone()));
+        let options = QueryOptions::new().max_tokens(500);
+        let truncating = options.clone().context_truncator(TokenTruncator::new());
+        match self.policy {
+            0 => agent.options(truncating),
+            1 => agent.options(options).compaction(Compaction::new()),
+            _ => agent.options(truncating).compaction(Compaction::new()),
+        }
+    }
+}
+
+fn act(effects: Arc<Mutex<Vec<u64>>>) -> FunctionTool {
+    FunctionTool::raw("act", "Has a side effect.", no_input(), move |input, context| {
+        effects.lock().unwrap().push(input["effect"].as_u64().unwrap());
+        async move {
+            // The event lets a reader cancel the turn between the effect and its result.
+            context.progress("Acted.");
+            tokio::task::yield_now().await;
+            if input["defer"] == true { Err(context.defer(input)) } else { Ok(result_of(&input)) }
+        }
+    })
+}
+
+struct Obedient;
+
+#[async_trait]
+impl Hook for Obedient {
+    async fn before_model(&self, step: &mut ModelStep, turn: &TurnContext) -> Result<()> {
+        let prompt = turn.prompt().text();
+        if prompt.contains(ADD_A_MESSAGE) {
+            step.add_message("From the handbook.");
+        }
+        if prompt.contains(&format!("{STOP_AT_STEP} {}.", turn.step())) {
+            step.stop();
+        }
+        Ok(())
+    }
+
+    async fn after_model(&self, reply: &Reply, _: &TurnContext) -> Result<Verdict> {
+        let is_sent_back = reply.message.text().contains(SEND_IT_BACK);
+        Ok(if is_sent_back { Verdict::Retry("Not so.".into()) } else { Verdict::Accept })
+    }
+
+    async fn before_tool(&self, call: &ApprovalRequest) -> Result<Decision> {
+        Ok(if call.input["ask"] == true { Decision::Suspend } else { Decision::Allow })
+    }
+}
