@@ -12,7 +12,7 @@ use crate::process;
 /// Core's top-level modules. Each may import only from the rows below its own.
 const LAYERS: &[&[&str]] = &[
     &["agent"],
-    &["turn", "wrap"],
+    &["turn", "wrap", "batch"],
     &["persist", "wire", "testing"],
     &["state", "environment"],
     &["hook", "output", "telemetry", "http"],

@@ -28,6 +28,8 @@
 //! | `aws` | AWS's own credentials in place of a key, on Bedrock |
 //! | `gcp` | Google's application default credentials in place of a token, on Vertex |
 
+#[cfg(feature = "batch")]
+mod batch;
 #[cfg(any(feature = "aws", feature = "gcp"))]
 mod cloud;
 mod decode;
@@ -109,6 +111,11 @@ impl Provider for Claude {
 
     fn generate(&self, request: Request) -> ProviderStream {
         self.endpoint.call(request)
+    }
+
+    #[cfg(feature = "batch")]
+    fn batch_api(&self) -> Result<Option<Box<dyn std::any::Any>>> {
+        batch::api(self).map(Some)
     }
 }
 

@@ -34,6 +34,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
+//! | `batch` | `Batch`, a provider that sends calls through a batch API at half price |
 //! | `http` | The module `http`, for provider crates: requests, server-sent events, retries and timeouts |
 //! | `json-schema` | `OutputSchema`, for output that is checked against a schema given at run time |
 //! | `schemars` | `FunctionTool::typed` and `EventStream::output`, whose schemas come from Rust types. Implies `json-schema` |
@@ -44,6 +45,9 @@
 mod util;
 
 mod agent;
+#[cfg(feature = "batch")]
+#[doc(hidden)]
+pub mod batch;
 mod context;
 mod data;
 mod environment;
@@ -82,6 +86,9 @@ pub use serde_json::{Value, json};
 pub use self::agent::{
     Agent, builder::AgentBuilder, session::Session, sub_agent::SubAgent, sub_agent::agent_tool,
 };
+#[cfg(feature = "batch")]
+#[doc(inline)]
+pub use self::batch::{Batch, BatchProgress};
 pub use self::context::compaction::Compaction;
 pub use self::context::truncate::{SlidingWindowTruncator, TokenTruncator};
 pub use self::data::approval::{Decision, DeferredCall, PendingApproval};

@@ -23,6 +23,8 @@
 //! To send fields that agentkit has no option for, use `QueryOptions::vendor` with the name
 //! `openai-chat`. Its `tools` are added to the agent's, and any other field goes into the request.
 
+#[cfg(feature = "batch")]
+mod batch;
 mod decode;
 mod host;
 mod messages;
@@ -88,6 +90,11 @@ impl Provider for OpenAiChat {
 
     fn generate(&self, request: Request) -> ProviderStream {
         self.endpoint.call(request)
+    }
+
+    #[cfg(feature = "batch")]
+    fn batch_api(&self) -> Result<Option<Box<dyn std::any::Any>>> {
+        batch::api(self).map(Some)
     }
 }
 

@@ -27,6 +27,8 @@
 //! |---|---|
 //! | `aws` | AWS's own credentials in place of a key, on Bedrock |
 
+#[cfg(feature = "batch")]
+mod batch;
 mod decode;
 mod host;
 mod input;
@@ -87,6 +89,11 @@ impl Provider for OpenAi {
 
     fn generate(&self, request: Request) -> ProviderStream {
         self.endpoint.call(request)
+    }
+
+    #[cfg(feature = "batch")]
+    fn batch_api(&self) -> Result<Option<Box<dyn std::any::Any>>> {
+        batch::api(self).map(Some)
     }
 }
 

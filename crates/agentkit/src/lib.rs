@@ -48,6 +48,7 @@
 //! | `permissions` | `tools::Permissions`, rules that allow, deny or ask about calls. Implies `tools` |
 //! | `skills` | `tools::Skills`, which loads `SKILL.md` folders. Implies `tools` |
 //! | `sqlite`, `postgres` | `store::open`, with `store::SqliteStore` or `store::PostgresStore` |
+//! | `batch` | `Batch`, a provider that sends calls through a batch API at half price |
 //! | `aws`, `gcp` | The cloud's own credentials in place of a key, on Bedrock and Vertex |
 //! | `ai-sdk`, `ag-ui` | The module `ui`, which serves the AI SDK's `useChat` or AG-UI clients |
 //! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
@@ -59,6 +60,9 @@ pub mod ui;
 /// Hides the helpers for provider crates that the glob below would export from core.
 #[allow(hidden_glob_reexports)]
 mod wire {}
+/// Hides those for batch APIs likewise.
+#[allow(hidden_glob_reexports)]
+mod batch {}
 
 use std::ops::Deref;
 

@@ -46,7 +46,7 @@ use crate::provider::{ProviderStream, Request};
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Endpoint(Arc<Transport>);
+pub struct Endpoint(pub(super) Arc<Transport>);
 
 impl Endpoint {
     /// An endpoint that POSTs to `url`. `auth` names the key's header; in `authorization` the key

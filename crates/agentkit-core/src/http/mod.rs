@@ -6,7 +6,9 @@
 mod body;
 mod call;
 mod client;
-mod endpoint;
+pub(crate) mod endpoint;
+#[cfg(feature = "batch")]
+pub(crate) mod exchange;
 pub(crate) mod expiring;
 pub(crate) mod failure;
 pub(crate) mod fetch;

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, collections::VecDeque, sync::Arc, sync::Mutex, 
 
 use bytes::Bytes;
 use reqwest::{
-    Client, Response, StatusCode, Url, Version,
+    Client, Method, Response, StatusCode, Url, Version,
     header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
 };
 use tokio::task::JoinHandle;
@@ -63,7 +63,7 @@ impl Transport {
         })
     }
 
-    async fn key(&self) -> Result<Option<Arc<str>>> {
+    pub(super) async fn key(&self) -> Result<Option<Arc<str>>> {
         match &self.auth {
             Some((_, key)) => key.current().await.map(Some),
             None => Ok(None),
@@ -84,7 +84,7 @@ impl Transport {
         let headers = self.headers(headers, key.as_deref())?;
         let url = path.map_or_else(|| self.url.0.clone(), |suffix| self.url.join(&suffix).0);
         self.wait_for_connection().await;
-        let mut response = self.send(url, headers, body, tags, secrets).await?;
+        let mut response = self.send(Method::POST, url, headers, body, tags, secrets).await?;
         let status = response.status();
         let request_id = retry::request_id(response.headers());
         let opened = match self.first_bytes(&mut response).await {
@@ -103,7 +103,11 @@ impl Transport {
         }
     }
 
-    fn headers(&self, own: Vec<(&'static str, String)>, key: Option<&str>) -> Result<HeaderMap> {
+    pub(super) fn headers(
+        &self,
+        own: Vec<(&'static str, String)>,
+        key: Option<&str>,
+    ) -> Result<HeaderMap> {
         let mut headers = HeaderMap::new();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(ACCEPT, HeaderValue::from_static("text/event-stream, application/json"));
@@ -135,8 +139,9 @@ impl Transport {
     }
 
     /// Follows a redirect only within the origin, so that the key goes nowhere else.
-    async fn send(
+    pub(super) async fn send(
         &self,
+        method: Method,
         mut url: Url,
         headers: HeaderMap,
         pieces: Vec<Encoded>,
@@ -146,15 +151,15 @@ impl Transport {
         let mut redirects = 0;
         loop {
             let request = Unsigned {
-                method: "POST",
+                method: method.as_str(),
                 url: url.as_str(),
                 headers: &headers,
                 body: &pieces,
                 tags,
             };
             let signed = self.sign(request, secrets).await.map_err(|e| e.with_unsent(true))?;
-            let post = self.client.post(url.clone()).headers(signed);
-            let response = post.body(body::of(&pieces)).send().await.map_err(|e| self.broken(e))?;
+            let sent = self.client.request(method.clone(), url.clone()).headers(signed);
+            let response = sent.body(body::of(&pieces)).send().await.map_err(|e| self.broken(e))?;
             let status = response.status();
             if !status.is_redirection() {
                 return Ok(response);
@@ -192,7 +197,7 @@ impl Transport {
         }
     }
 
-    async fn rejection(&self, response: &mut Response, first: Bytes) -> Error {
+    pub(super) async fn rejection(&self, response: &mut Response, first: Bytes) -> Error {
         let (status, limit) = (response.status().as_u16(), self.options.max_error_bytes);
         let mut body = Vec::from(first);
         while body.len() <= limit
@@ -227,7 +232,7 @@ impl Transport {
         self.protocol.error(status, &shown)
     }
 
-    fn broken(&self, error: reqwest::Error) -> Error {
+    pub(super) fn broken(&self, error: reqwest::Error) -> Error {
         let kind = if error.is_timeout() { ErrorKind::Timeout } else { ErrorKind::Transport };
         let error = error.without_url();
         let message = format!("the request to {:?} failed: {}", self.url, error::chain(&error));

@@ -49,6 +49,14 @@ pub trait Provider: Send + Sync + 'static {
     /// The stream does nothing until polled, and ends with one [`ProviderEvent::Done`] or one
     /// error. Dropping it cancels the call.
     fn generate(&self, request: Request) -> ProviderStream;
+
+    /// The vendor's batch API, for `Batch`. It is no part of the stable API. A wrapper does not
+    /// forward it, since the batch's calls would then bypass the wrapper.
+    #[cfg(feature = "batch")]
+    #[doc(hidden)]
+    fn batch_api(&self) -> Result<Option<Box<dyn std::any::Any>>> {
+        Ok(None)
+    }
 }
 
 impl<P: Provider + ?Sized> Provider for Arc<P> {
@@ -58,6 +66,11 @@ impl<P: Provider + ?Sized> Provider for Arc<P> {
 
     fn generate(&self, request: Request) -> ProviderStream {
         (**self).generate(request)
+    }
+
+    #[cfg(feature = "batch")]
+    fn batch_api(&self) -> Result<Option<Box<dyn std::any::Any>>> {
+        (**self).batch_api()
     }
 }
 
@@ -80,6 +93,8 @@ pub struct ProviderInfo {
     pub max_input_tokens: Option<u64>,
     /// The most tokens that a reply can have when `max_tokens` is not set.
     pub max_output_tokens: Option<u32>,
+    /// Whether calls go through a batch, and so may take a day.
+    pub(crate) is_batched: bool,
 }
 
 impl ProviderInfo {
@@ -92,6 +107,7 @@ impl ProviderInfo {
             context_window: None,
             max_input_tokens: None,
             max_output_tokens: None,
+            is_batched: false,
         }
     }
 }
@@ -133,6 +149,12 @@ impl Request {
             cache_key: None,
             prefix: encoded::PrefixCache::default(),
         }
+    }
+
+    /// A clone that does not share the turn's encoded messages.
+    #[cfg(feature = "batch")]
+    pub(crate) fn without_encoded_prefix(&self) -> Self {
+        Self { prefix: encoded::PrefixCache::default(), ..self.clone() }
     }
 
     /// The size of the request without its messages.

@@ -6,6 +6,7 @@ use futures::FutureExt;
 use tokio::{sync::Notify, sync::oneshot, task::JoinSet, task::coop::unconstrained};
 
 use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::provider::ProviderInfo;
 use crate::util::sync::lock;
 
 /// How long a waiting call has to take its reservation. After that its stream is evidently not
@@ -13,6 +14,8 @@ use crate::util::sync::lock;
 const PICKUP_TIME: Duration = Duration::from_secs(1);
 /// The longest wait for other calls' reservations. It equals the default limit of a model call.
 const MAX_WAIT: Duration = Duration::from_secs(3600);
+/// The same for a batched call, since each batch ahead of it can hold its reservations for a day.
+const MAX_BATCHED_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// All amounts are in the budget's units.
 pub(super) struct Account {
@@ -133,9 +136,14 @@ where
     }
 }
 
-pub(super) async fn within_max_wait<T>(wait: impl Future<Output = T>) -> Result<T> {
-    tokio::time::timeout(MAX_WAIT, wait).await.map_err(|_| {
-        let message = "other calls have kept the rest of the budget reserved for an hour";
+pub(super) async fn within_max_wait<T>(
+    to: &ProviderInfo,
+    wait: impl Future<Output = T>,
+) -> Result<T> {
+    let (limit, shown) =
+        if to.is_batched { (MAX_BATCHED_WAIT, "30 days") } else { (MAX_WAIT, "an hour") };
+    tokio::time::timeout(limit, wait).await.map_err(|_| {
+        let message = format!("other calls have kept the rest of the budget reserved for {shown}");
         Error::new(ErrorKind::BudgetExceeded, message)
     })
 }

@@ -119,7 +119,7 @@ impl Gate for Budget {
         is_first: bool,
     ) -> Result<Pass> {
         let quote = self.tariff.quote(request, to, is_first)?;
-        match account::within_max_wait(self.account.reserve(quote.claim)).await? {
+        match account::within_max_wait(to, self.account.reserve(quote.claim)).await? {
             Ok(reservation) => Ok(quote.into_pass(reservation, request)),
             Err(Unspent(unspent)) => {
                 Err(self.tariff.refusal(quote.claim, unspent, self.account.balance().cap, ""))

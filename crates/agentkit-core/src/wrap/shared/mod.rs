@@ -198,7 +198,8 @@ impl Gate for SharedBudget {
         is_first: bool,
     ) -> Result<Pass> {
         let quote = self.tariff.quote(request, to, is_first)?;
-        let reservation = account::within_max_wait(self.reserve(request, quote.claim)).await??;
+        let reservation =
+            account::within_max_wait(to, self.reserve(request, quote.claim)).await??;
         Ok(quote.into_pass(reservation, request))
     }
 

@@ -1,0 +1,239 @@
+//! What the clones of a `Batch` share, and the life of each job's task.
+
+use std::{sync::Arc, sync::Mutex, time::Duration, time::SystemTime};
+
+use tokio::{sync::OnceCell, sync::oneshot, task::JoinHandle, time::Instant};
+
+use super::jobs::{Delivery, Draft, Job, Jobs, Place};
+use super::record::{Fingerprint, Header, Record};
+use super::service::{self, Api};
+use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::http::exchange::Connection;
+use crate::storage::{SessionKey, SessionStore};
+use crate::util::{ids, sync::lock};
+
+#[derive(Clone, Copy)]
+pub(super) struct Pace {
+    pub(super) poll_interval: Duration,
+    pub(super) gather_time: Duration,
+    pub(super) max_requests: usize,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        let (poll_interval, gather_time) = (Duration::from_secs(60), Duration::from_secs(1));
+        Self { poll_interval, gather_time, max_requests: usize::MAX }
+    }
+}
+
+/// A call's request as a batch takes it.
+pub(super) struct Prepared<'a> {
+    pub(super) fingerprint: Fingerprint,
+    pub(super) model: &'a str,
+    pub(super) headers: Vec<(String, String)>,
+    pub(super) body: String,
+}
+
+pub(super) struct Engine {
+    pub(super) api: Api,
+    pub(super) name: String,
+    provider: String,
+    pub(super) jobs: Mutex<Jobs>,
+    /// Locked until `jobs` agrees with what was written.
+    pub(super) record: tokio::sync::Mutex<Record>,
+    loaded: OnceCell<()>,
+    /// Held while a batch is being sent, so that a cancellation can wait for its id.
+    pub(super) sending: tokio::sync::Mutex<()>,
+}
+
+impl Engine {
+    pub(super) fn new(
+        api: Api,
+        provider: String,
+        store: Arc<dyn SessionStore>,
+        key: SessionKey,
+    ) -> Self {
+        let name = key.session_id.clone();
+        let record = Record::new(store, key).into();
+        let (jobs, loaded, sending) = Default::default();
+        Self { api, name, provider, jobs, record, loaded, sending }
+    }
+
+    /// Reads the record, once. A task does it, since a call that is not polled would block the rest.
+    pub(super) async fn load(self: &Arc<Self>) -> Result<()> {
+        if self.loaded.initialized() {
+            return Ok(());
+        }
+        let engine = self.clone();
+        let loading = tokio::spawn(async move {
+            let read = async || {
+                let batches = engine.record.lock().await.load().await?;
+                batches.into_iter().for_each(|batch| lock(&engine.jobs).inherit(batch));
+                Ok(())
+            };
+            engine.loaded.get_or_try_init(read).await.copied()
+        });
+        loading.await.unwrap_or_else(|_| Err(task_ended()))
+    }
+
+    /// Gives a call the slot of a request that was submitted, or else a new one.
+    pub(super) fn enter(
+        self: &Arc<Self>,
+        request: Prepared<'_>,
+        pace: Pace,
+    ) -> Result<(Place, oneshot::Receiver<Delivery>)> {
+        let mut jobs = lock(&self.jobs);
+        let place @ (number, _) = match jobs.find_open(request.fingerprint) {
+            Some(place) => place,
+            None if jobs.is_cancelled => return Err(service::cancelled()),
+            None => self.draft(&mut jobs, &request, pace)?,
+        };
+        let delivery = jobs.wait(place);
+        if let Some(job) = jobs.by_number.get_mut(&number)
+            && job.waiting > 0
+            && job.task.as_ref().is_none_or(JoinHandle::is_finished)
+        {
+            job.task = Some(tokio::spawn(self.clone().run(number, pace)));
+        }
+        Ok((place, delivery))
+    }
+
+    fn draft(&self, jobs: &mut Jobs, request: &Prepared<'_>, pace: Pace) -> Result<Place> {
+        let (max_requests, vendor_bytes) = self.api.service.limits();
+        let max_bytes = jobs.learned_max_bytes.unwrap_or(vendor_bytes);
+        let takes_it = |job: &Job| {
+            let is_open = |draft: &Draft| !draft.is_closed && draft.model == request.model;
+            job.draft.as_ref().is_some_and(is_open) && job.header.headers == request.headers
+        };
+        loop {
+            let found = jobs.by_number.iter().rfind(|(_, job)| takes_it(job)).map(|(n, _)| *n);
+            let number = found.unwrap_or_else(|| self.start_draft(jobs, request));
+            let job = jobs.by_number.get_mut(&number).ok_or_else(task_ended)?;
+            let position = job.len();
+            let custom_id = format!("{}-{position}", job.header.id);
+            let (line, separator) = self.api.service.line(&custom_id, &request.body);
+            let line: Box<[u8]> = [line.as_bytes(), &[separator]].concat().into();
+            let draft = job.draft.as_mut().ok_or_else(task_ended)?;
+            if found.is_some() && draft.bytes + line.len() > max_bytes {
+                draft.close();
+                continue;
+            }
+            if line.len() > vendor_bytes {
+                jobs.void(number, None);
+                let message = format!("the request is over the {vendor_bytes} bytes of a batch");
+                return Err(Error::new(ErrorKind::LimitExceeded, message).with_unsent(true));
+            }
+            if position + 1 >= max_requests.min(pace.max_requests) {
+                draft.close();
+            }
+            return jobs.push(number, request.fingerprint, line).ok_or_else(task_ended);
+        }
+    }
+
+    fn start_draft(&self, jobs: &mut Jobs, request: &Prepared<'_>) -> usize {
+        let header = Header {
+            id: ids::ulid(),
+            provider: self.provider.clone(),
+            headers: request.headers.clone(),
+            created_at: SystemTime::now(),
+            size: 0,
+            newer_than: None,
+            vendor_id: None,
+        };
+        let draft = Draft {
+            model: request.model.into(),
+            lines: Vec::new(),
+            bytes: 0,
+            joined_at: Instant::now(),
+            is_closed: false,
+            on_close: Arc::default(),
+        };
+        jobs.add(header, Some(draft))
+    }
+
+    /// A job's task. Once the job is sent, it runs only while a call waits for it.
+    async fn run(self: Arc<Self>, number: usize, pace: Pace) {
+        let mut lost_reply = self.submit(number, pace).await;
+        loop {
+            let outcome = self.collect(number, pace, lost_reply.take()).await;
+            let mut jobs = lock(&self.jobs);
+            if let Err(error) = outcome {
+                jobs.fail_waiting(number, &error);
+            }
+            match jobs.by_number.get_mut(&number) {
+                Some(job) if job.waiting > 0 => {}
+                Some(job) => return job.task = None,
+                None => return,
+            }
+        }
+    }
+
+    pub(super) fn with_job<T>(&self, number: usize, work: impl FnOnce(&mut Job) -> T) -> Option<T> {
+        lock(&self.jobs).by_number.get_mut(&number).map(work)
+    }
+
+    pub(super) fn connection(&self, header: &Header) -> Connection {
+        self.api.http.with_headers(&header.headers)
+    }
+
+    /// Notes the vendor's id for a job.
+    pub(super) async fn confirm(&self, number: usize, id: &str, vendor_id: &str) {
+        let mut record = self.record.lock().await;
+        warn_if_unrecorded(record.settle(id, Some(vendor_id)).await);
+        self.with_job(number, |job| job.header.vendor_id = Some(vendor_id.into()));
+    }
+
+    /// Removes a recorded job that the vendor does not have. Its calls get `error`, or try again.
+    pub(super) async fn void(&self, number: usize, id: &str, error: Option<&Error>) {
+        let mut record = self.record.lock().await;
+        warn_if_unrecorded(record.settle(id, None).await);
+        lock(&self.jobs).void(number, error);
+    }
+
+    pub(super) async fn forget_delivered(self: &Arc<Self>) -> Result<()> {
+        self.load().await?;
+        let mut record = self.record.lock().await;
+        let kept = lock(&self.jobs).forget_delivered();
+        record.replace(&kept).await
+    }
+
+    pub(super) async fn cancel(self: &Arc<Self>) -> Result<()> {
+        {
+            let mut jobs = lock(&self.jobs);
+            jobs.is_cancelled = true;
+            jobs.by_number.values_mut().flat_map(|job| &mut job.draft).for_each(Draft::close);
+        }
+        self.load().await?;
+        drop(self.sending.lock().await);
+        let running: Vec<Header> = (lock(&self.jobs).by_number.values())
+            .filter(|job| job.is_recorded && !job.has_ended && job.header.provider == self.provider)
+            .map(|job| job.header.clone())
+            .collect();
+        let mut outcome = Ok(());
+        for header in running {
+            outcome = outcome.and(self.cancel_batch(&header).await);
+        }
+        outcome
+    }
+
+    async fn cancel_batch(&self, header: &Header) -> Result<()> {
+        let (http, service) = (self.connection(header), &self.api.service);
+        let Some(id) = self.id_to_cancel(header).await? else { return Ok(()) };
+        match http.json::<serde::de::IgnoredAny>(service.cancel(&id)).await {
+            // Both vendors refuse to cancel a batch that has ended.
+            Err(error) if !service.status(&http, &id).await?.has_ended => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The batch itself is on record, so a later process can look up what this write would have told it.
+fn warn_if_unrecorded(written: Result<()>) {
+    if let Err(error) = written {
+        tracing::warn!(%error, "what became of a batch could not be recorded");
+    }
+}
+
+pub(super) fn task_ended() -> Error {
+    Error::new(ErrorKind::Cancelled, "the task that looked after the batch has ended")
+}

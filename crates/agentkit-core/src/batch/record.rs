@@ -1,0 +1,180 @@
+//! The stored record of what was submitted. Its layout is a promise, like a session's.
+
+use std::{sync::Arc, time::Duration, time::SystemTime};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::persist::side;
+use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, SessionStore, Write};
+
+const VERSION: u32 = 1;
+const BATCH: &str = "batch";
+const CREATED: &str = "batch_created";
+const VOID: &str = "batch_void";
+/// How long Anthropic keeps results. OpenAI keeps them a day longer.
+const RESULTS_KEPT: Duration = Duration::from_secs(29 * 24 * 3600);
+
+/// What a request is known by. It is stored as `REQUEST-CALLER`, both in hexadecimal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub(super) struct Fingerprint {
+    /// The start of the SHA-256 of what is sent.
+    pub(super) request: [u8; 16],
+    /// A hash of its session and tags, which tells identical requests apart.
+    pub(super) caller: u32,
+}
+
+impl From<Fingerprint> for String {
+    fn from(Fingerprint { request, caller }: Fingerprint) -> Self {
+        format!("{:032x}-{caller:08x}", u128::from_be_bytes(request))
+    }
+}
+
+impl TryFrom<String> for Fingerprint {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let (request, caller) = text.split_once('-').unwrap_or_default();
+        let request = u128::from_str_radix(request, 16)?.to_be_bytes();
+        Ok(Self { request, caller: u32::from_str_radix(caller, 16)? })
+    }
+}
+
+/// What is known of a batch besides its requests.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Header {
+    /// Ours. A request's `custom_id` is this, a hyphen, and its position in `requests`.
+    pub(super) id: String,
+    pub(super) provider: String,
+    /// The protocol's own headers, such as its version. They hold no credentials.
+    pub(super) headers: Vec<(String, String)>,
+    #[serde(with = "crate::util::clock")]
+    pub(super) created_at: SystemTime,
+    /// How many requests were sent.
+    pub(super) size: usize,
+    /// The account's newest batch before this one. A search ends there, and so needs no clock.
+    pub(super) newer_than: Option<String>,
+    /// The vendor's id, once it is known.
+    pub(super) vendor_id: Option<String>,
+}
+
+/// The `batch` entry, which is written before the batch is created.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Submission {
+    #[serde(flatten)]
+    pub(super) header: Header,
+    /// `None` stands for a request that was not sent, or whose result was forgotten.
+    pub(super) requests: Vec<Option<Fingerprint>>,
+}
+
+/// The `batch_created` entry, and without `vendor_id` the `batch_void` entry.
+#[derive(Serialize, Deserialize)]
+struct Sequel {
+    id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    vendor_id: Option<String>,
+}
+
+pub(super) struct Record {
+    store: Arc<dyn SessionStore>,
+    key: SessionKey,
+    /// Every write is conditional, so a second process under the name cannot go unnoticed.
+    revision: Option<Revision>,
+    /// The last entries of the writes that failed, and may have happened all the same.
+    unconfirmed: Vec<Option<Entry>>,
+}
+
+impl Record {
+    pub(super) fn new(store: Arc<dyn SessionStore>, key: SessionKey) -> Self {
+        Self { store, key, revision: None, unconfirmed: Vec::new() }
+    }
+
+    /// The batches that may exist, and whose results the vendor still keeps.
+    pub(super) async fn load(&mut self) -> Result<Vec<Submission>> {
+        let Some(snapshot) = side::read(&*self.store, &self.key, None).await? else {
+            return Ok(Vec::new());
+        };
+        let mut batches: Vec<Submission> = Vec::new();
+        for entry in &snapshot.log {
+            match (entry.kind(), entry.version()) {
+                (BATCH, VERSION) => batches.push(self.parse(entry)?),
+                (CREATED | VOID, VERSION) => {
+                    let Sequel { id, vendor_id } = self.parse(entry)?;
+                    match batches.iter().rposition(|batch| batch.header.id == id) {
+                        Some(at) if entry.kind() == VOID => drop(batches.remove(at)),
+                        Some(at) => batches[at].header.vendor_id = vendor_id,
+                        None => {}
+                    }
+                }
+                _ if !entry.is_required() => {}
+                _ => {
+                    let fault = "has a layout that this release does not know; upgrade agentkit";
+                    return Err(self.fault(ErrorKind::Unsupported, fault));
+                }
+            }
+        }
+        self.revision = Some(snapshot.revision);
+        batches.retain(|b| !b.header.created_at.elapsed().is_ok_and(|age| age > RESULTS_KEPT));
+        Ok(batches)
+    }
+
+    pub(super) async fn add(&mut self, batch: &Submission) -> Result<()> {
+        self.write(Edit::Append(vec![self.entry(BATCH, batch)?])).await
+    }
+
+    /// Notes the vendor's id for a batch, or with `None` that it was surely not created.
+    pub(super) async fn settle(&mut self, id: &str, vendor_id: Option<&str>) -> Result<()> {
+        let kind = if vendor_id.is_some() { CREATED } else { VOID };
+        let sequel = Sequel { id: id.into(), vendor_id: vendor_id.map(str::to_owned) };
+        self.write(Edit::Append(vec![self.entry(kind, &sequel)?])).await
+    }
+
+    pub(super) async fn replace(&mut self, batches: &[Submission]) -> Result<()> {
+        let entries = batches.iter().map(|batch| self.entry(BATCH, batch));
+        self.write(Edit::Replace(entries.collect::<Result<_>>()?)).await
+    }
+
+    async fn write(&mut self, edit: Edit) -> Result<()> {
+        if !self.unconfirmed.is_empty() {
+            // The revision is still ours if the record ends as one of those writes left it.
+            if let Some(snapshot) = side::read(&*self.store, &self.key, None).await?
+                && self.unconfirmed.contains(&snapshot.log.last().cloned())
+            {
+                self.revision = Some(snapshot.revision);
+            }
+            self.unconfirmed.clear();
+        }
+        if let Edit::Append(entries) | Edit::Replace(entries) = &edit {
+            self.unconfirmed.push(entries.last().cloned());
+        }
+        let write = Write::new(self.revision.map_or(Expect::Absent, Expect::At)).log(edit);
+        match self.store.write(&self.key, write).await {
+            Ok(revision) => self.revision = Some(revision),
+            Err(error) if error.kind() == ErrorKind::Conflict => {
+                self.unconfirmed.clear();
+                let fault = "is in use by another process; give each a name of its own";
+                return Err(self.fault(ErrorKind::Conflict, fault));
+            }
+            Err(error) => return Err(error),
+        }
+        self.unconfirmed.clear();
+        Ok(())
+    }
+
+    fn entry(&self, kind: &str, data: &impl Serialize) -> Result<Entry> {
+        let data = serde_json::to_vec(data).map_err(|fault| {
+            self.fault(ErrorKind::Store, &format!("cannot be written: {fault}"))
+        })?;
+        Ok(Entry::new(kind, VERSION, true, data))
+    }
+
+    fn parse<T: DeserializeOwned>(&self, entry: &Entry) -> Result<T> {
+        serde_json::from_slice(entry.data())
+            .map_err(|fault| self.fault(ErrorKind::Store, &format!("is damaged: {fault}")))
+    }
+
+    fn fault(&self, kind: ErrorKind, fault: &str) -> Error {
+        Error::new(kind, format!("the record of the batches `{}` {fault}", self.key.session_id))
+    }
+}
