@@ -34,10 +34,14 @@
 //!   On the Claude models that bind thinking to its prefix, such as `claude-sonnet-5-6`, so does
 //!   this server. A signature holds all that is needed to verify it, so it outlives the server.
 //! - A request that holds [`FLAGGED`] anywhere gets a refusal in place of the model's message.
+//! - Both vendors' batch APIs are served too. A batch ends when it is next asked about, unless the
+//!   server [holds](Mock::hold_batches) it. Its requests are then judged and answered like any
+//!   other, and their results come in reverse order.
 //! - [`Options`] adds a context limit or the dialect of a compatible server.
 //! - `Tls` serves the same server over TLS, with HTTP/1.1 or HTTP/2, and `Proxy` tunnels to either
 //!   by CONNECT or SOCKS5. They need the feature `network`, which is on by default.
 
+mod batch;
 mod conversation;
 mod images;
 #[cfg(feature = "network")]
@@ -50,6 +54,7 @@ mod seal;
 mod server;
 mod wire;
 
+pub use batch::Mishap;
 pub use conversation::Item;
 pub use images::{damaged_png, png};
 #[cfg(feature = "network")]

@@ -92,6 +92,7 @@ pub(crate) enum Body {
     Error(Fault),
     Raw(u16, Vec<u8>),
     HangUp,
+    Expired,
 }
 
 type Edit = Arc<dyn Fn(&mut Vec<String>) + Send + Sync>;
@@ -134,6 +135,11 @@ impl Reply {
     /// No response: the socket closes.
     pub fn hang_up() -> Self {
         Self { body: Body::HangUp, ..Self::default() }
+    }
+
+    /// The request's batch expires before it runs. Outside a batch, the socket closes.
+    pub fn expired() -> Self {
+        Self { body: Body::Expired, ..Self::default() }
     }
 
     /// Adds text, which is streamed a word at a time.

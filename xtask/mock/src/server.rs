@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Instant;
 
+use crate::batch::{self, Batches};
 use crate::render::{self, Scene};
 use crate::reply::{Body, End, Fault, Reply};
 use crate::request::{Protocol, Request};
@@ -21,7 +22,7 @@ type Answer = Box<dyn Fn(&Request) -> Reply + Send + Sync>;
 pub struct Options {
     dialect: Dialect,
     context_limit: Option<u64>,
-    request_limit: Option<usize>,
+    pub(crate) request_limit: Option<usize>,
     unchecked: bool,
 }
 
@@ -64,13 +65,14 @@ impl Options {
 }
 
 /// A running server.
-pub struct Mock(Arc<Shared>);
+pub struct Mock(pub(crate) Arc<Shared>);
 
-struct Shared {
+pub(crate) struct Shared {
     address: SocketAddr,
-    options: Options,
+    pub(crate) options: Options,
     answer: Option<Answer>,
     state: Mutex<State>,
+    pub(crate) batches: Mutex<Batches>,
 }
 
 #[derive(Default)]
@@ -100,7 +102,8 @@ impl Mock {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a free loopback port");
         let address = listener.local_addr().expect("the listener's address");
         let state = Mutex::new(State { script, ..State::default() });
-        let shared = Arc::new(Shared { address, options, answer, state });
+        let shared =
+            Arc::new(Shared { address, options, answer, state, batches: Mutex::default() });
         let server = Arc::clone(&shared);
         thread::spawn(move || server.accept(&listener));
         Self(shared)
@@ -121,7 +124,7 @@ impl Mock {
         self.0.state().script.extend(replies);
     }
 
-    /// Every request so far, refused ones included.
+    /// Every model request so far, refused ones and those of ended batches included.
     pub fn requests(&self) -> Vec<Arc<Request>> {
         self.0.state().requests.clone()
     }
@@ -204,30 +207,31 @@ impl Shared {
             let wire::Incoming { method, target, headers, body } = wire::read(&mut reader)?;
             let time = Instant::now();
             let json = serde_json::from_str(&body).unwrap_or_default();
-            let protocol = Protocol::of_target(&target).unwrap_or(Protocol::Chat);
-            let request = {
-                let requests = &mut self.state().requests;
-                let index = requests.len();
-                let request = Request {
-                    index,
-                    connection,
-                    time,
-                    protocol,
-                    method,
-                    target,
-                    headers,
-                    body,
-                    json,
-                };
-                let request = Arc::new(request);
-                requests.push(Arc::clone(&request));
-                request
+            let batch_protocol = batch::protocol_of(&target).filter(|_| !self.options.unchecked);
+            let protocol =
+                batch_protocol.or(Protocol::of_target(&target)).unwrap_or(Protocol::Chat);
+            let request = Request {
+                index: 0,
+                connection,
+                time,
+                protocol,
+                method,
+                target,
+                headers,
+                body,
+                json,
             };
+            if batch_protocol.is_some() {
+                let (request, reply) = batch::serve(self, request);
+                self.send(socket, &request, reply)?;
+                continue;
+            }
+            let request = self.keep(request);
             self.send(socket, &request, self.reply_to(&request))?;
         }
     }
 
-    fn reply_to(&self, request: &Request) -> Reply {
+    pub(crate) fn reply_to(&self, request: &Request) -> Reply {
         let Options { dialect, context_limit, request_limit, unchecked } = self.options;
         if request.body.len() > request_limit.unwrap_or(request.protocol.max_request_bytes()) {
             self.state().overflows += 1;
@@ -254,22 +258,40 @@ impl Shared {
             .unwrap_or_else(|| refuse(Violation::new(0, "the script has no reply left".into())))
     }
 
+    pub(crate) fn events(&self, request: &Request, reply: &Reply) -> Vec<String> {
+        // The port keeps ids apart when a conversation moves to another server.
+        let serial = format!("{:x}x{}", self.address.port(), request.index);
+        let mut events = Scene { request, reply, dialect: self.options.dialect, serial }.events();
+        reply.edits.iter().for_each(|edit| edit(&mut events));
+        events
+    }
+
+    /// Gives a request its index, and adds it to the record.
+    pub(crate) fn keep(&self, request: Request) -> Arc<Request> {
+        let requests = &mut self.state().requests;
+        let request = Arc::new(Request { index: requests.len(), ..request });
+        requests.push(Arc::clone(&request));
+        request
+    }
+
+    /// Notes a broken rule of a batch API, which belongs to no model request.
+    pub(crate) fn note_violation(&self, message: String) {
+        self.state()
+            .violations
+            .push(Violation { request: usize::MAX, ..Violation::new(0, message) });
+    }
+
     fn send(&self, socket: &TcpStream, request: &Request, reply: Reply) -> io::Result<()> {
         let protocol = request.protocol;
         let (status, mut pieces) = match &reply.body {
-            Body::HangUp => return Err(io::ErrorKind::ConnectionAborted.into()),
+            Body::HangUp | Body::Expired => return Err(io::ErrorKind::ConnectionAborted.into()),
             Body::Raw(status, body) => (*status, vec![body.clone()]),
             Body::Error(fault) => {
                 let (status, body) = render::errors::http(protocol, *fault);
                 (status, vec![body.to_string().into_bytes()])
             }
             Body::Message => {
-                // The port keeps ids apart when a conversation moves to another server.
-                let serial = format!("{:x}x{}", self.address.port(), request.index);
-                let scene = Scene { request, reply: &reply, dialect: self.options.dialect, serial };
-                let mut events = scene.events();
-                reply.edits.iter().for_each(|edit| edit(&mut events));
-                (200, events.into_iter().map(String::into_bytes).collect())
+                (200, self.events(request, &reply).into_iter().map(String::into_bytes).collect())
             }
         };
         if let End::Error(fault) = reply.end {

@@ -4,6 +4,7 @@ mod chat;
 mod claude;
 pub(crate) mod errors;
 mod responses;
+pub(crate) mod whole;
 
 use serde_json::Value;
 
