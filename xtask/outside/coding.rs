@@ -5,7 +5,7 @@
 
 use std::io::Write;
 
-use agentkit::tools::{Glob, Grep, Mcp, Permissions, Read, Workspace};
+use agentkit::tools::{Mcp, Permissions, Workspace};
 use agentkit::{Agent, Decision, Event, Resume, Session, SubAgent};
 use anyhow::{Context, Result};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines, Stdin, stdin};
@@ -24,9 +24,7 @@ async fn main() -> Result<()> {
     let explorer = Agent::builder()
         .name("explorer")
         .instructions("Search the code, and answer briefly with paths and lines.")
-        .tool(Read::new(&workspace))
-        .tool(Grep::new(&workspace))
-        .tool(Glob::new(&workspace))
+        .tools(workspace.read_only_tools())
         .build()?;
     let agent = Agent::builder()
         .instructions("You are a careful programmer. Leave wide searches to the explorer.")
@@ -69,7 +67,7 @@ async fn work(session: &Session, task: String, typed: &mut Lines<BufReader<Stdin
             Some(Event::ToolUse { tool_use, .. }) => println!("\n[{}]", tool_use.name),
             Some(Event::ApprovalRequest { approval_id, tool_use, .. }) => {
                 events.finish().await?;
-                println!("Allow {} {}? [y/N]", tool_use.name, tool_use.input()?);
+                println!("Allow {} {}? [y/N]", tool_use.name, tool_use.arguments);
                 let decision = match typed.next_line().await?.as_deref() {
                     Some("y") => Decision::Allow,
                     _ => Decision::Deny("The user said no.".into()),

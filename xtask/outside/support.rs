@@ -9,7 +9,7 @@ use std::{collections::HashMap, env, sync::Arc, time::Duration};
 
 use agentkit::ui::{self, ai_sdk};
 use agentkit::{Agent, Budget, Claude, Decision, FunctionTool, Period, Price, QueryOptions};
-use agentkit::{Session, SessionManager, json, store};
+use agentkit::{SessionManager, json, store};
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn_with_state};
@@ -17,19 +17,6 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, body::Body};
 use tokio::signal::unix::{SignalKind, signal};
-
-#[derive(Clone)]
-struct Tenant {
-    name: String,
-    /// Sees only this tenant's chats.
-    agent: Agent,
-}
-
-impl Tenant {
-    async fn open(&self, chat: &str) -> agentkit::Result<Session> {
-        self.agent.open_session(chat, QueryOptions::new().tag("tenant", &self.name)).await
-    }
-}
 
 #[derive(serde::Deserialize, schemars::JsonSchema)]
 struct Refund {
@@ -44,39 +31,39 @@ async fn main() -> anyhow::Result<()> {
     let sessions = SessionManager::new(store.clone()).resumable(true);
     let prices = [("claude-sonnet-5-6", Price::per_million(3.0, 15.0).cache_read(0.3))];
     let budget =
-        Budget::money(20.0, prices)?.shared(store, "support").per(Period::Month).per_tag("tenant");
+        Budget::money(20.0, prices)?.shared(store, "support").per(Period::Month).per_tag("owner");
 
     let refund =
         FunctionTool::typed("refund", "Refunds an order.", |refund: Refund, context| async move {
-            let tenant = &context.get::<Tenant>().ok_or("No one is signed in.")?.name;
+            let tenant = &context.tags()["owner"];
             // Call your payment system here.
             println!("{tenant} refunds {} cents of order {}", refund.cents, refund.order);
             Ok("Refunded.")
         });
     let no_input = json!({"type": "object"});
+    let open_order = FunctionTool::client("open_order", "The order on the page.", no_input);
     let agent = Agent::builder()
         .id("support")
         .instructions("You help a shop's support staff with orders and refunds.")
         .provider(budget.wrap(Claude::from_env()?))
         .options(QueryOptions::new().max_tokens(2000))
         .session_manager(sessions.clone())
-        .tool(FunctionTool::client("open_order", "The order that is open on the page.", no_input))
+        .tool(open_order.read_only())
         .tool(refund)
-        .approver(|call| async move {
-            if call.tool_use.name == "refund" { Decision::Suspend } else { Decision::Allow }
-        })
+        .approver(
+            |call| async move { if call.read_only { Decision::Allow } else { Decision::Suspend } },
+        )
         .build()?;
 
-    let mut tenants = HashMap::new();
-    for (token, name) in serde_json::from_str::<HashMap<String, String>>(&env::var("TENANTS")?)? {
-        tenants.insert(token, Tenant { agent: agent.for_owner(&name)?, name });
-    }
+    // Each token gets an agent that sees only its tenant's chats, and spends only its cap.
+    let tenants: HashMap<String, String> = serde_json::from_str(&env::var("TENANTS")?)?;
+    let agents = tenants.into_iter().map(|(token, tenant)| (token, agent.for_owner(&tenant)));
     let routes = Router::new()
         .route("/api/chat", post(chat))
         .route("/api/chat/{id}", get(history))
         .route("/api/chat/{id}/stream", get(reattach))
         .route("/api/chat/{id}/stop", post(stop))
-        .layer(from_fn_with_state(Arc::new(tenants), sign_in));
+        .layer(from_fn_with_state(Arc::new(agents.collect()), sign_in));
     let listener = tokio::net::TcpListener::bind(env::var("ADDRESS")?).await?;
     let mut terminate = signal(SignalKind::terminate())?;
     println!("listening on {}", listener.local_addr()?);
@@ -90,39 +77,39 @@ async fn main() -> anyhow::Result<()> {
 }
 
 async fn sign_in(
-    State(tenants): State<Arc<HashMap<String, Tenant>>>,
+    State(agents): State<Arc<HashMap<String, Agent>>>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, StatusCode> {
     let header = request.headers().get("authorization").and_then(|value| value.to_str().ok());
     let token = header.and_then(|value| value.strip_prefix("Bearer "));
-    let tenant = token.and_then(|token| tenants.get(token)).ok_or(StatusCode::UNAUTHORIZED)?;
-    request.extensions_mut().insert(tenant.clone());
+    let agent = token.and_then(|token| agents.get(token)).ok_or(StatusCode::UNAUTHORIZED)?;
+    request.extensions_mut().insert(agent.clone());
     Ok(next.run(request).await)
 }
 
-async fn chat(
-    Extension(tenant): Extension<Tenant>,
-    Json(request): Json<ai_sdk::Request>,
-) -> Answer {
-    let session = tenant.open(request.id()).await?;
-    let events = request.context(tenant).respond(&session).await?;
+async fn chat(Extension(agent): Extension<Agent>, Json(request): Json<ai_sdk::Request>) -> Answer {
+    let session = agent.open_session(request.id(), QueryOptions::new()).await?;
+    let events = request.respond(&session).await?;
     Ok((ai_sdk::HEADERS, Body::from_stream(events)).into_response())
 }
 
-async fn history(Extension(tenant): Extension<Tenant>, Path(id): Path<String>) -> Answer {
-    Ok(Json(ai_sdk::messages(&tenant.open(&id).await?).await?).into_response())
+async fn history(Extension(agent): Extension<Agent>, Path(id): Path<String>) -> Answer {
+    let session = agent.open_session(&id, QueryOptions::new()).await?;
+    Ok(Json(ai_sdk::messages(&session).await?).into_response())
 }
 
-async fn reattach(Extension(tenant): Extension<Tenant>, Path(id): Path<String>) -> Answer {
-    Ok(match ai_sdk::resume(&tenant.open(&id).await?).await? {
+async fn reattach(Extension(agent): Extension<Agent>, Path(id): Path<String>) -> Answer {
+    let session = agent.open_session(&id, QueryOptions::new()).await?;
+    Ok(match ai_sdk::follow(&session).await? {
         Some(events) => (ai_sdk::HEADERS, Body::from_stream(events)).into_response(),
         None => StatusCode::NO_CONTENT.into_response(),
     })
 }
 
-async fn stop(Extension(tenant): Extension<Tenant>, Path(id): Path<String>) -> Answer {
-    tenant.open(&id).await?.cancel_turn().await?;
+async fn stop(Extension(agent): Extension<Agent>, Path(id): Path<String>) -> Answer {
+    let session = agent.open_session(&id, QueryOptions::new()).await?;
+    session.cancel_turn().await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 

@@ -38,7 +38,7 @@ enum Task {
     Test(command::test::Options),
     /// Check that the public API has not broken or grown unlisted
     Api(command::api::Options),
-    /// Build and run four new crates that depend on agentkit from outside the checkout
+    /// Build and run three products and other programs that use agentkit from outside the checkout
     Outside,
     /// Test the `server` example's page in headless Chromium, and save screenshots
     Browser,
