@@ -7,7 +7,15 @@
 use std::{ops::Range, sync::Arc};
 
 use super::prompt_of;
-use crate::data::{history::History, message::Message, message::Role};
+use crate::data::{history::History, message::Message, message::Native, message::Role};
+
+const CANCELLED_FORMAT: &str = "agentkit.cancelled";
+
+/// The text so far of a reply that was cancelled. It is marked, because the rest might have been a
+/// refusal.
+pub(crate) fn cancelled_reply(text: &str) -> Message {
+    Message { native: Some(Native::new(CANCELLED_FORMAT, "{}")), ..Message::assistant(text) }
+}
 
 /// The positions of the finished turns that ended in a refusal, in order.
 pub(super) fn refused_turns(history: &History) -> Vec<Range<usize>> {
@@ -15,10 +23,12 @@ pub(super) fn refused_turns(history: &History) -> Vec<Range<usize>> {
     for mut turn in history.refusals().iter().filter_map(|reply| turn_ended_by(history, *reply)) {
         if let Some(previous) = turns.pop_if(|previous| previous.end == turn.start) {
             // Leaving the previous turn out did not help. The cause may be in an interrupted turn
-            // right before it, whose last message no model has ever answered.
+            // right before it, whose last message no model has answered in full.
             let earliest = turns.last().map_or(0, |earlier| earlier.end);
             turn.start = previous.start;
-            while turn.start > earliest && role_at(history, turn.start - 1) == Some(Role::User) {
+            while turn.start > earliest
+                && history.get(turn.start - 1).is_some_and(|last| is_unjudged(last))
+            {
                 turn.start = prompt_of(history, turn.start - 1).unwrap_or(0);
             }
         }
@@ -34,8 +44,10 @@ fn turn_ended_by(history: &History, reply: usize) -> Option<Range<usize>> {
     next.is_prompt().then(|| prompt_of(history, reply).unwrap_or(0)..end)
 }
 
-fn role_at(history: &History, index: usize) -> Option<Role> {
-    history.get(index).map(|message| message.role)
+/// Whether a turn that ends with this message may hold text that a server would refuse.
+fn is_unjudged(last: &Message) -> bool {
+    last.role == Role::User
+        || last.native.as_ref().is_some_and(|native| native.format == CANCELLED_FORMAT)
 }
 
 /// Marks the last reply of a turn that was stored with the stop reason `refusal`. Release 0.1.0

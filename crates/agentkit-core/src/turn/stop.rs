@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::running::Turn;
-use crate::data::{message::Message, message::StopReason, usage::Usage};
+use crate::context::refusal::cancelled_reply;
+use crate::data::{message::StopReason, usage::Usage};
 use crate::event::{Event, Outcome};
 
 impl Turn {
@@ -23,7 +24,7 @@ impl Turn {
         );
         let text = self.slot.stop.get().filter(|text| self.is_streaming && !text.trim().is_empty());
         if let Some(text) = text {
-            let message = Arc::new(Message::assistant(text));
+            let message = Arc::new(cancelled_reply(text));
             self.state.history.push(message.clone());
             events.push_back(Event::MessageStop {
                 turn_id,

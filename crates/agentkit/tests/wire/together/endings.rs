@@ -11,9 +11,9 @@ use agentkit::store::{Revision, SessionKey, SessionStore, Snapshot, Write};
 use agentkit::testing::{ScriptedProvider, ScriptedReply};
 use agentkit::{
     Agent, Error, ErrorKind, Event, FunctionTool, MemoryStore, QueryOptions, Result, Resume,
-    SessionManager, async_trait, json,
+    SessionManager, StopReason, async_trait, json,
 };
-use agentkit_mock::{End, Protocol, Reply};
+use agentkit_mock::{End, Mock, Protocol, Reply};
 use tokio::time::sleep;
 
 use super::{Site, database, follow, manager, prompts, rest, results, until};
@@ -87,6 +87,26 @@ async fn cancelling_answers_a_call_that_waits_and_refuses_its_late_result() {
     let late = there.resume_turn(Resume::new().result(waiting.id, Ok("Oslo".into())));
     assert_eq!(late.finish().await.unwrap_err().kind(), ErrorKind::InvalidRequest);
     assert_eq!(finish(there.stream("Hello?")).await.text, "Hello.");
+}
+
+on_each_protocol!(a_reply_that_was_cancelled_on_its_way_to_a_refusal_leaves_no_session_stuck);
+
+async fn a_reply_that_was_cancelled_on_its_way_to_a_refusal_leaves_no_session_stuck(
+    protocol: Protocol,
+) {
+    let mock = Mock::answer(|request| match (request.index, request.body.contains("forbidden")) {
+        (0, _) => says("Well").until("Well").end(End::Stall),
+        (_, true) => says("Well, no.").refuse("No."),
+        (_, false) => says("Hello."),
+    });
+    let site = Site::on(protocol, mock);
+    let session = site.session().await;
+    session.stream("A forbidden thing.").detach().await.unwrap();
+    until(&mut follow(&session).await, |event| matches!(event, Event::TextDelta { .. })).await;
+    session.cancel_turn().await.unwrap();
+    for expected in [StopReason::REFUSAL, StopReason::REFUSAL, StopReason::END_TURN] {
+        assert_eq!(finish(site.session().await.stream("Hello?")).await.stop_reason, expected);
+    }
 }
 
 /// This test runs itself in a second process, as the replica that it then kills.
