@@ -3,6 +3,7 @@
 //! Their programs are in `xtask/outside`. Each product there has a module here that checks it.
 
 mod coding;
+mod extraction;
 mod program;
 mod project;
 mod sources;
@@ -23,15 +24,15 @@ const TOKIO: &str = r#"tokio = { version = "1", features = ["macros", "rt-multi-
 
 /// Each product, and the number of lines that it must stay under. `cargo xtask test` checks that
 /// they are formatted.
-const PRODUCTS: [(&str, usize); 2] = [("coding", 100), ("support", 150)];
+const PRODUCTS: [(&str, usize); 3] = [("coding", 100), ("support", 150), ("extraction", 60)];
 /// More than the products need, so that the build from the archives compiles every file that a
 /// crate includes. The build by git URL has the same, or the two would share fewer dependencies.
-const FEATURES: &str =
-    r#"["ag-ui", "ai-sdk", "mcp", "permissions", "postgres", "skills", "sqlite", "testing"]"#;
+const FEATURES: &str = r#"["ag-ui", "ai-sdk", "batch", "mcp", "permissions", "postgres", "skills", "sqlite", "testing"]"#;
 /// The products are programs of one crate, so that they share the builds of these.
 const PRODUCT_DEPENDENCIES: &str = r#"
 anyhow = "1"
 axum = "0.8"
+futures = { version = "0.3", default-features = false, features = ["std"] }
 schemars = "1"
 serde = { version = "1", features = ["derive"] }
 serde_json = "1"
@@ -72,6 +73,7 @@ fn check_products(folder: &Path, agentkit: &str, patches: &str) -> Result<Projec
         format!("[dependencies]\n{agentkit}{PRODUCT_DEPENDENCIES}[patch.crates-io]\n{patches}");
     let project = Project::build(folder, &dependencies, &programs)?;
     coding::check(&project).context("the coding agent")?;
+    extraction::check(&project).context("the batch extraction")?;
     let database = postgres::Server::start()?;
     support::check(&project, &database.url).context("the support backend")?;
     Ok(project)

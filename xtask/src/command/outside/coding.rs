@@ -69,7 +69,7 @@ pub(super) fn check(project: &Project) -> Result<()> {
     model.reply(Reply::new().text("The limit is now 5."))?;
     agent.expect("The limit is now 5.")?;
     agent.expect("[done]")?;
-    agent.finish()?;
+    agent.finish(0)?;
 
     let leaked = model.mock.requests().iter().any(|request| request.body.contains(SECRET));
     ensure!(!leaked, "the denied file reached the model");

@@ -57,15 +57,15 @@ impl Program {
         self.lines.iter().collect()
     }
 
-    /// Closes the input, waits for a successful end, and returns the lines that have not been read.
-    pub(super) fn finish(mut self) -> Result<Vec<String>> {
+    /// Closes the input, waits for an end with `exit_code`, and returns the unread lines.
+    pub(super) fn finish(mut self, exit_code: i32) -> Result<Vec<String>> {
         drop(self.input);
         let started = Instant::now();
         let status = process::wait_for(|| {
             ensure!(started.elapsed() < WAIT_LIMIT, "the program did not end with its input");
             self.process.status()
         })?;
-        ensure!(status.success(), "the program failed ({status})");
+        ensure!(status.code() == Some(exit_code), "the program ended with {status}");
         Ok(self.lines.iter().collect())
     }
 }
