@@ -63,7 +63,7 @@ impl Hook for NestedInstructions {
         step: &mut ModelStep,
         turn: &TurnContext,
     ) -> agentkit_core::Result<()> {
-        let (history, hidden) = (turn.messages(), turn.summarized_messages());
+        let (history, hidden) = (turn.messages(), turn.hidden_messages());
         let (mut read, mut sent) = self.sent.take(history);
         // A turn's first step does not know of a truncator's cut, so a lower count means nothing.
         if read == 0 || hidden > sent.hidden {

@@ -173,6 +173,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
     }
 
     /// The longest that a call may take, unless its tool has its own limit. By default 1 hour.
+    /// The wait for a sub-agent's approver does not count.
     pub fn tool_timeout(mut self, limit: Duration) -> Self {
         self.settings.tool_timeout = limit;
         self

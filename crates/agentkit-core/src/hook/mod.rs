@@ -67,6 +67,7 @@ use crate::tool::context::ToolContext;
 pub trait Hook: Send + Sync + 'static {
     /// Prepares a model call. It runs once for each step, however often the call is retried.
     /// After a resume it runs again, and its messages are ignored if the step already has some.
+    /// It also runs again if a message is steered in while compaction writes a summary.
     async fn before_model(&self, step: &mut ModelStep, turn: &TurnContext) -> Result<()> {
         Ok(())
     }

@@ -14,7 +14,7 @@ pub struct TurnContext {
     pub(crate) messages: History,
     pub(crate) prompt: Arc<Message>,
     pub(crate) step: u32,
-    pub(crate) summarized_messages: usize,
+    pub(crate) hidden_messages: usize,
 }
 
 impl TurnContext {
@@ -58,9 +58,11 @@ impl TurnContext {
         &self.messages
     }
 
-    /// How many of the oldest [`messages`](Self::messages) the model sees only as a summary.
-    pub fn summarized_messages(&self) -> usize {
-        self.summarized_messages
+    /// How many of the oldest [`messages`](Self::messages) the model may no longer see, after a
+    /// summary, a truncator's cut or a refused turn. It sees every later one. The count is that of the
+    /// latest request, so a turn's first step knows only of a summary.
+    pub fn hidden_messages(&self) -> usize {
+        self.hidden_messages
     }
 
     /// Adds a model call that the hook made itself to the turn's ledger and usage.

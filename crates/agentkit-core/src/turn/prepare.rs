@@ -107,7 +107,7 @@ impl Turn {
             messages: state.history.clone(),
             prompt: prompt.unwrap_or(&state.start.input).clone(),
             step: state.replies,
-            summarized_messages: state.summarized_messages().max(hidden_messages),
+            hidden_messages: state.summarized_messages().max(hidden_messages),
         }
     }
 
