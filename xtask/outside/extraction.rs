@@ -1,5 +1,5 @@
-//! Turns the invoices in the given files into JSON lines, at the batch price. If it is stopped, run
-//! it again: it collects the same batches, and pays for nothing twice. Delete batches.db to ask anew.
+//! Turns the invoices in the given files into JSON lines, at the batch price. A second run
+//! collects the same batches and pays for nothing twice, until you delete batches.db.
 //!
 //! Needs the features `batch` and `sqlite`, `anyhow`, `futures`, `schemars` and `serde`.
 
