@@ -22,6 +22,12 @@
 //!
 //! To send fields that agentkit has no option for, use `QueryOptions::vendor` with the name
 //! `openai-chat`. Its `tools` are added to the agent's, and any other field goes into the request.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `batch` | Lets `agentkit_core::Batch` send this provider's calls through the batch API |
 
 #[cfg(feature = "batch")]
 mod batch;

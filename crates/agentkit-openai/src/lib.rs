@@ -26,6 +26,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `aws` | AWS's own credentials in place of a key, on Bedrock |
+//! | `batch` | Lets `agentkit_core::Batch` send this provider's calls through the batch API |
 
 #[cfg(feature = "batch")]
 mod batch;
