@@ -26,6 +26,8 @@ macro_rules! on_each_protocol {
 }
 
 mod attachments;
+#[cfg(feature = "batch")]
+mod batch;
 mod caching;
 mod commit;
 mod connection;

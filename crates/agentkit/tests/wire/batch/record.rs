@@ -1,0 +1,116 @@
+//! The stored record: when it is written, who may write it, and its layout.
+
+use std::sync::{Arc, Mutex};
+
+use agentkit::store::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
+use agentkit::{Error, ErrorKind, MemoryStore, Result, SessionStore, Value, async_trait, json};
+use agentkit_mock::{Mishap, Protocol, Reply};
+
+use super::Job;
+
+/// Each write takes the next fault: `None` for none, else whether it happens before it fails.
+struct Flaky(MemoryStore, Mutex<std::vec::IntoIter<Option<bool>>>);
+
+#[async_trait]
+impl SessionStore for Flaky {
+    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
+        let fault = self.1.lock().unwrap().next().flatten();
+        match fault {
+            None => return self.0.write(key, write).await,
+            Some(true) => drop(self.0.write(key, write).await?),
+            Some(false) => {}
+        }
+        Err(Error::new(ErrorKind::Store, "the disk failed"))
+    }
+
+    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
+        self.0.read(key, since).await
+    }
+
+    async fn delete(&self, key: &SessionKey) -> Result<()> {
+        self.0.delete(key).await
+    }
+}
+
+async fn put(job: &Job, entries: Vec<Entry>) {
+    let write = Write::new(Expect::Any).log(Edit::Replace(entries));
+    job.store.write(&SessionKey::new("agentkit:batch", "job"), write).await.unwrap();
+}
+
+#[tokio::test]
+async fn no_batch_is_created_before_it_is_recorded() {
+    let mut job = Job::new(Protocol::Claude);
+    let faults = vec![Some(false), Some(true), None, Some(false)];
+    job.store = Arc::new(Flaky(MemoryStore::new(), Mutex::new(faults.into_iter())));
+    let batch = job.batch();
+    for prompt in ["a", "b"] {
+        assert_eq!(
+            job.ask(&batch, &[prompt]).await.remove(0).unwrap_err().kind(),
+            ErrorKind::Store
+        );
+    }
+    assert!(job.sizes().is_empty());
+    // The vendor's id is not stored, so the next process has to look for it.
+    assert_eq!(job.texts(&batch, &["c"]).await, ["c 0"]);
+    assert_eq!(job.texts(&job.batch(), &["c"]).await, ["c 0"]);
+}
+
+#[tokio::test]
+async fn a_process_that_was_replaced_sends_nothing_more() {
+    let job = Job::new(Protocol::Chat);
+    let (old, new) = (job.batch(), job.batch());
+    job.texts(&old, &["a"]).await;
+    job.texts(&new, &["b"]).await;
+    assert_eq!(job.ask(&old, &["b"]).await.remove(0).unwrap_err().kind(), ErrorKind::Conflict);
+    assert_eq!(job.sizes(), [1, 1]);
+}
+
+#[tokio::test]
+async fn a_record_that_cannot_be_read_is_refused() {
+    let job = Job::new(Protocol::Claude);
+    for (version, kind) in [(1, ErrorKind::Store), (2, ErrorKind::Unsupported)] {
+        put(&job, vec![Entry::new("batch", version, true, b"{}".into())]).await;
+        assert_eq!(job.ask(&job.batch(), &["a"]).await.remove(0).unwrap_err().kind(), kind);
+    }
+    assert!(job.rig.mock.batch_calls().is_empty());
+}
+
+/// The fixture is never regenerated. It has a batch `batch_0` of "a" and "b", from which "a" was
+/// forgotten; a batch of "c" that was refused; and `batch_1` of "c".
+#[tokio::test]
+async fn version_1_is_read_until_its_results_expire() {
+    let fixture = include_str!("fixtures/record-v1.jsonl").lines();
+    let fixture: Vec<Value> = fixture.map(|line| serde_json::from_str(line).unwrap()).collect();
+    let dated = |date: &str| {
+        let entry = |line: &Value| {
+            let mut data = line["data"].clone();
+            data.get_mut("created_at").into_iter().for_each(|at| *at = date.into());
+            let version = line["version"].as_u64().unwrap() as u32;
+            Entry::new(line["kind"].as_str().unwrap(), version, true, data.to_string().into())
+        };
+        fixture.iter().map(entry).collect()
+    };
+    let id = |at: usize| fixture[at]["data"]["id"].as_str().unwrap().to_owned();
+    let kept = [("/batch_0", format!("{}-1", id(0))), ("/batch_1", format!("{}-0", id(3)))];
+
+    let job = Job::new(Protocol::Claude);
+    job.rig.mock.disturb_batches(move |call| {
+        let (path, custom_id) = kept.iter().find(|(path, _)| call.target.contains(path))?;
+        let message = json!({"content": [{"type": "text", "text": path}]});
+        let body = match call.target.ends_with("/results") {
+            true => {
+                json!({"custom_id": custom_id, "result": {"type": "succeeded", "message": message}})
+            }
+            false => json!({"id": path[1..], "processing_status": "ended", "request_counts": {}}),
+        };
+        Some(Mishap::Refused(Reply::raw(200, body.to_string())))
+    });
+    put(&job, dated("9000-01-01T00:00:00Z")).await;
+    assert_eq!(job.texts(&job.batch(), &["b", "c"]).await, ["/batch_0", "/batch_1"]);
+    assert!(job.sizes().is_empty());
+
+    job.rig.mock.disturb_batches(|_| None);
+    assert_eq!(job.texts(&job.batch(), &["a"]).await, ["a 0"]);
+    put(&job, dated("2020-01-01T00:00:00Z")).await;
+    assert_eq!(job.texts(&job.batch(), &["b"]).await, ["b 1"]);
+}
