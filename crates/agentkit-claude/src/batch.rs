@@ -4,9 +4,10 @@ use std::{any::Any, collections::BTreeMap};
 
 use agentkit_core::{
     Error, Result, async_trait,
-    batch::service::{self, Connection, Exchange, Listed, Mark, Outcome, Page, Service, Status},
+    batch::service::{
+        self, Connection, Exchange, LazyBody, Listed, Mark, Outcome, Page, Service, Status,
+    },
     http::error_from_body,
-    provider::Encoded,
 };
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
@@ -75,9 +76,8 @@ impl Service for MessageBatches {
         (format!(r#"{{"custom_id":"{custom_id}","params":{body}}}"#), b',')
     }
 
-    async fn stage(&self, _: &Connection, _: &str, lines: Vec<Encoded>) -> Result<Exchange> {
-        let body = [OPENING.into()].into_iter().chain(lines).chain([CLOSING.into()]);
-        Ok(Exchange::post(&["batches"], body.collect()))
+    async fn stage(&self, _: &Connection, _: &str, lines: LazyBody) -> Result<Exchange> {
+        Ok(Exchange::upload(&["batches"], OPENING.into(), lines, CLOSING.into()))
     }
 
     async fn list(&self, http: &Connection, after: Option<&str>, limit: usize) -> Result<Page> {
@@ -100,7 +100,7 @@ impl Service for MessageBatches {
     }
 
     fn cancel(&self, id: &str) -> Exchange {
-        Exchange::post(&["batches", id, "cancel"], Vec::new())
+        Exchange::post(&["batches", id, "cancel"], String::new())
     }
 
     fn result(&self, line: &[u8]) -> Option<(String, Outcome)> {

@@ -3,27 +3,23 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream};
-use sha2::{Digest, Sha256};
 use tokio::sync::oneshot;
 
-use super::engine::{Engine, Pace, Prepared, task_ended};
-use super::{jobs::Delivery, jobs::Place, record::Fingerprint, service::Outcome};
+use super::engine::{Engine, Pace, task_ended};
+use super::{encode::Source, jobs::Delivery, jobs::Place, service::Outcome};
 use crate::data::{error::Error, error::ErrorKind, error::Result, usage::Usage};
-use crate::http::{Attempt, failure::malformed_event};
+use crate::http::failure::malformed_event;
 use crate::provider::{ProviderEvent, ProviderStream, Request};
-use crate::util::{ids::stable_hash, sync::lock};
-use crate::wire::Members;
+use crate::util::sync::lock;
 
 /// How many batches that fail as a whole, for other requests' sake, one call may be sent in.
-const MAX_RESENDS: u32 = 32;
+const MAX_SENDS: u32 = 32;
 
 /// A job has thousands of these, so a waiting call keeps neither its body nor its decoder.
 struct Call {
     engine: Arc<Engine>,
     pace: Pace,
-    request: Request,
-    /// The error of an earlier attempt that the protocol can avoid with a changed request.
-    rejected: Option<Error>,
+    source: Source,
     retries: u32,
     delay: Duration,
     decoded: VecDeque<ProviderEvent>,
@@ -47,8 +43,9 @@ impl Drop for Ticket<'_> {
 }
 
 pub(super) fn stream(engine: Arc<Engine>, pace: Pace, request: Request) -> ProviderStream {
-    let (rejected, retries, delay, decoded) = Default::default();
-    let call = Box::new(Call { engine, pace, request, rejected, retries, delay, decoded });
+    let (retries, delay, decoded) = Default::default();
+    let source = Source { request, rejected: None };
+    let call = Box::new(Call { engine, pace, source, retries, delay, decoded });
     let events = stream::unfold(Some(call), |call| async {
         let mut call = call?;
         let event = call.next().await;
@@ -80,15 +77,9 @@ impl Call {
             tokio::time::sleep(self.delay).boxed().await;
         }
         self.engine.load().boxed().await?;
-        let mut resends = 0;
+        let mut sends = 0;
         loop {
-            let prepared = self.prepare()?;
-            resends += u32::from(lock(&self.engine.jobs).find_open(prepared.fingerprint).is_none());
-            if resends > MAX_RESENDS {
-                let message = format!("the server refused {MAX_RESENDS} batches with this request");
-                return Err(Error::invalid_request(message));
-            }
-            let (place, delivery) = self.engine.enter(prepared, self.pace)?;
+            let (place, delivery) = self.enter(&mut sends)?;
             let mut ticket = Ticket { engine: &self.engine, place: Some(place), delivery };
             let delivery = (&mut ticket.delivery).await;
             ticket.place = None;
@@ -100,39 +91,21 @@ impl Call {
         }
     }
 
-    /// Encodes a copy of the request, since the turn's own would keep the encoded messages.
-    fn attempt(&self) -> Result<Attempt> {
-        let request = self.request.without_encoded_prefix();
-        self.engine.api.http.protocol().prepare(&request, self.rejected.as_ref())
-    }
-
-    fn prepare(&self) -> Result<Prepared<'_>> {
-        let attempt = self.attempt()?;
-        let (streamed, headers) = (attempt.body(), attempt.own_headers());
-        let members: Members<'_> = serde_json::from_slice(&streamed).map_err(|fault| {
-            Error::invalid_request(format!("the request cannot go into a batch: {fault}"))
-        })?;
-        let members = members.without(&["stream", "stream_options"]);
-        // The cache key comes from a session's id, which a second run may choose anew.
-        let identity = members.iter().filter(|(name, _)| *name != "prompt_cache_key");
-        let identity = identity.map(|(name, value)| [name, value.get()]);
-        let mut hash = Sha256::new();
-        for text in headers.iter().map(|(name, value)| [&**name, value]).chain(identity).flatten() {
-            hash.update(text);
-            hash.update([0]);
+    /// Counts in `sends` each slot that is new, and not one of an earlier process.
+    fn enter(&self, sends: &mut u32) -> Result<(Place, oneshot::Receiver<Delivery>)> {
+        let prepared = self.source.prepare(&self.engine.api)?;
+        *sends += u32::from(lock(&self.engine.jobs).find_open(prepared.fingerprint).is_none());
+        if *sends > MAX_SENDS {
+            let message = format!("the server refused {MAX_SENDS} batches with this request");
+            return Err(Error::invalid_request(message));
         }
-        let tags = self.request.options.tags.iter().flat_map(|(name, value)| [&**name, value]);
-        let caller = self.request.cache_key.as_deref().into_iter().chain(tags);
-        let fingerprint = Fingerprint {
-            request: hash.finalize().first_chunk().copied().unwrap_or_default(),
-            caller: caller.fold(0, |hash, text| stable_hash(hash, text.as_bytes())) as u32,
-        };
-        Ok(Prepared { fingerprint, model: &self.request.model, headers, body: members.to_json() })
+        self.engine.enter(prepared, self.pace)
     }
 
     /// The events that the reply would have given as a stream, up to `Done`.
     fn decode(&self, reply: &str) -> Result<VecDeque<ProviderEvent>> {
-        let (mut decoder, mut out) = (self.attempt()?.into_decoder(), VecDeque::new());
+        let (mut decoder, mut out) =
+            (self.source.attempt(&self.engine.api)?.into_decoder(), VecDeque::new());
         let events = self.engine.api.service.events(reply);
         let decoded = events.map_err(|fault| malformed_event(fault, reply)).and_then(|events| {
             events.iter().try_for_each(|data| decoder.decode(None, data, &mut out))
@@ -160,8 +133,8 @@ impl Call {
     /// Turns a failed attempt into a retry event, or into the call's error.
     fn retry(&mut self, error: Error) -> Result<ProviderEvent> {
         let http = &self.engine.api.http;
-        self.delay = if self.rejected.is_none() && http.protocol().can_recover(&error) {
-            self.rejected = Some(error.clone());
+        self.delay = if self.source.rejected.is_none() && http.protocol().can_recover(&error) {
+            self.source.rejected = Some(error.clone());
             Duration::ZERO
         } else if let Some(delay) = http.retry_delay(&error, self.retries) {
             self.retries += 1;

@@ -4,8 +4,9 @@ use std::{sync::Arc, sync::Mutex, time::Duration, time::SystemTime};
 
 use tokio::{sync::OnceCell, sync::oneshot, task::JoinHandle, time::Instant};
 
+use super::encode::{Line, Prepared, custom_id};
 use super::jobs::{Delivery, Draft, Job, Jobs, Place};
-use super::record::{Fingerprint, Header, Record};
+use super::record::{Header, Record};
 use super::service::{self, Api};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::http::exchange::Connection;
@@ -26,16 +27,8 @@ impl Default for Pace {
     }
 }
 
-/// A call's request as a batch takes it.
-pub(super) struct Prepared<'a> {
-    pub(super) fingerprint: Fingerprint,
-    pub(super) model: &'a str,
-    pub(super) headers: Vec<(String, String)>,
-    pub(super) body: String,
-}
-
 pub(super) struct Engine {
-    pub(super) api: Api,
+    pub(super) api: Arc<Api>,
     pub(super) name: String,
     provider: String,
     pub(super) jobs: Mutex<Jobs>,
@@ -56,7 +49,7 @@ impl Engine {
         let name = key.session_id.clone();
         let record = Record::new(store, key).into();
         let (jobs, loaded, sending) = Default::default();
-        Self { api, name, provider, jobs, record, loaded, sending }
+        Self { api: Arc::new(api), name, provider, jobs, record, loaded, sending }
     }
 
     /// Reads the record, once. A task does it, since a call that is not polled would block the rest.
@@ -102,7 +95,8 @@ impl Engine {
         let (max_requests, vendor_bytes) = self.api.service.limits();
         let max_bytes = jobs.learned_max_bytes.unwrap_or(vendor_bytes);
         let takes_it = |job: &Job| {
-            let is_open = |draft: &Draft| !draft.is_closed && draft.model == request.model;
+            let is_open =
+                |draft: &Draft| !draft.is_closed && draft.model == request.source.request.model;
             job.draft.as_ref().is_some_and(is_open) && job.header.headers == request.headers
         };
         loop {
@@ -110,15 +104,15 @@ impl Engine {
             let number = found.unwrap_or_else(|| self.start_draft(jobs, request));
             let job = jobs.by_number.get_mut(&number).ok_or_else(task_ended)?;
             let position = job.len();
-            let custom_id = format!("{}-{position}", job.header.id);
-            let (line, separator) = self.api.service.line(&custom_id, &request.body);
-            let line: Box<[u8]> = [line.as_bytes(), &[separator]].concat().into();
+            let (text, _) =
+                self.api.service.line(&custom_id(&job.header.id, position), &request.body);
+            let bytes = text.len() + 1;
             let draft = job.draft.as_mut().ok_or_else(task_ended)?;
-            if found.is_some() && draft.bytes + line.len() > max_bytes {
+            if found.is_some() && draft.bytes + bytes > max_bytes {
                 draft.close();
                 continue;
             }
-            if line.len() > vendor_bytes {
+            if bytes > vendor_bytes {
                 jobs.void(number, None);
                 let message = format!("the request is over the {vendor_bytes} bytes of a batch");
                 return Err(Error::new(ErrorKind::LimitExceeded, message).with_unsent(true));
@@ -126,6 +120,7 @@ impl Engine {
             if position + 1 >= max_requests.min(pace.max_requests) {
                 draft.close();
             }
+            let line = Line { source: request.source.clone(), position, bytes };
             return jobs.push(number, request.fingerprint, line).ok_or_else(task_ended);
         }
     }
@@ -141,7 +136,7 @@ impl Engine {
             vendor_id: None,
         };
         let draft = Draft {
-            model: request.model.into(),
+            model: request.source.request.model.clone(),
             lines: Vec::new(),
             bytes: 0,
             joined_at: Instant::now(),

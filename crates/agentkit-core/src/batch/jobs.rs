@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, collections::BTreeSet, mem, sync::Arc};
 
 use tokio::{sync::Notify, sync::oneshot, task::JoinHandle, time::Instant};
 
-use super::BatchProgress;
 use super::record::{Fingerprint, Header, Submission};
 use super::service::Outcome;
+use super::{BatchProgress, encode::Line};
 use crate::data::{error::Error, error::ErrorKind};
 
 /// The most bytes of results that are kept for calls yet to come. The rest is downloaded again.
@@ -41,8 +41,8 @@ struct Slot {
 /// The requests of a job that is not yet being sent.
 pub(super) struct Draft {
     pub(super) model: String,
-    /// By position, each with its separator. That of a dropped call is empty.
-    pub(super) lines: Vec<Box<[u8]>>,
+    /// By position, with `None` for a call that was dropped.
+    pub(super) lines: Vec<Option<Line>>,
     pub(super) bytes: usize,
     pub(super) joined_at: Instant,
     pub(super) is_closed: bool,
@@ -143,12 +143,12 @@ impl Jobs {
         &mut self,
         number: usize,
         fingerprint: Fingerprint,
-        line: Box<[u8]>,
+        line: Line,
     ) -> Option<Place> {
         let job = self.by_number.get_mut(&number)?;
         let draft = job.draft.as_mut()?;
-        (draft.bytes, draft.joined_at) = (draft.bytes + line.len(), Instant::now());
-        draft.lines.push(line);
+        (draft.bytes, draft.joined_at) = (draft.bytes + line.bytes, Instant::now());
+        draft.lines.push(Some(line));
         job.slots.push(Slot { fingerprint, claim: Claim::Gone });
         Some((number, job.slots.len() - 1))
     }
@@ -166,7 +166,7 @@ impl Jobs {
     pub(super) fn release(&mut self, place @ (number, at): Place) {
         let Some(job) = self.by_number.get_mut(&number) else { return };
         let Some(draft) = &mut job.draft else { return drop(self.set(place, Claim::Open(None))) };
-        draft.bytes -= draft.lines.get_mut(at).map_or(0, |line| mem::take(line).len());
+        draft.bytes -= draft.lines.get_mut(at).and_then(Option::take).map_or(0, |line| line.bytes);
         self.set(place, Claim::Gone);
     }
 

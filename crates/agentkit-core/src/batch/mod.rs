@@ -8,6 +8,7 @@
 
 mod call;
 mod collect;
+mod encode;
 mod engine;
 mod jobs;
 mod lookup;

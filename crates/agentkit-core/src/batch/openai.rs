@@ -6,8 +6,9 @@ use serde_json::{Value, json, value::RawValue};
 
 use super::service::{Listed, Mark, Outcome, Page, Service, Status, cancelled, expired};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::http::{exchange::Connection, exchange::Exchange, failure::error_from_body};
-use crate::provider::encoded::Encoded;
+use crate::http::{
+    exchange::Connection, exchange::Exchange, failure::error_from_body, lazy_body::LazyBody,
+};
 
 const MAX_REQUESTS: usize = 50_000;
 const MAX_BYTES: usize = 200_000_000;
@@ -82,25 +83,25 @@ impl Service for OpenAiBatches {
         )
     }
 
-    async fn stage(&self, http: &Connection, label: &str, lines: Vec<Encoded>) -> Result<Exchange> {
+    async fn stage(&self, http: &Connection, label: &str, lines: LazyBody) -> Result<Exchange> {
         // No line holds a carriage return, so none can end the form's part.
         let part = format!("--{label}\r\nContent-Disposition: form-data; name=");
         let head = format!(
             "{part}\"purpose\"\r\n\r\nbatch\r\n{part}\"file\"; filename=\"{label}.jsonl\"\r\n\
              Content-Type: application/octet-stream\r\n\r\n"
         );
-        let [head, tail] = [head, format!("\n\r\n--{label}--\r\n")].map(|t| t.into_bytes().into());
-        let form = [head].into_iter().chain(lines).chain([tail]).collect();
+        let tail = format!("\n\r\n--{label}--\r\n");
         let kind = format!("multipart/form-data; boundary={label}");
-        let file: File =
-            http.json(Exchange::post(&["files"], form).header("content-type", &kind)).await?;
+        let file: File = http
+            .json(Exchange::upload(&["files"], head, lines, tail).header("content-type", &kind))
+            .await?;
         let batch = json!({
             "completion_window": "24h",
             "endpoint": self.endpoint,
             "input_file_id": file.id,
             "metadata": { LABEL: label },
         });
-        Ok(Exchange::post(&["batches"], vec![batch.to_string().into_bytes().into()]))
+        Ok(Exchange::post(&["batches"], batch.to_string()))
     }
 
     async fn list(&self, http: &Connection, after: Option<&str>, limit: usize) -> Result<Page> {
@@ -135,7 +136,7 @@ impl Service for OpenAiBatches {
     }
 
     fn cancel(&self, id: &str) -> Exchange {
-        Exchange::post(&["batches", id, "cancel"], Vec::new())
+        Exchange::post(&["batches", id, "cancel"], String::new())
     }
 
     fn result(&self, line: &[u8]) -> Option<(String, Outcome)> {

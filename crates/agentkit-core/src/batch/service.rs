@@ -6,8 +6,7 @@ use async_trait::async_trait;
 
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::http::endpoint::Endpoint;
-pub use crate::http::exchange::{Connection, Exchange};
-use crate::provider::encoded::Encoded;
+pub use crate::http::{exchange::Connection, exchange::Exchange, lazy_body::LazyBody};
 
 /// A vendor's batch API. No method retries.
 #[async_trait]
@@ -19,7 +18,7 @@ pub trait Service: Send + Sync + 'static {
     fn line(&self, custom_id: &str, body: &str) -> (String, u8);
 
     /// Does what is free, and gives the one request that creates the batch. `lines` are joined.
-    async fn stage(&self, http: &Connection, label: &str, lines: Vec<Encoded>) -> Result<Exchange>;
+    async fn stage(&self, http: &Connection, label: &str, lines: LazyBody) -> Result<Exchange>;
 
     /// Up to `limit` batches that are older than `after`, the newest first.
     async fn list(&self, http: &Connection, after: Option<&str>, limit: usize) -> Result<Page>;

@@ -6,16 +6,13 @@ use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 
 use super::engine::{Engine, Pace};
-use super::{jobs::Draft, record::Header, service};
+use super::{encode, jobs::Draft, record::Header, service};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::http::exchange::Exchange;
-use crate::provider::encoded::Encoded;
 use crate::util::sync::lock;
 
 /// A steady trickle of calls keeps a batch open for at most this many times `gather_time`.
 const MAX_GATHER_TIMES: u32 = 60;
-/// Lines are joined into pieces of this size, since each piece is a write of its own.
-const PIECE_BYTES: usize = 64 << 10;
 
 #[derive(Deserialize)]
 struct Created {
@@ -29,7 +26,7 @@ impl Engine {
         let _sending = self.sending.lock().await;
         let (mut header, draft) =
             self.with_job(number, |job| Some((job.header.clone(), job.draft.take()?)))??;
-        header.size = draft.lines.iter().filter(|line| !line.is_empty()).count();
+        header.size = draft.lines.iter().flatten().count();
         let (size, bytes) = (header.size, draft.bytes);
         // A gateway may take less than the vendor, so the calls go again in smaller batches.
         let shown = |error: Error| {
@@ -88,7 +85,9 @@ impl Engine {
             _ => error,
         })?;
         header.newer_than = newest.batches.into_iter().next().map(|batch| batch.id);
-        let create = service.stage(&http, &header.id, join(draft.lines)).await?;
+        let lines = draft.lines.into_iter().flatten().collect();
+        let lines = encode::join(self.api.clone(), header.id.clone(), lines);
+        let create = service.stage(&http, &header.id, lines).await?;
         header.created_at = SystemTime::now();
 
         let mut record = self.record.lock().await;
@@ -105,18 +104,4 @@ impl Engine {
 /// Whether a create surely made no batch.
 fn was_refused(error: &Error) -> bool {
     error.is_unsent() || matches!(error.status(), Some(400..=407 | 410..=498))
-}
-
-/// The lines without the last one's separator. Each is freed as it is copied.
-fn join(lines: Vec<Box<[u8]>>) -> Vec<Encoded> {
-    let (mut pieces, mut piece) = (Vec::new(), Vec::with_capacity(PIECE_BYTES));
-    for line in lines.into_iter().filter(|line| !line.is_empty()) {
-        if !piece.is_empty() && piece.len() + line.len() > PIECE_BYTES {
-            pieces.push(std::mem::replace(&mut piece, Vec::with_capacity(PIECE_BYTES)).into());
-        }
-        piece.extend_from_slice(&line);
-    }
-    piece.pop();
-    pieces.push(piece.into());
-    pieces
 }

@@ -8,11 +8,10 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::{
-    Attempt, Decoder, Protocol, endpoint::Endpoint, failure::malformed_event, reader, retry,
-    transport::Transport,
+    Attempt, Decoder, Protocol, body, endpoint::Endpoint, failure::malformed_event,
+    lazy_body::LazyBody, reader, retry, transport::Transport,
 };
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::provider::encoded::Encoded;
 
 /// A body above this size may take `call_timeout` to send.
 const LARGE_BODY_BYTES: usize = 1 << 20;
@@ -25,14 +24,14 @@ pub struct Exchange {
     path: Vec<String>,
     query: Vec<(&'static str, String)>,
     headers: Vec<(String, String)>,
-    body: Vec<Encoded>,
+    body: Option<LazyBody>,
 }
 
 impl Exchange {
     fn new(method: Method, path: &[&str]) -> Self {
         let path = path.iter().map(|segment| (*segment).to_owned()).collect();
         let headers = vec![("accept".into(), "application/json".into())];
-        Self { method, path, query: Vec::new(), headers, body: Vec::new() }
+        Self { method, path, query: Vec::new(), headers, body: None }
     }
 
     /// A GET. Each element of `path` stays one segment, whatever it holds.
@@ -45,9 +44,14 @@ impl Exchange {
         Self::get(path).header("accept", "application/binary")
     }
 
-    /// A POST of these pieces, which are JSON unless a header says otherwise.
-    pub fn post(path: &[&str], body: Vec<Encoded>) -> Self {
-        Self { body, ..Self::new(Method::POST, path) }
+    /// A POST of this JSON, or of nothing.
+    pub fn post(path: &[&str], json: String) -> Self {
+        Self::upload(path, json, LazyBody::new(0, |_| Ok(Vec::new())), String::new())
+    }
+
+    /// A POST of these three parts, which are JSON unless a header says otherwise.
+    pub fn upload(path: &[&str], head: String, middle: LazyBody, tail: String) -> Self {
+        Self { body: Some(middle.between(head, tail)), ..Self::new(Method::POST, path) }
     }
 
     pub(crate) fn delete(path: &[&str]) -> Self {
@@ -122,7 +126,7 @@ impl Connection {
     /// Sends `exchange` once, and waits for the head of a successful answer.
     pub(crate) async fn open(&self, exchange: Exchange) -> Result<Answer> {
         let (transport, options) = (&self.transport, &self.transport.options);
-        let is_large = exchange.body.iter().map(|p| p.len()).sum::<usize>() > LARGE_BODY_BYTES;
+        let is_large = exchange.body.as_ref().is_some_and(|body| body.len() > LARGE_BODY_BYTES);
         let uses_call_timeout = is_large && options.call_timeout > options.idle_timeout;
         let (limit, timed_out): (_, fn(&_) -> _) = if uses_call_timeout {
             (options.call_timeout, reader::call_timed_out)
@@ -171,8 +175,17 @@ impl Connection {
         if !query.is_empty() {
             url.query_pairs_mut().extend_pairs(query);
         }
+        // A signer has to see the whole body.
+        let (pieces, lazy) = match body {
+            Some(body) if transport.options.signer.is_some() || body.len() == 0 => {
+                (body.to_pieces()?, None)
+            }
+            lazy => (Vec::new(), lazy),
+        };
+        let body = || lazy.as_ref().map_or_else(|| body::of(&pieces), LazyBody::open);
         let tags = BTreeMap::new();
-        let mut response = transport.send(method, url, headers, body, &tags, secrets).await?;
+        let mut response =
+            transport.send(method, url, headers, (&pieces, body), &tags, secrets).await?;
         if response.status().is_success() {
             return Ok(response);
         }

@@ -13,6 +13,8 @@ pub(crate) mod expiring;
 pub(crate) mod failure;
 pub(crate) mod fetch;
 pub(crate) mod key;
+#[cfg(feature = "batch")]
+pub(crate) mod lazy_body;
 pub(crate) mod options;
 mod read_ahead;
 mod reader;

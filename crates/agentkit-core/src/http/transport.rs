@@ -84,7 +84,9 @@ impl Transport {
         let headers = self.headers(headers, key.as_deref())?;
         let url = path.map_or_else(|| self.url.0.clone(), |suffix| self.url.join(&suffix).0);
         self.wait_for_connection().await;
-        let mut response = self.send(Method::POST, url, headers, body, tags, secrets).await?;
+        let mut response = self
+            .send(Method::POST, url, headers, (&body, || body::of(&body)), tags, secrets)
+            .await?;
         let status = response.status();
         let request_id = retry::request_id(response.headers());
         let opened = match self.first_bytes(&mut response).await {
@@ -138,13 +140,14 @@ impl Transport {
         Ok(headers)
     }
 
-    /// Follows a redirect only within the origin, so that the key goes nowhere else.
+    /// Follows a redirect only within the origin, so that the key goes nowhere else. The
+    /// signer sees `pieces`, and `body` makes what is sent.
     pub(super) async fn send(
         &self,
         method: Method,
         mut url: Url,
         headers: HeaderMap,
-        pieces: Vec<Encoded>,
+        (pieces, body): (&[Encoded], impl Fn() -> reqwest::Body),
         tags: &BTreeMap<String, String>,
         secrets: &mut Vec<Arc<str>>,
     ) -> Result<Response> {
@@ -154,12 +157,12 @@ impl Transport {
                 method: method.as_str(),
                 url: url.as_str(),
                 headers: &headers,
-                body: &pieces,
+                body: pieces,
                 tags,
             };
             let signed = self.sign(request, secrets).await.map_err(|e| e.with_unsent(true))?;
             let sent = self.client.request(method.clone(), url.clone()).headers(signed);
-            let response = sent.body(body::of(&pieces)).send().await.map_err(|e| self.broken(e))?;
+            let response = sent.body(body()).send().await.map_err(|e| self.broken(e))?;
             let status = response.status();
             if !status.is_redirection() {
                 return Ok(response);

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use agentkit::http::{Signer, Unsigned};
 use agentkit::{
     Batch, Budget, Environment, ErrorKind, MemoryStore, Query, QueryOptions, TurnSummary, Usage,
     json, load_provider,
@@ -176,6 +177,26 @@ async fn a_call_that_is_dropped_before_its_batch_is_sent_is_left_out(protocol: P
     let texts = job.texts(&batch, &["a", "b"]).await;
     assert!(texts[0].starts_with('a') && texts[1].starts_with('b'), "{texts:?}");
     assert_eq!(job.sizes(), [2]);
+}
+
+#[tokio::test]
+async fn a_signer_sees_each_exchange_whole() {
+    struct Measures;
+
+    #[agentkit::async_trait]
+    impl Signer for Measures {
+        async fn sign(&self, request: &Unsigned<'_>) -> agentkit::Result<Vec<(String, String)>> {
+            let bytes: usize = request.body().map(<[u8]>::len).sum();
+            Ok(vec![("x-signed".into(), format!("{}:{bytes}", request.method()))])
+        }
+    }
+
+    let mut job = Job::new(Protocol::Chat);
+    job.rig = job.rig.http(|http| http.signer(Measures));
+    job.texts(&job.batch(), &["a", &"b".repeat(70_000), "c"]).await;
+    for call in job.rig.mock.batch_calls() {
+        assert_eq!(call.header("x-signed"), Some(&*format!("{}:{}", call.method, call.body.len())));
+    }
 }
 
 #[tokio::test]
