@@ -39,6 +39,15 @@ pub(crate) enum Entry {
     Finished,
 }
 
+impl Entry {
+    pub(crate) fn text_bytes(&self) -> usize {
+        match self {
+            Self::Document { text, .. } => text.len(),
+            Self::Bad { .. } | Self::Finished => 0,
+        }
+    }
+}
+
 /// Reads on a thread of its own, which does not hold up the exit while it waits for input.
 pub(crate) fn read(mut ids: Ids) -> mpsc::Receiver<io::Result<Entry>> {
     let (sender, receiver) = mpsc::channel(READ_AHEAD);

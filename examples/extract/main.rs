@@ -5,6 +5,7 @@
 //!     < examples/extract/invoices.jsonl
 //! ```
 
+mod batch;
 mod extractor;
 mod ids;
 mod input;
@@ -16,11 +17,13 @@ mod results;
 use std::{
     io::{self, Write},
     process::ExitCode,
+    time::Duration,
 };
 
+use agentkit::BatchProgress;
 use anyhow::{Context, Result};
 use clap::Parser;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, stream::FuturesUnordered};
 
 use self::{
     extractor::Extractor,
@@ -37,6 +40,8 @@ const STOPPED: u8 = 3;
 /// As a shell reports SIGINT and SIGPIPE.
 const INTERRUPTED: u8 = 130;
 const PIPE_CLOSED: u8 = 141;
+/// The batches' progress is shown at most this often.
+const NEWS_INTERVAL: Duration = Duration::from_secs(1);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -51,7 +56,7 @@ async fn main() -> ExitCode {
 }
 
 async fn run(options: &Options) -> Result<u8> {
-    let extractor = Extractor::new(options)?;
+    let extractor = Extractor::new(options).await?;
     let mut ids = Ids::default();
     let mut results = match &options.output {
         Some(path) => Results::resume(path, &mut ids)
@@ -59,6 +64,9 @@ async fn run(options: &Options) -> Result<u8> {
         None => Results::stdout(),
     };
     let mut progress = Progress::new(options.output.is_none())?;
+    if let Some(batch) = extractor.batch().filter(|_| options.cancel) {
+        batch.cancel().await.context("cannot cancel the batches")?;
+    }
 
     let work = extract_all(ids, &extractor, options, &mut results, &mut progress);
     // A line is written between two awaits, so Ctrl-C cannot cut one.
@@ -68,6 +76,10 @@ async fn run(options: &Options) -> Result<u8> {
         done = work => done.map(|()| true)?,
     };
     results.sync().context("cannot save the results")?;
+    // A rerun must ask anew for a document that failed, and not get the same answers again.
+    if let Some(batch) = extractor.batch().filter(|_| finished && extractor.stopped().is_none()) {
+        batch.forget_delivered().await.context("cannot update the record of the batches")?;
+    }
 
     let (summary, failed) = progress.finish();
     say(&summary);
@@ -75,6 +87,12 @@ async fn run(options: &Options) -> Result<u8> {
         say(&format!("Charged to the cap: {spent}"));
     }
     Ok(match extractor.stopped() {
+        _ if !finished && options.batch => {
+            say(
+                "Interrupted. The batches go on: the same command collects them, and --cancel stops them.",
+            );
+            INTERRUPTED
+        }
         _ if !finished => {
             say("Interrupted. With --output, the same command goes on from here.");
             INTERRUPTED
@@ -96,25 +114,51 @@ async fn extract_all(
     results: &mut Results,
     progress: &mut Progress,
 ) -> Result<()> {
-    let mut entries = input::read(ids);
-    let mut records = stream::poll_fn(|context| entries.poll_recv(context))
-        .map(async |entry| {
-            io::Result::Ok(match entry? {
-                Entry::Document { id, text, failed_before } => {
-                    Some(extractor.extract(id, &text, failed_before.as_deref()).await)
-                }
-                Entry::Bad { id, error } => Some(Record::failure(id, error)),
-                Entry::Finished => None,
-            })
-        })
-        .buffer_unordered(options.concurrency.get().into());
-    while let Some(record) = records.next().await {
-        match record.context("cannot read standard input")? {
-            Some(record) => {
+    let (max_documents, max_bytes) = match extractor.batch() {
+        Some(_) => (batch::MAX_DOCUMENTS, batch::MAX_TEXT_BYTES),
+        None => (options.concurrency.get().into(), usize::MAX),
+    };
+    let extract = async |entry: Entry| {
+        let bytes = entry.text_bytes();
+        let record = match entry {
+            Entry::Document { id, text, failed_before } => {
+                Some(extractor.extract(id, text, failed_before.as_deref()).await)
+            }
+            Entry::Bad { id, error } => Some(Record::failure(id, error)),
+            Entry::Finished => None,
+        };
+        (record, bytes)
+    };
+    let (mut entries, mut has_input) = (input::read(ids), true);
+    let (mut in_flight, mut bytes_in_flight) = (FuturesUnordered::new(), 0);
+    let mut news_due = tokio::time::interval(options.poll_seconds.min(NEWS_INTERVAL));
+    news_due.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let mut shown = BatchProgress::default();
+    while has_input || !in_flight.is_empty() {
+        let has_room = in_flight.len() < max_documents && bytes_in_flight < max_bytes;
+        tokio::select! {
+            biased;
+            _ = news_due.tick(), if options.batch => {
+                let news = extractor.batch().and_then(|b| batch::news(b.progress(), &mut shown));
+                news.inspect(|line| progress.note(line));
+            }
+            Some((record, bytes)) = in_flight.next() => {
+                bytes_in_flight -= bytes;
+                let Some(record) = record else {
+                    progress.skip();
+                    continue;
+                };
                 progress.aside(|| results.write(&record)).context("cannot write a result")?;
                 progress.count(&record);
             }
-            None => progress.skip(),
+            entry = entries.recv(), if has_input && has_room => match entry {
+                Some(entry) => {
+                    let entry = entry.context("cannot read standard input")?;
+                    bytes_in_flight += entry.text_bytes();
+                    in_flight.push(extract(entry));
+                }
+                None => has_input = false,
+            },
         }
     }
     Ok(())

@@ -3,6 +3,7 @@
 use std::{
     num::{NonZeroU16, NonZeroU32},
     path::PathBuf,
+    time::Duration,
 };
 
 /// Extracts a JSON value from each document.
@@ -18,10 +19,19 @@ pub(crate) struct Options {
     /// Append to this file in place of standard output, and skip the ids that have a value there
     #[arg(long, value_name = "FILE")]
     pub(crate) output: Option<PathBuf>,
+    /// Use the vendor's batch API: half the price, within 24 hours
+    #[arg(long, requires = "output", conflicts_with_all = ["requests_per_minute", "tokens_per_minute"])]
+    pub(crate) batch: bool,
+    /// How often to ask whether a batch has ended, from 0.001 to 3600
+    #[arg(long, value_name = "S", default_value = "60", requires = "batch", value_parser = seconds)]
+    pub(crate) poll_seconds: Duration,
+    /// Cancel the batches of earlier runs, collect what they had finished, and send nothing
+    #[arg(long, requires = "batch")]
+    pub(crate) cancel: bool,
     /// More for the model to know about the job
     #[arg(long, value_name = "TEXT")]
     pub(crate) instructions: Option<String>,
-    /// The most documents in flight
+    /// The most documents in flight, without --batch
     #[arg(long, value_name = "N", default_value = "8")]
     pub(crate) concurrency: NonZeroU16,
     /// The most requests in any minute
@@ -51,4 +61,9 @@ pub(crate) struct Options {
     /// Stop sending when the server has failed this many documents in a row
     #[arg(long, value_name = "N", default_value = "20")]
     pub(crate) max_failures: NonZeroU32,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number from 0.001 to 3600")
 }

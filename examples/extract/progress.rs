@@ -43,6 +43,14 @@ impl Progress {
         }
     }
 
+    /// Writes a line to standard error, above the bar.
+    pub(crate) fn note(&self, line: &str) {
+        match &self.bar {
+            Some(bar) => bar.suspend(|| crate::say(line)),
+            None => crate::say(line),
+        }
+    }
+
     pub(crate) fn count(&mut self, record: &Record) {
         match record.outcome {
             Ok(_) => self.counts.extracted += 1,
