@@ -12,7 +12,7 @@ use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::http::{Attempt, lazy_body::LazyBody};
 use crate::provider::Request;
 use crate::util::ids::stable_hash;
-use crate::wire::Members;
+use crate::wire::read::Members;
 
 /// The members that ask for a stream.
 const STREAMING: [&str; 2] = ["stream", "stream_options"];

@@ -6,7 +6,7 @@ mod count;
 mod fields;
 pub mod host;
 pub mod openai;
-mod read;
+pub(crate) mod read;
 mod settings;
 mod write;
 
