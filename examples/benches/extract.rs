@@ -3,12 +3,14 @@
 //! `cargo bench --workspace --all-features --bench extract`. It needs Linux.
 #![allow(clippy::unwrap_used, unreachable_pub, reason = "for the module shared with the tests")]
 
+#[path = "support/documents.rs"]
+mod documents;
 #[path = "../tests/support/program.rs"]
 mod program;
 
 use std::{
     fs::{self, File},
-    io::{self, BufRead, BufReader, BufWriter, Read, Write},
+    io::{self, BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
     path::Path,
     process::{Command, ExitCode, Stdio},
@@ -18,7 +20,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
+
+use self::documents::{SCHEMA, audit, peak_megabytes, write_input};
 
 const SMALL: usize = 10_000;
 const LARGE: usize = 100_000;
@@ -28,7 +32,6 @@ const ID_BYTES: usize = 38;
 /// What "about the same memory" allows.
 const SLACK: f64 = 1.1;
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
-const SCHEMA: &str = r#"{"type":"object","properties":{"n":{"type":"integer"}},"required":["n"]}"#;
 
 static REQUESTS: AtomicUsize = AtomicUsize::new(0);
 static REFUSED: AtomicUsize = AtomicUsize::new(0);
@@ -89,19 +92,6 @@ fn main() -> Result<ExitCode> {
     Ok(if intact && peak <= allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn id(n: usize) -> String {
-    format!("00000000-0000-4000-8000-{n:012}")
-}
-
-fn write_input(folder: &Path, documents: usize) -> Result<()> {
-    let mut input = BufWriter::new(File::create(folder.join("in"))?);
-    let filler = "Some words of an invoice. ".repeat(40);
-    for n in 0..documents {
-        writeln!(input, r#"{{"id":"{}","text":"Number {n}. {filler}"}}"#, id(n))?;
-    }
-    Ok(input.flush()?)
-}
-
 /// Runs to the end, or until SIGKILL after the server's answer number `kill_after`.
 fn run(folder: &Path, url: &str, kill_after: Option<usize>) -> Result<Run> {
     let mut command = Command::new(program::example("extract"));
@@ -129,25 +119,6 @@ fn run(folder: &Path, url: &str, kill_after: Option<usize>) -> Result<Run> {
         refused: REFUSED.swap(0, Relaxed),
         answered: ANSWERED.swap(0, Relaxed),
     })
-}
-
-/// The kernel's high-water mark of the resident set.
-fn peak_megabytes(process: u32) -> Option<f64> {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let field = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-    Some(field.trim_end_matches("kB").trim().parse::<f64>().ok()? * 1024.0 / 1e6)
-}
-
-/// How many documents have no line with their own value, and how many have more than one.
-fn audit(folder: &Path, documents: usize) -> Result<(usize, usize)> {
-    let mut counts = vec![0_u32; documents];
-    for line in BufReader::new(File::open(folder.join("out"))?).lines() {
-        let line: Value = serde_json::from_str(&line?)?;
-        let n = line["value"]["n"].as_u64().map(|n| n as usize).filter(|n| line["id"] == id(*n));
-        *n.and_then(|n| counts.get_mut(n)).with_context(|| format!("a wrong line: {line}"))? += 1;
-    }
-    let count = |wanted: fn(&&u32) -> bool| counts.iter().filter(wanted).count();
-    Ok((count(|lines| **lines == 0), count(|lines| **lines > 1)))
 }
 
 /// Chat Completions that keeps no record, as the tests' server would of every request.
