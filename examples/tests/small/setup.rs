@@ -138,8 +138,9 @@ fn a_wrong_setting_names_its_cure_and_sends_nothing() {
         (&[("AGENTKIT_BACKEND", "openai")], "set AGENTKIT_API_KEY or OPENAI_API_KEY"),
         (&[("AGENTKIT_BACKEND", "openai-chat")], "set AGENTKIT_API_KEY or OPENAI_API_KEY"),
         (
-            &[("AGENTKIT_BACKEND", "gemini"), ("AGENTKIT_BASE_URL", &url)],
-            "one of: claude, openai, openai-chat, openai-responses",
+            &[("AGENTKIT_BACKEND", "gemeni"), ("AGENTKIT_BASE_URL", &url)],
+            "one of: azure, bedrock, bedrock-openai, claude, deepseek, foundry, gemini, groq, mistral, \
+             ollama, openai, openai-chat, openai-responses, openrouter, vertex",
         ),
         (&[("AGENTKIT_BASE_URL", bare)], "write it like http://"),
         (&[("ANTHROPIC_BASE_URL", "http://")], "ANTHROPIC_BASE_URL: "),
