@@ -11,6 +11,7 @@ use crate::event::{Event, Outcome};
 use crate::tool::{Tool, ToolError, ToolOutput, context::ToolContext, notes::Note};
 use crate::turn::{launch::Launch, stream::EventStream};
 use crate::util::sync::lock;
+use crate::wrap::account::MAX_BATCHED_WAIT;
 
 /// Only a tool that wraps a sub-agent sees this text. The caller's loop finds the suspended child on
 /// the context, and ignores what the call returns.
@@ -106,7 +107,13 @@ impl Tool for SubAgent {
         let has_hooks =
             if self.is_separate { settings.tools_may_grow } else { !settings.hooks.is_empty() };
         let read_only = !has_hooks && tools.iter().all(|tool| tool.read_only);
-        ToolDefinition { read_only, ..ToolDefinition::new(name, &self.description, schema) }
+        // Each of a batched agent's steps can take a day, which the usual limit would cut short.
+        let timeout = self.agent.0.provider.describe(None).is_batched.then_some(MAX_BATCHED_WAIT);
+        ToolDefinition {
+            read_only,
+            timeout,
+            ..ToolDefinition::new(name, &self.description, schema)
+        }
     }
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError> {

@@ -15,7 +15,7 @@ const PICKUP_TIME: Duration = Duration::from_secs(1);
 /// The longest wait for other calls' reservations. It equals the default limit of a model call.
 const MAX_WAIT: Duration = Duration::from_secs(3600);
 /// The same for a batched call, since each batch ahead of it can hold its reservations for a day.
-const MAX_BATCHED_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
+pub(crate) const MAX_BATCHED_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// All amounts are in the budget's units.
 pub(super) struct Account {

@@ -1,6 +1,6 @@
 //! Providers that wrap providers, and the prices that budgets use.
 
-mod account;
+pub(crate) mod account;
 pub(crate) mod budget;
 pub(crate) mod fallback;
 mod gate;

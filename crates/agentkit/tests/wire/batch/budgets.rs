@@ -78,3 +78,16 @@ async fn a_shared_budget_holds_its_reservation_for_over_a_day() {
     budget.release().await.unwrap();
     assert_eq!(shared().spent().await.unwrap(), 220.0);
 }
+
+#[tokio::test]
+async fn a_batched_sub_agent_outlasts_the_usual_limit_on_a_tool() {
+    use agentkit::{SubAgent, Tool};
+
+    let (job, batch) = slow_job();
+    let limit = |child: agentkit::AgentBuilder| {
+        SubAgent::new(child.build().unwrap(), "Helps.").definition().timeout
+    };
+    let batched = job.rig.builder().provider(Budget::tokens(15_000).wrap(batch));
+    assert_eq!(limit(batched), Some(Duration::from_secs(30 * 24 * 3600)));
+    assert_eq!(limit(job.rig.builder()), None);
+}
