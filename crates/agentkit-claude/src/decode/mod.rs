@@ -9,7 +9,7 @@ use agentkit_core::{
     Block, Error, ErrorKind, Message, Origin, Result, Role, StopReason, Usage,
     http::{Decoder, error_from_body, malformed_event},
     provider::ProviderEvent,
-    wire::{self, Members},
+    wire::{self, Members, Repeats},
 };
 use serde_json::value::RawValue;
 
@@ -25,6 +25,7 @@ pub(crate) struct Reply {
     origin: Option<Origin>,
     note: Note,
     blocks: Vec<Open>,
+    repeats: Repeats,
     reported: Usage,
     /// What the server's own compactions cost. It is boxed, since few replies have any.
     compactions: Option<Box<Usage>>,
@@ -35,6 +36,19 @@ pub(crate) struct Reply {
 
 impl Decoder for Reply {
     fn decode(&mut self, name: Option<&str>, data: &str, out: &mut Events) -> Result<()> {
+        if let Some((at, text)) = self.repeats.read(data)
+            && let Some(block) = self.blocks.get_mut(at)
+            && name.is_none_or(|name| name == "content_block_delta")
+        {
+            block.append(text, out);
+            return Ok(());
+        }
+        self.parse(name, data, out)
+    }
+}
+
+impl Reply {
+    fn parse(&mut self, name: Option<&str>, data: &str, out: &mut Events) -> Result<()> {
         let event: Event<'_> = match serde_json::from_str(data) {
             Ok(event) => event,
             Err(fault) => return misfit(name, data, &fault),
@@ -109,7 +123,9 @@ impl Reply {
         Self {
             origin: Some(origin),
             note,
-            blocks: Vec::new(),
+            // Most replies have one block, and a server holds thousands of replies.
+            blocks: Vec::with_capacity(1),
+            repeats: Repeats::default(),
             reported: Usage::default(),
             compactions: None,
             stop_reason: None,
@@ -164,13 +180,22 @@ impl Reply {
         out: &mut Events,
     ) -> Result<()> {
         let malformed = |fault: &str| malformed_event(fault, data);
-        let block = self.blocks.iter_mut().rfind(|block| index.is_none_or(|i| block.index == i));
-        let block = block.ok_or_else(|| malformed("a delta for a block that has not started"))?;
+        let mut blocks = self.blocks.iter_mut().enumerate();
+        let block = blocks.rfind(|(_, block)| index.is_none_or(|i| block.index == i));
+        let (at, block) =
+            block.ok_or_else(|| malformed("a delta for a block that has not started"))?;
         let replaced = match (delta.kind.as_deref().unwrap_or_default(), block.kind) {
             ("text_delta", Kind::Text)
             | ("thinking_delta", Kind::Thinking)
             | ("input_json_delta", Kind::Call | Kind::ServerCall | Kind::Other) => {
-                block.append(delta.text.ok_or_else(|| malformed("an empty delta"))?.0, out);
+                let text = delta.text.ok_or_else(|| malformed("an empty delta"))?.0;
+                let key = match block.kind {
+                    Kind::Text => "\"text\":",
+                    Kind::Thinking => "\"thinking\":",
+                    _ => "\"partial_json\":",
+                };
+                self.repeats.learn(data, key, &text, at);
+                block.append(text, out);
                 Ok(())
             }
             ("signature_delta", _) => {

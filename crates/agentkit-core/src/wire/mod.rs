@@ -7,6 +7,7 @@ mod fields;
 pub mod host;
 pub mod openai;
 pub(crate) mod read;
+mod repeats;
 mod settings;
 mod write;
 
@@ -20,6 +21,7 @@ pub use self::{
     count::{Count, Lenient},
     fields::{Vendor, instructions, tool_choice},
     read::{List, MAX_BLOCKS, Members, Text, room_for_block},
+    repeats::Repeats,
     settings::{Settings, Variables},
     write::Writer,
 };

@@ -24,6 +24,36 @@ pub(super) struct Chunk<'a> {
     pub(super) message: Option<&'a RawValue>,
 }
 
+impl Chunk<'_> {
+    /// The text of a chunk that has nothing else to act on. The patterns name every field, so
+    /// that a new one cannot be overlooked.
+    pub(super) fn only_text(&self) -> Option<&str> {
+        let Self {
+            choices: Some(Choice { index: _, delta: Some(delta), finish_reason: None, error: None }),
+            usage: Lenient(None),
+            x_groq: None,
+            error: None,
+            message: None,
+        } = self
+        else {
+            return None;
+        };
+        match delta {
+            Delta {
+                content: Some(Content::Text(text)),
+                refusal: None,
+                reasoning_content: None,
+                reasoning: None,
+                reasoning_details: None,
+                tool_calls: None,
+                annotations: None,
+                extra_content: None,
+            } => Some(text),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Deserialize)]
 pub(super) struct Choice<'a> {
     index: Option<u32>,

@@ -10,7 +10,7 @@ use agentkit_core::{
     Block, Error, ErrorKind, Message, Native, Origin, Result, Role, StopReason, Usage,
     http::{Decoder, error_from_body, malformed_event},
     provider::ProviderEvent,
-    wire::{self, List, Members},
+    wire::{self, List, Members, Repeats},
 };
 use serde::de::IgnoredAny;
 
@@ -30,6 +30,7 @@ pub(crate) struct Reply {
     annotations: String,
     reasoning: Option<Box<Reasoning>>,
     calls: Calls,
+    repeats: Repeats,
     usage: Option<Box<Usage>>,
     started: bool,
     finished: bool,
@@ -39,10 +40,31 @@ pub(crate) struct Reply {
 
 impl Decoder for Reply {
     fn decode(&mut self, name: Option<&str>, data: &str, out: &mut Events) -> Result<()> {
+        if let Some((_, text)) = self.repeats.read(data).filter(|_| name != Some("error")) {
+            self.say(text, out);
+            return Ok(());
+        }
+        self.parse(name, data, out)
+    }
+
+    /// Some servers never send `[DONE]`.
+    fn end(&mut self, out: &mut Events) -> Result<()> {
+        if self.finished {
+            self.finish(out);
+        }
+        Ok(())
+    }
+}
+
+impl Reply {
+    fn parse(&mut self, name: Option<&str>, data: &str, out: &mut Events) -> Result<()> {
         let chunk: Chunk<'_> = match serde_json::from_str(data) {
             Ok(chunk) => chunk,
             Err(fault) => return self.misfit(name, data, &fault, out),
         };
+        if let Some(text) = chunk.only_text() {
+            self.repeats.learn(data, "\"content\":", text, 0);
+        }
         let groq_error = chunk.x_groq.as_ref().and_then(|groq| groq.error);
         if let Some(counts) = chunk.usage.0.or_else(|| chunk.x_groq?.usage.0) {
             self.count(counts.usage(), out);
@@ -67,14 +89,6 @@ impl Decoder for Reply {
             Some(reason) => self.stop(reason),
         }
     }
-
-    /// Some servers never send `[DONE]`.
-    fn end(&mut self, out: &mut Events) -> Result<()> {
-        if self.finished {
-            self.finish(out);
-        }
-        Ok(())
-    }
 }
 
 #[cold]
@@ -92,6 +106,7 @@ impl Reply {
             annotations: String::new(),
             reasoning: None,
             calls: Calls::default(),
+            repeats: Repeats::default(),
             usage: None,
             started: false,
             finished: false,

@@ -9,7 +9,7 @@ use agentkit_core::{
     Message, Native, Origin, Result, Role, StopReason, ToolUse, Usage,
     http::{Decoder, error_from_body, malformed_event},
     provider::ProviderEvent,
-    wire::{self, Members},
+    wire::{self, Members, Repeats},
 };
 
 use self::{
@@ -60,10 +60,23 @@ pub(crate) struct Reply {
     /// Whether the request had to leave out all earlier reasoning.
     restarted: bool,
     items: Vec<Item>,
+    repeats: Repeats,
 }
 
 impl Decoder for Reply {
     fn decode(&mut self, name: Option<&str>, data: &str, out: &mut Events) -> Result<()> {
+        if let Some((at, text)) = self.repeats.read(data)
+            && let Some(item) = self.items.get_mut(at)
+        {
+            item.append(text, out);
+            return Ok(());
+        }
+        self.parse(name, data, out)
+    }
+}
+
+impl Reply {
+    fn parse(&mut self, name: Option<&str>, data: &str, out: &mut Events) -> Result<()> {
         let event: Event<'_> = match serde_json::from_str(data) {
             Ok(event) => event,
             Err(fault) => return misfit(name, data, &fault),
@@ -80,6 +93,9 @@ impl Decoder for Reply {
                 let text = event.delta.ok_or_else(|| missing("delta"))?;
                 let key = event.item_id.as_deref().unwrap_or_default();
                 let found = self.find(kind, event.output_index, key);
+                if let Some(at) = found.filter(|_| event.kind.is_some()) {
+                    self.repeats.learn(data, "\"delta\":", &text, at);
+                }
                 let item = self.item(found, kind, event.output_index, key)?;
                 item.refused |= matches!(step, Step::Refusal);
                 item.append(text.0, out);
@@ -136,7 +152,8 @@ fn key<'a>(item: &Members<'a>) -> std::borrow::Cow<'a, str> {
 impl Reply {
     pub(crate) fn new(origin: Origin, max_tokens: Option<u32>, restarted: bool) -> Self {
         // Most replies have one item, and a server holds thousands of replies.
-        Self { origin: Some(origin), max_tokens, restarted, items: Vec::with_capacity(1) }
+        let (items, repeats) = (Vec::with_capacity(1), Repeats::default());
+        Self { origin: Some(origin), max_tokens, restarted, items, repeats }
     }
 
     /// The open item that an event is about. Some servers send no index, and others change an
