@@ -21,7 +21,8 @@ const GENAI: &str = "genai";
 const RIG: &str = "rig";
 
 const MB: usize = 1 << 20;
-const SERVED: Scenario = Scenario::Served(1000);
+/// On two cores genai falls behind 1,000 sessions, and its HTTP/2 connection then fails.
+const SERVED: Scenario = Scenario::Served(500);
 
 pub struct Client {
     pub name: &'static str,
@@ -95,7 +96,7 @@ pub enum Kind {
 pub const WORKLOADS: &[Workload] = &[
     Workload {
         name: "served",
-        title: "CPU per delta, 1,000 sessions over TLS at 50 deltas a second",
+        title: "CPU per delta, 500 sessions over TLS at 50 deltas a second",
         kind: Kind::Compare(Comparison {
             scenario: SERVED,
             measure: Measure::CpuPerDelta,
@@ -110,7 +111,7 @@ pub const WORKLOADS: &[Workload] = &[
     },
     Workload {
         name: "served-memory",
-        title: "RSS per open stream, 1,000 sessions over TLS",
+        title: "RSS per open stream, 500 sessions over TLS",
         kind: Kind::Compare(Comparison {
             scenario: SERVED,
             measure: Measure::MemoryPerStream,
@@ -244,6 +245,11 @@ pub const WORKLOADS: &[Workload] = &[
         name: "store",
         title: "Commit, fork and resume as a session grows",
         kind: Kind::CargoBench("store"),
+    },
+    Workload {
+        name: "detached",
+        title: "200 detached turns on PostgreSQL, followed from another process",
+        kind: Kind::CargoBench("detached"),
     },
     Workload {
         name: "tools",
