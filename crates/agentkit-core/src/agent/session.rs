@@ -140,7 +140,7 @@ impl Session {
                     created_at: log.created_at,
                     updated_at: log.updated_at,
                     direct_usage: SessionUsageSummary::default().plus(&log.turns),
-                    total_usage: log.base_usage.plus(&log.turns),
+                    total_usage: log.base_usage().plus(&log.turns),
                 })
             })
             .await

@@ -25,8 +25,9 @@ type Chunk = Arc<Vec<Arc<Message>>>;
 /// ```
 #[derive(Clone, Default)]
 pub struct History {
-    shared: Arc<Shared>,
-    tail: Chunk,
+    // Each part is allocated when it is first needed, since every `QueryOptions` holds a history.
+    shared: Option<Arc<Shared>>,
+    tail: Option<Chunk>,
 }
 
 /// The part of a history that few pushes change.
@@ -43,9 +44,22 @@ impl History {
         Self::default()
     }
 
+    fn shared(&self) -> &Shared {
+        static EMPTY: Shared = Shared { full: Vec::new(), refusals: Vec::new() };
+        self.shared.as_deref().unwrap_or(&EMPTY)
+    }
+
+    fn shared_mut(&mut self) -> &mut Shared {
+        Arc::make_mut(self.shared.get_or_insert_default())
+    }
+
+    fn tail(&self) -> &[Arc<Message>] {
+        self.tail.as_deref().map_or(&[], Vec::as_slice)
+    }
+
     /// The number of messages.
     pub fn len(&self) -> usize {
-        self.shared.full.len() * CHUNK + self.tail.len()
+        self.shared().full.len() * CHUNK + self.tail().len()
     }
 
     /// Whether there are no messages.
@@ -55,9 +69,9 @@ impl History {
 
     /// The message at `index`.
     pub fn get(&self, index: usize) -> Option<&Arc<Message>> {
-        match self.shared.full.get(index / CHUNK) {
+        match self.shared().full.get(index / CHUNK) {
             Some(chunk) => chunk.get(index % CHUNK),
-            None => self.tail.get(index - self.shared.full.len() * CHUNK),
+            None => self.tail().get(index - self.shared().full.len() * CHUNK),
         }
     }
 
@@ -68,18 +82,18 @@ impl History {
 
     /// The messages, oldest first. Collecting clones of them makes a history that shares them.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Arc<Message>> + Clone {
-        self.shared.full.iter().chain([&self.tail]).flat_map(|chunk| chunk.iter())
+        self.shared().full.iter().chain(&self.tail).flat_map(|chunk| chunk.iter())
     }
 
     /// Appends a message.
     pub fn push(&mut self, message: impl Into<Arc<Message>>) {
         let (message, index) = (message.into(), self.len());
         if message.is_refusal() {
-            Arc::make_mut(&mut self.shared).refusals.push(index);
+            self.shared_mut().refusals.push(index);
         }
-        Arc::make_mut(&mut self.tail).push(message);
-        if self.tail.len() == CHUNK {
-            Arc::make_mut(&mut self.shared).full.push(std::mem::take(&mut self.tail));
+        Arc::make_mut(self.tail.get_or_insert_default()).push(message);
+        if let Some(full) = self.tail.take_if(|tail| tail.len() == CHUNK) {
+            self.shared_mut().full.push(full);
         }
     }
 
@@ -97,11 +111,11 @@ impl History {
     /// The first `len` messages. It shares the chunks before the cut, and so is cheap near the end.
     pub(crate) fn first(&self, len: usize) -> Self {
         let kept = len.min(self.len()) / CHUNK;
-        let mut first = Self { shared: self.shared.clone(), tail: Chunk::default() };
-        if kept < self.shared.full.len()
+        let mut first = Self { shared: self.shared.clone(), tail: None };
+        if kept < self.shared().full.len()
             || self.refusals().last().is_some_and(|at| *at >= kept * CHUNK)
         {
-            let shared = Arc::make_mut(&mut first.shared);
+            let shared = first.shared_mut();
             shared.full.truncate(kept);
             shared.refusals.retain(|at| *at < kept * CHUNK);
         }
@@ -115,11 +129,11 @@ impl History {
     }
 
     pub(crate) fn refusals(&self) -> &[usize] {
-        &self.shared.refusals
+        &self.shared().refusals
     }
 
     pub(crate) fn starts_with(&self, prefix: &History) -> bool {
-        let chunks = self.shared.full.iter().zip(prefix.shared.full.iter());
+        let chunks = self.shared().full.iter().zip(prefix.shared().full.iter());
         let shared = chunks.take_while(|(ours, theirs)| Arc::ptr_eq(ours, theirs)).count() * CHUNK;
         let mut rest = self.iter_from(shared).zip(prefix.iter_from(shared));
         prefix.len() <= self.len() && rest.all(|(a, b)| Arc::ptr_eq(a, b) || a == b)

@@ -112,7 +112,8 @@ impl Reader {
             }),
             decoder,
             meter,
-            decoded: VecDeque::new(),
+            // An event seldom decodes to more than one.
+            decoded: VecDeque::with_capacity(1),
             failure: None,
             content_bytes: 0,
             timer: Box::pin(tokio::time::sleep_until(now + options.idle_timeout)),

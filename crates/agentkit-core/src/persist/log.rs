@@ -25,7 +25,8 @@ pub(crate) struct Log {
     pub(crate) parent_id: Option<String>,
     pub(crate) created_at: SystemTime,
     pub(crate) updated_at: SystemTime,
-    pub(crate) base_usage: SessionUsageSummary,
+    /// The usage before the last fork. It is boxed, since most sessions have none.
+    base_usage: Option<Box<SessionUsageSummary>>,
     /// The turns since the last fork.
     pub(crate) turns: Vec<TurnRecord>,
     /// Where the session can be forked: 0 and each turn's id, inherited ones too, with the log's length then.
@@ -108,12 +109,17 @@ impl Log {
             learned: Learned::default(),
             parent_id: header.parent_id,
             created_at: header.created_at,
-            base_usage: header.base_usage,
+            base_usage: (header.base_usage != SessionUsageSummary::default())
+                .then(|| Box::new(header.base_usage)),
             turns: Vec::new(),
             turn_ends: vec![(0, 1)],
             last_turn_id: header.base_usage.turn_count,
             unknown: Vec::new(),
         }))
+    }
+
+    pub(crate) fn base_usage(&self) -> SessionUsageSummary {
+        self.base_usage.as_deref().copied().unwrap_or_default()
     }
 
     pub(crate) fn apply(&mut self, committed: Committed) {
@@ -140,7 +146,8 @@ impl Log {
             }
             Committed::Limits(limits) => self.learned.insert(limits),
             Committed::Fork(fork) => {
-                self.base_usage = self.base_usage.plus(&std::mem::take(&mut self.turns));
+                self.base_usage =
+                    Some(Box::new(self.base_usage().plus(&std::mem::take(&mut self.turns))));
                 self.parent_id = Some(fork.parent_id);
                 (self.created_at, self.updated_at) = (fork.created_at, fork.created_at);
             }
@@ -194,7 +201,7 @@ impl Log {
             created_at: self.created_at,
             updated_at: self.updated_at,
             instructions: self.settings.instructions.as_deref().map(str::to_owned),
-            base_usage: self.base_usage,
+            base_usage: self.base_usage.map(|usage| *usage).unwrap_or_default(),
             turns: self.turns,
             retained: Retained {
                 provider: self.settings.provider.map(|name| (name, self.settings.options.model)),

@@ -292,14 +292,14 @@ impl Launch {
         let own_session = self.session.as_ref().map(|session| session.key.session_id.clone());
         let inherited_tags = parent.into_iter().flat_map(|parent| parent.tags.clone());
         let owner = self.owner.as_deref().map(|owner| (OWNER_TAG.to_owned(), owner.to_owned()));
-        let callers = parent.into_iter().flat_map(|parent| parent.agent_path.clone());
+        let callers = parent.map_or(&[][..], |parent| &parent.agent_path);
         let extensions: &Extensions = match &self.input {
             Input::New(query) => &query.extensions,
             Input::Resume(resume) => &resume.extensions,
         };
         Scope {
             agent_id: self.agent.settings.id.clone(),
-            agent_path: callers.chain([self.agent.name().to_owned()]).collect(),
+            agent_path: [callers, &[self.agent.name().to_owned()]].concat(),
             session_id: own_session.or_else(|| parent?.session_id.clone()),
             turn_id,
             tags: options.tags.clone().into_iter().chain(inherited_tags).chain(owner).collect(),

@@ -155,6 +155,6 @@ mod tests {
     #[test]
     fn a_running_turn_stays_small() {
         let sizes = (size_of_result(super::run), size_of::<super::Turn>());
-        assert!(sizes.0 <= 960 && sizes.1 <= 864, "{sizes:?}");
+        assert!(sizes.0 <= 576 && sizes.1 <= 864, "{sizes:?}");
     }
 }

@@ -22,37 +22,49 @@ impl Turn {
     }
 
     async fn relay(&self, watch: &mut CallWatch, purpose: Purpose) -> Result<Box<Reply>> {
-        let turn_id = self.scope.turn_id;
         let mut events = self.agent.provider.generate(Request::clone(&watch.request));
         loop {
-            let Some(event) = events.next().await else {
-                let message = "incomplete stream: the provider's events ended without a reply";
-                return Err(Error::new(ErrorKind::Transport, message));
-            };
-            let event = event?;
-            let had_content = watch.has_content;
-            watch.has_content |= event.delta_len().is_some();
-            let event = match event {
-                ProviderEvent::Done(reply) => return Ok(reply),
-                ProviderEvent::TextDelta(text) => Event::TextDelta { turn_id, text },
-                ProviderEvent::ThinkingDelta(text) => Event::ThinkingDelta { turn_id, text },
-                ProviderEvent::ToolInputDelta(delta) => {
-                    let (tool_use_id, name, text) = (delta.id, delta.name, delta.text);
-                    Event::ToolInputDelta { turn_id, tool_use_id, name, text }
-                }
-                ProviderEvent::Usage(usage) => {
-                    watch.usage.merge(*usage);
-                    continue;
-                }
-                ProviderEvent::Retry(retry) => {
-                    watch.retry(&retry);
-                    let (delay, error) = (retry.delay, retry.error);
-                    Event::Retry { turn_id, delay, discard_partial: had_content, error }
+            // No event is kept across the wait, or each open stream would hold the room for one.
+            let emitted = match events.next().await {
+                Some(Ok(ProviderEvent::Done(reply))) => return Ok(reply),
+                Some(Ok(event)) => self
+                    .for_reader(event, watch)
+                    .filter(|_| purpose == Purpose::Reply)
+                    .map(|event| self.slot.emit(event)),
+                Some(Err(error)) => return Err(error),
+                None => {
+                    let message = "incomplete stream: the provider's events ended without a reply";
+                    return Err(Error::new(ErrorKind::Transport, message));
                 }
             };
-            if purpose == Purpose::Reply {
-                self.slot.emit(event).await;
+            if let Some(emitted) = emitted {
+                emitted.await;
             }
         }
+    }
+
+    /// Notes `event` on the watch, and returns what the reader should see of it.
+    #[inline]
+    fn for_reader(&self, event: ProviderEvent, watch: &mut CallWatch) -> Option<Event> {
+        let (turn_id, had_content) = (self.scope.turn_id, watch.has_content);
+        watch.has_content |= event.delta_len().is_some();
+        Some(match event {
+            ProviderEvent::TextDelta(text) => Event::TextDelta { turn_id, text },
+            ProviderEvent::ThinkingDelta(text) => Event::ThinkingDelta { turn_id, text },
+            ProviderEvent::ToolInputDelta(delta) => {
+                let (tool_use_id, name, text) = (delta.id, delta.name, delta.text);
+                Event::ToolInputDelta { turn_id, tool_use_id, name, text }
+            }
+            ProviderEvent::Retry(retry) => {
+                watch.retry(&retry);
+                let (delay, error) = (retry.delay, retry.error);
+                Event::Retry { turn_id, delay, discard_partial: had_content, error }
+            }
+            ProviderEvent::Usage(usage) => {
+                watch.count(*usage);
+                return None;
+            }
+            ProviderEvent::Done(_) => return None,
+        })
     }
 }

@@ -134,10 +134,10 @@ pub(super) struct CallWatch {
     /// The provider, model, usage and content of the present attempt.
     provider: String,
     model: String,
-    pub(super) usage: Usage,
+    usage: Option<Box<Usage>>,
     pub(super) has_content: bool,
-    /// The usage of all attempts that have ended.
-    total: Usage,
+    /// The usage of all attempts that have ended. Both are boxed to keep an open stream small.
+    total: Option<Box<Usage>>,
 }
 
 impl CallWatch {
@@ -157,10 +157,22 @@ impl CallWatch {
             provider: provider.name.clone(),
             model: request.model.clone(),
             request,
-            usage: Usage::default(),
+            usage: None,
             has_content: false,
-            total: Usage::default(),
+            total: None,
         }
+    }
+
+    /// Adds to what the present attempt has reported.
+    pub(super) fn count(&mut self, usage: Usage) {
+        self.usage.get_or_insert_default().merge(usage);
+    }
+
+    /// Ends the present attempt, and returns its usage with the `last` report.
+    fn take_usage(&mut self, last: Usage) -> Usage {
+        let mut usage = *self.usage.take().unwrap_or_default();
+        usage.merge(last);
+        usage
     }
 
     pub(super) fn retry(&mut self, retry: &Retry) {
@@ -178,10 +190,9 @@ impl CallWatch {
                     self.provider.clone_from(&origin.provider);
                     self.model.clone_from(&origin.model);
                 }
-                self.usage.merge(reply.usage);
-                self.usage.normalize();
-                reply.usage = self.usage;
-                self.charge(false);
+                reply.usage = self.take_usage(reply.usage);
+                reply.usage.normalize();
+                self.charge(reply.usage, false);
             }
             Err(error) => self.charge_failed(error),
         }
@@ -191,18 +202,17 @@ impl CallWatch {
 
     /// An attempt that the server turned away cost nothing, and gets no row.
     fn charge_failed(&mut self, error: &Error) {
-        self.usage.merge(error.usage().unwrap_or_default());
-        let Self { usage, has_content, .. } = *self;
+        let usage = self.take_usage(error.usage().unwrap_or_default());
+        let has_content = self.has_content;
         if (Attempt { usage, error: Some(error), has_content }).may_be_billed() {
-            self.charge(true);
+            self.charge(usage, true);
         }
-        self.usage = Usage::default();
     }
 
-    fn charge(&mut self, partial: bool) {
-        let row = ModelCall::new(&self.provider, &self.model, std::mem::take(&mut self.usage));
+    fn charge(&mut self, usage: Usage, partial: bool) {
+        let row = ModelCall::new(&self.provider, &self.model, usage);
         self.has_content = false;
-        self.total.accumulate(row.usage);
+        self.total.get_or_insert_default().accumulate(row.usage);
         self.reporter.scope.charge(ModelCall {
             partial,
             compaction: self.purpose == Purpose::Summary,
@@ -219,7 +229,7 @@ impl CallWatch {
             request: &self.request,
             duration: started.elapsed(),
             stop_reason: result.ok().map(|reply| &reply.stop_reason),
-            usage: self.total,
+            usage: self.total.as_deref().copied().unwrap_or_default(),
             error: result.err(),
         };
         if let Ok(reply) = result {
