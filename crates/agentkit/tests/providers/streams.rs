@@ -157,3 +157,37 @@ async fn chat_fails_where_a_reply_only_seems_to_end() {
         assert_eq!(outcome.end.unwrap_err().kind(), kind, "{chunk}");
     }
 }
+
+/// After enough like deltas a decoder compares them and no longer parses them.
+#[tokio::test]
+async fn a_delta_that_differs_from_a_long_run_keeps_its_meaning() {
+    let pieces = || (0..20).map(|n| format!("\"{n}\"\n"));
+    let run: String = pieces().collect();
+
+    let blocks = vec![json!({"type": "text", "text": ""}); 2];
+    let mut events = claude(blocks, json!({"stop_reason": "end_turn"}));
+    let delta = |index: u32, text: String| {
+        let delta = json!({"type": "text_delta", "text": text});
+        json!({"type": "content_block_delta", "index": index, "delta": delta})
+    };
+    let deltas = pieces().map(|text| delta(1, text)).chain([delta(0, "First".into())]);
+    events.splice(3..3, deltas);
+    let reply = read(Protocol::Claude, events).await.end.unwrap();
+    assert_eq!(reply.message.text(), format!("First{run}"));
+
+    let delta = |kind: &str, number: usize, text: String| json!({"type": format!("response.{kind}.delta"), "sequence_number": number, "delta": text});
+    let deltas = pieces().enumerate().map(|(n, text)| delta("reasoning_text", n, text));
+    let end = json!({"type": "response.completed", "response": {}});
+    let events = deltas.chain([delta("output_text", 20, "Yes".into()), end]);
+    let outcome = read(Protocol::Responses, events).await;
+    assert_eq!((outcome.thinking, &*outcome.text), (run.clone(), "Yes"));
+
+    let chunk = |text: String, finish: Value| {
+        let choice = json!({"delta": {"content": text}, "finish_reason": finish});
+        json!({"choices": [choice], "obfuscation": text})
+    };
+    let chunks = pieces().map(|text| chunk(text, Value::Null));
+    let outcome = read(Protocol::Chat, chunks.chain([chunk("Cut".into(), json!("length"))])).await;
+    assert_eq!(outcome.text, format!("{run}Cut"));
+    assert_eq!(outcome.end.unwrap().stop_reason, StopReason::MAX_TOKENS);
+}
