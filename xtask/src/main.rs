@@ -18,6 +18,7 @@ mod command {
     pub(crate) mod browser;
     pub(crate) mod crash;
     pub(crate) mod demo;
+    pub(crate) mod features;
     pub(crate) mod fuzz;
     pub(crate) mod interop;
     pub(crate) mod live;
@@ -34,8 +35,10 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Run every check: format, clippy, tests, docs and features. Needs no key and no model
+    /// Check the format, clippy, the tests and the docs. Needs no key and no model
     Test(command::test::Options),
+    /// Build each crate with no feature, and with each feature alone
+    Features,
     /// Check that the public API has not broken or grown unlisted
     Api(command::api::Options),
     /// Build and run three products and other programs that use agentkit from outside the checkout
@@ -61,6 +64,7 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(options) => command::test::run(&options),
+        Task::Features => command::features::run(),
         Task::Api(options) => command::api::run(&options),
         Task::Outside => command::outside::run(),
         Task::Browser => command::browser::run(),

@@ -1,12 +1,11 @@
-//! `cargo xtask test`: every check that needs no key and no model, cheapest first.
+//! `cargo xtask test`: the lints, the tests and the docs, cheapest first. No key or model is needed.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
-use serde_json::Value;
+use anyhow::Result;
 
 use crate::inputs::{Ignored, Inputs};
 use crate::process::{self, cargo};
@@ -14,11 +13,10 @@ use crate::{hosted, postgres};
 
 /// Workspaces of their own, with heavy dependencies. Only their format is checked here.
 const SIDE_WORKSPACES: [&str; 2] = ["xtask/bench", "xtask/fuzz"];
-const PROVIDERS: [&str; 3] = ["agentkit-claude", "agentkit-openai", "agentkit-openai-chat"];
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Run only the test binaries: no lint, doc test or build of a lone feature
+    /// Run only the test binaries: no lint, doc test or rustdoc
     #[arg(long)]
     only_tests: bool,
     /// Fail if a test lacks its input, such as PostgreSQL or the recordings
@@ -37,7 +35,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     let lacking = run_tests(&inputs, programs.ok().as_deref(), options.only_tests)?;
     if !options.only_tests {
-        check_docs_and_features()?;
+        check_docs()?;
     }
     eprintln!("All checks that ran have passed.");
     for (input, count) in lacking {
@@ -80,17 +78,10 @@ fn run_tests(
     first_run.map(|()| lacking)
 }
 
-fn check_docs_and_features() -> Result<()> {
+fn check_docs() -> Result<()> {
     process::run(
         cargo("doc --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "-D warnings"),
-    )?;
-    for provider in PROVIDERS {
-        process::run(&mut cargo(&format!("build -p agentkit-core -p {provider}")))?;
-    }
-    for selection in lone_features(&process::metadata(&process::root())?)? {
-        process::run(&mut cargo(&format!("clippy {selection} -- -D warnings")))?;
-    }
-    Ok(())
+    )
 }
 
 fn check_format() -> Result<()> {
@@ -107,42 +98,4 @@ fn check_format() -> Result<()> {
         rustfmt.arg(program?.path());
     }
     process::run(&mut rustfmt)
-}
-
-/// Cargo's arguments for each published crate with no feature, and with each feature alone.
-/// A build of the whole workspace hides a feature that leans on another.
-fn lone_features(metadata: &Value) -> Result<Vec<String>> {
-    let mut selections = Vec::new();
-    for package in metadata["packages"].as_array().context("cargo lists no packages")? {
-        if package["publish"].as_array().is_some_and(Vec::is_empty) {
-            continue;
-        }
-        let name = package["name"].as_str().context("cargo lists a package with no name")?;
-        let features = package["features"].as_object().context("cargo lists no features")?;
-        let bare = format!("-p {name} --no-default-features");
-        selections.push(bare.clone());
-        selections.extend(features.keys().map(|feature| format!("{bare} --features {feature}")));
-    }
-    Ok(selections)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn published_crates_are_checked_bare_and_with_each_feature() {
-        let metadata = serde_json::json!({"packages": [
-            {"name": "store", "publish": null, "features": {"postgres": [], "sqlite": []}},
-            {"name": "xtask", "publish": [], "features": {}},
-        ]});
-        assert_eq!(
-            lone_features(&metadata).unwrap(),
-            [
-                "-p store --no-default-features",
-                "-p store --no-default-features --features postgres",
-                "-p store --no-default-features --features sqlite",
-            ]
-        );
-    }
 }
