@@ -4,6 +4,8 @@
 
 #[macro_use]
 mod database;
+#[path = "../fixtures/additions/scene.rs"]
+mod added_scene;
 #[path = "../support/postgres.rs"]
 mod postgres_server;
 #[path = "../fixtures/sample.rs"]
@@ -11,6 +13,7 @@ mod sample;
 #[path = "../fixtures/0.1.0/scene.rs"]
 mod scene;
 
+mod additions;
 mod budgets;
 mod conformance;
 mod damage;
