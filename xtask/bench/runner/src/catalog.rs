@@ -261,6 +261,11 @@ pub const WORKLOADS: &[Workload] = &[
         title: "The extract example on 100,000 documents",
         kind: Kind::CargoBench("extract"),
     },
+    Workload {
+        name: "extract-batch",
+        title: "The same through the batch APIs, with two kills",
+        kind: Kind::CargoBench("extract_batch"),
+    },
 ];
 
 const fn large(
