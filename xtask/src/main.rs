@@ -35,11 +35,11 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Check the format, clippy, the tests and the docs. Needs no key and no model
+    /// Check the format, clippy, the tests and the docs' code. Needs no key and no model
     Test(command::test::Options),
     /// Build each crate with no feature, and with each feature alone
     Features,
-    /// Check that the public API has not broken or grown unlisted
+    /// Check that the public API has not broken or grown unlisted, and that rustdoc has no warning
     Api(command::api::Options),
     /// Build and run three products and other programs that use agentkit from outside the checkout
     Outside,

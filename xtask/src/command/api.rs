@@ -1,4 +1,4 @@
-//! `cargo xtask api`: compares the public API with its listings.
+//! `cargo xtask api`: compares the public API with its listings, and checks its reference.
 //!
 //! `api/released/` lists what was released, and no command writes there. `api/` lists the present
 //! API, so that each addition shows in a review.
@@ -48,7 +48,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     check(&root.join("api"), &present, options.update)?;
     eprintln!("The public API keeps every released item and matches its listing.");
-    Ok(())
+    process::run(
+        cargo("doc --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "-D warnings"),
+    )
 }
 
 /// Compares each crate's `present` listing, by its file name, with the files in `folder`.

@@ -1,9 +1,9 @@
-//! `cargo xtask test`: the lints, the tests and the docs, cheapest first. No key or model is needed.
+//! `cargo xtask test`: the lints and then the tests. No key or model is needed.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::{env, fs, thread};
 
 use anyhow::Result;
 
@@ -13,10 +13,11 @@ use crate::{hosted, postgres};
 
 /// Workspaces of their own, with heavy dependencies. Only their format is checked here.
 const SIDE_WORKSPACES: [&str; 2] = ["xtask/bench", "xtask/fuzz"];
+const MIN_TEST_THREADS: usize = 4;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Run only the test binaries: no lint, doc test or rustdoc
+    /// Run only the test binaries: no lint and no doc test
     #[arg(long)]
     only_tests: bool,
     /// Fail if a test lacks its input, such as PostgreSQL or the recordings
@@ -34,9 +35,6 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         check_sources()?;
     }
     let lacking = run_tests(&inputs, programs.ok().as_deref(), options.only_tests)?;
-    if !options.only_tests {
-        check_docs()?;
-    }
     eprintln!("All checks that ran have passed.");
     for (input, count) in lacking {
         eprintln!("NOT RUN: {count} test(s), for lack of {input}.");
@@ -69,6 +67,11 @@ fn run_tests(
     let mut ordinary = tests(if skip_docs { "--tests" } else { "" });
     // The names of the ignored tests are read from this format.
     ordinary.args(["--", "--format=pretty", "--color=never"]);
+    // Many tests wait for a timer or a process, which would leave a small machine half idle.
+    if env::var_os("RUST_TEST_THREADS").is_none() {
+        let cores = thread::available_parallelism()?.get();
+        ordinary.env("RUST_TEST_THREADS", cores.max(MIN_TEST_THREADS).to_string());
+    }
     let mut output = String::new();
     let first_run = process::run_and_read(&mut ordinary, &mut output);
     let Ignored { runnable, lacking } = inputs.sort_ignored(&output)?;
@@ -76,12 +79,6 @@ fn run_tests(
         process::run(tests("--tests -- --ignored --exact").args(runnable))?;
     }
     first_run.map(|()| lacking)
-}
-
-fn check_docs() -> Result<()> {
-    process::run(
-        cargo("doc --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "-D warnings"),
-    )
 }
 
 fn check_format() -> Result<()> {
