@@ -15,7 +15,10 @@ pub(super) fn write(db: &Connection, key: &SessionKey, write: &Write) -> Outcome
     let head = head(db, key)?;
     let revision = write.next_revision(key, head.map(|head| head.revision))?;
     let change = Change::new(write, head);
-    let id = save_head(db, key, revision, change.journal_len, change.log_changed)?;
+    let id = match head {
+        Some(Head { id, .. }) => update_head(db, id, revision, &change).map(|()| id)?,
+        None => insert_head(db, key, revision, change.journal_len)?,
+    };
     for lane in change.cleared_lanes {
         db.prepare_cached("DELETE FROM agentkit_entries WHERE session = ? AND lane = ?")?
             .execute(params![id, lane])?;
@@ -59,7 +62,7 @@ pub(super) fn fork(db: &Connection, fork: &Fork) -> Outcome<Revision> {
     let parent = head(db, &fork.from)?.ok_or_else(|| fork.from.not_found())?;
     let revision = fork.check(parent.revision)?;
     rows::check_absent(&fork.to, head(db, &fork.to)?)?;
-    let id = save_head(db, &fork.to, revision, 0, true)?;
+    let id = insert_head(db, &fork.to, revision, 0)?;
     let entries = fork.entries.cast_signed();
     let copied = db.execute(
         "INSERT INTO agentkit_entries
@@ -105,26 +108,36 @@ fn head(db: &Connection, key: &SessionKey) -> Outcome<Option<Head>> {
     Ok(statement.query_row(key, |row| Head::read(|index| row.get(index))).optional()?)
 }
 
-fn save_head(
+fn insert_head(
     db: &Connection,
     key: &SessionKey,
     revision: Revision,
     journal_len: i64,
-    log_changed: bool,
 ) -> Outcome<i64> {
     let mut statement = db.prepare_cached(
         "INSERT INTO agentkit_sessions
              (agent_id, session_id, epoch, sequence, log_len, journal_len, updated_at)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
-         ON CONFLICT (agent_id, session_id) DO UPDATE SET epoch = ?3, sequence = ?4, log_len = ?5,
-             journal_len = ?6, updated_at = iif(?8, ?7, updated_at)
-         RETURNING id",
+         VALUES (?, ?, ?, ?, ?, ?, ?)",
     )?;
     let (agent, session) = (key.agent_id.as_bytes(), key.session_id.as_bytes());
     let [epoch, sequence, log_len] = rows::columns(revision);
     let now = micros(SystemTime::now());
-    let values = params![agent, session, epoch, sequence, log_len, journal_len, now, log_changed];
-    Ok(statement.query_row(values, |row| row.get(0))?)
+    Ok(statement.insert((agent, session, epoch, sequence, log_len, journal_len, now))?)
+}
+
+fn update_head(db: &Connection, id: i64, revision: Revision, change: &Change) -> Outcome<()> {
+    let [epoch, sequence, log_len] = rows::columns(revision);
+    db.prepare_cached(
+        "UPDATE agentkit_sessions SET epoch = ?, sequence = ?, log_len = ?, journal_len = ?
+         WHERE id = ?",
+    )?
+    .execute([epoch, sequence, log_len, change.journal_len, id])?;
+    // The time has its own statement, because setting it rewrites an index even to the same value.
+    if change.log_changed {
+        db.prepare_cached("UPDATE agentkit_sessions SET updated_at = ? WHERE id = ?")?
+            .execute([micros(SystemTime::now()), id])?;
+    }
+    Ok(())
 }
 
 fn insert<'a>(db: &Connection, id: i64, rows: impl IntoIterator<Item = Row<'a>>) -> Outcome<()> {
