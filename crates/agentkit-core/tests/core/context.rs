@@ -331,6 +331,10 @@ async fn a_learned_window_is_stored_for_its_model_and_for_a_day() {
     assert!(overflows(resumed().await.unwrap(), QueryOptions::new().model("other")).await);
 
     let entry = export["log"].as_array_mut().unwrap().iter_mut().find(|e| is_limits(e)).unwrap();
+    let fields: Vec<_> = entry["data"].as_object().unwrap().keys().collect();
+    for stored in ["provider", "model", "learned_at", "message_tokens"] {
+        assert!(fields.iter().any(|field| *field == stored), "{stored} is not in {fields:?}");
+    }
     entry["data"]["learned_at"] = json!("2020-01-01T00:00:00Z");
     let aged = agent.import_session(&export.to_string(), Some("aged")).await.unwrap();
     assert!(overflows(aged, QueryOptions::new()).await);

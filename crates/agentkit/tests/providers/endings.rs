@@ -152,6 +152,8 @@ async fn the_explanation_of_a_refusal_is_shown_and_never_sent_as_the_models_word
     let refused = rig::call(&rig::provider(Protocol::Claude, &mock), rig::prompt()).await;
     let message = refused.end.unwrap().message;
     assert_eq!([refused.text, message.text()], ["Well,\n\nIt was flagged."; 2]);
+    // The mark is stored with the message, so its name must never change.
+    assert_eq!(message.content[1].native.as_ref().unwrap().format, "agentkit.explanation");
     for protocol in Protocol::ALL {
         let request = rig::follow_up(&message);
         let body = rig::sent(&rig::provider(protocol, &mock), &mock, request).await.unwrap();

@@ -37,6 +37,22 @@ async fn texts(session: &Session) -> Vec<String> {
 }
 
 #[tokio::test]
+async fn a_prompt_keeps_its_id_and_file_names_in_the_stored_form() {
+    let model = ScriptedProvider::new([ScriptedReply::text("A")]);
+    let session = agent(&model).build().unwrap().default_session();
+    let file = json!({"type": "file", "url": "data:text/plain;base64,aGk=", "filename": "a.txt"});
+    let message = json!({"id": "m1", "role": "user", "parts": [file]});
+    events(request(message).respond(&session).await.unwrap()).await;
+
+    let label = session.history().await.unwrap().get(0).unwrap().native.clone().unwrap();
+    assert_eq!(label.format, "agentkit.ui");
+    let stored: Value = serde_json::from_str(&label.json).unwrap();
+    assert_eq!(stored, json!({"id": "m1", "files": {"0": "a.txt"}}));
+    let shown = &ai_sdk::messages(&session).await.unwrap()[0];
+    assert_eq!([&shown["id"], &shown["parts"][0]["filename"]], ["m1", "a.txt"]);
+}
+
+#[tokio::test]
 async fn an_edit_rewinds_only_to_its_message_and_only_if_it_is_valid() {
     let model = ScriptedProvider::new(["A", "B", "C", "C2"].map(ScriptedReply::text));
     let parent = agent(&model).build().unwrap().default_session();
