@@ -27,12 +27,13 @@ pub(super) struct HttpCall {
     usage: Option<Box<Usage>>,
 }
 
-type Opened = (Vec<Arc<str>>, Result<Box<Reader>>);
+type Opened = (Vec<Arc<str>>, Result<Reader>);
 
+#[allow(clippy::large_enum_variant, reason = "a call spends nearly all its time reading")]
 enum State {
     Due(Option<Instant>),
     Opening(BoxFuture<'static, Opened>),
-    Reading(Box<Reader>),
+    Reading(Reader),
     Ended,
 }
 
@@ -61,8 +62,7 @@ impl HttpCall {
             let options = &transport.options;
             let idle_until = Instant::now() + options.idle_timeout;
             let mut secrets = Vec::new();
-            let opening =
-                async { transport.open(attempt, &query.tags, &mut secrets).await.map(Box::new) };
+            let opening = transport.open(attempt, &query.tags, &mut secrets);
             let opened = timeout_at(idle_until.min(deadline), opening).await.unwrap_or_else(|_| {
                 Err(if idle_until < deadline { idle_timed_out } else { call_timed_out }(options))
             });

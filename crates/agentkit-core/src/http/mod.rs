@@ -20,6 +20,7 @@ mod read_ahead;
 mod reader;
 mod retry;
 mod signer;
+mod sse;
 mod transport;
 pub(crate) mod url;
 

@@ -1,19 +1,17 @@
 //! Reads one response: bytes to server-sent events to provider events, within the limits.
 
 use std::{
-    collections::VecDeque, pin::Pin, sync::Arc, sync::atomic::AtomicBool,
-    sync::atomic::AtomicUsize, sync::atomic::Ordering::Relaxed, task::Context, task::Poll,
-    task::ready, time::Duration,
+    collections::VecDeque, pin::Pin, str::Utf8Error, task::Context, task::Poll, task::ready,
+    time::Duration,
 };
 
 use bytes::Bytes;
-use futures::{Stream, StreamExt};
+use futures::StreamExt;
 use reqwest::{Response, Version};
 use serde::de::IgnoredAny;
-use sse_stream::SseByteStream;
 use tokio::time::{Instant, Sleep};
 
-use super::{Decoder, options::HttpOptions, read_ahead::ReadAhead, retry};
+use super::{Decoder, options::HttpOptions, read_ahead::ReadAhead, retry, sse, sse::Splitter};
 use crate::data::{error, error::Error, error::ErrorKind, error::Result};
 use crate::provider::ProviderEvent;
 
@@ -22,57 +20,13 @@ const STREAM_OVERHEAD: usize = 8;
 /// The longest wait for the end of a response whose last event has come.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The progress of the body. It is shared, because the event parser owns the body and has no size
-/// limit of its own.
-#[derive(Default)]
-struct Meter {
-    received: AtomicUsize,
-    received_at_last_event: AtomicUsize,
-    /// The body has ended cleanly, so any further event is one that the server left unfinished.
-    has_ended: AtomicBool,
-}
-
-struct MeteredBody {
-    first: Option<Bytes>,
-    body: ReadAhead,
-    meter: Arc<Meter>,
-    max_event_bytes: usize,
-    max_stream_bytes: usize,
-}
-
-impl Stream for MeteredBody {
-    type Item = Result<Bytes>;
-
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes>>> {
-        // The parser asks for more only when it has used all that it was given.
-        let received = self.meter.received.load(Relaxed);
-        if received - self.meter.received_at_last_event.load(Relaxed) > self.max_event_bytes {
-            return Poll::Ready(Some(Err(event_too_large(self.max_event_bytes))));
-        }
-        if received > self.max_stream_bytes {
-            return Poll::Ready(Some(Err(reply_too_large(
-                self.max_stream_bytes / STREAM_OVERHEAD,
-            ))));
-        }
-        let chunk = match self.first.take() {
-            Some(first) => first,
-            None => match ready!(self.body.poll_next_unpin(cx)) {
-                Some(Ok(chunk)) => chunk,
-                Some(Err(cause)) => return Poll::Ready(Some(Err(connection_broke(cause)))),
-                None if self.meter.has_ended.swap(true, Relaxed) => return Poll::Ready(None),
-                // The parser would drop a last event that lacks its blank line.
-                None => return Poll::Ready(Some(Ok(Bytes::from_static(b"\n\n")))),
-            },
-        };
-        self.meter.received.store(received.saturating_add(chunk.len()), Relaxed);
-        Poll::Ready(Some(Ok(chunk)))
-    }
-}
-
 pub(super) struct Reader {
-    events: SseByteStream<MeteredBody>,
+    body: ReadAhead,
+    received_bytes: usize,
+    /// The body has ended cleanly, so any further event is one that the server left unfinished.
+    has_ended: bool,
+    events: Splitter,
     decoder: Box<dyn Decoder>,
-    meter: Arc<Meter>,
     decoded: VecDeque<ProviderEvent>,
     /// The error to report once the events in `decoded` have been delivered.
     failure: Option<Error>,
@@ -96,22 +50,19 @@ impl Reader {
         decoder: Box<dyn Decoder>,
         options: &HttpOptions,
     ) -> Self {
-        let meter = Arc::<Meter>::default();
+        let (mut events, received_bytes) = (Splitter::default(), first.len());
+        events.push(first);
         let label = retry::header(response.headers(), "content-type");
         let now = Instant::now();
         Self {
             suspect_label: label.filter(|l| !l.contains("event-stream")).map(str::to_owned),
             status: response.status().as_u16(),
             version: response.version(),
-            events: SseByteStream::new(MeteredBody {
-                first: Some(first),
-                body: ReadAhead::new(response.into()),
-                meter: meter.clone(),
-                max_event_bytes: options.max_event_bytes,
-                max_stream_bytes: options.max_reply_bytes.saturating_mul(STREAM_OVERHEAD),
-            }),
+            body: ReadAhead::new(response.into()),
+            received_bytes,
+            has_ended: false,
+            events,
             decoder,
-            meter,
             // An event seldom decodes to more than one.
             decoded: VecDeque::with_capacity(1),
             failure: None,
@@ -150,32 +101,56 @@ impl Reader {
             if let Some(error) = self.failure.take() {
                 break error;
             }
-            self.failure = match self.events.poll_next_unpin(cx) {
-                Poll::Ready(Some(Ok(event))) => self.decode(event, options).err(),
-                // Once the body has ended, a fault only means that it ended inside a character.
-                Poll::Ready(Some(Err(fault))) if !self.meter.has_ended.load(Relaxed) => {
-                    Some(parser_fault(fault))
-                }
-                Poll::Ready(_) => Some(self.end()),
-                Poll::Pending => Some(ready!(self.poll_timeout(cx, options, deadline))),
+            let decoded = match self.decode_next(options) {
+                Some(decoded) => decoded,
+                None => match self.poll_chunk(cx, options) {
+                    Poll::Ready(read) => read,
+                    Poll::Pending => Err(ready!(self.poll_timeout(cx, options, deadline))),
+                },
             };
+            self.failure = decoded.err();
         };
         Poll::Ready(Err(from_response(error, self.status, self.request_id.as_deref())))
     }
 
-    fn decode(&mut self, event: sse_stream::Sse, options: &HttpOptions) -> Result<()> {
-        self.meter.received_at_last_event.store(self.meter.received.load(Relaxed), Relaxed);
-        let Some(data) = event.data.filter(|data| !data.trim_start().is_empty()) else {
-            return Ok(());
+    /// Decodes one event, or returns `None` if that needs another chunk.
+    fn decode_next(&mut self, options: &HttpOptions) -> Option<Result<()>> {
+        self.events.next(|event| {
+            let sse::Event { name, data } = match event {
+                Ok(event) => event,
+                // Once the body has ended, a fault only means that it ended inside a character.
+                Err(_) if self.has_ended => return Ok(()),
+                Err(fault) => return Err(not_text(fault)),
+            };
+            if data.len() > options.max_event_bytes {
+                return Err(event_too_large(options.max_event_bytes));
+            }
+            if data.trim_start().is_empty() || self.has_ended && !is_whole(&data) {
+                return Ok(());
+            }
+            self.suspect_label = None;
+            self.decoder.decode(name, &data, &mut self.decoded)
+        })
+    }
+
+    fn poll_chunk(&mut self, cx: &mut Context<'_>, options: &HttpOptions) -> Poll<Result<()>> {
+        if self.events.unfinished_bytes() > options.max_event_bytes {
+            return Poll::Ready(Err(event_too_large(options.max_event_bytes)));
+        }
+        if self.received_bytes > options.max_reply_bytes.saturating_mul(STREAM_OVERHEAD) {
+            return Poll::Ready(Err(reply_too_large(options.max_reply_bytes)));
+        }
+        let chunk = match ready!(self.body.poll_next_unpin(cx)) {
+            Some(chunk) => chunk.map_err(connection_broke)?,
+            None if std::mem::replace(&mut self.has_ended, true) => {
+                return Poll::Ready(Err(self.end()));
+            }
+            // Some servers leave out the blank line after their last event.
+            None => Bytes::from_static(b"\n\n"),
         };
-        if data.len() > options.max_event_bytes {
-            return Err(event_too_large(options.max_event_bytes));
-        }
-        if self.meter.has_ended.load(Relaxed) && !is_whole(&data) {
-            return Ok(());
-        }
-        self.suspect_label = None;
-        self.decoder.decode(event.event.as_deref(), &data, &mut self.decoded)
+        self.received_bytes = self.received_bytes.saturating_add(chunk.len());
+        self.events.push(chunk);
+        Poll::Ready(Ok(()))
     }
 
     /// Handles the end of the body. The error is reported unless the decoder finishes the reply here.
@@ -201,9 +176,8 @@ impl Reader {
         options: &HttpOptions,
         deadline: Instant,
     ) -> Poll<Error> {
-        let received = self.meter.received.load(Relaxed);
-        if received != self.silence.1 {
-            self.silence = (Instant::now(), received);
+        if self.received_bytes != self.silence.1 {
+            self.silence = (Instant::now(), self.received_bytes);
         }
         loop {
             ready!(self.timer.as_mut().poll(cx));
@@ -220,8 +194,8 @@ impl Reader {
 
     /// Reads to the end of the body, which returns the connection to the pool.
     pub(super) fn drain(self) -> impl Future<Output = ()> + use<> {
-        let mut events = self.events;
-        let rest = async move { while let Some(Ok(_)) = events.next().await {} };
+        let mut body = self.body;
+        let rest = async move { while let Some(Ok(_)) = body.next().await {} };
         async {
             let _ = tokio::time::timeout(DRAIN_TIMEOUT, rest).await;
         }
@@ -235,14 +209,8 @@ fn is_whole(data: &str) -> bool {
     data == "[DONE]" || data.starts_with('{') && serde_json::from_str::<IgnoredAny>(data).is_ok()
 }
 
-fn parser_fault(fault: sse_stream::Error) -> Error {
-    match fault {
-        sse_stream::Error::Body(cause) => match cause.downcast::<Error>() {
-            Ok(ours) => *ours,
-            Err(other) => Error::new(ErrorKind::Transport, other.to_string()),
-        },
-        other => Error::new(ErrorKind::Protocol, format!("the event stream is malformed: {other}")),
-    }
+fn not_text(fault: Utf8Error) -> Error {
+    Error::new(ErrorKind::Protocol, format!("the event stream is malformed: {fault}"))
 }
 
 fn connection_broke(cause: reqwest::Error) -> Error {

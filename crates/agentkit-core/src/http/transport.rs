@@ -256,7 +256,7 @@ impl Transport {
     }
 
     /// Lets the reader finish its response in the background, so the reply does not wait for it.
-    pub(super) fn recycle(&self, reader: Box<Reader>) {
+    pub(super) fn recycle(&self, reader: Reader) {
         if reader.version() >= Version::HTTP_2 {
             return;
         }

@@ -1,22 +1,16 @@
 //! Handles through which other tasks reach a running turn.
 
-use std::sync::{Arc, Mutex, Weak};
-
-use futures::future::BoxFuture;
+use std::sync::Arc;
 
 use super::{inbox::Delivery, slot::EventSlot};
 use crate::data::{error::Result, message::Message};
-use crate::event::TurnSummary;
 use crate::persist::{live::feed::Feed, live::follower::Follower};
 use crate::util::sync::lock;
-
-pub(super) type Running = Mutex<Option<BoxFuture<'static, Result<TurnSummary>>>>;
 
 /// Cancels a turn from outside its reader; see [`cancel_handle`](crate::EventStream::cancel_handle).
 #[derive(Clone)]
 pub struct CancelHandle {
     pub(super) slot: Arc<EventSlot>,
-    pub(super) running: Weak<Running>,
 }
 
 impl CancelHandle {
@@ -26,9 +20,7 @@ impl CancelHandle {
         if !self.slot.cancel() {
             return;
         }
-        if let Some(running) = self.running.upgrade()
-            && let Ok(mut turn) = running.try_lock()
-        {
+        if let Ok(mut turn) = self.slot.running.try_lock() {
             *turn = None;
         }
         self.slot.reader.wake();
@@ -101,7 +93,7 @@ impl TurnHandle {
 
     fn send(&self, delivery: Delivery, message: Message) -> Result<()> {
         let mut inbox = lock(&self.turn.slot.inbox);
-        inbox.is_closed |= self.turn.slot.is_cancelled() || self.turn.running.strong_count() == 0;
+        inbox.is_closed |= self.turn.slot.is_cancelled();
         inbox.push(delivery, message)
     }
 }

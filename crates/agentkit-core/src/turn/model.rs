@@ -23,14 +23,15 @@ impl Turn {
 
     async fn relay(&self, watch: &mut CallWatch, purpose: Purpose) -> Result<Box<Reply>> {
         let mut events = self.agent.provider.generate(Request::clone(&watch.request));
+        // With these at hand, a delta touches no memory of the turn, which has left the CPU's cache.
+        let (slot, turn_id) = (&*self.slot, self.scope.turn_id);
         loop {
             // No event is kept across the wait, or each open stream would hold the room for one.
             let emitted = match events.next().await {
                 Some(Ok(ProviderEvent::Done(reply))) => return Ok(reply),
-                Some(Ok(event)) => self
-                    .for_reader(event, watch)
+                Some(Ok(event)) => for_reader(event, turn_id, watch)
                     .filter(|_| purpose == Purpose::Reply)
-                    .map(|event| self.slot.emit(event)),
+                    .map(|event| slot.emit(event)),
                 Some(Err(error)) => return Err(error),
                 None => {
                     let message = "incomplete stream: the provider's events ended without a reply";
@@ -42,29 +43,29 @@ impl Turn {
             }
         }
     }
+}
 
-    /// Notes `event` on the watch, and returns what the reader should see of it.
-    #[inline]
-    fn for_reader(&self, event: ProviderEvent, watch: &mut CallWatch) -> Option<Event> {
-        let (turn_id, had_content) = (self.scope.turn_id, watch.has_content);
-        watch.has_content |= event.delta_len().is_some();
-        Some(match event {
-            ProviderEvent::TextDelta(text) => Event::TextDelta { turn_id, text },
-            ProviderEvent::ThinkingDelta(text) => Event::ThinkingDelta { turn_id, text },
-            ProviderEvent::ToolInputDelta(delta) => {
-                let (tool_use_id, name, text) = (delta.id, delta.name, delta.text);
-                Event::ToolInputDelta { turn_id, tool_use_id, name, text }
-            }
-            ProviderEvent::Retry(retry) => {
-                watch.retry(&retry);
-                let (delay, error) = (retry.delay, retry.error);
-                Event::Retry { turn_id, delay, discard_partial: had_content, error }
-            }
-            ProviderEvent::Usage(usage) => {
-                watch.count(*usage);
-                return None;
-            }
-            ProviderEvent::Done(_) => return None,
-        })
-    }
+/// Notes `event` on the watch, and returns what the reader should see of it.
+#[inline]
+fn for_reader(event: ProviderEvent, turn_id: u64, watch: &mut CallWatch) -> Option<Event> {
+    let had_content = watch.has_content;
+    watch.has_content |= event.delta_len().is_some();
+    Some(match event {
+        ProviderEvent::TextDelta(text) => Event::TextDelta { turn_id, text },
+        ProviderEvent::ThinkingDelta(text) => Event::ThinkingDelta { turn_id, text },
+        ProviderEvent::ToolInputDelta(delta) => {
+            let (tool_use_id, name, text) = (delta.id, delta.name, delta.text);
+            Event::ToolInputDelta { turn_id, tool_use_id, name, text }
+        }
+        ProviderEvent::Retry(retry) => {
+            watch.retry(&retry);
+            let (delay, error) = (retry.delay, retry.error);
+            Event::Retry { turn_id, delay, discard_partial: had_content, error }
+        }
+        ProviderEvent::Usage(usage) => {
+            watch.count(*usage);
+            return None;
+        }
+        ProviderEvent::Done(_) => return None,
+    })
 }

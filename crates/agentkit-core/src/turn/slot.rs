@@ -5,11 +5,11 @@ use std::{
     sync::atomic::Ordering::SeqCst, task::Poll,
 };
 
-use futures::task::AtomicWaker;
+use futures::{future::BoxFuture, task::AtomicWaker};
 
 use super::inbox::Inbox;
 use crate::data::{error::Error, error::Result, history::History};
-use crate::event::Event;
+use crate::event::{Event, TurnSummary};
 use crate::tool::scope::Scope;
 use crate::util::sync::lock;
 
@@ -20,6 +20,8 @@ const COMMITTING: u8 = 2;
 /// What the loop, its reader and its cancel handles share.
 #[derive(Default)]
 pub(crate) struct EventSlot {
+    /// The loop. It holds this slot in turn, so dropping the stream must empty it.
+    pub(super) running: Mutex<Option<BoxFuture<'static, Result<TurnSummary>>>>,
     pub(super) event: Mutex<Option<Event>>,
     phase: AtomicU8,
     pub(super) inbox: Mutex<Inbox>,

@@ -7,9 +7,7 @@ use std::{pin::Pin, sync::Arc, task::Context, task::Poll};
 
 use futures::{FutureExt, Stream, StreamExt};
 
-use super::{
-    handle::CancelHandle, handle::Running, handle::TurnHandle, launch::Launch, run, slot::EventSlot,
-};
+use super::{handle::CancelHandle, handle::TurnHandle, launch::Launch, run, slot::EventSlot};
 use crate::data::{error::Error, error::Result, message::Role, message::StopReason};
 use crate::event::{Event, TurnSummary};
 use crate::util::sync::lock;
@@ -42,14 +40,13 @@ use crate::util::sync::lock;
 pub struct EventStream {
     pub(crate) unstarted: Option<Box<Launch>>,
     pub(super) slot: Arc<EventSlot>,
-    running: Arc<Running>,
     ended: Option<Box<Result<TurnSummary>>>,
 }
 
 impl EventStream {
     pub(crate) fn new(launch: Launch) -> Self {
         let (slot, unstarted) = (launch.slot.clone(), Some(Box::new(launch)));
-        Self { unstarted, slot, running: Arc::default(), ended: None }
+        Self { unstarted, slot, ended: None }
     }
 
     /// The next event, or `None` once the turn is over. Dropping this future loses no event.
@@ -73,7 +70,7 @@ impl EventStream {
 
     /// A handle that cancels this turn from any thread.
     pub fn cancel_handle(&self) -> CancelHandle {
-        CancelHandle { slot: self.slot.clone(), running: Arc::downgrade(&self.running) }
+        CancelHandle { slot: self.slot.clone() }
     }
 
     /// A handle that steers or cancels this turn from any thread.
@@ -81,9 +78,13 @@ impl EventStream {
         TurnHandle { turn: self.cancel_handle(), feed: None }
     }
 
-    fn end(&mut self, result: Result<TurnSummary>) -> Poll<Option<Result<Event>>> {
-        *lock(&self.running) = None;
+    fn drop_turn(&self) {
         lock(&self.slot.inbox).is_closed = true;
+        *lock(&self.slot.running) = None;
+    }
+
+    fn end(&mut self, result: Result<TurnSummary>) -> Poll<Option<Result<Event>>> {
+        self.drop_turn();
         let result = result.map_err(|error| match self.slot.scope.get() {
             Some(scope) => {
                 error.with_ledger(scope.ledger()).with_messages(self.slot.messages.get().cloned())
@@ -93,6 +94,12 @@ impl EventStream {
         let last = result.as_ref().err().cloned().map(Err);
         self.ended = Some(Box::new(result));
         Poll::Ready(last)
+    }
+}
+
+impl Drop for EventStream {
+    fn drop(&mut self) {
+        self.drop_turn();
     }
 }
 
@@ -116,7 +123,7 @@ impl Stream for EventStream {
             return Poll::Ready(None);
         }
         let polled = {
-            let mut running = lock(&stream.running);
+            let mut running = lock(&stream.slot.running);
             if let Some(launch) = stream.unstarted.take() {
                 *running = Some(run(launch).boxed());
             }

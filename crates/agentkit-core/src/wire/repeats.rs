@@ -19,15 +19,16 @@ const MAX_TEMPLATE_BYTES: usize = 1024;
 /// What a decoder remembers of its latest delta. Show it every event, with [`read`](Self::read).
 #[derive(Default)]
 pub struct Repeats {
-    template: Option<Box<Template>>,
+    template: Option<Template>,
     parsed: u8,
 }
 
-/// An event without its changing values and its closing brace.
+/// An event without its changing values and its closing brace. It is small enough to lie in its
+/// decoder, since each further allocation costs a busy server a cache miss for each delta.
 struct Template {
-    fixed: String,
+    fixed: Box<str>,
     /// Where each value was cut from `fixed`, in order, and whether it is the text.
-    holes: Vec<(usize, bool)>,
+    holes: [Option<(u16, bool)>; IGNORED_KEYS.len() + 1],
     target: usize,
 }
 
@@ -51,8 +52,7 @@ impl Repeats {
         self.parsed = (self.parsed + 1) % LEARN_EVERY;
         if self.parsed == 0 && data.len() <= MAX_TEMPLATE_BYTES {
             self.template = Template::of(data, key, target)
-                .filter(|template| template.text_of(data).is_some_and(|read| read == text))
-                .map(Box::new);
+                .filter(|template| template.text_of(data).is_some_and(|read| read == text));
         }
     }
 }
@@ -67,21 +67,21 @@ impl Template {
         values.extend(IGNORED_KEYS.into_iter().filter_map(value_after).map(|at| (at, false)));
         values.sort_unstable();
 
-        let (mut fixed, mut holes, mut copied) = (String::new(), Vec::new(), 0);
-        for (start, is_text) in values {
+        let (mut fixed, mut holes, mut copied) = (String::new(), [None; _], 0);
+        for (hole, (start, is_text)) in holes.iter_mut().zip(values) {
             fixed += data.get(copied..start)?;
-            holes.push((fixed.len(), is_text));
+            *hole = Some((fixed.len().try_into().ok()?, is_text));
             let (IgnoredAny, rest) = split_value(data.get(start..)?)?;
             copied = data.len() - rest.len();
         }
         fixed += data.get(copied..)?.strip_suffix('}')?.trim_end_matches(' ');
-        fixed.shrink_to_fit();
-        Some(Self { fixed, holes, target })
+        Some(Self { fixed: fixed.into(), holes, target })
     }
 
     fn text_of<'a>(&self, mut data: &'a str) -> Option<Cow<'a, str>> {
         let (mut text, mut compared) = (None, 0);
-        for &(hole, is_text) in &self.holes {
+        for &(hole, is_text) in self.holes.iter().flatten() {
+            let hole = usize::from(hole);
             let value = data.strip_prefix(self.fixed.get(compared..hole)?)?;
             if is_text {
                 (text, data) = split_value(value).map(|(Text(text), rest)| (Some(text), rest))?;
