@@ -44,7 +44,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
             name: None,
             instructions: None,
             workspace: None,
-            options: QueryOptions::default(),
+            options: Arc::default(),
             sessions: SessionManager::default(),
             telemetry: Vec::new(),
             hooks: Vec::new(),
@@ -123,7 +123,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
 
     /// The options that apply where a session and a turn set none.
     pub fn options(mut self, options: QueryOptions) -> Self {
-        self.settings.options = options;
+        self.settings.options = Arc::new(options);
         self
     }
 
@@ -199,7 +199,9 @@ impl<A: From<Agent>> AgentBuilder<A> {
     /// schema is not valid or whose name is taken, or a missing workspace.
     pub fn build(self) -> Result<A> {
         let mut settings = self.settings;
-        settings.options.model = self.model.or(settings.options.model);
+        if self.model.is_some() {
+            Arc::make_mut(&mut settings.options).model = self.model;
+        }
         check_id("agent", &settings.id)?;
         settings.options.check()?;
         settings.sessions.check()?;

@@ -61,7 +61,7 @@ impl HttpCall {
             }
             let options = &transport.options;
             let idle_until = Instant::now() + options.idle_timeout;
-            let mut secrets = Vec::new();
+            let mut secrets = Vec::with_capacity(1);
             let opening = transport.open(attempt, &query.tags, &mut secrets);
             let opened = timeout_at(idle_until.min(deadline), opening).await.unwrap_or_else(|_| {
                 Err(if idle_until < deadline { idle_timed_out } else { call_timed_out }(options))

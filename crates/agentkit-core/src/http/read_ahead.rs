@@ -1,8 +1,8 @@
-//! Reads a response's body, and joins its chunks once they come faster than they are read.
+//! Reads a response's body, and joins its chunks while they come faster than they are read.
 //!
 //! The connection's task hands over one HTTP chunk at a time, which is one event. At a model's
 //! usual pace the reader takes each directly. In a burst, waking the reader for each costs more than
-//! decoding it, so a small task takes the body over and joins the chunks that have already arrived.
+//! decoding it, so a small task borrows the body and joins the chunks that have already arrived.
 
 use std::{
     future::poll_fn,
@@ -12,11 +12,13 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{SinkExt, Stream, StreamExt, channel::mpsc};
+use futures::{FutureExt, Stream};
 use http_body::Body;
-use tokio::task::AbortHandle;
+use tokio::task::JoinHandle;
 
-/// A batch is passed on once it has this many bytes. At most two batches wait for a slow reader.
+use crate::data::{error, error::Error, error::ErrorKind, error::Result};
+
+/// A batch is passed on once it has this many bytes. At most one batch waits for a slow reader.
 const BATCH_BYTES: usize = 16 << 10;
 /// A burst is this many small chunks within this time. Large chunks gain nothing from being joined.
 const BURST_CHUNKS: u32 = 32;
@@ -26,41 +28,53 @@ const SMALL_CHUNK_BYTES: usize = BATCH_BYTES / 4;
 /// A response's body. Dropping it closes the request.
 pub(super) enum ReadAhead {
     Direct(reqwest::Body, Pace),
-    Joined { batches: mpsc::Receiver<reqwest::Result<Bytes>>, _task: AbortOnDrop },
+    Joining(BatchTask),
+    Failed(Error),
     Ended,
 }
 
 impl ReadAhead {
+    /// Begins by joining, since a reply opens with several events and a short one comes whole.
     pub(super) fn new(body: reqwest::Body) -> Self {
-        Self::Direct(body, Pace::new())
-    }
-
-    fn start_joining(&mut self) {
-        if let Self::Direct(body, _) = std::mem::replace(self, Self::Ended) {
-            let (sender, batches) = mpsc::channel(0);
-            let task = tokio::spawn(pump(body, sender)).abort_handle();
-            *self = Self::Joined { batches, _task: AbortOnDrop(task) };
-        }
+        Self::Joining(BatchTask(tokio::spawn(join_chunks(body))))
     }
 }
 
 impl Stream for ReadAhead {
-    type Item = reqwest::Result<Bytes>;
+    type Item = Result<Bytes>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let (body, pace) = match &mut *self {
-            Self::Direct(body, pace) => (body, pace),
-            Self::Joined { batches, .. } => return batches.poll_next_unpin(cx),
-            Self::Ended => return Poll::Ready(None),
-        };
-        let frame = ready!(Pin::new(body).poll_frame(cx));
-        let chunk = frame.map(|frame| Ok(frame?.into_data().unwrap_or_default()));
-        match &chunk {
-            Some(Ok(chunk)) if pace.ends_burst(chunk) => self.start_joining(),
-            Some(Ok(_)) => {}
-            Some(Err(_)) | None => *self = Self::Ended,
+        if let Self::Direct(body, pace) = &mut *self {
+            match ready!(poll_chunk(body, cx)) {
+                Some(Ok(chunk)) => {
+                    if pace.ends_burst(&chunk)
+                        && let Self::Direct(body, _) = std::mem::replace(&mut *self, Self::Ended)
+                    {
+                        *self = Self::new(body);
+                    }
+                    return Poll::Ready(Some(Ok(chunk)));
+                }
+                Some(Err(error)) => *self = Self::Failed(error),
+                None => *self = Self::Ended,
+            }
         }
-        Poll::Ready(chunk)
+        if let Self::Joining(task) = &mut *self {
+            let (batch, after) = ready!(task.0.poll_unpin(cx)).unwrap_or_else(|fault| {
+                let message = format!("incomplete stream: its reading task stopped: {fault}");
+                (Vec::new(), After::Failure(Error::new(ErrorKind::Transport, message)))
+            });
+            *self = match after {
+                After::Burst(body) => Self::new(body),
+                After::Pause(body) => Self::Direct(body, Pace::new()),
+                After::Failure(error) => Self::Failed(error),
+                After::End => Self::Ended,
+            };
+            return Poll::Ready(Some(Ok(batch.into())));
+        }
+        Poll::Ready(match std::mem::replace(&mut *self, Self::Ended) {
+            Self::Failed(error) => Some(Err(error)),
+            _ => None,
+        })
     }
 }
 
@@ -82,59 +96,60 @@ impl Pace {
     }
 }
 
-pub(super) struct AbortOnDrop(AbortHandle);
+pub(super) struct BatchTask(JoinHandle<(Vec<u8>, After)>);
 
-impl Drop for AbortOnDrop {
+impl Drop for BatchTask {
     fn drop(&mut self) {
         self.0.abort();
     }
 }
 
-async fn pump(mut body: reqwest::Body, mut reader: mpsc::Sender<reqwest::Result<Bytes>>) {
-    loop {
-        let mut batch = Batch::default();
-        let end = poll_fn(|cx| batch.poll_fill(&mut body, cx)).await;
-        if !batch.bytes.is_empty() && reader.feed(Ok(batch.bytes.into())).await.is_err() {
-            return;
-        }
-        match end {
-            None => {}
-            Some(Ok(())) => return,
-            Some(Err(error)) => return drop(reader.feed(Err(error)).await),
-        }
-    }
+/// What follows a batch.
+enum After {
+    Burst(reqwest::Body),
+    /// No more has arrived, or the chunks are large.
+    Pause(reqwest::Body),
+    Failure(Error),
+    End,
 }
 
-#[derive(Default)]
-struct Batch {
-    bytes: Vec<u8>,
-    /// Whether this task has yielded to the connection's task since the last chunk.
-    waited: bool,
+async fn join_chunks(mut body: reqwest::Body) -> (Vec<u8>, After) {
+    let mut batch = Vec::new();
+    while batch.len() < BATCH_BYTES {
+        let chunk = match next_if_arrived(&mut body).await {
+            Poll::Ready(Some(Ok(chunk))) => chunk,
+            Poll::Ready(Some(Err(error))) => return (batch, After::Failure(error)),
+            Poll::Ready(None) => return (batch, After::End),
+            Poll::Pending => return (batch, After::Pause(body)),
+        };
+        batch.extend_from_slice(&chunk);
+        if chunk.len() > SMALL_CHUNK_BYTES {
+            return (batch, After::Pause(body));
+        }
+    }
+    (batch, After::Burst(body))
 }
 
-impl Batch {
-    /// Returns `Ready` when the batch should be passed on, with `Some` if the body has ended.
-    fn poll_fill(
-        &mut self,
-        body: &mut reqwest::Body,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<reqwest::Result<()>>> {
-        while self.bytes.len() < BATCH_BYTES {
-            match Pin::new(&mut *body).poll_frame(cx) {
-                Poll::Ready(Some(Ok(frame))) => {
-                    self.bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
-                    self.waited = false;
-                }
-                Poll::Ready(end) => return Poll::Ready(Some(end.transpose().map(drop))),
-                Poll::Pending if self.bytes.is_empty() => return Poll::Pending,
-                Poll::Pending if self.waited => break,
-                Poll::Pending => {
-                    self.waited = true;
-                    cx.waker().wake_by_ref();
-                    return Poll::Pending;
-                }
-            }
+/// The next chunk, or `Pending` if the connection's task has none even after its next turn.
+fn next_if_arrived(body: &mut reqwest::Body) -> impl Future<Output = Poll<Option<Result<Bytes>>>> {
+    let mut has_waited = false;
+    poll_fn(move |cx| {
+        let chunk = poll_chunk(body, cx);
+        if chunk.is_pending() && !std::mem::replace(&mut has_waited, true) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
         }
-        Poll::Ready(None)
-    }
+        Poll::Ready(chunk)
+    })
+}
+
+fn poll_chunk(body: &mut reqwest::Body, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes>>> {
+    let frame = Pin::new(body).poll_frame(cx).map_err(connection_broke);
+    frame.map_ok(|frame| frame.into_data().unwrap_or_default())
+}
+
+fn connection_broke(cause: reqwest::Error) -> Error {
+    let cause = cause.without_url();
+    let message = format!("incomplete stream: the connection broke: {}", error::chain(&cause));
+    Error::new(ErrorKind::Transport, message).with_source(cause)
 }

@@ -12,7 +12,7 @@ use serde::de::IgnoredAny;
 use tokio::time::{Instant, Sleep};
 
 use super::{Decoder, options::HttpOptions, read_ahead::ReadAhead, retry, sse, sse::Splitter};
-use crate::data::{error, error::Error, error::ErrorKind, error::Result};
+use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::provider::ProviderEvent;
 
 /// How much larger than its content a stream may be: framing, and events that repeat the content.
@@ -141,7 +141,7 @@ impl Reader {
             return Poll::Ready(Err(reply_too_large(options.max_reply_bytes)));
         }
         let chunk = match ready!(self.body.poll_next_unpin(cx)) {
-            Some(chunk) => chunk.map_err(connection_broke)?,
+            Some(chunk) => chunk?,
             None if std::mem::replace(&mut self.has_ended, true) => {
                 return Poll::Ready(Err(self.end()));
             }
@@ -211,12 +211,6 @@ fn is_whole(data: &str) -> bool {
 
 fn not_text(fault: Utf8Error) -> Error {
     Error::new(ErrorKind::Protocol, format!("the event stream is malformed: {fault}"))
-}
-
-fn connection_broke(cause: reqwest::Error) -> Error {
-    let cause = cause.without_url();
-    let message = format!("incomplete stream: the connection broke: {}", error::chain(&cause));
-    Error::new(ErrorKind::Transport, message).with_source(cause)
 }
 
 fn event_too_large(limit: usize) -> Error {

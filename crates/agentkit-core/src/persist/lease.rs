@@ -3,9 +3,9 @@
 //! A task of its own makes every write, one at a time. So dropping the turn cuts none short, the
 //! lease is renewed while the reader is slow, and it is given back after a drop or an outage.
 
-use std::{collections::HashMap, sync::LazyLock, sync::Mutex, time::Duration};
+use std::{collections::HashMap, sync::Arc, sync::LazyLock, sync::Mutex, time::Duration};
 
-use futures::{FutureExt, StreamExt, channel::mpsc};
+use futures::{FutureExt, StreamExt, TryFutureExt, channel::mpsc};
 use tokio::{sync::oneshot, time::Instant, time::sleep_until, time::timeout};
 
 use super::{
@@ -22,7 +22,7 @@ const LONGEST_RELEASE_DELAY: Duration = Duration::from_secs(1);
 
 /// Leases whose turn has ended while their task still commits or releases. The table spans the
 /// process, because the next turn can come through another manager.
-static WINDING_DOWN: LazyLock<Mutex<HashMap<SessionKey, Vec<EndedLease>>>> =
+static WINDING_DOWN: LazyLock<Mutex<HashMap<Arc<SessionKey>, Vec<EndedLease>>>> =
     LazyLock::new(Mutex::default);
 
 #[derive(Clone)]
@@ -67,7 +67,8 @@ enum Command {
     Release,
 }
 
-type Reply = oneshot::Sender<Result<()>>;
+/// It gets the revision of the lease's latest write.
+type Reply = oneshot::Sender<Result<Revision>>;
 type Envelope = Box<(Command, Reply)>;
 
 /// The way to a lease's task. It holds only a few commands, and one for each caller that waits.
@@ -76,7 +77,7 @@ struct Commands(mpsc::UnboundedSender<Envelope>);
 
 impl Commands {
     /// The command is under way when this returns.
-    fn send(&self, command: Command) -> impl Future<Output = Result<()>> + use<> {
+    fn send(&self, command: Command) -> impl Future<Output = Result<Revision>> + use<> {
         let kind = match command {
             Command::Commit(_) => ErrorKind::CommitUnknown,
             _ => ErrorKind::Store,
@@ -92,7 +93,7 @@ impl Commands {
 
 pub(crate) struct Lease {
     pub(crate) owner: String,
-    key: SessionKey,
+    key: Arc<SessionKey>,
     store_id: usize,
     taken_at: Revision,
     commands: Commands,
@@ -104,7 +105,7 @@ impl Lease {
     /// Fails with `Conflict` if the session has moved on from `revision`.
     pub(super) async fn take(
         manager: &SessionManager,
-        key: &SessionKey,
+        key: &Arc<SessionKey>,
         revision: Revision,
         opening: Opening,
     ) -> Result<Self> {
@@ -126,7 +127,7 @@ impl Lease {
     /// Makes steps durable. With none, it still proves that the lease is ours.
     /// The write is under way when this returns.
     pub(crate) fn append(&self, steps: Steps) -> impl Future<Output = Result<()>> + use<> {
-        self.commands.send(Command::Append(steps))
+        self.commands.send(Command::Append(steps)).map_ok(drop)
     }
 
     /// Makes the last steps durable and gives the lease back. The position is `None` if the lease
@@ -138,7 +139,10 @@ impl Lease {
     }
 
     /// Appends to the log and clears the journal. It is under way when this returns.
-    pub(super) fn commit(self, entries: Vec<Entry>) -> impl Future<Output = Result<()>> + use<> {
+    pub(super) fn commit(
+        self,
+        entries: Vec<Entry>,
+    ) -> impl Future<Output = Result<Revision>> + use<> {
         self.end(Command::Commit(entries))
     }
 
@@ -147,7 +151,7 @@ impl Lease {
         let _ = self.end(Command::Release).await;
     }
 
-    fn end(mut self, command: Command) -> impl Future<Output = Result<()>> + use<> {
+    fn end(mut self, command: Command) -> impl Future<Output = Result<Revision>> + use<> {
         self.ending = true;
         self.commands.send(command)
     }
@@ -233,7 +237,7 @@ impl LeaseTask {
                 return false;
             }
         };
-        let _ = reply.send(result);
+        let _ = reply.send(result.map(|()| self.writer.position().0));
         if !goes_on {
             self.release(Vec::new()).await;
         }

@@ -3,7 +3,7 @@
 //! Each write expects the revision of the last. That fences an owner that was replaced, whatever
 //! the clocks say, and it lets only one of a write and its retry happen.
 
-use std::time::{Duration, SystemTime};
+use std::{sync::Arc, time::Duration, time::SystemTime};
 
 use tokio::time::{Instant, sleep};
 
@@ -50,7 +50,7 @@ enum Standing {
 
 pub(super) struct LeaseWriter {
     pub(super) manager: SessionManager,
-    pub(super) key: SessionKey,
+    pub(super) key: Arc<SessionKey>,
     owner: String,
     revision: Revision,
     /// The journal's entries at `revision`.
@@ -67,7 +67,7 @@ pub(super) struct LeaseWriter {
 impl LeaseWriter {
     pub(super) fn new(
         manager: &SessionManager,
-        key: &SessionKey,
+        key: &Arc<SessionKey>,
         owner: &str,
         at: Revision,
     ) -> Self {

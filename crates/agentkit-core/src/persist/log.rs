@@ -16,6 +16,8 @@ use crate::storage::{Entry, Revision, SessionKey, Snapshot};
 /// A session's committed state at one revision.
 pub(crate) struct Log {
     pub(crate) revision: Revision,
+    /// Whether the journal is known to be empty at `revision`.
+    pub(super) was_idle: bool,
     pub(crate) settings: Settings,
     pub(crate) history: History,
     pub(crate) summary: Option<Summary>,
@@ -88,7 +90,7 @@ impl Log {
         if log.revision.log_len != snapshot.revision.log_len {
             return Err(damaged("the store returned more or fewer log entries than it counts"));
         }
-        log.revision = snapshot.revision;
+        (log.revision, log.was_idle) = (snapshot.revision, snapshot.journal.is_empty());
         Ok(log)
     }
 
@@ -100,6 +102,7 @@ impl Log {
         }
         Ok(Box::new(Self {
             revision: Revision { log_len: 1, ..revision },
+            was_idle: true,
             updated_at: header.settings.changed_at,
             settings: header.settings,
             history_ends: vec![(0, header.history.len())],

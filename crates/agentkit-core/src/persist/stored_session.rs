@@ -28,7 +28,7 @@ const MAX_RACES: usize = 8;
 type MakeHeader = dyn Fn() -> BoxFuture<'static, Result<Header>> + Send + Sync;
 
 pub(crate) struct StoredSession {
-    pub(crate) key: SessionKey,
+    pub(crate) key: Arc<SessionKey>,
     pub(crate) manager: SessionManager,
     /// If set, the first use creates a missing session with this header.
     pub(crate) first_header: Option<Box<MakeHeader>>,
@@ -63,7 +63,7 @@ impl StoredSession {
     pub(crate) fn new(manager: &SessionManager, key: SessionKey) -> Self {
         let (first_header, closed, log, local, view_cache, suspended) = Default::default();
         Self {
-            key,
+            key: Arc::new(key),
             manager: manager.clone(),
             first_header,
             closed,
@@ -160,7 +160,8 @@ impl StoredSession {
         let marker =
             Forked { parent_id: self.key.session_id.clone(), created_at: SystemTime::now() };
         let extra = vec![Committed::Fork(marker).to_entry()?];
-        let fork = Fork { entries, extra, ..Fork::new(self.key.clone(), at, key.clone()) };
+        let fork =
+            Fork { entries, extra, ..Fork::new(SessionKey::clone(&self.key), at, key.clone()) };
         self.manager.store().fork(fork).await?;
         let fork =
             Self { local: Mutex::new(self.local().clone()), ..Self::new(&self.manager, key) };
@@ -192,11 +193,18 @@ impl StoredSession {
         steps: &[Step],
         prepare: impl Fn(&Log) -> Result<T>,
     ) -> Result<(T, LeasedSession)> {
-        self.take(|log, journal| {
-            journal.require_no_turn()?;
-            Ok((prepare(log)?, Opening::Fresh(to_entries(steps)?)))
-        })
-        .await
+        let prepare = |log: &Log| Ok((prepare(log)?, Opening::Fresh(to_entries(steps)?)));
+        // A session that was idle mostly still is. The lease's revision tells, which saves a read.
+        let remembered = lock(&self.log).as_mut().and_then(|log| {
+            let was_idle = std::mem::take(&mut log.was_idle) && self.require_open().is_ok();
+            Some((was_idle.then(|| prepare(log))?.ok()?, (log.revision, log.created_at)))
+        });
+        if let Some(((turn, opening), base)) = remembered
+            && let Some(leased) = self.try_lease(base, opening).await?
+        {
+            return Ok((turn, leased));
+        }
+        self.take(|log, journal| journal.require_no_turn().and_then(|()| prepare(log))).await
     }
 
     /// Takes the lease for the pending turn. `prepare` also returns what to add to the journal.
@@ -298,13 +306,16 @@ impl LeasedSession {
             lease.commit(entries)
         });
         async move {
-            written?.await?;
+            let revision = written?.await?;
             // The handle need not read and parse what it has just written.
             if let Some(log) = lock(&session.log).as_mut()
                 && log_end(log.revision) == log_end(base)
             {
                 let items = before_turn.into_iter().chain([Committed::Turn(Box::new(turn))]);
                 items.for_each(|item| log.apply(item));
+                // After a write whose answer was lost, the lease knows only an earlier revision.
+                log.was_idle = log_end(log.revision) == log_end(revision);
+                log.revision.sequence = revision.sequence;
             }
             Ok(())
         }

@@ -38,7 +38,7 @@ pub(crate) enum Step {
 pub(crate) struct Start {
     pub(crate) input: Arc<Message>,
     /// The turn's own options, without those of its session and agent.
-    pub(crate) options: QueryOptions,
+    pub(crate) options: Arc<QueryOptions>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) output: Option<Arc<OutputFormat>>,
     /// False if the turn is stored only because it was suspended.

@@ -37,8 +37,14 @@ impl Tool for Named {
 
 fn new_state() -> TurnState {
     let (input, options) = (Arc::new(Message::user("go")), QueryOptions::new());
-    let start =
-        Start { input, options, output: None, resumable: false, reviewed: false, key: None };
+    let start = Start {
+        input,
+        options: Arc::new(options),
+        output: None,
+        resumable: false,
+        reviewed: false,
+        key: None,
+    };
     TurnState::new(History::new(), None, Arc::new(start))
 }
 

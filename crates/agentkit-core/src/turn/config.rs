@@ -23,7 +23,7 @@ pub(crate) struct AgentSettings {
     pub(crate) name: Option<String>,
     pub(crate) instructions: Option<Arc<str>>,
     pub(crate) workspace: Option<PathBuf>,
-    pub(crate) options: QueryOptions,
+    pub(crate) options: Arc<QueryOptions>,
     pub(crate) sessions: SessionManager,
     pub(crate) telemetry: Vec<Arc<dyn Telemetry>>,
     pub(crate) hooks: Vec<Arc<dyn Hook>>,

@@ -1,6 +1,6 @@
 //! Starts a turn: checks the input, settles the options and takes the session's lease.
 
-use std::{sync::Arc, time::Duration, time::SystemTime};
+use std::{sync::Arc, sync::LazyLock, time::Duration, time::SystemTime};
 
 use tokio::{sync::oneshot, time::Instant};
 
@@ -129,9 +129,10 @@ impl Launch {
     }
 
     fn start(&self, query: &Query) -> Result<Start> {
+        static NO_OPTIONS: LazyLock<Arc<QueryOptions>> = LazyLock::new(Arc::default);
         Ok(Start {
             input: query.checked_input()?,
-            options: query.options.clone(),
+            options: query.options.clone().shared_with(&NO_OPTIONS),
             output: self.output_check.as_ref().map(|check| check.format.clone()),
             resumable: self.agent.settings.sessions.resumable,
             reviewed: !self.agent.settings.hooks.is_empty() || self.callers_hooks().is_some(),
@@ -149,7 +150,8 @@ impl Launch {
             state
         } else {
             let before_results = query.continues.as_ref().map(|all| all.first(all.len() - 1));
-            let history = before_results.unwrap_or(std::mem::take(&mut start.options.history));
+            let given = std::mem::take(&mut Arc::make_mut(&mut start.options).history);
+            let history = before_results.unwrap_or(given);
             TurnState::new(history, None, Arc::new(start))
         };
         let mut turn = self.build(state, None)?;
@@ -229,7 +231,7 @@ impl Launch {
     /// Settles the options: the turn's win over the session's, which win over the agent's.
     fn build(&self, state: TurnState, log: Option<&Log>) -> Result<Box<Turn>> {
         let (agent, start) = (&self.agent, &state.start);
-        let mut options = start.options.clone();
+        let mut options = QueryOptions::clone(&start.options);
         if let Some((session, log)) = self.session.as_ref().zip(log) {
             options = options.over(&session.options(log, &agent.provider.describe(None).name));
         }
@@ -266,7 +268,8 @@ impl Launch {
             })
         });
         let rules = Rules::new(&state, &options, tools, output_check);
-        request.options = Arc::new(QueryOptions { tags: scope.tags.clone(), ..options });
+        let options = QueryOptions { tags: scope.tags.clone(), ..options };
+        request.options = options.shared_with(&agent.settings.options);
         Ok(Box::new(Turn {
             agent: agent.clone(),
             slot: self.slot.clone(),
