@@ -89,7 +89,9 @@ fn main() -> Result<ExitCode> {
         verdict(intact)
     );
     println!("Peak memory {peak:.1} MB, at most {allowed:.1} MB: {}", verdict(peak <= allowed));
-    Ok(if intact && peak <= allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    ensure!(intact, "the results are wrong");
+    // `cargo xtask bench` takes 2 for a missed target, and any other failure for a fault.
+    Ok(ExitCode::from(if peak <= allowed { 0 } else { 2 }))
 }
 
 /// Runs to the end, or until SIGKILL after the server's answer number `kill_after`.

@@ -61,11 +61,13 @@ fn main() -> Result<ExitCode> {
             "| `{backend}` | {:?} | {lost} | {doubled} | {paid} | {sizes:?} | {peak:.0} MB | {seconds} s |",
             &lines[..2]
         );
-        is_met &= (lost, doubled, paid) == (0, 0, DOCUMENTS) && peak < MAX_MEGABYTES;
+        ensure!((lost, doubled, paid) == (0, 0, DOCUMENTS), "the results are wrong");
+        is_met &= peak < MAX_MEGABYTES;
     }
     let verdict = if is_met { "met" } else { "MISSED" };
     println!("\nNone lost, doubled or paid for twice, in under {MAX_MEGABYTES} MB: {verdict}");
-    Ok(if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    // `cargo xtask bench` takes 2 for a missed target, and any other failure for a fault.
+    Ok(ExitCode::from(if is_met { 0 } else { 2 }))
 }
 
 fn answer(request: &Request) -> Reply {

@@ -210,9 +210,6 @@ async fn main() -> ExitCode {
             if result < target { "" } else { "MISSED" }
         );
     }
-    if rows.iter().all(|(_, result, target)| result < target) {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    }
+    // `cargo xtask bench` takes 2 for a missed target, and any other failure for a fault.
+    ExitCode::from(if rows.iter().all(|(_, result, target)| result < target) { 0 } else { 2 })
 }

@@ -92,7 +92,8 @@ async fn main() -> ExitCode {
         db.query_one(size, &[]).await.unwrap().get::<_, i64>(0) as f64
     };
     met &= measure("PostgreSQL", postgres, table_bytes).await;
-    if met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    // `cargo xtask bench` takes 2 for a missed target, and any other failure for a fault.
+    ExitCode::from(if met { 0 } else { 2 })
 }
 
 /// The session of ten turns has a store to itself, so that it pays nothing for the long one.

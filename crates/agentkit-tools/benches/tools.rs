@@ -41,7 +41,8 @@ async fn main() -> Result<ExitCode> {
         }
     };
     let met = compare_with_ripgrep(&tree).await? & measure_memory()?;
-    Ok(if met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    // `cargo xtask bench` takes 2 for a missed target, and any other failure for a fault.
+    Ok(ExitCode::from(if met { 0 } else { 2 }))
 }
 
 fn verdict(met: bool) -> &'static str {

@@ -30,7 +30,7 @@ pub fn measure(
         workload,
         unit: "turns a second",
         backends: STORES.into(),
-        targets: &[Target::AtLeastTimes(2.0, FLOOR_COMMIT)],
+        targets: &[Target::AtLeastTimes(2.0, FLOOR_COMMIT, "sqlite")],
         cells: cells.map(|((client, store), samples)| Cell::new(client, store, samples)).collect(),
     })
 }

@@ -13,6 +13,8 @@ use common::Traffic;
 use tempfile::NamedTempFile;
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
+/// The exit code of a benchmark whose results are right, but miss a target.
+const MISSED: i32 = 2;
 
 /// A binary that was built with this one.
 pub fn sibling(name: &str) -> Result<Command> {
@@ -34,8 +36,8 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(text)
 }
 
-/// Runs a benchmark of the main workspace, which writes to our own output. False if it failed or
-/// missed a target.
+/// Runs a benchmark of the main workspace, which writes to our own output. False if it missed a
+/// target.
 pub fn cargo_bench(bench: &str) -> Result<bool> {
     let root =
         env::var_os("AGENTKIT_REPOSITORY").context("run this through `cargo xtask bench`")?;
@@ -43,6 +45,7 @@ pub fn cargo_bench(bench: &str) -> Result<bool> {
     // The whole workspace, so that all its benchmarks share one build of the dependencies.
     cargo.args(["bench", "--quiet", "--workspace", "--all-features", "--bench", bench]);
     let status = cargo.current_dir(root).status().context("cannot start cargo")?;
+    ensure!(status.success() || status.code() == Some(MISSED), "{bench} failed ({status})");
     Ok(status.success())
 }
 

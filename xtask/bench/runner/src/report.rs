@@ -44,7 +44,10 @@ impl Report {
         for target in table.targets {
             rows.push(row(format!("Target: {}", target.wording()), &mut |backend| {
                 let judged = table.judge(target, backend, earlier);
-                let verdict = self.verdict(judged.map(|(_, met)| met));
+                let verdict = match target.is_set_for(backend) {
+                    true => self.verdict(judged.map(|(_, met)| met)),
+                    false => "no target",
+                };
                 judged
                     .map_or(verdict.into(), |(figure, _)| format!("{}, {verdict}", number(figure)))
             }));

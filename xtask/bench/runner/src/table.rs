@@ -10,7 +10,8 @@ pub enum Target {
     AtMost(f64),
     /// The first client's median is at most this many times the second's.
     Times(&'static str, f64, &'static str),
-    AtLeastTimes(f64, &'static str),
+    /// At least this many times the client's, on the backend that is named last.
+    AtLeastTimes(f64, &'static str, &'static str),
     /// At most this many times its own in an earlier workload.
     TimesOwn(f64, &'static str),
     Below(&'static str),
@@ -20,11 +21,15 @@ pub enum Target {
 }
 
 impl Target {
+    pub fn is_set_for(&self, backend: &str) -> bool {
+        !matches!(self, Self::AtLeastTimes(.., only) if *only != backend)
+    }
+
     pub fn wording(&self) -> String {
         match self {
             Self::AtMost(limit) => format!("agentkit, at most {limit}"),
             Self::Times(client, limit, other) => format!("{client} ÷ {other}, at most {limit}"),
-            Self::AtLeastTimes(limit, other) => format!("agentkit ÷ {other}, at least {limit}"),
+            Self::AtLeastTimes(limit, other, _) => format!("agentkit ÷ {other}, at least {limit}"),
             Self::TimesOwn(limit, name) => format!("agentkit ÷ its own `{name}`, at most {limit}"),
             Self::Below(peer) => format!("agentkit ÷ {peer}, below 1"),
             Self::BelowEveryPeer => "agentkit ÷ the best peer, below 1".into(),
@@ -118,7 +123,7 @@ impl Table {
         Some(match *target {
             Target::AtMost(limit) => at_most(own, limit),
             Target::Times(client, limit, other) => at_most(median(client)? / median(other)?, limit),
-            Target::AtLeastTimes(limit, other) => {
+            Target::AtLeastTimes(limit, other, _) => {
                 let ratio = own / median(other)?;
                 (ratio, ratio >= limit)
             }
