@@ -259,3 +259,41 @@ async fn leases_never_outgrow_the_steps_of_a_turn_that_is_resumed_again_and_agai
     let (leases, steps): (Vec<_>, Vec<_>) = journal.iter().partition(|kind| *kind == "lease");
     assert!(leases.len() <= steps.len().max(8) + 2, "{journal:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_turn_costs_two_writes_and_reads_only_if_its_handle_is_stale() {
+    let store = Remote::new(|_| Fate::Works);
+    let agent = builder(&echo()).session_manager(SessionManager::new(store.clone()));
+    let agent = agent.build().unwrap();
+    let first = new_session(&agent).await;
+    let calls_of_a_turn = async |session: &Session| {
+        let before = store.calls();
+        let turn_id = session.stream("go").finish().await.unwrap().turn_id;
+        (turn_id, store.calls() - before)
+    };
+    assert_eq!([calls_of_a_turn(&first).await, calls_of_a_turn(&first).await], [(1, 2), (2, 2)]);
+    let second = agent.resume_session(first.id()).await.unwrap();
+    assert_eq!(calls_of_a_turn(&second).await, (3, 2));
+    assert_eq!([calls_of_a_turn(&first).await, calls_of_a_turn(&first).await], [(4, 4), (5, 2)]);
+    assert_eq!(second.history().await.unwrap().len(), 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handle_that_saw_its_session_idle_finds_what_another_has_done_since() {
+    let failing = script([call("a"), Say::error(broken())]);
+    let agent = builder(&failing).tool(Counter::default().tool("a"));
+    let agent = agent.session_manager(SessionManager::new(MemoryStore::new()).resumable(true));
+    let agent = agent.build().unwrap();
+    let session = new_session(&agent).await;
+    let mut idle = Vec::new();
+    for _ in 0..3 {
+        idle.push(agent.resume_session(session.id()).await.unwrap());
+    }
+    let mut running = session.stream("go");
+    until(&mut running, "tool_result").await;
+    fails(idle[0].stream("no").finish().await, ErrorKind::TurnInProgress, "another turn");
+    running.finish().await.unwrap_err();
+    fails(idle[1].stream("no").finish().await, ErrorKind::TurnPending, "unfinished turn");
+    agent.delete_session(session.id()).await.unwrap();
+    fails(idle[2].stream("no").finish().await, ErrorKind::SessionNotFound, "there is no");
+}

@@ -13,6 +13,7 @@ on_each_protocol!(
     pings_keep_a_slow_reply_alive,
     endless_pings_meet_the_overall_limit,
     a_slow_reader_is_not_a_silent_server,
+    bursts_between_large_chunks_arrive_whole_and_in_order,
     a_whole_reply_does_not_wait_for_the_body_to_end,
     an_endless_line_meets_the_default_event_limit,
     an_endless_event_meets_the_event_limit,
@@ -78,6 +79,20 @@ async fn a_slow_reader_is_not_a_silent_server(protocol: Protocol) {
     tokio::time::advance(idle * 2).await;
     tokio::time::resume();
     assert_eq!(finish(stream).await.text, "One two three");
+}
+
+async fn bursts_between_large_chunks_arrive_whole_and_in_order(protocol: Protocol) {
+    let text = (0..3000).map(|word| word.to_string()).collect::<Vec<_>>().join(" ");
+    // Each burst fills a batch, and the large chunk after it returns the reader to direct reading.
+    let offsets = (0..250_000).step_by(97).filter(|at| at % 40_000 < 30_000);
+    let rig = Rig::new(protocol, [says(&text).split_at(offsets)]);
+    let (mut stream, mut seen) = (rig.agent().stream("Go"), String::new());
+    while let Some(event) = stream.next().await {
+        if let Event::TextDelta { text, .. } = event.unwrap() {
+            seen += &text;
+        }
+    }
+    assert_eq!((&seen, &finish(stream).await.text), (&text, &text));
 }
 
 async fn a_whole_reply_does_not_wait_for_the_body_to_end(protocol: Protocol) {
