@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use common::{Backend, OPEN_STREAMS, Report, Route, Scenario, Text, Traffic, coding, words};
 
-use crate::catalog::{CLIENTS, Client, FLOOR_DISCARD, IDEAL, Workload};
+use crate::catalog::{AGENTKIT, CLIENTS, Client, FLOOR_DISCARD, IDEAL, Workload};
 use crate::process::{self, Server};
 use crate::table::{Cell, Table, Target, alternate};
 
@@ -77,8 +77,17 @@ impl Comparison {
                 runs,
                 |(client, backend)| format!("{} on {}", client.name, backend.name()),
                 |&(client, backend)| {
-                    number += 1;
-                    self.run(&server, client, backend, number)
+                    let mut run = || {
+                        number += 1;
+                        self.run(&server, client, backend, number)
+                    };
+                    let mut outcome = run();
+                    for _ in 0..self.repeats_after_failure(client) {
+                        let Err(error) = &outcome else { break };
+                        eprintln!("{} on {} runs again: {error}", client.name, backend.name());
+                        outcome = run();
+                    }
+                    outcome
                 },
             )?;
             *latest = LatestRuns { played, runs };
@@ -93,6 +102,13 @@ impl Comparison {
                 .map(|(&(client, backend), runs)| self.cell(client, backend, runs))
                 .collect(),
         })
+    }
+
+    /// With its default window, an HTTP/2 connection fails once its readers are a second behind,
+    /// so one stall of the machine would end the comparison. agentkit gets no second chance.
+    fn repeats_after_failure(&self, client: &Client) -> usize {
+        let is_served = matches!(self.scenario, Scenario::Served(_));
+        if is_served && !client.name.starts_with(AGENTKIT) { 2 } else { 0 }
     }
 
     fn mode(&self) -> &'static str {
