@@ -21,7 +21,7 @@ const GENAI: &str = "genai";
 const RIG: &str = "rig";
 
 const MB: usize = 1 << 20;
-/// On two cores genai falls behind 1,000 sessions, and its HTTP/2 connection then fails.
+/// Two cores cannot carry genai at 1,000 sessions: it falls behind, and its connection then fails.
 const SERVED: Scenario = Scenario::Served(500);
 
 pub struct Client {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use common::{Backend, OPEN_STREAMS, Report, Route, Scenario, Text, Traffic, coding, words};
 
-use crate::catalog::{AGENTKIT, CLIENTS, Client, FLOOR_DISCARD, IDEAL, Workload};
+use crate::catalog::{CLIENTS, Client, FLOOR_DISCARD, IDEAL, Workload};
 use crate::process::{self, Server};
 use crate::table::{Cell, Table, Target, alternate};
 
@@ -104,11 +104,11 @@ impl Comparison {
         })
     }
 
-    /// With its default window, an HTTP/2 connection fails once its readers are a second behind,
-    /// so one stall of the machine would end the comparison. agentkit gets no second chance.
+    /// genai's HTTP/2 connection fails with `too_many_data_frames` once its readers are about 10 ms
+    /// behind, which a shared machine often causes. agentkit gets no second chance.
     fn repeats_after_failure(&self, client: &Client) -> usize {
         let is_served = matches!(self.scenario, Scenario::Served(_));
-        if is_served && !client.name.starts_with(AGENTKIT) { 2 } else { 0 }
+        if is_served && client.is_peer() { 20 } else { 0 }
     }
 
     fn mode(&self) -> &'static str {
