@@ -21,7 +21,7 @@ const GENAI: &str = "genai";
 const RIG: &str = "rig";
 
 const MB: usize = 1 << 20;
-/// Two cores cannot carry genai at 1,000 sessions: it falls behind, and its connection then fails.
+/// Two cores cannot carry 1,000 sessions: rig would need three, and genai's connection fails.
 const SERVED: Scenario = Scenario::Served(500);
 
 pub struct Client {
@@ -96,7 +96,7 @@ pub enum Kind {
 pub const WORKLOADS: &[Workload] = &[
     Workload {
         name: "served",
-        title: "CPU per delta, 500 sessions over TLS at 50 deltas a second",
+        title: "CPU per delta, many sessions over TLS at 50 deltas a second",
         kind: Kind::Compare(Comparison {
             scenario: SERVED,
             measure: Measure::CpuPerDelta,
@@ -111,7 +111,7 @@ pub const WORKLOADS: &[Workload] = &[
     },
     Workload {
         name: "served-memory",
-        title: "RSS per open stream, 500 sessions over TLS",
+        title: "RSS per open stream, many sessions over TLS",
         kind: Kind::Compare(Comparison {
             scenario: SERVED,
             measure: Measure::MemoryPerStream,

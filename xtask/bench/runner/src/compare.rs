@@ -9,6 +9,10 @@ use crate::table::{Cell, Table, Target, alternate};
 
 /// A client of `served` has fallen behind if it takes this many times as long as the replies.
 const LAG_FACTOR: f64 = 1.2;
+/// How often a peer's failed run of `served` is repeated. genai's HTTP/2 connection fails with
+/// `too_many_data_frames` if its readers pause for a moment, which a shared machine often causes.
+const MOST_REPEATS: usize = 10;
+const FEWEST_SESSIONS: usize = 100;
 
 pub struct Comparison {
     pub scenario: Scenario,
@@ -69,27 +73,9 @@ impl Comparison {
 
         let played = Some((self.scenario, self.mode(), self.clients));
         if latest.played != played {
-            let (server, mut number) = (Server::start()?, 0);
             // A bill is the same every time.
-            let runs = if self.measure == Measure::Bill { 1 } else { runs };
-            let runs = alternate(
-                &subjects,
-                runs,
-                |(client, backend)| format!("{} on {}", client.name, backend.name()),
-                |&(client, backend)| {
-                    let mut run = || {
-                        number += 1;
-                        self.run(&server, client, backend, number)
-                    };
-                    let mut outcome = run();
-                    for _ in 0..self.repeats_after_failure(client) {
-                        let Err(error) = &outcome else { break };
-                        eprintln!("{} on {} runs again: {error}", client.name, backend.name());
-                        outcome = run();
-                    }
-                    outcome
-                },
-            )?;
+            let runs =
+                self.play(&subjects, if self.measure == Measure::Bill { 1 } else { runs })?;
             *latest = LatestRuns { played, runs };
         }
         let cells = subjects.iter().zip(&latest.runs);
@@ -104,11 +90,34 @@ impl Comparison {
         })
     }
 
-    /// genai's HTTP/2 connection fails with `too_many_data_frames` once its readers are about 10 ms
-    /// behind, which a shared machine often causes. agentkit gets no second chance.
-    fn repeats_after_failure(&self, client: &Client) -> usize {
-        let is_served = matches!(self.scenario, Scenario::Served(_));
-        if is_served && client.is_peer() { 20 } else { 0 }
+    /// If a peer cannot be served on this machine, all clients start over with half the sessions.
+    fn play(&self, subjects: &[(&Client, Backend)], runs: usize) -> Result<Vec<Vec<Run>>> {
+        let (server, mut number, mut is_too_many) = (Server::start()?, 0, false);
+        let name = |(client, backend): &(&Client, Backend)| {
+            format!("{} on {}", client.name, backend.name())
+        };
+        let played = alternate(subjects, runs, name, |&(client, backend)| {
+            let may_repeat = matches!(self.scenario, Scenario::Served(_)) && client.is_peer();
+            let mut repeats = 0;
+            loop {
+                number += 1;
+                match self.run(&server, client, backend, number) {
+                    Err(_) if may_repeat && repeats < MOST_REPEATS => repeats += 1,
+                    outcome => {
+                        is_too_many = may_repeat && outcome.is_err();
+                        return outcome;
+                    }
+                }
+                eprintln!("{} failed and runs again.", name(&(client, backend)));
+            }
+        });
+        match self.scenario {
+            Scenario::Served(sessions) if is_too_many && sessions / 2 >= FEWEST_SESSIONS => {
+                eprintln!("All clients start over with {} sessions.", sessions / 2);
+                Self { scenario: Scenario::Served(sessions / 2), ..*self }.play(subjects, runs)
+            }
+            _ => played,
+        }
     }
 
     fn mode(&self) -> &'static str {
@@ -145,6 +154,7 @@ impl Comparison {
             if let Report::Served { wall_ms, .. } = report {
                 let pace = Scenario::SERVED_PAUSE.as_secs_f64() * 1e3;
                 cell.lagged |= *wall_ms > LAG_FACTOR * pace * Scenario::SERVED_REPLY as f64;
+                cell.sessions = Some(traffic.requests);
                 cell.http = Some(if traffic.is_http2 { "2" } else { "1.1" });
             }
             if client.name != IDEAL {

@@ -32,7 +32,10 @@ impl Report {
             let rest = table.backends.iter().map(|backend| rest(backend));
             [first].into_iter().chain(rest).collect()
         };
-        let mut rows = vec![row(table.unit.into(), &mut |backend| backend.into())];
+        let sessions = table.cells.first().and_then(|cell| cell.sessions);
+        let unit =
+            sessions.map_or(table.unit.into(), |n| format!("{}, with {n} sessions", table.unit));
+        let mut rows = vec![row(unit, &mut |backend| backend.into())];
         for client in table.clients() {
             let http = table.cells.iter().find(|cell| cell.client == client).and_then(|c| c.http);
             let name = if client == AGENTKIT { format!("**{client}**") } else { client.into() };
@@ -125,6 +128,7 @@ fn print_json(workload: &Workload, cell: &Cell) {
     });
     if let Some(version) = cell.http {
         row["http"] = version.into();
+        row["sessions"] = json!(cell.sessions);
         row["lagged"] = cell.lagged.into();
     }
     if !cell.losses.is_empty() {

@@ -46,6 +46,8 @@ pub struct Cell {
     samples: Vec<f64>,
     /// The version of HTTP, where the client had a choice.
     pub http: Option<&'static str>,
+    /// How many sessions ran at once, where the machine decides it.
+    pub sessions: Option<usize>,
     /// Whether a run fell behind the server's pace, so that it read several deltas at a time.
     pub lagged: bool,
     pub losses: Vec<Loss>,
@@ -54,7 +56,15 @@ pub struct Cell {
 impl Cell {
     pub fn new(client: &'static str, backend: &'static str, mut samples: Vec<f64>) -> Self {
         samples.sort_by(f64::total_cmp);
-        Self { client, backend, samples, http: None, lagged: false, losses: Vec::new() }
+        Self {
+            client,
+            backend,
+            samples,
+            http: None,
+            sessions: None,
+            lagged: false,
+            losses: Vec::new(),
+        }
     }
 
     pub fn median(&self) -> f64 {
