@@ -42,10 +42,6 @@ impl Hooks {
         (!all.is_empty()).then(|| Arc::new(Self { all, own, reviews_calls, timeout }))
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.all.len()
-    }
-
     pub(crate) fn of(scope: &Scope) -> Option<&Self> {
         scope.hooks.as_deref()?.downcast_ref()
     }

@@ -42,12 +42,9 @@ impl Turn {
         }
         let hooks = Hooks::of(&self.scope).filter(|hooks| hooks.reviews_calls);
         let decision = match (call.decision, hooks) {
-            // A decision's own input has met no guard yet. A lone approver asked for that decision,
-            // and is not asked twice.
+            // The hooks have not seen the edited input, so they check it now.
             (Some(Decision::AllowWith(input)), Some(hooks))
-                if input.is_object()
-                    && input != job.call.input
-                    && (hooks.len() > 1 || self.agent.settings.tools_may_grow) =>
+                if input.is_object() && input != job.call.input =>
             {
                 job.call.set_input(input);
                 match uncounted(hooks.before_tool(&mut job.call)).await? {

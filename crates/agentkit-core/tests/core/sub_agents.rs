@@ -234,3 +234,26 @@ fn a_sub_agent_with_hooks_is_not_read_only() {
     assert!(!SubAgent::new(hooked.clone(), "").definition().read_only);
     assert!(!agent_tool(hooked, "").definition().read_only);
 }
+
+#[tokio::test]
+async fn a_lone_approver_checks_an_edited_input_at_any_depth() {
+    for is_nested in [false, true] {
+        let runs = Counter::default();
+        let payer = builder(&stepper(&["pay"])).tool(runs.tool("pay"));
+        let agent = if is_nested { three_levels(payer) } else { payer };
+        let agent = agent.approver(|call| async move {
+            match call.input["euros"].as_u64() {
+                Some(5001..) => Decision::Deny("too much".into()),
+                _ => ask_about_pay(call).await,
+            }
+        });
+        let agent = agent.build().unwrap();
+        for (euros, expected_runs) in [(90_000, 0), (80, 1)] {
+            let session = new_session(&agent).await;
+            let approval = session.stream("go").finish().await.unwrap().approval.unwrap();
+            let edit = Decision::AllowWith(json!({"euros": euros}));
+            let turn = session.resume_turn(Resume::new().decide(approval.id, edit)).finish().await;
+            assert_eq!((turn.unwrap().outcome, runs.get()), (Outcome::Completed, expected_runs));
+        }
+    }
+}
