@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use super::Agent;
 use crate::data::{definition::ToolDefinition, error::ErrorKind, message::StopReason};
 use crate::event::{Event, Outcome};
+use crate::provider::MAX_BATCHED_WAIT;
 use crate::tool::{Tool, ToolError, ToolOutput, context::ToolContext, notes::Note};
 use crate::turn::{launch::Launch, stream::EventStream};
 use crate::util::sync::lock;
-use crate::wrap::account::MAX_BATCHED_WAIT;
 
 /// Only a tool that wraps a sub-agent sees this text. The caller's loop finds the suspended child on
 /// the context, and ignores what the call returns.

@@ -5,6 +5,7 @@
 
 pub(crate) mod encoded;
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{pin::Pin, sync::Arc, time::Duration};
 
 use futures::Stream;
@@ -15,6 +16,9 @@ use crate::data::{
     definition::ToolDefinition, error::Error, error::Result, estimate::Size, history::History,
     message::Message, message::StopReason, options::QueryOptions, usage::Usage,
 };
+
+/// The longest wait for something that depends on batched calls, each of which can take a day.
+pub(crate) const MAX_BATCHED_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// A source of model replies.
 ///
@@ -134,6 +138,17 @@ pub struct Request {
     /// with the same agent id, instructions and tools.
     pub cache_key: Option<Arc<str>>,
     prefix: encoded::PrefixCache,
+    /// How many wrappers hold this request, or a clone of it, in their queues.
+    queued: Arc<AtomicUsize>,
+}
+
+/// Marks a request as queued for as long as it lives.
+pub(crate) struct Queued(Arc<AtomicUsize>);
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
 }
 
 impl Request {
@@ -148,7 +163,18 @@ impl Request {
             output: None,
             cache_key: None,
             prefix: encoded::PrefixCache::default(),
+            queued: Arc::default(),
         }
+    }
+
+    /// Tells the wrappers further out that the request has not been sent yet.
+    pub(crate) fn mark_queued(&self) -> Queued {
+        self.queued.fetch_add(1, SeqCst);
+        Queued(self.queued.clone())
+    }
+
+    pub(crate) fn is_queued(&self) -> bool {
+        self.queued.load(SeqCst) > 0
     }
 
     /// A clone that does not share the turn's encoded messages.

@@ -6,7 +6,7 @@ use futures::FutureExt;
 use tokio::{sync::Notify, sync::oneshot, task::JoinSet, task::coop::unconstrained};
 
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::provider::ProviderInfo;
+use crate::provider::{MAX_BATCHED_WAIT, ProviderInfo};
 use crate::util::sync::lock;
 
 /// How long a waiting call has to take its reservation. After that its stream is evidently not
@@ -14,8 +14,6 @@ use crate::util::sync::lock;
 const PICKUP_TIME: Duration = Duration::from_secs(1);
 /// The longest wait for other calls' reservations. It equals the default limit of a model call.
 const MAX_WAIT: Duration = Duration::from_secs(3600);
-/// The same for a batched call, since each batch ahead of it can hold its reservations for a day.
-pub(crate) const MAX_BATCHED_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// All amounts are in the budget's units.
 pub(super) struct Account {

@@ -1,19 +1,13 @@
 //! What a budget and a limiter have in common: each attempt of a call, retries included, needs a
 //! pass before it starts and is settled when it ends.
 
-use std::{cell::Cell, future::poll_fn, sync::Arc, task::Context, task::Poll};
+use std::{future::poll_fn, sync::Arc, task::Context, task::Poll};
 
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::Instant;
 
 use crate::data::{billing::Attempt, error::Error, error::Result, usage::Usage};
 use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Request, Retry};
-
-thread_local! {
-    /// Set by a gate that returns `Pending` before its attempt is sent. The gates around it, whose
-    /// polls are further up the same stack, so learn that their attempt has not been sent either.
-    static IS_HELD_BACK: Cell<bool> = const { Cell::new(false) };
-}
 
 pub(super) trait Gate: Clone + Send + Sync + 'static {
     type Pass: Send;
@@ -85,9 +79,8 @@ impl<G: Gate> GatedCall<G> {
         if self.pass.is_none() {
             // The box keeps the admission's state out of every open stream.
             let is_first = self.events.is_none();
-            let mut admission =
-                self.gated.gate.admit(&mut self.request, &self.to, is_first).boxed();
-            match poll_fn(move |cx| held_back(admission.poll_unpin(cx))).await {
+            let _queued = self.request.mark_queued();
+            match self.gated.gate.admit(&mut self.request, &self.to, is_first).boxed().await {
                 Ok(pass) => self.pass = Some(pass),
                 Err(error) => return Some(Err(error)),
             }
@@ -107,11 +100,9 @@ impl<G: Gate> GatedCall<G> {
         let inner = &self.gated.inner;
         let events = self.events.get_or_insert_with(|| inner.generate(self.request.clone()));
         let Some(unsent_until) = self.unsent_until else { return events.poll_next_unpin(cx) };
-        IS_HELD_BACK.set(false);
         let polled = events.poll_next_unpin(cx);
         let is_unsent =
-            polled.is_pending() && (IS_HELD_BACK.get() || Instant::now() < unsent_until);
-        IS_HELD_BACK.set(is_unsent);
+            polled.is_pending() && (self.request.is_queued() || Instant::now() < unsent_until);
         if !is_unsent {
             self.unsent_until = None;
             self.pass.iter_mut().for_each(G::mark_sent);
@@ -135,9 +126,4 @@ impl<G: Gate> GatedCall<G> {
         let has_content = std::mem::take(&mut self.has_content);
         self.gated.gate.settle(self.pass.take()?, &Attempt { usage, error, has_content })
     }
-}
-
-fn held_back<T>(admission: Poll<T>) -> Poll<T> {
-    IS_HELD_BACK.set(admission.is_pending());
-    admission
 }
