@@ -72,7 +72,7 @@ impl Agent {
         &self,
         id: &str,
     ) -> Result<serde_json::Map<String, serde_json::Value>> {
-        let (stored, _) = metadata::read(self.0.settings.sessions.store(), &self.key(id)?).await?;
+        let stored = metadata::read(self.0.settings.sessions.store(), &self.key(id)?).await?;
         Ok(stored.map(|stored| stored.values).unwrap_or_default())
     }
 

@@ -2,11 +2,9 @@
 
 use async_trait::async_trait;
 
-use super::{journal::Journal, record::SessionRecord};
-use crate::data::{error::Error, error::ErrorKind, error::Result};
+use super::{journal::Journal, record::SessionRecord, side};
+use crate::data::{error::Error, error::Result};
 use crate::storage::{Edit, Expect, SessionKey, SessionStore, Write};
-
-const MAX_UPDATE_ATTEMPTS: usize = 100;
 
 /// Reads and writes whole sessions, for migrations, redaction and other upkeep. Every
 /// [`SessionStore`] has these methods; turns never use them.
@@ -67,21 +65,20 @@ impl<S: SessionStore + ?Sized> SessionStoreExt for S {
     where
         F: for<'a> FnMut(&'a mut SessionRecord) -> Result<()> + Send,
     {
-        for _ in 0..MAX_UPDATE_ATTEMPTS {
-            let snapshot = self.read(key, None).await?;
-            let mut record = SessionRecord::from_snapshot(key, &snapshot)?;
+        let mut stored = None;
+        let change = side::update(self, key, None, |snapshot| {
+            let snapshot = snapshot.ok_or_else(|| key.not_found())?;
+            let record = stored.insert(SessionRecord::from_snapshot(key, &snapshot)?);
             let journal = Journal::new(key, snapshot.journal);
             journal.require_free()?;
             journal.require_no_turn()?;
-            update(&mut record)?;
+            update(record)?;
             if record.key() != *key {
                 return Err(Error::invalid_request("an update cannot change a session's ids"));
             }
-            match self.write(key, rewrite(Expect::At(snapshot.revision), &record)?).await {
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
-                written => return written.map(|_| record),
-            }
-        }
-        Err(Error::new(ErrorKind::Conflict, format!("{key} kept changing during the update")))
+            Ok(Some((Edit::Replace(record.to_log()?), Edit::Replace(Vec::new()))))
+        });
+        change.await?;
+        stored.ok_or_else(|| key.not_found())
     }
 }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{live::entries::LiveEntry, record::SessionUsageSummary, record::TurnRecord};
+use super::{record::SessionUsageSummary, record::TurnRecord};
 use crate::context::{compaction::Summary, learned::LearnedLimits};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
@@ -18,10 +18,10 @@ const SURELY_READABLE_DEPTH: usize = 120;
 
 /// What a store keeps beside an entry's data.
 pub(crate) struct Kind {
-    name: &'static str,
-    version: u32,
+    pub(crate) name: &'static str,
+    pub(crate) version: u32,
     /// Whether a release that does not know the kind would misread the session without it.
-    required: bool,
+    pub(crate) required: bool,
 }
 
 /// Values that are stored as entries of the log or of the journal.
@@ -30,18 +30,11 @@ pub(crate) trait Lane: Serialize + Sized {
 
     fn kind(&self) -> Kind;
 
-    /// Whether version 1 of the value's kind can express it. It is then written at that version,
-    /// so that older releases on the same store can read it.
-    fn fits_first_version(&self) -> bool {
-        false
-    }
-
     /// Returns `None` for a kind or version that this release does not know.
     fn parse(entry: &Entry) -> Option<serde_json::Result<Self>>;
 
     fn to_entry(&self) -> Result<Entry> {
         let Kind { name, version, required } = self.kind();
-        let version = if self.fits_first_version() { 1 } else { version };
         let mut data = serde_json::to_vec(self).map_err(|fault| {
             Error::new(ErrorKind::Store, format!("a `{name}` entry cannot be written: {fault}"))
         })?;
@@ -85,24 +78,23 @@ pub(crate) trait Lane: Serialize + Sized {
     }
 }
 
-const REQUIRED: bool = true;
-const OPTIONAL: bool = false;
+pub(crate) const REQUIRED: bool = true;
+pub(crate) const OPTIONAL: bool = false;
 
 /// Gives each variant of an enum its kind's name, its newest version and whether it is required.
 macro_rules! kinds {
-    ($type:ty, $lane:literal, { $($variant:ident: $name:literal, $version:literal, $required:ident;)* } $($methods:item)*) => {
-        impl Lane for $type {
+    ($type:ty, $lane:literal, { $($variant:ident: $name:literal, $version:literal, $required:ident;)* }) => {
+        impl $crate::persist::format::Lane for $type {
             const NAME: &str = $lane;
 
-            $($methods)*
-
-            fn kind(&self) -> Kind {
-                match self {
-                    $(Self::$variant(_) => Kind { name: $name, version: $version, required: $required },)*
-                }
+            fn kind(&self) -> $crate::persist::format::Kind {
+                let (name, version, required) = match self {
+                    $(Self::$variant(_) => ($name, $version, $crate::persist::format::$required),)*
+                };
+                $crate::persist::format::Kind { name, version, required }
             }
 
-            fn parse(entry: &Entry) -> Option<serde_json::Result<Self>> {
+            fn parse(entry: &$crate::storage::Entry) -> Option<serde_json::Result<Self>> {
                 match (entry.kind(), entry.version()) {
                     $(($name, 1..=$version) => Some(serde_json::from_slice(entry.data()).map(Self::$variant)),)*
                     _ => None,
@@ -111,6 +103,7 @@ macro_rules! kinds {
         }
     };
 }
+pub(crate) use kinds;
 
 kinds!(Committed, "log", {
     Header: "session", 1, REQUIRED;
@@ -136,21 +129,11 @@ kinds!(Step, "journal", {
     Refused: "refusal", 1, OPTIONAL;
     Spend: "spend", 1, OPTIONAL;
     Reported: "reported", 1, OPTIONAL;
-}
-    fn fits_first_version(&self) -> bool {
-        matches!(self, Self::Suspend(asked) if !asked.input_changed)
-    }
-);
+});
 
 kinds!(LeaseEntry, "journal", { Claim: "lease", 1, REQUIRED; });
 
 kinds!(MetadataEntry, "metadata", { Values: "metadata", 1, REQUIRED; });
-
-kinds!(LiveEntry, "events", {
-    Run: "run", 1, REQUIRED;
-    Batch: "events", 1, REQUIRED;
-    Control: "control", 1, OPTIONAL;
-});
 
 /// The one entry of a session's metadata record.
 #[derive(Serialize)]

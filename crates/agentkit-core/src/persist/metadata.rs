@@ -8,21 +8,21 @@ use super::{
     format::Lane, format::Metadata, format::MetadataEntry, side, stored_session::StoredSession,
 };
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::storage::{Edit, Expect, SessionKey, SessionStore, Write};
+use crate::storage::{Edit, SessionKey, SessionStore, Snapshot};
 
 const MAX_METADATA_BYTES: usize = 64 << 10;
 
 impl StoredSession {
     pub(crate) async fn metadata(&self) -> Result<Map<String, Value>> {
-        Ok(self.read_metadata(self.created_at().await?).await?.0)
+        self.read_metadata(self.created_at().await?).await
     }
 
     /// Sets these keys in one write, and removes those whose value is null.
     pub(crate) async fn set_metadata(&self, changes: Map<String, Value>) -> Result<()> {
         let key = side::key(side::METADATA, &self.key)?;
         let session_created_at = self.created_at().await?;
-        for _ in 0..side::MAX_RACES {
-            let (mut values, expect) = self.read_metadata(session_created_at).await?;
+        let change = side::update(self.manager.store(), &key, None, |record| {
+            let mut values = values_of(parse(record)?, session_created_at);
             values.extend(changes.clone());
             values.retain(|_, value| !value.is_null());
             let entry =
@@ -34,17 +34,9 @@ impl StoredSession {
                 );
                 return Err(Error::new(ErrorKind::LimitExceeded, message));
             }
-            match self
-                .manager
-                .store()
-                .write(&key, Write::new(expect).log(Edit::Replace(vec![entry])))
-                .await
-            {
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
-                written => return written.map(drop),
-            }
-        }
-        Err(side::kept_changing(&key))
+            Ok(Some((Edit::Replace(vec![entry]), Edit::Keep)))
+        });
+        change.await.map(drop)
     }
 
     /// Gives a new fork or import its metadata. Having none costs no write.
@@ -56,26 +48,29 @@ impl StoredSession {
         self.view(|log, _| Ok(log.created_at)).await
     }
 
-    pub(super) async fn read_metadata(
-        &self,
-        created_at: SystemTime,
-    ) -> Result<(Map<String, Value>, Expect)> {
-        let (stored, expect) = read(self.manager.store(), &self.key).await?;
-        let current = stored.filter(|stored| stored.session_created_at == created_at);
-        Ok((current.map(|stored| stored.values).unwrap_or_default(), expect))
+    pub(super) async fn read_metadata(&self, created_at: SystemTime) -> Result<Map<String, Value>> {
+        Ok(values_of(read(self.manager.store(), &self.key).await?, created_at))
     }
 }
 
-/// The stored metadata, and what a write that replaces it must expect.
 pub(crate) async fn read(
     store: &dyn SessionStore,
     session: &SessionKey,
-) -> Result<(Option<Metadata>, Expect)> {
+) -> Result<Option<Metadata>> {
     // A key that is too long to be written can have no record.
-    let Ok(key) = side::key(side::METADATA, session) else { return Ok((None, Expect::Absent)) };
-    let Some(record) = side::read(store, &key, None).await? else {
-        return Ok((None, Expect::Absent));
+    let Ok(key) = side::key(side::METADATA, session) else { return Ok(None) };
+    parse(side::read(store, &key, None).await?)
+}
+
+fn parse(record: Option<Snapshot>) -> Result<Option<Metadata>> {
+    let Some(entry) = record.as_ref().and_then(|record| record.log.first()) else {
+        return Ok(None);
     };
-    let entry = record.log.first().map(|entry| MetadataEntry::from_entry(entry, 0)).transpose()?;
-    Ok((entry.flatten().map(|MetadataEntry::Values(stored)| stored), Expect::At(record.revision)))
+    Ok(MetadataEntry::from_entry(entry, 0)?.map(|MetadataEntry::Values(stored)| stored))
+}
+
+/// The values, unless they are those of an earlier session with the same id.
+fn values_of(stored: Option<Metadata>, created_at: SystemTime) -> Map<String, Value> {
+    let current = stored.filter(|stored| stored.session_created_at == created_at);
+    current.map(|stored| stored.values).unwrap_or_default()
 }

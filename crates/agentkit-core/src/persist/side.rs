@@ -4,15 +4,18 @@
 //! a record of its own in the same store, under a reserved agent id. It uses only the required
 //! methods of `SessionStore`, and no listing of an agent's sessions shows it.
 
+use std::time::Duration;
+
 use super::manager::MAX_ID_BYTES;
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::storage::{Revision, SessionKey, SessionStore, Snapshot};
+use crate::storage::{Edit, Expect, Revision, SessionKey, SessionStore, Snapshot, Write};
+use crate::util::ids;
 
 pub(crate) const EVENTS: &str = "events";
 pub(crate) const METADATA: &str = "metadata";
 
-/// How often a conditional write to a side record starts over after losing a race.
-pub(crate) const MAX_RACES: usize = 32;
+/// How often an update starts over after losing a race.
+const MAX_RACES: u64 = 100;
 
 /// The key of the record that serves `purpose` for `session`.
 pub(crate) fn key(purpose: &str, session: &SessionKey) -> Result<SessionKey> {
@@ -28,7 +31,7 @@ pub(crate) fn key(purpose: &str, session: &SessionKey) -> Result<SessionKey> {
 
 /// Returns `None` for a record that does not exist.
 pub(crate) async fn read(
-    store: &dyn SessionStore,
+    store: &(impl SessionStore + ?Sized),
     key: &SessionKey,
     since: Option<Revision>,
 ) -> Result<Option<Snapshot>> {
@@ -38,14 +41,32 @@ pub(crate) async fn read(
     }
 }
 
+/// Reads a record from `since`, and writes the edits to log and journal that `change` returns for it.
+/// It starts over if another writer came between. Returns the new revision, if it wrote.
+pub(crate) async fn update(
+    store: &(impl SessionStore + ?Sized),
+    key: &SessionKey,
+    since: Option<Revision>,
+    mut change: impl FnMut(Option<Snapshot>) -> Result<Option<(Edit, Edit)>>,
+) -> Result<Option<Revision>> {
+    for lost in 0..MAX_RACES {
+        let record = read(store, key, since).await?;
+        let expect = record.as_ref().map_or(Expect::Absent, |record| Expect::At(record.revision));
+        let Some((log, journal)) = change(record)? else { return Ok(None) };
+        match store.write(key, Write::new(expect).log(log).journal(journal)).await {
+            Err(error) if error.kind() == ErrorKind::Conflict => {}
+            written => return written.map(Some),
+        }
+        // A random pause, which grows, parts writers that keep colliding.
+        tokio::time::sleep(Duration::from_millis(ids::random() % (lost + 1))).await;
+    }
+    Err(Error::new(ErrorKind::Conflict, format!("{key} kept changing during the update")))
+}
+
 /// Deletes a session, and first its side records, so that a failure leaves none without an owner.
 pub(crate) async fn delete_session(store: &dyn SessionStore, session: &SessionKey) -> Result<()> {
     for record in [EVENTS, METADATA].into_iter().filter_map(|purpose| key(purpose, session).ok()) {
         store.delete(&record).await?;
     }
     store.delete(session).await
-}
-
-pub(crate) fn kept_changing(key: &SessionKey) -> Error {
-    Error::new(ErrorKind::Conflict, format!("{key} kept changing during the write"))
 }

@@ -155,7 +155,7 @@ impl StoredSession {
     pub(crate) async fn fork(&self, entries: impl Fn(&Log) -> Result<u64>) -> Result<Self> {
         let (at, entries, created_at) =
             self.view(|log, _| Ok((log.revision, entries(log)?, log.created_at))).await?;
-        let (metadata, _) = self.read_metadata(created_at).await?;
+        let metadata = self.read_metadata(created_at).await?;
         let key = SessionKey::new(&self.key.agent_id, ids::ulid());
         let marker =
             Forked { parent_id: self.key.session_id.clone(), created_at: SystemTime::now() };

@@ -111,7 +111,7 @@ pub(crate) struct Answered {
 pub(crate) struct Suspended {
     pub(crate) call: usize,
     pub(crate) approval: PendingApproval,
-    /// Whether a hook changed the input before the question was asked. This needs version 2.
+    /// Whether a hook changed the input before the question was asked. Version 1 lacks it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) input_changed: bool,
 }

@@ -283,7 +283,7 @@ async fn the_input_that_was_shown_is_the_one_that_runs() {
     let turn =
         plain.resume_turn(Resume::new().decide(shown.id, Decision::Allow)).finish().await.unwrap();
     assert!(results(&turn.messages)[0].0.starts_with("{\"amount\":5}\n[The approver changed"));
-    assert_eq!((turn.outcome, versions().await), (Outcome::Suspended, vec![2, 1]));
+    assert_eq!((turn.outcome, versions().await), (Outcome::Suspended, vec![2, 2]));
 }
 
 #[tokio::test]

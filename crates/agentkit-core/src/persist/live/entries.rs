@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::{error::Error, history::History, message::Message};
 use crate::event::Event;
+use crate::persist::format::kinds;
 
 #[derive(Serialize)]
 #[serde(untagged)]
@@ -15,6 +16,12 @@ pub(crate) enum LiveEntry {
     /// The one kind in the record's journal.
     Control(Control),
 }
+
+kinds!(LiveEntry, "events", {
+    Run: "run", 1, REQUIRED;
+    Batch: "events", 1, REQUIRED;
+    Control: "control", 1, OPTIONAL;
+});
 
 /// One stretch of a turn, from its start or a resume to its end or a suspension.
 #[derive(Serialize, Deserialize)]

@@ -61,10 +61,7 @@ impl Publisher {
     /// followers can read them to the end.
     pub(crate) async fn announce(&mut self) -> Result<()> {
         let (store, run) = (self.manager.store(), &self.feed.run);
-        for _ in 0..side::MAX_RACES {
-            let record = side::read(store, &self.key, None).await?;
-            let expect =
-                record.as_ref().map_or(Expect::Absent, |record| Expect::At(record.revision));
+        let add_header = side::update(store, &self.key, None, |record| {
             let mut log = record.map(|record| record.log).unwrap_or_default();
             let headers = log.iter().enumerate().filter_map(|(index, entry)| match header(entry) {
                 Some(earlier) if earlier.session_created_at == run.session_created_at => {
@@ -84,15 +81,10 @@ impl Publisher {
                 0 => Edit::Append(vec![ours]),
                 _ => Edit::Replace(log.drain(first_kept..).chain([ours]).collect()),
             };
-            match store
-                .write(&self.key, Write::new(expect).log(edit).journal(Edit::Replace(Vec::new())))
-                .await
-            {
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
-                written => return written.map(|revision| self.revision = Some(revision)),
-            }
-        }
-        Err(side::kept_changing(&self.key))
+            Ok(Some((edit, Edit::Replace(Vec::new()))))
+        });
+        self.revision = add_header.await?;
+        Ok(())
     }
 
     /// Publishes until the run's end is stored, and clears the record a minute later.
@@ -138,44 +130,55 @@ impl Publisher {
         if self.revision.is_none() {
             self.announce().await?;
         }
-        for _ in 0..side::MAX_RACES {
-            let batch = self.feed.batch(self.position, MAX_EVENTS_PER_WRITE, self.receipts);
-            let is_news =
-                !batch.events.is_empty() || !batch.receipts.is_empty() || batch.end.is_some();
-            if let Some(revision) = self.revision.filter(|_| is_news) {
-                let (width, receipts): (u64, _) =
-                    (batch.events.iter().map(width).sum(), batch.receipts.len());
-                let standing =
-                    if batch.end.is_some() { Standing::Finished } else { Standing::Running };
-                let write = Write::new(Expect::At(revision))
-                    .log(Edit::Append(vec![LiveEntry::Batch(batch).to_entry()?]))
-                    .journal(self.other_requests.clone().map_or(Edit::Keep, Edit::Replace));
-                match self.manager.store().write(&self.key, write).await {
-                    Ok(revision) => {
-                        (self.revision, self.other_requests) = (Some(revision), None);
-                        (self.position, self.receipts) =
-                            (self.position + width, self.receipts + receipts);
-                        return Ok(standing);
-                    }
-                    Err(error) if error.kind() == ErrorKind::Conflict => {}
-                    Err(error) => return Err(error),
-                }
-            }
-            let record = side::read(self.manager.store(), &self.key, self.revision).await?;
-            let Some(record) = record else { return Ok(Standing::Deleted) };
-            if let Some(latest) = record.log.iter().rev().find_map(header) {
-                // The id has been used again, and the record is that of the new session.
-                if latest.session_created_at > self.feed.run.session_created_at {
-                    return Ok(Standing::Deleted);
-                }
-                self.has_successor = latest.id != self.feed.run.id;
-            }
-            self.take_requests(record);
-            if !is_news {
-                return Ok(Standing::Running);
-            }
+        let batch = self.feed.batch(self.position, MAX_EVENTS_PER_WRITE, self.receipts);
+        let (width, receipts): (u64, _) =
+            (batch.events.iter().map(width).sum(), batch.receipts.len());
+        let standing = if batch.end.is_some() { Standing::Finished } else { Standing::Running };
+        let is_news = !batch.events.is_empty() || receipts > 0 || batch.end.is_some();
+        let entry = is_news.then(|| LiveEntry::Batch(batch).to_entry()).transpose()?;
+        let (manager, key) = (self.manager.clone(), self.key.clone());
+        // The write succeeds unless someone has left a request, so a streaming turn needs no read.
+        let mut written = None;
+        if let Some((revision, (log, journal))) = self.revision.zip(self.edits(&entry)) {
+            let write = Write::new(Expect::At(revision)).log(log).journal(journal);
+            written = match manager.store().write(&key, write).await {
+                Err(error) if error.kind() == ErrorKind::Conflict => None,
+                written => Some(written?),
+            };
         }
-        Err(side::kept_changing(&self.key))
+        let mut is_gone = false;
+        if written.is_none() {
+            let append = side::update(manager.store(), &key, self.revision, |record| {
+                is_gone = !record.is_some_and(|record| self.catch_up(record));
+                Ok(self.edits(&entry).filter(|_| !is_gone))
+            });
+            written = append.await?;
+        }
+        if written.is_some() {
+            (self.revision, self.other_requests) = (written, None);
+            (self.position, self.receipts) = (self.position + width, self.receipts + receipts);
+        }
+        Ok(if is_gone { Standing::Deleted } else { standing })
+    }
+
+    /// The edits that store a batch, and remove the requests that have been passed on.
+    fn edits(&self, batch: &Option<Entry>) -> Option<(Edit, Edit)> {
+        let journal = self.other_requests.clone().map_or(Edit::Keep, Edit::Replace);
+        Some((Edit::Append(vec![batch.clone()?]), journal))
+    }
+
+    /// Takes in what others have written. Returns false if the record no longer holds this run.
+    fn catch_up(&mut self, record: Snapshot) -> bool {
+        let run = &self.feed.run;
+        if let Some(latest) = record.log.iter().rev().find_map(header) {
+            // The id has been used again, and the record is that of the new session.
+            if latest.session_created_at > run.session_created_at {
+                return false;
+            }
+            self.has_successor = latest.id != run.id;
+        }
+        self.take_requests(record);
+        true
     }
 
     fn take_requests(&mut self, Snapshot { revision, mut journal, .. }: Snapshot) {
@@ -209,14 +212,11 @@ async fn clear(
     run: &str,
     since: Option<Revision>,
 ) -> Result<()> {
-    let Some(record) = side::read(manager.store(), key, since).await? else { return Ok(()) };
-    if record.log.iter().rev().find_map(header).is_some_and(|latest| latest.id != run) {
-        return Ok(());
-    }
-    let empty = || Edit::Replace(Vec::new());
-    manager
-        .store()
-        .write(key, Write::new(Expect::At(record.revision)).log(empty()).journal(empty()))
-        .await
-        .map(drop)
+    let empty = side::update(manager.store(), key, since, |record| {
+        let is_ours = |record: &Snapshot| {
+            record.log.iter().rev().find_map(header).is_none_or(|latest| latest.id == run)
+        };
+        Ok(record.filter(is_ours).map(|_| (Edit::Replace(Vec::new()), Edit::Replace(Vec::new()))))
+    });
+    empty.await.map(drop)
 }

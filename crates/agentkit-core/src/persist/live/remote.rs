@@ -9,7 +9,7 @@ use super::{
 };
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::persist::{format::Lane, side, stored_session::StoredSession};
-use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
+use crate::storage::{Edit, Entry, Revision, SessionKey, Snapshot};
 
 const POLL: Duration = Duration::from_millis(200);
 /// After this much silence, a follower looks whether the run still holds the session's lease.
@@ -119,17 +119,14 @@ impl Remote {
     }
 
     /// Leaves a request for the run's publisher.
-    pub(super) async fn send(&mut self, control: Control) -> Result<()> {
+    pub(super) async fn send(&self, control: Control) -> Result<()> {
         let entry = LiveEntry::Control(control).to_entry()?;
-        for _ in 0..side::MAX_RACES {
-            let write =
-                Write::new(Expect::At(self.revision)).journal(Edit::Append(vec![entry.clone()]));
-            match self.session.manager.store().write(&self.key, write).await {
-                Err(error) if error.kind() == ErrorKind::Conflict => self.read().await?,
-                written => return written.map(drop),
-            }
-        }
-        Err(side::kept_changing(&self.key))
+        let (store, session) = (self.session.manager.store(), &self.session.key);
+        let append = side::update(store, &self.key, Some(self.revision), |record| {
+            record.ok_or_else(|| session.not_found())?;
+            Ok(Some((Edit::Keep, Edit::Append(vec![entry.clone()]))))
+        });
+        append.await.map(drop)
     }
 }
 
