@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use agentkit::{
-    Agent, AgentBuilder, Compaction, Error, ErrorKind, Provider, Result, SessionManager, SubAgent,
+    Agent, AgentBuilder, Compaction, Provider, Result, SessionManager, SubAgent,
     provider::{ProviderInfo, ProviderStream, Request},
 };
 
 use crate::{
     keyboard::Keyboard,
     options::Options,
+    project,
     toolbox::{TASK, Toolbox},
 };
 
@@ -24,9 +25,7 @@ pub(crate) async fn agent(
     options: &Options,
     keyboard: Arc<Keyboard>,
 ) -> Result<(Agent, Option<Toolbox>)> {
-    let environment = agentkit_examples::environment()
-        .map_err(|error| Error::new(ErrorKind::Config, format!("{error:#}")))?;
-    let provider = agentkit::load_provider(&environment)?;
+    let provider = agentkit::load_provider(&project::environment(options).await?)?;
     let plain_agent = || {
         let agent = Agent::builder()
             .provider(WithWindow(provider.clone(), options.context_window))

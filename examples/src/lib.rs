@@ -7,7 +7,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use agentkit::{Event, EventStream, StopReason, TurnSummary};
 use anyhow::{Context, Result, ensure};
 
-pub use self::dot_env::environment;
+pub use self::dot_env::{DotEnv, environment};
 
 #[cfg(doctest)]
 include!(concat!(env!("OUT_DIR"), "/pages.rs"));

@@ -8,5 +8,6 @@ mod process;
 mod program;
 mod replies;
 mod setup;
+mod untrusted;
 
 const EXAMPLES: [&str; 4] = ["basic", "tools", "streaming_input", "multi_agent"];

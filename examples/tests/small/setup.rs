@@ -83,13 +83,14 @@ fn a_directory_named_dot_env_is_passed_over() {
 }
 
 #[test]
-fn a_real_variable_beats_dot_env_even_when_empty() {
+fn a_real_variable_beats_dot_env_unless_it_is_empty() {
     let mock = server();
     for example in EXAMPLES {
         let real = [("AGENTKIT_MODEL", "real-model"), ("AGENTKIT_API_KEY", "")];
         run_with(&mock, example, dot_env(&mock).as_bytes(), &real).with_status(0);
         let request = mock.last();
-        assert_eq!((request.model(), request.header("authorization")), ("real-model", None));
+        assert_eq!(request.model(), "real-model");
+        assert_eq!(request.header("authorization"), Some("Bearer file-key"));
     }
 }
 
@@ -111,7 +112,7 @@ fn a_damaged_dot_env_is_named_and_not_quoted() {
         (b"A=1\nAGENTKIT_API_KEY=sk-secret more\n", "line 2 (AGENTKIT_API_KEY)"),
         (b"A=1\r\n\r\nAGENTKIT_API_KEY=\"sk-secret\r\nB=2\r\n", "line 3 "),
         (b"export AGENTKIT_API_KEYsk-secret\n", "line 1 "),
-        (b"# KEY=sk-secret more\nKEY=sk-secret more\nOPENAI_API_KEY=${KEY}\n", "line 2 (KEY)"),
+        (b"# KEY=sk-secret more\nKEY=sk-secret more\nANTHROPIC_API_KEY=${KEY}\n", "line 2 (KEY)"),
         (b"ANTHROPIC_API_KEY: sk-secret==\n", "line 1 (ANTHROPIC_API_KEY)"),
         (b"AGENTKIT_API_KEY=sk-secret\0\n", "NUL"),
         (&unmarked_utf16, "UTF-16"),

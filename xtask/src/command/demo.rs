@@ -24,7 +24,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     process::run(&mut cargo("build --example chat"))?;
     if !options.local && !options.model.ollama && options.model.gguf.is_none() {
         if let Some(hosted) = Hosted::detect()? {
-            return hosted.run(&mut chat);
+            // This clone's code is running already, and its `.env` is the user's own.
+            return hosted.run(chat.arg("--trust-project"));
         }
         eprintln!("No API key or base URL is configured, so the demo runs a local model.");
     }

@@ -119,8 +119,8 @@ impl Server {
 
     /// Runs an example, already built, against this server.
     pub(crate) fn run(&mut self, backend: &str, example: &mut Command) -> Result<()> {
-        // Empty rather than removed, or the example would fill them in from `.env`.
-        example.envs(hosted::VARIABLES.map(|(name, _)| (name, "")));
+        // This keeps the user's own key, in the environment or in `.env`, from the server.
+        example.env("AGENTKIT_API_KEY", "local");
         example.envs(self.variables(backend)).env("NO_PROXY", "127.0.0.1");
         eprintln!("$ {}={backend} {}", hosted::BACKEND_VARIABLE, process::describe(example));
         let mut client = Running::start(example)?;
