@@ -1,7 +1,7 @@
 //! Reads agentkit's variables from a `.env` that may have been written for another program.
 //!
-//! Programs differ in how they treat quotes, spaces and backslashes there. So the file is first
-//! cut into assignments, and only a fault in one that agentkit uses is an error.
+//! Programs differ in how they treat quotes, spaces and backslashes there. So the parser gets
+//! only the lines that agentkit uses, and a fault in any other does not matter.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -61,6 +61,8 @@ const CLOUD_KEYS: [&str; 3] = ["AGENTKIT_API_KEY", "AWS_BEARER_TOKEN_BEDROCK", "
 /// The file that this variable names can have any local file sent to any address.
 const GOOGLE_CREDENTIALS: &str = "GOOGLE_APPLICATION_CREDENTIALS";
 
+const MAX_VALUE_BYTES: usize = 64 << 10;
+
 /// dotenvy looks `${NAME}` up in the process first. It finds no name there that begins with this.
 const FILE_SCOPE: &str = "agentkitDotEnvScope";
 
@@ -93,7 +95,7 @@ impl DotEnv {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
             opened => opened.map_err(Into::into).and_then(read_small_file),
         };
-        let text = bytes.map(|bytes| with_lf_endings(&String::from_utf8_lossy(&bytes)) + "\n");
+        let text = bytes.map(|bytes| with_lf_endings(&String::from_utf8_lossy(&bytes)));
         let parsed = text.and_then(|text| Self::parse(&text, Environment::from_process()));
         parsed.context("cannot read .env")
     }
@@ -186,7 +188,8 @@ fn is_credential(name: &str) -> bool {
 fn used_variables(text: &str, backend: &str) -> Result<BTreeMap<String, String>> {
     // A value can refer to earlier variables, so going backwards finds all that are needed.
     let (mut kept, mut referred) = (Vec::new(), BTreeSet::new());
-    for Assignment { line, text } in assignments(text).into_iter().rev() {
+    let lines: Vec<_> = (1..).zip(text.lines()).collect();
+    for (line, text) in lines.into_iter().rev() {
         let name = name_of(text);
         let is_needed = referred.remove(name.as_str()) || is_used(&name, backend);
         if !is_needed {
@@ -203,9 +206,11 @@ fn used_variables(text: &str, backend: &str) -> Result<BTreeMap<String, String>>
     }
     kept.reverse();
     let mut variables = BTreeMap::new();
-    for parsed in dotenvy::from_read_iter(kept.concat().as_bytes()) {
+    for parsed in dotenvy::from_read_iter(kept.join("\n").as_bytes()) {
         // The parser's own message quotes the line.
         let (name, value) = parsed.ok().context("it is not made of NAME=value lines")?;
+        // References can double a value's size on each line.
+        ensure!(value.len() <= MAX_VALUE_BYTES, "a value in it is larger than 64 KiB");
         variables.insert(name.replace(FILE_SCOPE, ""), value.replace(FILE_SCOPE, ""));
     }
     variables.retain(|name, value| is_used(name, backend) && !value.trim().is_empty());
@@ -214,48 +219,11 @@ fn used_variables(text: &str, backend: &str) -> Result<BTreeMap<String, String>>
 
 /// The assignment with [`FILE_SCOPE`] before its own name and each name that it refers to.
 fn scoped(assignment: &str) -> String {
-    let assignment = assignment.trim_start();
+    let assignment = assignment.trim_start_matches('\u{feff}').trim_start();
     let exported = assignment.strip_prefix("export").filter(|rest| rest.starts_with([' ', '\t']));
     let assignment = exported.map_or(assignment, str::trim_start);
     let bare = assignment.replace('$', &format!("${FILE_SCOPE}"));
     FILE_SCOPE.to_owned() + &bare.replace(&format!("${FILE_SCOPE}{{"), &format!("${{{FILE_SCOPE}"))
-}
-
-/// One line, or several if a quoted value spans them.
-struct Assignment<'a> {
-    /// The number of its first line, from 1.
-    line: usize,
-    text: &'a str,
-}
-
-fn assignments(mut rest: &str) -> Vec<Assignment<'_>> {
-    let (mut found, mut line) = (Vec::new(), 1);
-    while let Some(first_line) = rest.split_inclusive('\n').next() {
-        let length = quoted_length(first_line, rest).unwrap_or(first_line.len());
-        let (text, after) = rest.split_at(length);
-        found.push(Assignment { line, text: text.trim_start_matches('\u{feff}') });
-        (rest, line) = (after, line + text.lines().count());
-    }
-    found
-}
-
-/// The length of the assignment at the start of `text`, if its value starts with a quote and the
-/// matching quote ends a line. Any other quote, as in `O'Neil`, cannot take in the lines below it.
-fn quoted_length(first_line: &str, text: &str) -> Option<usize> {
-    let (name, value) = first_line.split_once('=')?;
-    let value = value.trim_start();
-    let quote = value.chars().next().filter(|c| matches!(c, '"' | '\'') && !name.contains('#'))?;
-    let start = first_line.len() - value.len() + 1;
-    let mut inside = text.get(start..)?.char_indices();
-    let end = loop {
-        match inside.next()? {
-            (_, '\\') => drop(inside.next()),
-            (at, c) if c == quote => break start + at + 1,
-            _ => {}
-        }
-    };
-    let tail = text.get(end..)?.split_inclusive('\n').next()?;
-    (tail.trim().is_empty() || tail.trim_start().starts_with('#')).then_some(end + tail.len())
 }
 
 /// The variable that a line is about, even if the line is broken or in another shell's syntax.

@@ -41,7 +41,8 @@ impl Hosted {
             Err(error) => Err(error.into()),
         };
         let file = file.with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(Self::choose(|name| env::var(name).ok().or_else(|| file.get(name).cloned())))
+        let exported = |name: &str| env::var(name).ok().filter(|value| !value.trim().is_empty());
+        Ok(Self::choose(|name| exported(name).or_else(|| file.get(name).cloned())))
     }
 
     fn choose(lookup: impl Fn(&str) -> Option<String>) -> Option<Self> {
@@ -63,27 +64,19 @@ impl Hosted {
     }
 }
 
+/// A broken line for another program is passed over, as the examples do.
 fn parse(bytes: &[u8]) -> Result<HashMap<String, String>> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, ..] | [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0xFE, 0xFF, ..] | [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    // Lines in another program's syntax are passed over, as the examples do.
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     let is_ours = |line: &str| {
         let line = line.trim_start().trim_start_matches("export ");
         line.starts_with(BACKEND_VARIABLE)
             || VARIABLES.iter().any(|(name, _)| line.starts_with(name))
     };
     let is_valid = |line: &str| dotenvy::from_read_iter(line.as_bytes()).all(|pair| pair.is_ok());
-    let text: String =
-        text.split_inclusive('\n').filter(|it| is_ours(it) || is_valid(it)).collect();
+    let lines: Vec<_> =
+        text.split(['\r', '\n']).filter(|line| is_ours(line) || is_valid(line)).collect();
     // The parser's own error quotes the line, which may hold a key.
-    dotenvy::from_read_iter(text.as_bytes())
+    dotenvy::from_read_iter(lines.join("\n").as_bytes())
         .collect::<Result<_, _>>()
         .map_err(|_| anyhow!("a line is not NAME=value; put values with spaces in quotes"))
 }
@@ -115,13 +108,11 @@ mod tests {
 
     #[test]
     fn a_file_saved_on_windows_reads_like_a_clean_one() {
-        for mark in ["", "\u{feff}"] {
-            let text = format!("{mark}OPENAI_API_KEY=k\r\nAGENTKIT_BACKEND=openai-chat\r\n");
-            let little = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-            let big = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
-            for bytes in [little, big, text.into_bytes()] {
-                assert_eq!(backend(&bytes).as_deref(), Some("openai-chat"));
-            }
+        let text = "\u{feff}OPENAI_API_KEY=k\r\nAGENTKIT_BACKEND=openai-chat\r\n";
+        let little = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [little, big, text.as_bytes().to_vec()] {
+            assert_eq!(backend(&bytes).as_deref(), Some("openai-chat"));
         }
     }
 

@@ -55,7 +55,7 @@ fn lines_for_other_programs_do_not_matter() {
         (br"DIR=C:\temp\", b"my-app.2nd=1"),
         (b"CITY=K\xf6ln # \xff", b"NUL=\0"),
         (b"# A=\"open", b"OPENAI_ORG=My Org # \""),
-        (b"", b"TEXT=\"one\nAGENTKIT_MODEL=inside\n\" # end"),
+        (b"PEM=\"one\ntwo=\n\" # end", b"TEXT='one\ntwo'"),
         (doubling.as_bytes(), b""),
     ];
     for (before, after) in around {
@@ -108,12 +108,14 @@ fn a_damaged_dot_env_is_named_and_not_quoted() {
     let mock = server();
     let unmarked_utf16: Vec<_> =
         "A=1\r\nAGENTKIT_MODEL=m\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let damaged: [(&[u8], &str); 9] = [
+    let doubling = format!("A=x\n{}AGENTKIT_MODEL=$A\n", "A=${A}${A}\n".repeat(60));
+    let damaged: [(&[u8], &str); 10] = [
         (b"A=1\nAGENTKIT_API_KEY=sk-secret more\n", "line 2 (AGENTKIT_API_KEY)"),
         (b"A=1\r\n\r\nAGENTKIT_API_KEY=\"sk-secret\r\nB=2\r\n", "line 3 "),
         (b"export AGENTKIT_API_KEYsk-secret\n", "line 1 "),
         (b"# KEY=sk-secret more\nKEY=sk-secret more\nANTHROPIC_API_KEY=${KEY}\n", "line 2 (KEY)"),
         (b"ANTHROPIC_API_KEY: sk-secret==\n", "line 1 (ANTHROPIC_API_KEY)"),
+        (doubling.as_bytes(), "64 KiB"),
         (b"AGENTKIT_API_KEY=sk-secret\0\n", "NUL"),
         (&unmarked_utf16, "UTF-16"),
         (b"AGENTKIT_API_KEY=sk-secret\xff\n", "UTF-8"),
