@@ -34,67 +34,28 @@
 
 #[cfg(unix)]
 mod bash;
-mod bookmarks;
-mod change;
-mod checkpoints;
-mod correct;
-mod edit;
-mod encoding;
+mod files;
+mod hooks;
 mod input;
-#[cfg(any(feature = "mcp", feature = "permissions"))]
-mod json_file;
-mod lock;
 #[cfg(feature = "mcp")]
 mod mcp;
-#[cfg(any(feature = "mcp", feature = "permissions"))]
-mod mcp_name;
-mod names;
-mod nested_instructions;
-mod observer;
-#[cfg(feature = "permissions")]
-mod permissions;
-mod read;
-mod search;
-#[cfg(feature = "skills")]
-mod skills;
-mod text;
-mod text_file;
-mod tool_search;
+mod util;
 mod workspace;
-mod write;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-use agentkit_core::{Error, ErrorKind, ToolError};
 
 #[cfg(unix)]
 pub use self::bash::Bash;
+#[cfg(feature = "permissions")]
+pub use self::hooks::permissions::Permissions;
+#[cfg(feature = "skills")]
+pub use self::hooks::skills::Skills;
 #[cfg(feature = "mcp")]
 pub use self::mcp::{Elicitation, ElicitationAnswer, Mcp, McpServer, McpState, McpStatus};
-#[cfg(feature = "permissions")]
-pub use self::permissions::Permissions;
-#[cfg(feature = "skills")]
-pub use self::skills::Skills;
 pub use self::{
-    change::Change,
-    checkpoints::{Checkpoints, Undone},
-    edit::Edit,
-    nested_instructions::NestedInstructions,
-    read::Read,
-    search::{Glob, Grep},
-    tool_search::ToolSearch,
+    files::{change::Change, edit::Edit, glob::Glob, grep::Grep, read::Read, write::Write},
+    hooks::{
+        checkpoints::{Checkpoints, Undone},
+        nested_instructions::NestedInstructions,
+        tool_search::ToolSearch,
+    },
     workspace::Workspace,
-    write::Write,
 };
-
-type Result<T, E = ToolError> = std::result::Result<T, E>;
-
-/// Locks a mutex whose value stays usable even if a holder panicked.
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The error for file work that failed outside a tool call.
-fn hook_error(cause: ToolError) -> Error {
-    Error::new(ErrorKind::Hook, cause.message())
-}

@@ -8,7 +8,7 @@ use std::{
     process::Command,
 };
 
-use crate::Result;
+use crate::util::Result;
 
 /// A variable is a provider's secret if it starts with one of these and `_` ...
 const VENDORS: &[&str] = &[

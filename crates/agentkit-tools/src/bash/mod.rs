@@ -12,8 +12,9 @@ use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_
 
 use self::{command::Variables, output::Output, process::Ending};
 use crate::{
-    Result, Workspace, correct,
-    input::{self, Input, Parameter, optional, required},
+    Workspace,
+    input::{self, Input, Parameter, correct, optional, required},
+    util::Result,
 };
 
 /// Time to stop a command and report on it, before the agent's own limit cuts the call.

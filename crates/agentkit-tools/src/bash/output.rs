@@ -1,7 +1,7 @@
 //! A command's output in bounded memory: its start, its end, and what is new since the last look.
 
 use super::{progress::Progress, terminal::Terminal};
-use crate::text::{head, tail};
+use crate::util::text::{head, tail};
 
 pub(super) struct Output {
     terminal: Terminal,

@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use tokio::{io::AsyncReadExt, net::unix::pipe, runtime, sync::oneshot, time};
 
 use super::output::Output;
-use crate::Result;
+use crate::util::Result;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 /// How long children get after the shell exits, to flush their output or to leave the group.

@@ -18,7 +18,7 @@ use super::{
     server::Address,
     tool::{self, McpTool},
 };
-use crate::{Result, locked, text::head};
+use crate::util::{Result, locked, text::head};
 
 /// How long a running server gets to list its tools again, and so how long that can delay a step.
 const TIME_TO_LIST: Duration = Duration::from_secs(10);

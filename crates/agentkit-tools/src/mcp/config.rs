@@ -14,7 +14,7 @@ use super::{
     server::Address,
     variables::{Bare, expand},
 };
-use crate::{json_file, names::expand_home, text_file};
+use crate::workspace::{json_file, names::expand_home, text_file};
 
 const URL_KEYS: [&str; 3] = ["httpUrl", "url", "serverUrl"];
 /// Keys that only Cline and its forks write. They give `timeout` in seconds, up to an hour.

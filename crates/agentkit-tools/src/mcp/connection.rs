@@ -33,7 +33,7 @@ use super::{
     process::Process,
     server::Address,
 };
-use crate::{
+use crate::util::{
     locked,
     text::{head, one_line},
 };

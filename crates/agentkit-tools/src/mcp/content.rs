@@ -4,9 +4,8 @@ use agentkit_core::{Block, ToolOutput, Value};
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 
 use crate::{
-    Result,
-    read::{MAX_IMAGE_BYTES, image_type},
-    text::head,
+    files::read::{MAX_IMAGE_BYTES, image_type},
+    util::{Result, text::head},
     workspace::ROOM_FOR_NOTES,
 };
 

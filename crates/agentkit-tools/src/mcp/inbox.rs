@@ -19,7 +19,7 @@ use rmcp::{
 };
 use tokio::sync::{Notify, watch};
 
-use crate::{locked, text::head};
+use crate::util::{locked, text::head};
 
 const MAX_PROGRESS_BYTES: usize = 4096;
 

@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::McpServer;
-use crate::{locked, text::one_line};
+use crate::util::{locked, text::one_line};
 
 /// The variables that a server inherits. The official clients pass on the same.
 const INHERITED: &[&str] = if cfg!(windows) {

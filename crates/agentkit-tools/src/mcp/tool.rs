@@ -9,10 +9,12 @@ use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_
 
 use super::{client::Client, content, schema};
 use crate::{
-    Result,
     input::{self, Input, Parameter, optional, required},
-    mcp_name::{tool_name, underscored},
-    text::{head, one_line},
+    util::{
+        Result,
+        mcp_name::{tool_name, underscored},
+        text::{head, one_line},
+    },
 };
 
 const MAX_DESCRIPTION_BYTES: usize = 16 << 10;

@@ -1,0 +1,160 @@
+//! What Write and Edit share: loading a file, and replacing it in one step.
+
+use std::{
+    fs::{File, Metadata},
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use agentkit_core::{ToolContext, ToolOutput, Value};
+use cap_std::fs::OpenOptions;
+
+use crate::{
+    Workspace,
+    input::{Input, Parameter},
+    util::Result,
+    workspace::{Place, Stop, encoding::Format, lock::FileLock},
+};
+
+/// The largest file that is held in memory to be changed.
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// What a Write or Edit call would do, for showing before it is approved.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Change {
+    /// The file that would change, relative to the root and after following links.
+    pub path: PathBuf,
+    /// Its text now, or `None` if the call would create it.
+    pub before: Option<String>,
+    /// Its text afterwards.
+    pub after: String,
+}
+
+/// A file as it is now.
+pub(crate) struct Original {
+    pub(crate) bytes: Vec<u8>,
+    /// `None` if it is binary.
+    pub(crate) format: Option<Format>,
+    /// Its content as UTF-8, damaged bytes apart.
+    pub(crate) text: Vec<u8>,
+    metadata: Metadata,
+}
+
+impl Original {
+    pub(crate) fn load(workspace: &Workspace, place: &Place) -> Result<Self> {
+        let failed = |cause| workspace.explain(place, &cause);
+        let file = workspace.open_file(place)?;
+        let metadata = file.metadata().map_err(failed)?;
+        // A rename would succeed, but the file's owner has said no.
+        if metadata.permissions().readonly() {
+            return Err(format!("{place} is read-only. Ask the user to make it writable.").into());
+        }
+        let mut bytes = Vec::new();
+        file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(failed)?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(format!("{place} is over 64 MiB. Change it with a shell command.").into());
+        }
+        let format = Format::detect(&mut io::Cursor::new(&bytes))?;
+        let text = format.unwrap_or(Format::PLAIN).decode(&bytes)?;
+        Ok(Self { bytes, format, text, metadata })
+    }
+}
+
+/// A change that is worked out and not yet made.
+pub(crate) struct Plan {
+    pub(crate) place: Place,
+    pub(crate) original: Option<Original>,
+    /// The new content as UTF-8, and as it is saved.
+    pub(crate) text: Vec<u8>,
+    pub(crate) bytes: Vec<u8>,
+    /// What the model is told once it is made.
+    pub(crate) report: String,
+}
+
+/// A tool that changes one file.
+pub(crate) struct Planner {
+    pub(crate) parameters: &'static [Parameter],
+    pub(crate) plan: fn(&Workspace, Place, &Input) -> Result<Plan>,
+}
+
+impl Planner {
+    pub(crate) async fn preview(self, workspace: &Workspace, input: Value) -> Result<Change> {
+        let input = Input::new(input, self.parameters)?;
+        let work = move |workspace: &Workspace, _: &Stop| {
+            let place = workspace.resolve(input.filled_text("path")?)?;
+            let plan = (self.plan)(workspace, place, &input)?;
+            let string = |text: Vec<u8>| String::from_utf8_lossy(&text).into_owned();
+            let before = plan.original.map(|original| string(original.text));
+            Ok(Change { path: plan.place.0, before, after: string(plan.text) })
+        };
+        workspace.run(work).await
+    }
+
+    pub(crate) async fn apply(
+        self,
+        workspace: &Workspace,
+        input: Value,
+        context: ToolContext,
+    ) -> Result<ToolOutput> {
+        let input = Input::new(input, self.parameters)?;
+        let work = move |workspace: &Workspace, stop: &Stop| {
+            let place = workspace.resolve(input.filled_text("path")?)?;
+            let _lock = FileLock::wait_for(&workspace.root().join(&place.0));
+            let plan = (self.plan)(workspace, place, &input)?;
+            let is_missing = |folder: &&Path| !workspace.root().join(folder).exists();
+            let new_folders = plan.place.0.ancestors().skip(1).take_while(is_missing).count();
+            save(workspace, &plan, stop)
+                .map_err(|cause| format!("{} was not written: {cause}.", plan.place))?;
+            for observer in workspace.observers.current() {
+                observer.saved(&plan, new_folders, &context);
+            }
+            Ok(plan.report.into())
+        };
+        workspace.run(work).await
+    }
+}
+
+/// Writes a temporary file beside the target and renames it, so that no reader and no crash sees
+/// half a file. The rename replaces a link that has appeared meanwhile, and does not follow it.
+pub(crate) fn save(workspace: &Workspace, plan: &Plan, stop: &Stop) -> io::Result<()> {
+    stop.check()?;
+    let name = plan.place.0.file_name().ok_or(io::ErrorKind::IsADirectory)?;
+    let parent = plan.place.0.parent().filter(|parent| !parent.as_os_str().is_empty());
+    if let Some(parent) = parent {
+        workspace.dir().create_dir_all(parent)?;
+    }
+    let dir = workspace.dir().open_dir(parent.unwrap_or(Path::new(".")))?;
+
+    let mut options = OpenOptions::new();
+    options.write(true).create_new(true);
+    #[cfg(unix)]
+    if plan.original.is_some() {
+        // Nobody else may open it before it has the original's permissions.
+        cap_std::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    }
+    let temporary = format!(".agentkit-{:016x}.tmp", fastrand::u64(..));
+    let file = dir.open_with(&temporary, &options)?.into_std();
+    let saved = fill(file, plan)
+        .and_then(|()| stop.check())
+        .and_then(|()| dir.rename(&temporary, &dir, name));
+    if saved.is_err() {
+        let _ = dir.remove_file(&temporary);
+    }
+    saved
+}
+
+fn fill(mut file: File, plan: &Plan) -> io::Result<()> {
+    file.write_all(&plan.bytes)?;
+    if let Some(Original { metadata, .. }) = &plan.original {
+        #[cfg(unix)]
+        {
+            use std::os::unix::fs::{MetadataExt, fchown};
+            // Only root may give a file away; others can still keep its group.
+            let _ = fchown(&file, Some(metadata.uid()), Some(metadata.gid()))
+                .or_else(|_| fchown(&file, None, Some(metadata.gid())));
+        }
+        file.set_permissions(metadata.permissions())?;
+    }
+    file.sync_all()
+}

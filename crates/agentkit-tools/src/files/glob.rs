@@ -1,0 +1,64 @@
+//! The Glob tool.
+
+use std::path::Path;
+
+use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait};
+
+use super::{DIRECTORY, results::Found, walk::Walk};
+use crate::{
+    Workspace,
+    input::{self, Input, Parameter, correct, required},
+    util::Result,
+    workspace::Stop,
+};
+
+const PARAMETERS: &[Parameter] =
+    &[required("pattern", "A glob, such as *.md or src/**/*.rs"), DIRECTORY];
+
+/// `Glob {pattern, path?}`: the files whose names fit a pattern, sorted by path.
+///
+/// It skips what `.gitignore` and `.ignore` name. Dropping a call stops the search.
+#[derive(Clone, Debug)]
+pub struct Glob(Workspace);
+
+impl Glob {
+    /// Finds files in `workspace`.
+    pub fn new(workspace: &Workspace) -> Self {
+        Self(workspace.clone())
+    }
+}
+
+#[async_trait]
+impl Tool for Glob {
+    fn definition(&self) -> ToolDefinition {
+        input::definition("Glob", "Find files by name, in all subdirectories.", PARAMETERS)
+            .read_only()
+    }
+
+    fn correct_input(&self, input: &mut Value) {
+        correct::parameter_names(input, PARAMETERS);
+    }
+
+    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
+        let input = correct::if_called_directly(self, input, &context);
+        let input = Input::new(input, PARAMETERS)?;
+        self.0.run(move |workspace, stop| find(workspace, &input, stop)).await
+    }
+}
+
+fn find(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput> {
+    let pattern = input.filled_text("pattern")?;
+    let walk = Walk::new("Glob", workspace, input.optional_text("path")?, Some(pattern))?;
+    walk.run(stop, || {
+        |shown: &Path, real: &Path| {
+            if workspace.dir().is_file(real) {
+                let found = Found { text: format!("{}\n", shown.display()), ..Found::default() };
+                walk.results().add(shown, found);
+            }
+        }
+    });
+    let results = walk.results();
+    let when_empty = "No files match. Ignored directories are searched only when named in `path`.";
+    let when_cut = format!("[Cut: {} files match. Narrow `pattern` or `path`.]", results.files);
+    Ok(results.render(when_empty, &when_cut).into())
+}

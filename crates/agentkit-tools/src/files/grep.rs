@@ -1,0 +1,316 @@
+//! The Grep tool.
+
+use std::{
+    io::{self, Read},
+    path::Path,
+};
+
+use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait};
+use grep_matcher::{LineTerminator, Matcher};
+use grep_regex::{RegexMatcher, RegexMatcherBuilder};
+use grep_searcher::{Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch};
+use unicode_normalization::UnicodeNormalization;
+
+use super::{DIRECTORY, results::Found, walk::Walk};
+use crate::{
+    Workspace,
+    input::{self, Input, Parameter, correct, optional, required},
+    util::{
+        Result,
+        text::{count, head, without_ending},
+    },
+    workspace::{
+        Stop,
+        encoding::{CHUNK, Format, starts_plainly},
+    },
+};
+
+/// A longer line is shown as this much of it, around its first match.
+const MAX_SHOWN_LINE: usize = 500;
+/// A file with a longer line is reported as not searched.
+const MAX_LINE_BYTES: usize = 256 << 20;
+const MAX_CONTEXT: usize = 1000;
+
+const PARAMETERS: &[Parameter] = &[
+    required("pattern", "A regular expression"),
+    DIRECTORY,
+    optional("glob", "string", "Only files that fit this glob. Default: all"),
+    optional("ignore_case", "boolean", "Default false"),
+    optional("context", "integer", "Lines to show around each match. Default 0"),
+    optional("files_only", "boolean", "List only the file names. Default false"),
+];
+
+/// `Grep {pattern, path?, glob?, ignore_case?, context?, files_only?}`: the lines that match a
+/// regular expression, as `path:line:text`, sorted by path.
+///
+/// It searches in this process, on all cores, and skips binary files and what `.gitignore` and
+/// `.ignore` name. Dropping a call stops the search.
+#[derive(Clone, Debug)]
+pub struct Grep(Workspace);
+
+impl Grep {
+    /// Searches files in `workspace`.
+    pub fn new(workspace: &Workspace) -> Self {
+        Self(workspace.clone())
+    }
+}
+
+#[async_trait]
+impl Tool for Grep {
+    fn definition(&self) -> ToolDefinition {
+        input::definition("Grep", "Search the text of files. Shows path:line:text.", PARAMETERS)
+            .read_only()
+    }
+
+    fn correct_input(&self, input: &mut Value) {
+        correct::parameter_names(input, PARAMETERS);
+    }
+
+    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
+        let input = correct::if_called_directly(self, input, &context);
+        let input = Input::new(input, PARAMETERS)?;
+        self.0.run(move |workspace, stop| grep(workspace, &input, stop)).await
+    }
+}
+
+fn grep(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput> {
+    let matcher = matcher(input.filled_text("pattern")?, input.flag("ignore_case")?)?;
+    let files_only = input.flag("files_only")?;
+    let context = input.number("context")?.filter(|_| !files_only).unwrap_or(0).min(MAX_CONTEXT);
+    let walk =
+        Walk::new("Grep", workspace, input.optional_text("path")?, input.optional_text("glob")?)?;
+    if walk.is_one_file && Format::detect(&mut workspace.open_file(&walk.start)?)?.is_none() {
+        return Err(format!("{} is a binary file. Grep searches only text.", walk.start).into());
+    }
+
+    let walk = &walk;
+    walk.run(stop, || {
+        let searcher = SearcherBuilder::new()
+            .line_terminator(LineTerminator::crlf())
+            .line_number(!files_only)
+            .before_context(context)
+            .after_context(context)
+            .bom_sniffing(false)
+            .heap_limit(Some(MAX_LINE_BYTES))
+            .build();
+        let mut worker = Worker {
+            workspace,
+            walk,
+            stop,
+            matcher: matcher.clone(),
+            searcher,
+            start: vec![0; CHUNK],
+            files_only,
+        };
+        move |shown: &Path, real: &Path| worker.visit(shown, real)
+    });
+
+    let results = walk.results();
+    let mut total = count(results.files, "file");
+    if !files_only {
+        total = format!("{} in {total}", count(results.matches, "line"));
+    }
+    let when_cut = format!("[Cut: {total} match. Narrow `pattern`, `path` or `glob`.]");
+    Ok(results.render("No matches.", &when_cut).into())
+}
+
+fn matcher(pattern: &str, ignore_case: bool) -> Result<RegexMatcher> {
+    let mut builder = RegexMatcherBuilder::new();
+    builder.case_insensitive(ignore_case).multi_line(true).crlf(true);
+    let matcher = builder.build(pattern).map_err(|error| {
+        format!(
+            "`pattern` is not a valid regular expression for one line: {}\nTo find any of \
+             ( ) [ ] {{ }} . * + ? | as text, put \\ before it.",
+            head(&error.to_string(), 1000)
+        )
+    })?;
+    // A file may spell `é` as two characters. Inside a class that cannot be expressed.
+    if pattern.is_ascii() || pattern.contains('[') {
+        return Ok(matcher);
+    }
+    let either_spelling = |c: char| match c.nfd().collect::<String>() {
+        parts if parts.chars().count() > 1 => format!("(?:{c}|{parts})"),
+        _ => c.to_string(),
+    };
+    Ok(builder.build(&pattern.nfc().map(either_spelling).collect::<String>()).unwrap_or(matcher))
+}
+
+struct Worker<'a> {
+    workspace: &'a Workspace,
+    walk: &'a Walk<'a>,
+    stop: &'a Stop,
+    matcher: RegexMatcher,
+    searcher: Searcher,
+    /// Room for the start of a file, which is usually all of it.
+    start: Vec<u8>,
+    files_only: bool,
+}
+
+impl Worker<'_> {
+    fn visit(&mut self, shown: &Path, real: &Path) {
+        match self.search(shown, real) {
+            Ok(found) if found.matches > 0 => self.walk.results().add(shown, found),
+            Err(cause) if self.workspace.dir().is_file(real) => {
+                self.walk.results().fail(format_args!("{}: {cause}", shown.display()));
+            }
+            _ => {}
+        }
+    }
+
+    fn search(&mut self, shown: &Path, real: &Path) -> io::Result<Found> {
+        let mut file = self.workspace.open_unchecked(real)?;
+        let (matcher, walk, files_only) = (&self.matcher, self.walk, self.files_only);
+        let mut lines = Lines {
+            path: shown,
+            matcher,
+            walk,
+            files_only,
+            budget: self.workspace.budget(),
+            found: Found::default(),
+        };
+        // Nearly every file is plain UTF-8. Only one that proves otherwise is read twice.
+        let mut plain = Plain { source: self.stop.watch(&file), state: State::Start };
+        let outcome = fill(&mut self.start, &mut plain).and_then(|start| {
+            if start.len() < CHUNK {
+                self.searcher.search_slice(matcher, start, &mut lines)
+            } else {
+                self.searcher.search_reader(matcher, start.chain(&mut plain), &mut lines)
+            }
+        });
+        if plain.state != State::NotPlain {
+            return outcome.map(|()| lines.found);
+        }
+        drop(plain);
+        lines.found = Found::default();
+        if let Some(format) = Format::detect(&mut file)? {
+            self.searcher.search_reader(
+                matcher,
+                format.reader(self.stop.watch(file)),
+                &mut lines,
+            )?;
+        }
+        Ok(lines.found)
+    }
+}
+
+/// Reads until `buffer` is full or `source` ends.
+fn fill<'a>(buffer: &'a mut [u8], source: &mut impl Read) -> io::Result<&'a [u8]> {
+    let mut filled = 0;
+    while let Some(room @ [_, ..]) = buffer.get_mut(filled..)
+        && let length @ 1.. = source.read(room)?
+    {
+        filled += length;
+    }
+    Ok(buffer.get(..filled).unwrap_or_default())
+}
+
+/// A reader that fails as soon as its source is seen to need decoding.
+struct Plain<R> {
+    source: R,
+    state: State,
+}
+
+#[derive(PartialEq)]
+enum State {
+    Start,
+    BetweenCharacters,
+    InsideCharacter,
+    NotPlain,
+}
+
+impl<R: Read> Read for Plain<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.source.read(buffer)?;
+        let bytes = buffer.get(..length).unwrap_or_default();
+        let inside = self.state == State::InsideCharacter;
+        let rest_of_character =
+            bytes.iter().take(3).take_while(|&b| inside && b & 0xC0 == 0x80).count();
+        let suspect = (self.state == State::Start && !starts_plainly(bytes))
+            || (inside && rest_of_character == 0)
+            || memchr::memchr(0, bytes).is_some();
+        let whole = bytes.get(rest_of_character..).unwrap_or_default();
+        self.state = match simdutf8::compat::from_utf8(whole) {
+            Ok(_) if !suspect => State::BetweenCharacters,
+            Err(error) if !suspect && error.error_len().is_none() => State::InsideCharacter,
+            _ => State::NotPlain,
+        };
+        if self.state == State::NotPlain {
+            Err(io::ErrorKind::InvalidData.into())
+        } else {
+            Ok(length)
+        }
+    }
+}
+
+/// Formats one file's lines while there is room for them, and counts its matches to the end.
+struct Lines<'a> {
+    path: &'a Path,
+    matcher: &'a RegexMatcher,
+    walk: &'a Walk<'a>,
+    files_only: bool,
+    budget: usize,
+    found: Found,
+}
+
+impl Lines<'_> {
+    fn is_full(&mut self) -> bool {
+        self.found.cut = self.found.cut
+            || self.found.text.len() > self.budget
+            || (self.found.text.is_empty() && !self.walk.results().has_room_for(self.path));
+        self.found.cut
+    }
+
+    fn push(&mut self, separator: char, number: Option<u64>, line: &[u8]) {
+        if !self.is_full() {
+            let (path, number) = (self.path.display(), number.unwrap_or_default());
+            let text = shorten(without_ending(line), self.matcher);
+            self.found.text += &format!("{path}{separator}{number}{separator}{text}\n");
+        }
+    }
+}
+
+impl Sink for Lines<'_> {
+    type Error = io::Error;
+
+    fn matched(&mut self, _: &Searcher, line: &SinkMatch<'_>) -> io::Result<bool> {
+        self.found.matches += 1;
+        if self.files_only {
+            self.found.text = format!("{}\n", self.path.display());
+        } else {
+            self.push(':', line.line_number(), line.bytes());
+        }
+        Ok(!self.files_only)
+    }
+
+    fn context(&mut self, _: &Searcher, line: &SinkContext<'_>) -> io::Result<bool> {
+        self.push('-', line.line_number(), line.bytes());
+        Ok(true)
+    }
+
+    fn context_break(&mut self, _: &Searcher) -> io::Result<bool> {
+        if !self.is_full() {
+            self.found.text += "--\n";
+        }
+        Ok(true)
+    }
+}
+
+fn shorten(line: &[u8], matcher: &RegexMatcher) -> String {
+    if line.len() <= MAX_SHOWN_LINE {
+        return String::from_utf8_lossy(line).into_owned();
+    }
+    let on_character = |at: usize| {
+        at + line.iter().skip(at).take(3).take_while(|&byte| byte & 0xC0 == 0x80).count()
+    };
+    let found = matcher.find(line).ok().flatten().map_or(0, |found| found.start());
+    let start = on_character(found.saturating_sub(MAX_SHOWN_LINE / 4));
+    let end = on_character(start + MAX_SHOWN_LINE).min(line.len());
+    let dots = |left_out| if left_out { "..." } else { "" };
+    format!(
+        "{}{}{} [line of {} bytes shortened]",
+        dots(start > 0),
+        String::from_utf8_lossy(line.get(start..end).unwrap_or_default()),
+        dots(end < line.len()),
+        line.len()
+    )
+}

@@ -1,0 +1,206 @@
+//! The Read tool.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, Read as _},
+};
+
+use agentkit_core::{Block, Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait};
+
+use crate::{
+    Workspace,
+    input::{self, FILE_PATH, Input, Parameter, correct, optional},
+    util::{
+        Result,
+        text::{count, head, without_ending},
+    },
+    workspace::{
+        Place, Stop,
+        encoding::{Charset, Format},
+    },
+};
+
+const DEFAULT_LINES: usize = 2000;
+/// 5 MiB in Base64, the least that a vendor takes. A larger image would fail the whole request.
+pub(crate) const MAX_IMAGE_BYTES: u64 = (5 << 20) / 4 * 3;
+/// A larger file is not read to its end just to count its lines.
+const MAX_COUNTED_BYTES: u64 = 64 << 20;
+
+const PARAMETERS: &[Parameter] = &[
+    FILE_PATH,
+    optional("offset", "integer", "Optional. First line to show"),
+    optional("limit", "integer", "Optional. Most lines to show. Default 2000"),
+];
+
+/// `Read {path, offset?, limit?}`: a page of numbered lines, or an image as an image block.
+///
+/// Memory does not grow with the file. Dropping a call stops the reading.
+#[derive(Clone, Debug)]
+pub struct Read(Workspace);
+
+impl Read {
+    /// Reads files in `workspace`.
+    pub fn new(workspace: &Workspace) -> Self {
+        Self(workspace.clone())
+    }
+}
+
+#[async_trait]
+impl Tool for Read {
+    fn definition(&self) -> ToolDefinition {
+        // The example makes a small model less apt to ask for one line and answer from that.
+        let description = "Read a text file, with line numbers, or an image. Usually give only \
+                           the path: {\"path\": \"README.md\"}";
+        input::definition("Read", description, PARAMETERS).read_only()
+    }
+
+    fn correct_input(&self, input: &mut Value) {
+        correct::parameter_names(input, PARAMETERS);
+    }
+
+    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
+        let input = correct::if_called_directly(self, input, &context);
+        let input = Input::new(input, PARAMETERS)?;
+        self.0.run(move |workspace, stop| read(workspace, &input, stop)).await
+    }
+}
+
+fn read(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput> {
+    let place = workspace.resolve(input.filled_text("path")?)?;
+    let first = input.number("offset")?.unwrap_or(1);
+    let limit = input.number("limit")?.unwrap_or(DEFAULT_LINES);
+    let failed = |cause| workspace.explain(&place, &cause);
+
+    let mut file = workspace.open_file(&place)?;
+    let size = file.metadata().map_err(failed)?.len();
+    let mut start = Vec::new();
+    (&file).take(16).read_to_end(&mut start).map_err(failed)?;
+    let format = Format::detect(&mut file).map_err(failed)?;
+    if let Some(media_type) = image_type(&start, format.is_none()) {
+        return image(file, &place, media_type, size);
+    }
+    let is_pdf = start.starts_with(b"%PDF-");
+    let Some(format) = format.filter(|_| !is_pdf) else {
+        let kind = if is_pdf { "PDF" } else { "binary" };
+        return Err(format!(
+            "{place} is a {kind} file of {size} bytes. Read shows only text, and PNG, JPEG, GIF \
+             and WebP images."
+        )
+        .into());
+    };
+
+    let mut text = format.reader(stop.watch(file));
+    let skipped = skip_lines(&mut text, first - 1).map_err(failed)?;
+    let page = Page::read(&mut text, first, limit, workspace.budget()).map_err(failed)?;
+    if page.lines == 0 && skipped == 0 {
+        return Ok("[The file is empty.]".into());
+    }
+    if page.lines == 0 {
+        let lines = count(skipped, "line");
+        return Err(format!("{place} has only {lines}. Give an offset from 1 to {skipped}.").into());
+    }
+
+    let last = skipped + page.lines;
+    let mut output = page.text;
+    if page.cut {
+        output += &format!("[Line {last} is too long and was cut. Grep can find text in it.]\n");
+    }
+    let extent = if size <= MAX_COUNTED_BYTES {
+        let rest = skip_lines(&mut text, usize::MAX).map_err(failed)?;
+        let total = (skipped + page.begun + rest).saturating_sub(usize::from(page.inside_line));
+        (total > last).then(|| total.to_string())
+    } else {
+        let more = page.begun > page.lines || !text.fill_buf().map_err(failed)?.is_empty();
+        more.then(|| format!("a file of {} MB", size / 1_000_000))
+    };
+    if let Some(extent) = extent {
+        let next = last + 1;
+        output +=
+            &format!("[Lines {first}-{last} of {extent}. For more, Read with offset {next}.]\n");
+    }
+    if let Charset::Guessed(_) = format.charset {
+        output += &format!("[Not UTF-8. Shown as {}, its most likely encoding.]\n", format.name());
+    } else if page.damaged {
+        output += "[\u{FFFD} stands for bytes that are not valid UTF-8.]\n";
+    }
+    output.pop();
+    Ok(output.into())
+}
+
+#[derive(Default)]
+struct Page {
+    text: String,
+    lines: usize,
+    /// Lines taken from the reader, which can be one more than fit.
+    begun: usize,
+    /// Whether the reader stands inside the last of those.
+    inside_line: bool,
+    /// Whether the only line is longer than a page.
+    cut: bool,
+    damaged: bool,
+}
+
+impl Page {
+    fn read(
+        text: &mut impl BufRead,
+        first: usize,
+        limit: usize,
+        budget: usize,
+    ) -> io::Result<Self> {
+        let (mut page, mut bytes) = (Self::default(), Vec::new());
+        while page.lines < limit && !page.cut {
+            bytes.clear();
+            if text.take((budget as u64).saturating_add(4)).read_until(b'\n', &mut bytes)? == 0 {
+                break;
+            }
+            page.begun += 1;
+            page.inside_line = !bytes.ends_with(b"\n") && !text.fill_buf()?.is_empty();
+            let content = String::from_utf8_lossy(without_ending(&bytes));
+            let line = format!("{}\t{content}", first.saturating_add(page.lines));
+            if page.text.len() + line.len() > budget && page.lines > 0 {
+                break;
+            }
+            let shown = head(&line, budget);
+            page.cut = shown.len() < line.len();
+            page.damaged |= shown.contains('\u{FFFD}') && str::from_utf8(&bytes).is_err();
+            page.text.extend([shown, "\n"]);
+            page.lines += 1;
+        }
+        Ok(page)
+    }
+}
+
+/// Passes at most `limit` lines, and says how many there were.
+fn skip_lines(text: &mut impl BufRead, limit: usize) -> io::Result<usize> {
+    let mut skipped = 0;
+    while skipped < limit && text.skip_until(b'\n')? > 0 {
+        skipped += 1;
+    }
+    Ok(skipped)
+}
+
+/// Goes by content, since a provider refuses an image whose stated type is wrong.
+pub(crate) fn image_type(start: &[u8], binary: bool) -> Option<&'static str> {
+    match start {
+        [0x89, b'P', b'N', b'G', b'\r', b'\n', 0x1A, b'\n', ..] => Some("image/png"),
+        [0xFF, 0xD8, 0xFF, ..] => Some("image/jpeg"),
+        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] if binary => Some("image/gif"),
+        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some("image/webp"),
+        _ => None,
+    }
+}
+
+fn image(mut file: File, place: &Place, media_type: &str, size: u64) -> Result<ToolOutput> {
+    if size > MAX_IMAGE_BYTES {
+        return Err(format!(
+            "{place} is an image of {size} bytes, and the limit is {MAX_IMAGE_BYTES}. Make a \
+             smaller copy and read that."
+        )
+        .into());
+    }
+    let mut data = Vec::new();
+    io::Seek::rewind(&mut file)?;
+    file.take(MAX_IMAGE_BYTES).read_to_end(&mut data)?;
+    let caption = Block::text(format!("{place} ({media_type}, {size} bytes)"));
+    Ok(vec![caption, Block::image_data(media_type, data)].into())
+}

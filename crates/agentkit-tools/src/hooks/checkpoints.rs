@@ -1,0 +1,233 @@
+//! Undoes what Write and Edit changed in a turn.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fmt,
+    hash::{DefaultHasher, Hasher},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+};
+
+use agentkit_core::{
+    ToolContext, async_trait,
+    hook::{Hook, ModelStep, TurnContext},
+};
+
+use crate::{
+    Workspace,
+    files::change::{self, Original, Plan},
+    util::{Result, locked},
+    workspace::{Place, Stop, lock::FileLock, observer::Observer},
+};
+
+/// Beyond either limit, the oldest turns are forgotten.
+const MAX_TURNS: usize = 1000;
+const MAX_KEPT_BYTES: usize = 256 << 20;
+
+/// A hook that keeps each file as it was before a turn's Write and Edit calls, a sub-agent's
+/// included, so that [`undo`](Self::undo) can put it back. Clones share what is kept. Add it
+/// to the outermost agent only, since it takes the start of that agent's turn for a new checkpoint.
+///
+/// The copies are in memory, and end with the process. What Bash or an MCP server changes is not
+/// kept.
+#[derive(Clone)]
+pub struct Checkpoints {
+    workspace: Workspace,
+    log: Arc<Mutex<Log>>,
+}
+
+/// What [`Checkpoints::undo`] did. Paths are relative to the workspace's root.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Undone {
+    /// The files that are as before the turn. Those that it created are removed.
+    pub restored: Vec<PathBuf>,
+    /// The files that were left alone, each with the reason.
+    pub skipped: Vec<(PathBuf, String)>,
+}
+
+#[derive(Default)]
+struct Log {
+    /// The turns that changed files, oldest first.
+    turns: VecDeque<Turn>,
+    /// The files restored in each session that its model has not been told about.
+    untold: BTreeMap<Option<String>, Vec<PathBuf>>,
+}
+
+struct Turn {
+    session_id: Option<String>,
+    /// Whether the session has begun no later turn.
+    is_current: bool,
+    files: BTreeMap<PathBuf, Checkpoint>,
+    kept_bytes: usize,
+}
+
+struct Checkpoint {
+    before: Before,
+    /// The hash of the content that the turn left.
+    after: u64,
+}
+
+enum Before {
+    Content(Vec<u8>),
+    /// There was no file, and the turn also made this many folders above it.
+    Absent {
+        new_folders: usize,
+    },
+    /// The file cannot be restored, for this reason.
+    Lost(&'static str),
+}
+
+impl Checkpoints {
+    /// Keeps the files that the tools of `workspace`, or of a clone of it, change.
+    pub fn new(workspace: &Workspace) -> Self {
+        let log = Arc::<Mutex<Log>>::default();
+        workspace.observers.add(&log);
+        Self { workspace: workspace.clone(), log }
+    }
+
+    /// Undoes the session's latest turn that changed files; calling it again goes further back.
+    /// `None` stands for the turns that have no session.
+    ///
+    /// A file that someone else has changed since is left alone. The history stays, and the model
+    /// is told in its next turn. If there is nothing to undo, both lists are empty.
+    ///
+    /// # Errors
+    /// Only if the runtime is shutting down. A file that cannot be written is among the skipped.
+    pub async fn undo(&self, session_id: Option<&str>) -> agentkit_core::Result<Undone> {
+        let (log, session_id) = (Arc::clone(&self.log), session_id.map(str::to_owned));
+        let undo = move |workspace: &Workspace, _: &Stop| {
+            let mut undone = Undone::default();
+            let Some(turn) = locked(&log).take_latest(&session_id) else { return Ok(undone) };
+            let mut new_folders = Vec::new();
+            for (path, checkpoint) in turn.files {
+                if let Before::Absent { new_folders: count } = checkpoint.before {
+                    new_folders.extend(path.ancestors().skip(1).take(count).map(Path::to_owned));
+                }
+                match restore(workspace, &path, checkpoint) {
+                    Ok(()) => undone.restored.push(path),
+                    Err(reason) => undone.skipped.push((path, reason.to_string())),
+                }
+            }
+            new_folders.sort();
+            for folder in new_folders.iter().rev() {
+                // This fails for a folder that is not empty, which is meant to stay.
+                let _ = workspace.dir().remove_dir(folder);
+            }
+            if session_id.is_some() && !undone.restored.is_empty() {
+                locked(&log).untold.entry(session_id).or_default().extend(undone.restored.clone());
+            }
+            Ok(undone)
+        };
+        self.workspace.run(undo).await.map_err(crate::util::hook_error)
+    }
+}
+
+#[async_trait]
+impl Hook for Checkpoints {
+    async fn before_model(
+        &self,
+        step: &mut ModelStep,
+        turn: &TurnContext,
+    ) -> agentkit_core::Result<()> {
+        if turn.step() > 0 {
+            return Ok(());
+        }
+        let session_id = turn.session_id().map(str::to_owned);
+        let mut log = locked(&self.log);
+        for earlier in log.turns.iter_mut().filter(|earlier| earlier.session_id == session_id) {
+            earlier.is_current = false;
+        }
+        if let Some(paths) = log.untold.remove(&session_id) {
+            let names: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
+            let names = names.join(", ");
+            step.add_message(format!("[The user undid your last changes to: {names}]"));
+        }
+        Ok(())
+    }
+}
+
+impl Log {
+    fn take_latest(&mut self, session_id: &Option<String>) -> Option<Turn> {
+        let index = self.turns.iter().rposition(|turn| turn.session_id == *session_id)?;
+        self.turns.remove(index)
+    }
+}
+
+fn restore(workspace: &Workspace, path: &Path, checkpoint: Checkpoint) -> Result<()> {
+    const CHANGED: &str = "it was changed by someone else since the turn";
+    let place = Place(path.to_owned());
+    let _lock = FileLock::wait_for(&workspace.root().join(path));
+    if workspace.dir().symlink_metadata(path).is_err() {
+        let was_absent = matches!(checkpoint.before, Before::Absent { .. });
+        return if was_absent { Ok(()) } else { Err("it was removed since the turn".into()) };
+    }
+    if workspace.resolve(Path::new(".").join(path))?.0 != path {
+        return Err(CHANGED.into());
+    }
+    let current = Original::load(workspace, &place)?;
+    match checkpoint.before {
+        Before::Lost(reason) => Err(reason.into()),
+        _ if hash(&current.bytes) != checkpoint.after => Err(CHANGED.into()),
+        Before::Absent { .. } => Ok(workspace.dir().remove_file(path)?),
+        Before::Content(bytes) => {
+            let original = Some(current);
+            let plan = Plan { place, original, text: Vec::new(), bytes, report: String::new() };
+            Ok(change::save(workspace, &plan, &Stop::default())?)
+        }
+    }
+}
+
+fn hash(bytes: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(bytes);
+    hasher.finish()
+}
+
+/// The tools report each change themselves, under the file's lock. A copy made by the hook before
+/// the call would miss what happens to the file while the call waits for approval.
+impl Observer for Mutex<Log> {
+    fn saved(&self, plan: &Plan, new_folders: usize, context: &ToolContext) {
+        // A tool that is called directly has no agent, and belongs to no turn.
+        if context.agent_id().is_empty() {
+            return;
+        }
+        let session_id = context.session_id().map(str::to_owned);
+        let found = plan.original.as_ref().map(|original| &original.bytes);
+        let (found_hash, after) = (found.map(|bytes| hash(bytes)), hash(&plan.bytes));
+        let mut log = locked(self);
+        let is_current = |turn: &Turn| turn.is_current && turn.session_id == session_id;
+        let current = log.turns.iter().rposition(is_current).and_then(|at| log.turns.remove(at));
+        let mut turn = current.unwrap_or_else(|| Turn {
+            session_id,
+            is_current: true,
+            files: BTreeMap::new(),
+            kept_bytes: 0,
+        });
+        let before = match (turn.files.remove(&plan.place.0), found) {
+            (Some(earlier), _) if found_hash == Some(earlier.after) => earlier.before,
+            (Some(_), _) => Before::Lost("it was changed by someone else during the turn"),
+            (None, None) => Before::Absent { new_folders },
+            (None, Some(bytes)) if turn.kept_bytes + bytes.len() > MAX_KEPT_BYTES => {
+                Before::Lost("the turn changed more than 256 MiB, so no copy was kept")
+            }
+            (None, Some(bytes)) => {
+                turn.kept_bytes += bytes.len();
+                Before::Content(bytes.clone())
+            }
+        };
+        turn.files.insert(plan.place.0.clone(), Checkpoint { before, after });
+        log.turns.push_back(turn);
+        while log.turns.len() > MAX_TURNS
+            || log.turns.iter().map(|turn| turn.kept_bytes).sum::<usize>() > MAX_KEPT_BYTES
+        {
+            log.turns.pop_front();
+        }
+    }
+}
+
+impl fmt::Debug for Checkpoints {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoints").field("root", &self.workspace.root()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,120 @@
+//! The pattern of a rule for files, which is written as in `.gitignore`.
+
+use std::path::{Component, Path, PathBuf};
+
+use globset::{GlobBuilder, GlobMatcher};
+
+use crate::{
+    Workspace,
+    files::filter::with_literal_brackets,
+    workspace::names::{expand_home, plain_name},
+};
+
+/// The usual file systems there take `.ENV` for `.env`.
+const IGNORES_CASE: bool = cfg!(any(target_os = "macos", windows));
+
+/// Matches absolute paths: those that fit the pattern, and all below them.
+#[derive(Clone)]
+pub(super) struct PathPattern {
+    written: Anchored,
+    /// The same with the links in its literal start followed, if there are any.
+    through_links: Option<Anchored>,
+    is_absolute: bool,
+}
+
+/// A glob for what follows the literal start of a pattern.
+#[derive(Clone)]
+struct Anchored {
+    start: PathBuf,
+    rest: Option<GlobMatcher>,
+}
+
+impl PathPattern {
+    pub(super) fn new(pattern: &str, workspace: &Workspace) -> Result<Self, String> {
+        if pattern.starts_with('!') {
+            return Err("a pattern cannot be negated with `!`; name the files instead".into());
+        }
+        let root = workspace.root();
+        let (base, relative) = if let Some(rest) = pattern.strip_prefix("//") {
+            (PathBuf::from("/"), rest.to_owned())
+        } else if let Some(rest) = pattern.strip_prefix("~/").or((pattern == "~").then_some("")) {
+            (expand_home("~".as_ref()).map_err(|cause| cause.to_string())?, rest.to_owned())
+        } else if let Ok(inside) = Path::new(pattern).strip_prefix(root) {
+            // One slash means the project, but the project's own path can mean nothing else.
+            (root.to_owned(), inside.to_string_lossy().into_owned())
+        } else if pattern.trim_end_matches('/').contains('/')
+            || pattern.starts_with("..")
+            || pattern.trim_end_matches('/') == "."
+        {
+            (root.to_owned(), pattern.to_owned())
+        } else {
+            (root.to_owned(), format!("**/{pattern}"))
+        };
+        let mut parts: Vec<_> = relative.split('/').filter(|part| !part.is_empty()).collect();
+        // A folder's contents are covered anyway, and a search of the folder should match too.
+        while parts.pop_if(|part| *part == "**").is_some() {}
+        let is_literal = |part: &&&str| !part.contains(['*', '?', '[', '{', '\\']);
+        let (literal, rest) = parts.split_at(parts.iter().take_while(is_literal).count());
+        let rest = (!rest.is_empty()).then(|| glob(&rest.join("/"))).transpose()?;
+
+        let start = base.join(literal.join("/"));
+        let anchored = |start: &Path| Anchored { start: comparable(start), rest: rest.clone() };
+        let real = workspace.locate(&start).ok().filter(|real| *real != start);
+        Ok(Self {
+            written: anchored(&start),
+            through_links: real.map(|real| anchored(&real)),
+            is_absolute: base != root,
+        })
+    }
+
+    /// Whether a deny or ask rule covers `path`, which [`comparable`] has made. A rule that names a
+    /// link also protects what the link leads to.
+    pub(super) fn restricts(&self, path: &Path) -> bool {
+        self.written.matches(path) || self.through_links.iter().any(|real| real.matches(path))
+    }
+
+    /// Whether an allow rule covers `path`. A link in the project does not widen such a rule.
+    pub(super) fn allows(&self, path: &Path) -> bool {
+        if self.is_absolute { self.restricts(path) } else { self.written.matches(path) }
+    }
+}
+
+impl Anchored {
+    fn matches(&self, path: &Path) -> bool {
+        let Ok(below) = path.strip_prefix(&self.start) else { return false };
+        self.rest.as_ref().is_none_or(|glob| {
+            below.ancestors().any(|path| !path.as_os_str().is_empty() && glob.is_match(path))
+        })
+    }
+}
+
+fn glob(pattern: &str) -> Result<GlobMatcher, String> {
+    let pattern = with_literal_brackets(&plain_name(pattern));
+    let mut builder = GlobBuilder::new(&pattern);
+    builder.literal_separator(true).backslash_escape(true).case_insensitive(IGNORES_CASE);
+    Ok(builder.build().map_err(|error| error.kind().to_string())?.compile_matcher())
+}
+
+/// An absolute path without `.` and `..`, and without the differences that the tools look past.
+pub(super) fn comparable(path: &Path) -> PathBuf {
+    let mut result = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::CurDir => {}
+            Component::ParentDir => drop(result.pop()),
+            _ if component.as_os_str().is_ascii() => result.push(component),
+            _ => result.push(plain_name(&component.as_os_str().to_string_lossy())),
+        }
+    }
+    if IGNORES_CASE { result.to_string_lossy().to_lowercase().into() } else { result }
+}
+
+/// The pattern for exactly this path, which is relative to the root.
+pub(super) fn escape(path: &Path) -> String {
+    let mut pattern = String::from("./");
+    for character in path.to_string_lossy().chars() {
+        pattern.extend("*?[]{}\\".contains(character).then_some('\\'));
+        pattern.push(character);
+    }
+    pattern
+}

@@ -1,0 +1,21 @@
+//! Helpers that depend on no other module.
+
+#[cfg(any(feature = "mcp", feature = "permissions"))]
+pub(crate) mod mcp_name;
+pub(crate) mod text;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use agentkit_core::{Error, ErrorKind, ToolError};
+
+pub(crate) type Result<T, E = ToolError> = std::result::Result<T, E>;
+
+/// Locks a mutex whose value stays usable even if a holder panicked.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The error for file work that failed outside a tool call.
+pub(crate) fn hook_error(cause: ToolError) -> Error {
+    Error::new(ErrorKind::Hook, cause.message())
+}

@@ -1,0 +1,59 @@
+//! One lock for each file, so that agents in one process lose no edit and wait for no other file.
+
+use std::{
+    collections::BTreeSet,
+    path::Path,
+    sync::{Condvar, Mutex, PoisonError},
+};
+
+use crate::workspace::names::plain_name;
+
+static LOCKED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+static UNLOCKED: Condvar = Condvar::new();
+
+/// The exclusive right to change one file, until it is dropped.
+pub(crate) struct FileLock(String);
+
+impl FileLock {
+    /// Blocks until no one else holds the lock for `path`, an absolute path without links.
+    pub(crate) fn wait_for(path: &Path) -> Self {
+        // Some file systems take names that differ in case or in accents for one file.
+        let key = plain_name(&path.to_string_lossy()).to_lowercase();
+        let locked = LOCKED.lock().unwrap_or_else(PoisonError::into_inner);
+        let locked = UNLOCKED.wait_while(locked, |locked| locked.contains(&key));
+        locked.unwrap_or_else(PoisonError::into_inner).insert(key.clone());
+        Self(key)
+    }
+}
+
+impl Drop for FileLock {
+    fn drop(&mut self) {
+        LOCKED.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.0);
+        UNLOCKED.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{sync::mpsc, thread, time::Duration};
+
+    use super::*;
+
+    #[test]
+    fn a_lock_delays_only_changes_to_its_own_file() {
+        let held = FileLock::wait_for(Path::new("/ws/a"));
+        let (sender, locked) = mpsc::channel();
+        for path in ["/ws/a", "/ws/b"] {
+            let sender = sender.clone();
+            thread::spawn(move || {
+                let _lock = FileLock::wait_for(Path::new(path));
+                sender.send(path)
+            });
+        }
+        let patience = Duration::from_secs(60);
+        assert_eq!(locked.recv_timeout(patience), Ok("/ws/b"));
+        assert!(locked.recv_timeout(Duration::from_millis(100)).is_err());
+        drop(held);
+        assert_eq!(locked.recv_timeout(patience), Ok("/ws/a"));
+    }
+}

@@ -1,0 +1,40 @@
+//! How rules and checkpoints take part in the work inside a file tool, which no hook can see.
+
+use std::{
+    path::Path,
+    sync::{Arc, Mutex, Weak},
+};
+
+use agentkit_core::ToolContext;
+
+use crate::{files::change::Plan, util::locked};
+
+/// Paths are relative to the workspace's root.
+pub(crate) trait Observer: Send + Sync {
+    /// Whether a search by `tool` that began at `start` must pass over the file `shown`, which
+    /// leads to `real`.
+    fn hides(&self, _tool: &str, _start: &Path, _shown: &Path, _real: &Path) -> bool {
+        false
+    }
+
+    /// Write or Edit has carried out `plan`, and still holds the file's lock. For it, the tool
+    /// made the innermost `new_folders` of the folders above the file.
+    fn saved(&self, _plan: &Plan, _new_folders: usize, _context: &ToolContext) {}
+}
+
+/// The observers of a workspace and its clones. Each takes part until it is dropped.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Observers(Arc<Mutex<Vec<Weak<dyn Observer>>>>);
+
+impl Observers {
+    pub(crate) fn add(&self, observer: &Arc<impl Observer + 'static>) {
+        let observer = Arc::downgrade(observer);
+        let mut observers = locked(&self.0);
+        observers.retain(|observer| observer.strong_count() > 0);
+        observers.push(observer);
+    }
+
+    pub(crate) fn current(&self) -> Vec<Arc<dyn Observer>> {
+        locked(&self.0).iter().filter_map(Weak::upgrade).collect()
+    }
+}
