@@ -8,6 +8,7 @@ use std::{
 
 use agentkit_core::{ToolContext, ToolOutput, Value};
 use cap_std::fs::OpenOptions;
+use encoding_rs::Encoding;
 
 use crate::{
     Workspace,
@@ -36,13 +37,17 @@ pub(crate) struct Original {
     pub(crate) bytes: Vec<u8>,
     /// `None` if it is binary.
     pub(crate) format: Option<Format>,
-    /// Its content as UTF-8, damaged bytes apart.
+    /// Its content as UTF-8, but for the malformed bytes of a file that is taken for UTF-8.
     pub(crate) text: Vec<u8>,
     metadata: Metadata,
 }
 
 impl Original {
-    pub(crate) fn load(workspace: &Workspace, place: &Place) -> Result<Self> {
+    pub(crate) fn load(
+        workspace: &Workspace,
+        place: &Place,
+        named: &'static Encoding,
+    ) -> Result<Self> {
         let failed = |cause| workspace.explain(place, &cause);
         let file = workspace.open_file(place)?;
         let metadata = file.metadata().map_err(failed)?;
@@ -55,9 +60,14 @@ impl Original {
         if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(format!("{place} is over 64 MiB. Change it with a shell command.").into());
         }
-        let format = Format::detect(&mut io::Cursor::new(&bytes))?;
-        let text = format.unwrap_or(Format::PLAIN).decode(&bytes)?;
+        let format = Format::of(&bytes, named);
+        let text = format.map_or_else(|| bytes.clone(), |format| format.decode(&bytes).into());
         Ok(Self { bytes, format, text, metadata })
+    }
+
+    /// Whether it is in an encoding that neither a mark nor the call names.
+    pub(crate) fn has_unknown_encoding(&self) -> bool {
+        self.format.is_some_and(Format::is_default) && str::from_utf8(&self.text).is_err()
     }
 }
 

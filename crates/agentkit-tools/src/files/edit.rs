@@ -16,7 +16,7 @@ use crate::{
     },
     workspace::{
         Place,
-        encoding::{Charset, has_cr_endings},
+        encoding::{self, ENCODING, has_cr_endings},
     },
 };
 
@@ -29,11 +29,12 @@ const EDIT: Planner = Planner {
         required("old_string", "The exact text to replace, without line numbers"),
         required("new_string", "The text to put in its place"),
         optional("replace_all", "boolean", "Replace every occurrence. Default false"),
+        ENCODING,
     ],
     plan,
 };
 
-/// `Edit {path, old_string, new_string, replace_all?}`: replaces text that occurs exactly once.
+/// `Edit {path, old_string, new_string, replace_all?, encoding?}`: replaces text that occurs once.
 ///
 /// Every other byte stays, and new text takes the file's encoding and line endings. The change is
 /// atomic: after an error, a crash or a dropped call, the file is wholly old or wholly new.
@@ -86,13 +87,13 @@ fn plan(workspace: &Workspace, place: Place, input: &Input) -> Result<Plan> {
                     `new_string`."
             .into());
     }
-    let original = Original::load(workspace, &place)?;
+    let original = Original::load(workspace, &place, encoding::named_in(input)?)?;
     let format = original.format.ok_or_else(|| format!("{place} is binary. Edit needs text."))?;
     let encoding = format.name();
     if format.encode(&original.text).as_ref() != Ok(&original.bytes) {
         return Err(format!(
-            "{place} looks like {encoding}, but some bytes do not fit that encoding, and an edit \
-             would change them. Convert the file to UTF-8 first."
+            "Some bytes of {place} are not {encoding}, and an edit would change them. Give its \
+             real `encoding`, or convert the file to UTF-8 first."
         )
         .into());
     }
@@ -100,8 +101,12 @@ fn plan(workspace: &Workspace, place: Place, input: &Input) -> Result<Plan> {
     // A call that spells out a CR means the bytes as they are.
     let view =
         if old.contains('\r') { View::exact(&original.text) } else { View::of(&original.text) };
-    let (old, new) = spelling_in(&view.text, old, new)
-        .ok_or_else(|| not_found(&place, &view.text, old, workspace.budget() / 2))?;
+    let is_unknown = original.has_unknown_encoding();
+    let (old, new) =
+        spelling_in(&view.text, old, new).ok_or_else(|| match is_unknown && !old.is_ascii() {
+            true => needs_encoding(&place, "only its ASCII text can be found"),
+            false => not_found(&place, &view.text, old, workspace.budget() / 2),
+        })?;
     let starts: Vec<_> = memmem::find_iter(&view.text, &old).collect();
     let first = starts.first().copied().unwrap_or_default();
     // Searching from the end also finds an occurrence that overlaps the first.
@@ -119,29 +124,38 @@ fn plan(workspace: &Workspace, place: Place, input: &Input) -> Result<Plan> {
         return Err(format!("This would add over 256 MiB to {place}. Replace less.").into());
     }
 
+    if is_unknown && new.chars().any(|c| !c.is_ascii() && !old.contains(c)) {
+        return Err(needs_encoding(&place, "only ASCII text can be added"));
+    }
+    if is_unknown && starts.iter().any(|&start| may_split_character(&view.text, start)) {
+        return Err(needs_encoding(&place, "`old_string` may begin inside a character"));
+    }
+
     let text = view.replace(&starts, old.as_bytes(), new.as_bytes());
     let bytes = format.encode(&text).map_err(|lacking| {
         format!(
-            "{place} is most likely {encoding}, which has no {lacking:?}. Use another character, \
-             or convert the file to UTF-8 first."
+            "{encoding} has no {lacking:?}. Use another character, or convert {place} to UTF-8."
         )
     })?;
-    if let Some(doubtful) = format.doubtful_character(&original.text, &new) {
-        return Err(format!(
-            "{place} is not UTF-8, and has too little text to be sure that it is {encoding}, so \
-             {doubtful:?} might be saved wrongly. Convert the file to UTF-8 first."
-        )
-        .into());
+    let is_utf8 = |bytes: &[u8]| !bytes.is_ascii() && str::from_utf8(bytes).is_ok();
+    if is_utf8(&original.bytes) && str::from_utf8(&bytes).is_err() {
+        return Err(format!("{place} is UTF-8, not {encoding}. Leave `encoding` out.").into());
     }
-    let mut report = match starts.len() {
+    let report = match starts.len() {
         1 => format!("Edited {place} at line {}.", view.line(first)),
         n => format!("Edited {place} in {}, from line {}.", count(n, "place"), view.line(first)),
     };
-    if matches!(format.charset, Charset::Guessed(_)) && !new.is_ascii() {
-        report +=
-            &format!(" The new text is saved as {encoding}, the file's most likely encoding.");
-    }
     Ok(Plan { place, original: Some(original), text, bytes, report })
+}
+
+fn needs_encoding(place: &Place, consequence: &str) -> ToolError {
+    format!("{place} is not UTF-8, so {consequence}. Give its `encoding`, such as windows-1252.")
+        .into()
+}
+
+/// In Shift_JIS, GBK and Big5, a character's second byte can look like a digit, a letter or `\`.
+fn may_split_character(text: &[u8], start: usize) -> bool {
+    matches!(text.get(start.wrapping_sub(1)..), Some([0x80..=0xFF, b'0'..=b'~', ..]))
 }
 
 /// `old` and `new` as the file spells accents, as one character or two, if it holds `old`.

@@ -1,11 +1,12 @@
 //! The Grep tool.
 
 use std::{
-    io::{self, Read},
+    io::{self, Read, Seek},
     path::Path,
 };
 
 use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait};
+use encoding_rs::Encoding;
 use grep_matcher::{LineTerminator, Matcher};
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 use grep_searcher::{Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch};
@@ -21,7 +22,7 @@ use crate::{
     },
     workspace::{
         Stop,
-        encoding::{CHUNK, Format, starts_plainly},
+        encoding::{self, CHUNK, ENCODING, Format},
     },
 };
 
@@ -38,10 +39,11 @@ const PARAMETERS: &[Parameter] = &[
     optional("ignore_case", "boolean", "Default false"),
     optional("context", "integer", "Lines to show around each match. Default 0"),
     optional("files_only", "boolean", "List only the file names. Default false"),
+    ENCODING,
 ];
 
-/// `Grep {pattern, path?, glob?, ignore_case?, context?, files_only?}`: the lines that match a
-/// regular expression, as `path:line:text`, sorted by path.
+/// `Grep {pattern, path?, glob?, ignore_case?, context?, files_only?, encoding?}`: the lines that
+/// match a regular expression, as `path:line:text`, sorted by path.
 ///
 /// It searches in this process, on all cores, and skips binary files and what `.gitignore` and
 /// `.ignore` name. Dropping a call stops the search.
@@ -74,12 +76,13 @@ impl Tool for Grep {
 }
 
 fn grep(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput> {
-    let matcher = matcher(input.filled_text("pattern")?, input.flag("ignore_case")?)?;
+    let (pattern, named) = (input.filled_text("pattern")?, encoding::named_in(input)?);
+    let matcher = matcher(pattern, input.flag("ignore_case")?)?;
     let files_only = input.flag("files_only")?;
     let context = input.number("context")?.filter(|_| !files_only).unwrap_or(0).min(MAX_CONTEXT);
     let walk =
         Walk::new("Grep", workspace, input.optional_text("path")?, input.optional_text("glob")?)?;
-    if walk.is_one_file && Format::detect(&mut workspace.open_file(&walk.start)?)?.is_none() {
+    if walk.is_one_file && Format::of_file(workspace.open_file(&walk.start)?, named)?.is_none() {
         return Err(format!("{} is a binary file. Grep searches only text.", walk.start).into());
     }
 
@@ -100,6 +103,8 @@ fn grep(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput>
             matcher: matcher.clone(),
             searcher,
             start: vec![0; CHUNK],
+            named,
+            is_ascii_pattern: pattern.is_ascii(),
             files_only,
         };
         move |shown: &Path, real: &Path| worker.visit(shown, real)
@@ -143,6 +148,8 @@ struct Worker<'a> {
     searcher: Searcher,
     /// Room for the start of a file, which is usually all of it.
     start: Vec<u8>,
+    named: &'static Encoding,
+    is_ascii_pattern: bool,
     files_only: bool,
 }
 
@@ -158,7 +165,7 @@ impl Worker<'_> {
     }
 
     fn search(&mut self, shown: &Path, real: &Path) -> io::Result<Found> {
-        let mut file = self.workspace.open_unchecked(real)?;
+        let file = self.workspace.open_unchecked(real)?;
         let (matcher, walk, files_only) = (&self.matcher, self.walk, self.files_only);
         let mut lines = Lines {
             path: shown,
@@ -168,26 +175,23 @@ impl Worker<'_> {
             budget: self.workspace.budget(),
             found: Found::default(),
         };
-        // Nearly every file is plain UTF-8. Only one that proves otherwise is read twice.
-        let mut plain = Plain { source: self.stop.watch(&file), state: State::Start };
-        let outcome = fill(&mut self.start, &mut plain).and_then(|start| {
-            if start.len() < CHUNK {
-                self.searcher.search_slice(matcher, start, &mut lines)
-            } else {
-                self.searcher.search_reader(matcher, start.chain(&mut plain), &mut lines)
-            }
-        });
-        if plain.state != State::NotPlain {
-            return outcome.map(|()| lines.found);
+        let start = fill(&mut self.start, &mut self.stop.watch(&file))?;
+        let Some(format) = Format::of(start, self.named) else { return Ok(lines.found) };
+        let whole = start.chain(self.stop.watch(&file));
+        if !format.needs_no_decoding() {
+            self.searcher.search_reader(matcher, format.reader(whole), &mut lines)?;
+        } else if start.len() < CHUNK {
+            self.searcher.search_slice(matcher, start, &mut lines)?;
+        } else {
+            self.searcher.search_reader(matcher, whole, &mut lines)?;
         }
-        drop(plain);
-        lines.found = Found::default();
-        if let Some(format) = Format::detect(&mut file)? {
-            self.searcher.search_reader(
-                matcher,
-                format.reader(self.stop.watch(file)),
-                &mut lines,
-            )?;
+        // Without this note, "No matches" would be a wrong answer for such a file.
+        if !self.is_ascii_pattern && format.is_default() {
+            (&file).rewind()?;
+            if !encoding::is_utf8(self.stop.watch(&file))? {
+                let cause = "it is not UTF-8; give its `encoding` to find more than ASCII";
+                walk.results().fail(format_args!("{}: {cause}", shown.display()));
+            }
         }
         Ok(lines.found)
     }
@@ -202,44 +206,6 @@ fn fill<'a>(buffer: &'a mut [u8], source: &mut impl Read) -> io::Result<&'a [u8]
         filled += length;
     }
     Ok(buffer.get(..filled).unwrap_or_default())
-}
-
-/// A reader that fails as soon as its source is seen to need decoding.
-struct Plain<R> {
-    source: R,
-    state: State,
-}
-
-#[derive(PartialEq)]
-enum State {
-    Start,
-    BetweenCharacters,
-    InsideCharacter,
-    NotPlain,
-}
-
-impl<R: Read> Read for Plain<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.source.read(buffer)?;
-        let bytes = buffer.get(..length).unwrap_or_default();
-        let inside = self.state == State::InsideCharacter;
-        let rest_of_character =
-            bytes.iter().take(3).take_while(|&b| inside && b & 0xC0 == 0x80).count();
-        let suspect = (self.state == State::Start && !starts_plainly(bytes))
-            || (inside && rest_of_character == 0)
-            || memchr::memchr(0, bytes).is_some();
-        let whole = bytes.get(rest_of_character..).unwrap_or_default();
-        self.state = match simdutf8::compat::from_utf8(whole) {
-            Ok(_) if !suspect => State::BetweenCharacters,
-            Err(error) if !suspect && error.error_len().is_none() => State::InsideCharacter,
-            _ => State::NotPlain,
-        };
-        if self.state == State::NotPlain {
-            Err(io::ErrorKind::InvalidData.into())
-        } else {
-            Ok(length)
-        }
-    }
 }
 
 /// Formats one file's lines while there is room for them, and counts its matches to the end.

@@ -16,7 +16,7 @@ use crate::{
     },
     workspace::{
         Place, Stop,
-        encoding::{Charset, Format},
+        encoding::{self, ENCODING, Format},
     },
 };
 
@@ -30,9 +30,10 @@ const PARAMETERS: &[Parameter] = &[
     FILE_PATH,
     optional("offset", "integer", "Optional. First line to show"),
     optional("limit", "integer", "Optional. Most lines to show. Default 2000"),
+    ENCODING,
 ];
 
-/// `Read {path, offset?, limit?}`: a page of numbered lines, or an image as an image block.
+/// `Read {path, offset?, limit?, encoding?}`: a page of numbered lines, or an image block.
 ///
 /// Memory does not grow with the file. Dropping a call stops the reading.
 #[derive(Clone, Debug)]
@@ -71,20 +72,23 @@ fn read(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput>
     let limit = input.number("limit")?.unwrap_or(DEFAULT_LINES);
     let failed = |cause| workspace.explain(&place, &cause);
 
-    let mut file = workspace.open_file(&place)?;
+    let file = workspace.open_file(&place)?;
     let size = file.metadata().map_err(failed)?.len();
     let mut start = Vec::new();
     (&file).take(16).read_to_end(&mut start).map_err(failed)?;
-    let format = Format::detect(&mut file).map_err(failed)?;
+    let format = Format::of_file(&file, encoding::named_in(input)?).map_err(failed)?;
     if let Some(media_type) = image_type(&start, format.is_none()) {
         return image(file, &place, media_type, size);
     }
     let is_pdf = start.starts_with(b"%PDF-");
     let Some(format) = format.filter(|_| !is_pdf) else {
-        let kind = if is_pdf { "PDF" } else { "binary" };
+        let (kind, cure) = match is_pdf {
+            true => ("PDF", ""),
+            false => ("binary", " If it is UTF-16 text, give `encoding`: utf-16le or utf-16be."),
+        };
         return Err(format!(
             "{place} is a {kind} file of {size} bytes. Read shows only text, and PNG, JPEG, GIF \
-             and WebP images."
+             and WebP images.{cure}"
         )
         .into());
     };
@@ -118,10 +122,9 @@ fn read(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput>
         output +=
             &format!("[Lines {first}-{last} of {extent}. For more, Read with offset {next}.]\n");
     }
-    if let Charset::Guessed(_) = format.charset {
-        output += &format!("[Not UTF-8. Shown as {}, its most likely encoding.]\n", format.name());
-    } else if page.damaged {
-        output += "[\u{FFFD} stands for bytes that are not valid UTF-8.]\n";
+    if page.is_malformed {
+        output += "[The file is not UTF-8: \u{FFFD} stands for other bytes. To see them, give its \
+                   `encoding`, such as windows-1252.]\n";
     }
     output.pop();
     Ok(output.into())
@@ -137,7 +140,8 @@ struct Page {
     inside_line: bool,
     /// Whether the only line is longer than a page.
     cut: bool,
-    damaged: bool,
+    /// Whether a line shows bytes that are not UTF-8.
+    is_malformed: bool,
 }
 
 impl Page {
@@ -162,7 +166,7 @@ impl Page {
             }
             let shown = head(&line, budget);
             page.cut = shown.len() < line.len();
-            page.damaged |= shown.contains('\u{FFFD}') && str::from_utf8(&bytes).is_err();
+            page.is_malformed |= shown.contains('\u{FFFD}') && str::from_utf8(&bytes).is_err();
             page.text.extend([shown, "\n"]);
             page.lines += 1;
         }

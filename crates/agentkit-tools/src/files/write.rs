@@ -10,17 +10,20 @@ use crate::{
     util::{Result, text::count},
     workspace::{
         Place,
-        encoding::{Format, has_cr_endings},
+        encoding::{self, ENCODING, Format, has_cr_endings},
     },
 };
 
-const WRITE: Planner =
-    Planner { parameters: &[FILE_PATH, required("content", "The whole text of the file")], plan };
+const WRITE: Planner = Planner {
+    parameters: &[FILE_PATH, required("content", "The whole text of the file"), ENCODING],
+    plan,
+};
 
-/// `Write {path, content}`: creates a file and its directories, or replaces a file.
+/// `Write {path, content, encoding?}`: creates a file and its directories, or replaces a file.
 ///
-/// A replaced file keeps its permissions, encoding and line endings. The change is atomic: after
-/// an error, a crash or a dropped call, the file is wholly old or wholly new.
+/// A replaced file keeps its permissions, its line endings and an encoding that a byte-order mark
+/// names. Any other is saved in `encoding`, or as UTF-8. The change is atomic: after an error, a
+/// crash or a dropped call, the file is wholly old or wholly new.
 #[derive(Clone, Debug)]
 pub struct Write(Workspace);
 
@@ -63,41 +66,39 @@ fn plan(workspace: &Workspace, place: Place, input: &Input) -> Result<Plan> {
     if path.ends_with('/') {
         return Err(format!("{place}/ names a directory. Add the file's name.").into());
     }
-    let lines = count(content.lines().count(), "line");
-    if !workspace.dir().try_exists(&place.0).map_err(|cause| workspace.explain(&place, &cause))? {
-        let report = format!("Created {place} ({lines}).");
-        return Ok(Plan {
-            place,
-            original: None,
-            text: content.into(),
-            bytes: content.into(),
-            report,
-        });
-    }
+    let named = encoding::named_in(input)?;
+    let exists = workspace.dir().try_exists(&place.0);
+    let exists = exists.map_err(|cause| workspace.explain(&place, &cause))?;
+    let original = exists.then(|| Original::load(workspace, &place, named)).transpose()?;
+    let verb = if exists { "Replaced" } else { "Created" };
+    let mut report = format!("{verb} {place} ({}).", count(content.lines().count(), "line"));
 
-    // Read shows neither encoding nor line endings, so the model has not asked to change them.
-    let original = Original::load(workspace, &place)?;
-    let mut report = format!("Replaced {place} ({lines}).");
-    let format = original.format.unwrap_or(Format::PLAIN);
+    // Read shows neither a mark nor line endings, so the model has not asked to change them.
+    let format = original.as_ref().and_then(|old| old.format).unwrap_or(Format::new(named));
     let mut text = content.to_owned();
-    if let Some((ending, name)) = usual_ending(&original).filter(|_| !content.contains('\r')) {
+    let ending = original.as_ref().and_then(usual_ending).filter(|_| !content.contains('\r'));
+    if let Some((ending, name)) = ending {
         text = content.replace('\n', ending);
         report += &format!(" Its lines still end in {name}.");
     }
-    let unmarked =
-        if format == Format::PLAIN { &text } else { text.trim_start_matches('\u{FEFF}') };
-    let bytes = match format.encode(unmarked.as_bytes()) {
-        Ok(bytes) if format == Format::PLAIN => bytes,
-        Ok(bytes) => {
-            report += &format!(" It is still {}.", format.name());
-            bytes
-        }
-        Err(lacking) => {
-            report += &format!(" It is now UTF-8, since {} has no {lacking:?}.", format.name());
-            text.clone().into_bytes()
-        }
-    };
-    Ok(Plan { place, original: Some(original), text: text.into_bytes(), bytes, report })
+    let unmarked = if format.is_default() { &text } else { text.trim_start_matches('\u{FEFF}') };
+    let bytes = format.encode(unmarked.as_bytes()).map_err(|lacking| {
+        format!("{} has no {lacking:?}. Leave `encoding` out to save UTF-8.", format.name())
+    })?;
+    let was_unknown = original.as_ref().is_some_and(Original::has_unknown_encoding);
+    if was_unknown && content.contains('\u{FFFD}') {
+        return Err(format!(
+            "{place} is not UTF-8, and the \u{FFFD} in `content` would replace its real \
+             characters. Read it with its `encoding` first, or use Edit."
+        )
+        .into());
+    }
+    if !format.is_default() {
+        report += &format!(" It is saved as {}.", format.name());
+    } else if was_unknown || original.as_ref().is_some_and(|old| old.format.is_none()) {
+        report += " It was not UTF-8 text, and now is.";
+    }
+    Ok(Plan { place, original, text: text.into_bytes(), bytes, report })
 }
 
 /// The ending that most lines have and its name, unless that is LF.

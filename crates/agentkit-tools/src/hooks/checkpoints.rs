@@ -165,7 +165,7 @@ fn restore(workspace: &Workspace, path: &Path, checkpoint: Checkpoint) -> Result
     if workspace.resolve(Path::new(".").join(path))?.0 != path {
         return Err(CHANGED.into());
     }
-    let current = Original::load(workspace, &place)?;
+    let current = Original::load(workspace, &place, encoding_rs::UTF_8)?;
     match checkpoint.before {
         Before::Lost(reason) => Err(reason.into()),
         _ if hash(&current.bytes) != checkpoint.after => Err(CHANGED.into()),

@@ -31,11 +31,11 @@ fn the_tools_have_their_fixed_names_and_inputs() {
     assert_eq!(
         Fixture::new().workspace.tools().iter().map(describe).collect::<Vec<_>>(),
         [
-            "Read true path offset? limit?",
-            "Grep true pattern path? glob? ignore_case? context? files_only?",
+            "Read true path offset? limit? encoding?",
+            "Grep true pattern path? glob? ignore_case? context? files_only? encoding?",
             "Glob true pattern path?",
-            "Write false path content",
-            "Edit false path old_string new_string replace_all?",
+            "Write false path content encoding?",
+            "Edit false path old_string new_string replace_all? encoding?",
             "Bash false command timeout_secs?",
         ]
     );

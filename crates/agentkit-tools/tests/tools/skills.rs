@@ -63,7 +63,7 @@ async fn a_broken_skill_is_skipped_with_a_warning_that_names_it() {
     let large = format!("---\ndescription: x\n---\n{}", "x".repeat(300_000));
     let broken = [
         ("bare", "# Title", "does not start with `---`"),
-        ("binary", "\0\x01\x02\0\0\x03\0\x7f\0\0\0", "not text"),
+        ("binary", "\0\x01\x02\0\0\x03\0\x7f\0\0\0", "NUL character"),
         ("large", &large, "larger than 256 KiB"),
         ("mute", "---\nname: mute\ndescription:\n---\n", "no `description`"),
         ("open", "---\ndescription: x\n", "no closing `---`"),
