@@ -24,10 +24,7 @@ impl Inputs {
         let any_server = postgres.is_ok() || is_set(postgres::URL_VARIABLE);
         let mount = works("unshare -rm mount -t tmpfs probe /tmp");
         let sandbox = works("bwrap --unshare-all --ro-bind / / --proc /proc true");
-        let history = works("git cat-file -e 0ff9e203abe6652d7dca796f583ba81b3a12c9ff");
         Self(BTreeMap::from([
-            ("the git history", unless(history, "run `git fetch --unshallow`")),
-            ("the git history and PostgreSQL", unless(history && any_server, "provide both")),
             ("recordings", unless(is_set(RECORDINGS_VARIABLE), "set AGENTKIT_STREAMS")),
             ("PostgreSQL", unless(any_server, "install it, or set AGENTKIT_TEST_PG_URL")),
             ("a PostgreSQL installation", installation),

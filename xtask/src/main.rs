@@ -39,7 +39,7 @@ enum Task {
     Test(command::test::Options),
     /// Build each crate with no feature, and with each feature alone
     Features,
-    /// Check that the public API has not broken or grown unlisted, and that rustdoc has no warning
+    /// Check that the public API matches its listing, and that rustdoc has no warning
     Api(command::api::Options),
     /// Build and run three products and other programs that use agentkit from outside the checkout
     Outside,

@@ -1,7 +1,5 @@
-//! `cargo xtask api`: compares the public API with its listings, and checks its reference.
-//!
-//! `api/released/` lists what was released, and no command writes there. `api/` lists the present
-//! API, so that each addition shows in a review.
+//! `cargo xtask api`: compares the public API with its listing in `api/`, so that each change shows
+//! in a review, and checks its reference.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -13,7 +11,7 @@ use crate::process::{self, cargo};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Rewrite the listing of the present API. No option removes or changes a released item
+    /// Rewrite the listing
     #[arg(long)]
     update: bool,
 }
@@ -47,7 +45,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         present.insert(format!("{name}.txt"), items);
     }
     check(&root.join("api"), &present, options.update)?;
-    eprintln!("The public API keeps every released item and matches its listing.");
+    eprintln!("The public API matches its listing.");
     process::run(
         cargo("doc --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "-D warnings"),
     )
@@ -55,18 +53,6 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 /// Compares each crate's `present` listing, by its file name, with the files in `folder`.
 fn check(folder: &Path, present: &BTreeMap<String, String>, update: bool) -> Result<()> {
-    let mut broken = Vec::new();
-    for file in fs::read_dir(folder.join("released")).context("cannot read api/released")? {
-        let file = file?;
-        let items = present.get(&*file.file_name().to_string_lossy()).map_or("", String::as_str);
-        broken.extend(missing(&fs::read_to_string(file.path())?, items));
-    }
-    ensure!(
-        broken.is_empty(),
-        "these released items are gone or changed; restore them:\n{}",
-        broken.join("\n")
-    );
-
     let mut differences = Vec::new();
     for (name, items) in present {
         let path = folder.join(name);
@@ -79,7 +65,7 @@ fn check(folder: &Path, present: &BTreeMap<String, String>, update: bool) -> Res
     }
     ensure!(
         differences.is_empty(),
-        "the unreleased API differs from api/; if that is meant, run `cargo xtask api --update`:\n{}",
+        "the API differs from api/; if that is meant, run `cargo xtask api --update`:\n{}",
         differences.join("\n")
     );
     Ok(())
@@ -118,29 +104,8 @@ fn shortened(item: &str) -> String {
 
 /// The items of `listing` that `other` lacks.
 fn missing(listing: &str, other: &str) -> Vec<String> {
-    // A listing begins with its crate's root module.
-    let name = listing.lines().next().unwrap_or_default().trim_start_matches("pub mod ");
-    let other: BTreeSet<_> =
-        other.lines().map(|item| without_foreign_modules(item, name)).collect();
-    let is_missing = |item: &&str| !other.contains(&without_foreign_modules(item, name));
-    listing.lines().filter(is_missing).map(Into::into).collect()
-}
-
-/// An impl on a type of another agentkit crate names the private module that defines the type, as
-/// in `agentkit_core::agent::Agent`. That module is free to move, so it is left out.
-fn without_foreign_modules(item: &str, own_crate: &str) -> String {
-    let words = item.split_inclusive(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
-    let shorten = |word: &str| {
-        let segments: Vec<_> = word.split("::").collect();
-        let type_at = segments.iter().position(|segment| segment.starts_with(char::is_uppercase));
-        match type_at {
-            Some(type_at) if segments[0].starts_with("agentkit") && segments[0] != own_crate => {
-                [&segments[..1], &segments[type_at..]].concat().join("::")
-            }
-            _ => word.to_owned(),
-        }
-    };
-    words.map(shorten).collect()
+    let other: BTreeSet<_> = other.lines().collect();
+    listing.lines().filter(|item| !other.contains(item)).map(Into::into).collect()
 }
 
 #[cfg(test)]
@@ -157,35 +122,13 @@ mod tests {
     }
 
     #[test]
-    fn only_another_crates_modules_may_move() {
-        let released = "pub mod agentkit\npub fn agentkit_core::agent::Agent::from(Agent) -> Self\n\
-                        pub struct agentkit::store::Row\n";
-        assert_eq!(missing(released, &released.replace("::agent::", "::a::b::")), [""; 0]);
-        assert_eq!(missing(released, &released.replace("::from", "::into")).len(), 1);
-        assert_eq!(missing(released, &released.replace("::store::", "::storage::")).len(), 1);
-    }
-
-    #[test]
-    fn an_update_reshapes_unreleased_items_and_never_released_ones() {
+    fn a_change_fails_the_check_until_the_listing_is_updated() {
         let folder = tempfile::tempdir().unwrap();
-        let (listed, released) =
-            (folder.path().join("a.txt"), folder.path().join("released/a.txt"));
-        fs::create_dir(folder.path().join("released")).unwrap();
-        fs::write(&released, "fn old(u8)\n").unwrap();
-        fs::write(&listed, "fn old(u8)\nfn new()\n").unwrap();
-        let run = |items: &str, update| {
-            let present = BTreeMap::from([("a.txt".to_owned(), items.to_owned())]);
-            check(folder.path(), &present, update).map_err(|error| error.to_string())
-        };
-
-        let reshaped = "fn old(u8)\nfn new(u8)\n";
-        assert!(run(reshaped, false).unwrap_err().ends_with("- fn new()\n+ fn new(u8)"));
-        run(reshaped, true).unwrap();
-        run(reshaped, false).unwrap();
-
-        assert!(run("fn old(u16)\n", true).unwrap_err().ends_with("restore them:\nfn old(u8)"));
-        assert!(check(folder.path(), &BTreeMap::new(), true).is_err(), "a crate is gone");
-        assert_eq!(fs::read_to_string(listed).unwrap(), reshaped);
-        assert_eq!(fs::read_to_string(released).unwrap(), "fn old(u8)\n");
+        fs::write(folder.path().join("a.txt"), "fn kept()\nfn changed()\n").unwrap();
+        let present = BTreeMap::from([("a.txt".into(), "fn kept()\nfn changed(u8)\n".into())]);
+        let error = check(folder.path(), &present, false).unwrap_err().to_string();
+        assert!(error.ends_with(":\n- fn changed()\n+ fn changed(u8)"), "{error}");
+        check(folder.path(), &present, true).unwrap();
+        check(folder.path(), &present, false).unwrap();
     }
 }

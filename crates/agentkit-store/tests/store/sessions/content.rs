@@ -1,18 +1,16 @@
 //! What users really store, and what they find when it is damaged.
 
 use agentkit_core::{
-    Block, ErrorKind, Message, QueryOptions,
+    Agent, Block, ErrorKind, Message, QueryOptions, SessionManager,
     store::{Edit, Entry, Expect, Write},
+    testing::{ScriptedProvider, ScriptedReply},
 };
 
 use super::{
     worker::{Worker, done},
     world::World,
 };
-use crate::{
-    database::{Database, fails, key},
-    sample::Script,
-};
+use crate::database::{Database, fails, key};
 
 on_both!(nul_and_odd_ids_reach_other_processes, a_20_mb_image_round_trips, damage_stops_a_turn);
 
@@ -38,8 +36,8 @@ async fn a_20_mb_image_round_trips(database: Database) {
     let mut image = vec![0; 20 << 20];
     fastrand::Rng::with_seed(1).fill(&mut image);
     let input = Message::user("What is this?").with(Block::image_data("image/png", image));
-    let agent =
-        Script::new([Message::assistant("Noise.")]).agent(database.open().await).build().unwrap();
+    let agent = Agent::builder().provider(ScriptedProvider::new([ScriptedReply::text("Noise.")]));
+    let agent = agent.session_manager(SessionManager::new(database.open().await)).build().unwrap();
     let parent = agent.create_session(QueryOptions::new()).await.unwrap();
     parent.stream(input.clone()).finish().await.unwrap();
     let fork = parent.fork().await.unwrap();

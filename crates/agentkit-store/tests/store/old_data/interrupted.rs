@@ -1,57 +1,38 @@
-//! Sessions that release 0.1.0 stored. Each opens whole, and goes on with no side effect repeated.
+//! The fixture `0.1.0`: a suspended turn, a killed one, a compacted session and its fork.
 
-use std::{fs, path::Path, sync::Arc};
-
-use agentkit_core::{
-    Agent, Decision, ErrorKind, History, MemoryStore, Resume, Session, SessionStore,
-};
+use agentkit_core::{Agent, Decision, ErrorKind, Resume, Session, SessionManager};
 use agentkit_mock::{Item, Mock};
 
-use crate::{
-    database::{Database, fails},
-    postgres_server::Schema,
-    scene::{self, Charges, SCHEMA, SESSIONS, SUMMARY, long_answer, reply},
-    sessions::world::PATIENCE,
-};
+use super::{Charges, Form, claude, fixture_text, model_server, restore, texts};
+use crate::database::fails;
 
-fn fixture(name: &str) -> Vec<u8> {
-    fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/0.1.0").join(name)).unwrap()
-}
+/// The names of the exports. All but the fork, whose id is generated, are also the sessions' ids.
+const SESSIONS: [&str; 4] = ["suspended", "killed", "compacted", "fork"];
+const SUMMARY: &str = "They discussed the tides.";
 
-fn export(name: &str) -> String {
-    String::from_utf8(fixture(&format!("{name}.json"))).unwrap().trim_end().to_owned()
-}
+in_each_form!(each_session_opens_and_goes_on);
 
-#[tokio::test]
-async fn the_sqlite_file_opens_and_goes_on() {
-    let database = Database::sqlite();
-    fs::write(database.file(), fixture("sessions.db")).unwrap();
-    let stage = Stage::new(database.open().await);
-    // The release made its exports from this file.
+async fn each_session_opens_and_goes_on(form: Form) {
+    let (_database, store) = restore(form, "0.1.0/sessions").await;
+    let (model, charges) = (model_server(), Charges::default());
+    let agent = Agent::builder().id("agent").instructions("Be brief.").provider(claude(&model));
+    let agent = agent.tool(charges.tool()).session_manager(SessionManager::new(store));
+    let stage = Stage { agent: agent.build().unwrap(), model, charges };
     for name in SESSIONS {
-        assert_eq!(stage.session(name).await.export().await.unwrap(), export(name));
+        let export = fixture_text(&format!("0.1.0/{name}.json"));
+        let session = match form {
+            Form::Export => stage.agent.import_session(&export, None).await.unwrap(),
+            // The release made its exports from this file.
+            Form::Sqlite => stage.session(name).await,
+            Form::Postgres => break,
+        };
+        assert_eq!(session.export().await.unwrap(), export);
     }
-    stage.check_all().await;
-}
-
-#[tokio::test]
-#[ignore = "needs PostgreSQL"]
-async fn the_postgres_dump_opens_and_goes_on() {
-    let Schema { name, url } = Schema::create().await;
-    let database = Database::at(url);
-    let dump = String::from_utf8(fixture("sessions.sql")).unwrap().replace(SCHEMA, &name);
-    database.execute(&format!("DROP SCHEMA {name}; {dump}")).await;
-    Stage::new(database.open().await).check_all().await;
-}
-
-#[tokio::test]
-async fn the_exports_open_and_go_on() {
-    let stage = Stage::new(Arc::new(MemoryStore::new()));
-    for name in SESSIONS {
-        let session = stage.agent.import_session(&export(name), None).await.unwrap();
-        assert_eq!(session.export().await.unwrap(), export(name));
-    }
-    stage.check_all().await;
+    stage.check_suspended().await;
+    stage.check_killed().await;
+    stage.check_compacted("compacted", "And the wind?", None, 3).await;
+    stage.check_compacted("fork", "And the sun?", Some("compacted"), 1).await;
+    stage.model.assert_valid();
 }
 
 struct Stage {
@@ -61,30 +42,12 @@ struct Stage {
 }
 
 impl Stage {
-    fn new(store: Arc<dyn SessionStore>) -> Self {
-        let (model, charges) = (Mock::answer(|_| reply().text("Done.")), Charges::default());
-        let agent = scene::agent(store, false, &model.url(), &charges).build().unwrap();
-        Self { agent, model, charges }
-    }
-
     async fn session(&self, name: &str) -> Session {
         let listed = self.agent.list_sessions(None, 9).await.unwrap();
         assert_eq!(listed.len(), SESSIONS.len());
         let mut ids = listed.iter().map(|session| session.session_id.as_str());
         let fork_id = ids.find(|id| !SESSIONS.contains(id)).unwrap();
         self.agent.resume_session(if name == "fork" { fork_id } else { name }).await.unwrap()
-    }
-
-    async fn check_all(&self) {
-        let checks = async {
-            self.check_suspended().await;
-            self.check_killed().await;
-            self.check_compacted("compacted", "And the wind?", None, 3).await;
-            self.check_compacted("fork", "And the sun?", Some("compacted"), 1).await;
-        };
-        // A tool that wrongly ran again would never return.
-        tokio::time::timeout(PATIENCE, checks).await.unwrap();
-        self.model.assert_valid();
     }
 
     async fn check_suspended(&self) {
@@ -98,7 +61,7 @@ impl Stage {
         assert_eq!(question.tool_use.input().unwrap()["item"], "ink");
 
         self.resume(&session, Resume::new().decide(question.id, Decision::Allow)).await;
-        assert_eq!(self.take_charges(), ["ink"]);
+        assert_eq!(self.charges.take(), ["ink"]);
         assert_eq!(self.model.last().results(), ["charged pen", "charged ink"]);
     }
 
@@ -111,7 +74,7 @@ impl Stage {
         assert_eq!(unknown.input().unwrap()["item"], "lamp");
 
         self.resume(&session, Resume::new()).await;
-        assert_eq!(self.take_charges(), ["chair"]);
+        assert_eq!(self.charges.take(), ["chair"]);
         let results = self.model.last().results();
         assert_eq!([&results[0], &results[2]], ["charged desk", "charged chair"]);
         assert!(results[1].contains("outcome is unknown"), "{results:?}");
@@ -130,7 +93,7 @@ impl Stage {
 
     async fn check_compacted(&self, name: &str, last: &str, parent: Option<&str>, own_turns: u64) {
         let session = self.session(name).await;
-        let (long, answer) = (long_answer(), format!("re: {last}"));
+        let (long, answer) = ("The sea rises and falls. ".repeat(100), format!("re: {last}"));
         assert_eq!(
             texts(&session.history().await.unwrap()),
             ["Explain the tides.", &long, "And the moon?", "re: And the moon?", last, &answer]
@@ -148,12 +111,4 @@ impl Stage {
             "{sent}"
         );
     }
-
-    fn take_charges(&self) -> Vec<String> {
-        std::mem::take(&mut self.charges.lock().unwrap())
-    }
-}
-
-fn texts(history: &History) -> Vec<String> {
-    history.iter().map(|message| message.text()).collect()
 }

@@ -146,7 +146,8 @@ async fn run(scene: Scene, first: KillPoint, second: Option<KillPoint>) -> Run {
 async fn is_killed(scene: &Scene, kill: Option<KillPoint>, is_first: bool) -> bool {
     let order = json!([Scene { kill, ..scene.clone() }, is_first]);
     let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", "sessions::seams::crash::the_turn_is_whole_when_nothing_kills_it"]);
+    command
+        .args(["--exact", "sessions::every_write::crash::the_turn_is_whole_when_nothing_kills_it"]);
     command.env(ORDER, order.to_string()).kill_on_drop(true);
     let output = timeout(PATIENCE, command.output()).await.unwrap().unwrap();
     let is_killed = output.status.signal() == Some(Signal::SIGKILL as i32);

@@ -2,5 +2,5 @@
 
 mod crash;
 mod evidence;
-pub mod scene;
+mod scene;
 mod witness;

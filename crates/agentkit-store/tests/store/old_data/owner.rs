@@ -1,24 +1,38 @@
-//! A stored file with the formats added since release 0.1.0. Each opens whole, and goes on.
+//! The fixture `additions`: a SQLite file in which one owner has all the sessions and a budget.
 
-use std::{fs, path::Path};
-
-use agentkit_core::{Decision, History, PendingTurn, Resume, json};
-
-use crate::{
-    added_scene::{CALL_TOKENS, Scene},
-    database::Database,
+use agentkit_core::{
+    Agent, Budget, Decision, FunctionTool, PendingTurn, Resume, SessionManager, SharedBudget,
+    SubAgent, json,
+    testing::{ScriptedProvider, ScriptedReply},
 };
 
-/// The database is returned too, since its file is removed when it is dropped.
-async fn open() -> (Scene, Database) {
-    let database = Database::sqlite();
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/additions");
-    fs::copy(folder.join("sessions.db"), database.file()).unwrap();
-    (Scene::new(database.open().await), database)
+use super::{Charges, Form, restore, texts};
+use crate::database::Database;
+
+/// The tokens that each reply reported.
+const CALL_TOKENS: u64 = 110;
+
+struct Scene {
+    agent: Agent,
+    model: ScriptedProvider,
+    budget: SharedBudget,
+    charges: Charges,
 }
 
-fn texts(history: &History) -> Vec<String> {
-    history.iter().map(|message| message.text()).filter(|text| !text.is_empty()).collect()
+async fn open() -> (Scene, Database) {
+    let (database, store) = restore(Form::Sqlite, "additions/sessions").await;
+    let model = ScriptedProvider::from_fn(|_| ScriptedReply::text("Done."));
+    let (charges, budget) =
+        (Charges::default(), Budget::tokens(1_000_000).shared(store.clone(), "tenants"));
+    let builder =
+        |id| Agent::builder().id(id).name(id).provider(model.clone()).tool(charges.tool());
+    let buyer = SubAgent::new(builder("buyer").build().unwrap(), "Buys.");
+    let locate = FunctionTool::client("locate", "Finds the user.", json!({"type": "object"}));
+    let sessions = SessionManager::new(store).resumable(true);
+    let agent =
+        builder("agent").tool(locate).tool(buyer).session_manager(sessions).build().unwrap();
+    let (agent, budget) = (agent.for_owner("acme"), budget.account("acme"));
+    (Scene { agent, model, budget, charges }, database)
 }
 
 /// Finishes the session's pending turn, and returns the items that were charged on the way.
@@ -29,7 +43,7 @@ async fn finish(id: &str, calls: usize, answer: impl FnOnce(PendingTurn) -> Resu
     let turn = session.resume_turn(resume).finish().await.unwrap();
     assert_eq!((turn.text.as_str(), turn.ledger.len()), ("Done.", calls));
     assert!(session.pending().await.unwrap().is_none());
-    scene.charges.lock().unwrap().clone()
+    scene.charges.take()
 }
 
 #[tokio::test]
