@@ -13,9 +13,9 @@ use crate::process;
 const LAYERS: &[&[&str]] = &[
     &["agent"],
     &["turn", "wrap", "batch"],
-    &["persist", "wire", "testing"],
-    &["state", "environment"],
-    &["hook", "output", "telemetry", "http"],
+    &["persist", "testing"],
+    &["state"],
+    &["hook", "output", "telemetry"],
     &["tool", "context"],
     &["provider", "event", "storage", "schema"],
     &["data"],
@@ -23,7 +23,7 @@ const LAYERS: &[&[&str]] = &[
 ];
 
 /// The modules whose files must not import each other in a cycle either.
-const WITHOUT_INNER_CYCLES: [&str; 2] = ["http", "turn"];
+const WITHOUT_INNER_CYCLES: [&[&str]; 2] = [&["provider", "http"], &["turn"]];
 
 /// A path from the crate's root, such as `["data", "error", "Error"]`.
 type ItemPath = Vec<String>;
@@ -100,7 +100,10 @@ fn faults(sources: &BTreeMap<ItemPath, String>) -> Result<Vec<String>> {
             faults.push(format!("{} imports {} {fault}", module.join("::"), path.join("::")));
         }
     }
-    edges.retain(|(from, _)| WITHOUT_INNER_CYCLES.contains(&from[0].as_str()));
+    let within = |path: &ItemPath, module: &[&str]| path.iter().take(module.len()).eq(module);
+    edges.retain(|(from, to)| {
+        WITHOUT_INNER_CYCLES.iter().any(|module| within(from, module) && within(to, module))
+    });
     let cycle = cycles(edges).into_iter();
     faults.extend(
         cycle.map(|(from, to)| format!("{} imports {} in a cycle", from.join("::"), to.join("::"))),
@@ -191,8 +194,9 @@ mod tests {
         let files = [
             ("data::error", "pub struct Error;"),
             ("event", "use crate::data::error::Error; pub enum Event {}"),
-            ("http", "mod key; pub use self::key::ApiKey;"),
-            ("http::key", "pub struct ApiKey;"),
+            ("provider::http", "mod key; pub use self::key::ApiKey;"),
+            ("provider::http::key", "pub struct ApiKey;"),
+            ("provider::http::url", "use super::key::ApiKey;"),
             ("turn::model", "use super::watch::Watch;"),
             ("turn::watch", "pub struct Watch;"),
             (module, source),
@@ -211,7 +215,7 @@ mod tests {
     #[test]
     fn imports_from_below_by_the_real_path_pass() {
         let source =
-            "//! See [`crate::Agent`].\nuse crate::{data::error::{self, Error}, http::key::ApiKey};
+            "//! See [`crate::Agent`].\nuse crate::{data::error::{self, Error}, provider::http::key::ApiKey};
             mod tests { use super::*; }";
         assert_eq!(faults_of("turn::view", source), [""; 0]);
     }
@@ -228,8 +232,13 @@ mod tests {
             ("data::usage", "fn f() { dbg!(super::super::event::Event::new()); }", "from a layer"),
             ("turn::view", "use crate::Error;", "Error through lib.rs"),
             ("turn::view", "use crate::*;", "through lib.rs"),
-            ("turn::view", "use crate::http::ApiKey;", "http::ApiKey through a re-export"),
+            (
+                "turn::view",
+                "use crate::provider::http::ApiKey;",
+                "http::ApiKey through a re-export",
+            ),
             ("turn::watch", "use super::model::call;", "in a cycle"),
+            ("provider::http::key", "use super::url::Url;", "in a cycle"),
             ("extras", "", "is in no layer"),
         ] {
             let faults = faults_of(module, source);

@@ -1,13 +1,14 @@
 //! Anthropic's Message Batches API.
 
-use std::{any::Any, collections::BTreeMap};
+use std::collections::BTreeMap;
 
 use agentkit_core::{
     Error, Result, async_trait,
-    batch::service::{
-        self, Connection, Exchange, LazyBody, Listed, Mark, Outcome, Page, Service, Status,
-    },
     http::error_from_body,
+    kit::batch::{
+        self, BatchApi, Connection, Exchange, LazyBody, Listed, Mark, Outcome, Page, Service,
+        Status,
+    },
 };
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
@@ -19,10 +20,10 @@ const MAX_BYTES: usize = 256_000_000;
 const OPENING: &str = r#"{"requests":["#;
 const CLOSING: &str = "]}";
 
-pub(crate) fn api(claude: &Claude) -> Result<Box<dyn Any>> {
+pub(crate) fn api(claude: &Claude) -> Result<BatchApi> {
     match claude.host {
-        Some(host) => Err(service::refuse_host(&format!("{host:?}").to_lowercase())),
-        None => Ok(service::api(&claude.endpoint, 0, MessageBatches)),
+        Some(host) => Err(batch::refuse_host(&format!("{host:?}").to_lowercase())),
+        None => Ok(BatchApi::new(&claude.endpoint, 0, MessageBatches)),
     }
 }
 
@@ -108,8 +109,8 @@ impl Service for MessageBatches {
         let outcome = match &*result.kind {
             "succeeded" => Outcome::Reply(result.message?.get().into()),
             "errored" => Outcome::Failed(failure(&result.error)),
-            "canceled" => Outcome::Failed(service::cancelled()),
-            "expired" => Outcome::Failed(service::expired()),
+            "canceled" => Outcome::Failed(batch::cancelled()),
+            "expired" => Outcome::Failed(batch::expired()),
             _ => return None,
         };
         Some((custom_id, outcome))

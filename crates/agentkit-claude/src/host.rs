@@ -3,30 +3,21 @@
 use agentkit_core::{
     Environment, Error, ErrorKind, Result,
     http::BaseUrl,
-    wire::{
-        Settings, Vendor,
-        host::{self, Preset, url_part},
-        unsupported,
-    },
+    kit::{Bedrock, Preset, Settings, Vendor, unsupported, url_part},
 };
 
-use crate::{ANTHROPIC, DEFAULT_MODEL};
+use crate::{DEFAULT_MODEL, VENDOR_HOST};
 
 const RUNTIME_URL: &str = "ANTHROPIC_BEDROCK_BASE_URL";
 const MANTLE_URL: &str = "ANTHROPIC_BEDROCK_MANTLE_BASE_URL";
 const FOUNDRY_TOKEN: &str = "ANTHROPIC_FOUNDRY_AUTH_TOKEN";
 
-const VERTEX: Preset = Preset {
-    keys: &[],
-    urls: &["ANTHROPIC_VERTEX_BASE_URL"],
-    domains: &["googleapis.com"],
-    feature: Some("gcp"),
-};
+const ANTHROPIC: Preset =
+    Preset { keys: &["ANTHROPIC_API_KEY"], urls: &["ANTHROPIC_BASE_URL"], domains: &[VENDOR_HOST] };
 const FOUNDRY: Preset = Preset {
     keys: &[FOUNDRY_TOKEN, "ANTHROPIC_FOUNDRY_API_KEY"],
     urls: &["ANTHROPIC_FOUNDRY_BASE_URL"],
     domains: &["services.ai.azure.com"],
-    feature: None,
 };
 
 /// A cloud that serves Claude. Its variables come from the builder's
@@ -56,7 +47,8 @@ impl Target {
     /// Also completes `settings` with the key or a signer, and with the model.
     pub(crate) fn resolve(host: Option<Host>, settings: &mut Settings) -> Result<Self> {
         let Some(host) = host else {
-            let url = messages_url(&settings.resolve(ANTHROPIC)?, "");
+            let base = settings.resolve(ANTHROPIC, |_| Ok(format!("https://{VENDOR_HOST}")))?;
+            let url = messages_url(&base, "");
             return Ok(Self { url, bearer: false, default_model: DEFAULT_MODEL.into() });
         };
         let target = match host {
@@ -78,18 +70,13 @@ impl Target {
         let mantle = switch(environment, "CLAUDE_CODE_USE_MANTLE")?
             .unwrap_or(is_set(MANTLE_URL) && !is_set(RUNTIME_URL));
         let from_variable = settings.base_url.is_none() && !is_set("AGENTKIT_BASE_URL");
-        let preset = Preset::bedrock(if mantle { &[MANTLE_URL] } else { &[RUNTIME_URL] });
-        let mut base = preset.resolve(settings, |all| host::bedrock_origin(all, mantle))?;
+        let urls = if mantle { &[MANTLE_URL] } else { &[RUNTIME_URL] };
+        let Bedrock { url: mut base, id_prefix, .. } = settings.resolve_bedrock(urls, mantle)?;
         // Runtime's variable leaves out `/anthropic`, after a gateway's prefix too.
         if from_variable && !mantle && !base.path().split('/').any(|part| part == "anthropic") {
             base = base.join("/anthropic");
         }
-        let mantle = mantle || host::is_mantle(&base);
-        #[cfg(feature = "aws")]
-        crate::cloud::aws::sign_without_key(settings, &base, mantle)?;
-        preset.require_credentials(settings, &base)?;
-        let scope = if mantle { "" } else { "global." };
-        let default_model = format!("{scope}anthropic.{DEFAULT_MODEL}");
+        let default_model = format!("{id_prefix}anthropic.{DEFAULT_MODEL}");
         Ok(Self { url: messages_url(&base, "/anthropic"), bearer: true, default_model })
     }
 
@@ -105,22 +92,17 @@ impl Target {
             "us" | "eu" => format!("https://aiplatform.{region}.rep.googleapis.com"),
             _ => format!("https://{region}-aiplatform.googleapis.com"),
         };
-        let base = VERTEX.resolve(settings, |_| Ok(origin))?;
-        #[cfg(feature = "gcp")]
-        crate::cloud::gcp::sign_without_key(settings, &base);
-        VERTEX.require_credentials(settings, &base)?;
+        let base = settings.resolve_vertex(&["ANTHROPIC_VERTEX_BASE_URL"], origin)?;
         let url = base.join(if base.path().is_empty() { "/v1" } else { "" }).join(&path);
         Ok(Self { url, bearer: true, default_model: DEFAULT_MODEL.into() })
     }
 
     fn foundry(settings: &mut Settings) -> Result<Self> {
-        let key = settings.environment.first_set(&["AGENTKIT_API_KEY", FOUNDRY_TOKEN]);
-        let bearer = settings.api_key.is_none() && key.is_some_and(|key| key.0 == FOUNDRY_TOKEN);
-        let base = FOUNDRY.resolve(settings, |environment| {
+        let base = settings.resolve(FOUNDRY, |environment| {
             let resource = url_part(environment, "resource", &["ANTHROPIC_FOUNDRY_RESOURCE"], "-")?;
             Ok(format!("https://{resource}.services.ai.azure.com"))
         })?;
-        FOUNDRY.require_credentials(settings, &base)?;
+        let bearer = settings.key_variable == Some(FOUNDRY_TOKEN);
         let url = messages_url(&base, "/anthropic");
         Ok(Self { url, bearer, default_model: DEFAULT_MODEL.into() })
     }

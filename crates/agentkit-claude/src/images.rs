@@ -4,7 +4,7 @@ use std::{borrow::Cow, collections::VecDeque};
 
 use agentkit_core::{
     Block, BlockKind, History, Media, Message, Result,
-    wire::{self, unsupported},
+    kit::{self, unsupported},
 };
 use imagesize::ImageType;
 
@@ -21,7 +21,7 @@ pub(crate) type Place = (usize, usize);
 /// Refuses an image that Claude takes in no request. One whose header cannot be read is left for
 /// the server to judge.
 pub(crate) fn check(image: &Media) -> Result<()> {
-    wire::check_image(image)?;
+    kit::check_image(image)?;
     let fault = match (image, dimensions(image)) {
         (_, Some((width, height))) if width.max(height) > MAX_SIDE => format!(
             "an image has {width}x{height} pixels, and Claude takes up to {MAX_SIDE} on a side; \
@@ -97,7 +97,7 @@ pub(crate) fn without_excess<'a>(
     let mut replace = |block: &mut Block| {
         let Some(image) = as_image(block) else { return };
         if excess.binary_search(&(position, nth)).is_ok() {
-            *block = Block::text(wire::left_out(&unsupported(why_left_out(image))));
+            *block = Block::text(kit::left_out(&unsupported(why_left_out(image))));
         }
         nth += 1;
     };

@@ -31,8 +31,6 @@
 
 #[cfg(feature = "batch")]
 mod batch;
-#[cfg(any(feature = "aws", feature = "gcp"))]
-mod cloud;
 mod decode;
 mod host;
 mod images;
@@ -46,25 +44,17 @@ mod tools;
 use agentkit_core::{
     Environment, Provider, Result,
     http::{ApiKey, Endpoint, HttpOptions},
+    kit::{ModelIds, Settings},
     provider::{ProviderInfo, ProviderStream, Request},
-    wire::{Settings, Variables, host::ModelIds},
 };
 
-/// For `agentkit-openai`, which reaches Bedrock too. It is no part of the stable API.
-#[cfg(feature = "aws")]
-#[doc(hidden)]
-pub use crate::cloud::aws::sign_without_key as sign_for_bedrock;
 pub use crate::host::Host;
 use crate::{host::Target, models::Model, request::Messages};
 
 const NAME: &str = "claude";
 const DEFAULT_MODEL: &str = "claude-sonnet-5-6";
 const DEFAULT_VERSION: &str = "2023-06-01";
-const ANTHROPIC: Variables = Variables {
-    api_key: "ANTHROPIC_API_KEY",
-    base_url: "ANTHROPIC_BASE_URL",
-    host: "api.anthropic.com",
-};
+const VENDOR_HOST: &str = "api.anthropic.com";
 
 /// The provider named `claude`. Clones share their connections.
 #[derive(Clone, Debug)]
@@ -115,8 +105,8 @@ impl Provider for Claude {
     }
 
     #[cfg(feature = "batch")]
-    fn batch_api(&self) -> Result<Option<Box<dyn std::any::Any>>> {
-        batch::api(self).map(Some)
+    fn batch_api(&self) -> Result<agentkit_core::kit::batch::BatchApi> {
+        batch::api(self)
     }
 }
 
@@ -258,6 +248,6 @@ impl ClaudeBuilder {
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub fn decoder() -> impl agentkit_core::http::Decoder {
-    let origin = agentkit_core::Origin::new(NAME, ANTHROPIC.host, DEFAULT_MODEL);
+    let origin = agentkit_core::Origin::new(NAME, VENDOR_HOST, DEFAULT_MODEL);
     decode::Reply::new(origin, replay::Note::default())
 }

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use agentkit_core::{
     Block, BlockKind, Media, Message, Result, Role, ToolResult,
+    kit::{self, CallIds, IdFormat, Members, Writer, stable_hash},
     provider::MessageEncoder,
-    wire::{self, CallIds, IdFormat, Members, Writer, stable_hash},
 };
 
 use crate::{
@@ -121,7 +121,7 @@ impl Encoder {
         }
         let after_results = json.0.len();
         for block in &message.content {
-            if wire::is_attachment(block) {
+            if kit::is_attachment(block) {
                 part_or_note(block, self.cloud, json);
             } else if !matches!(block.kind, BlockKind::ToolResult { .. }) {
                 user_part(block, json)?;
@@ -133,7 +133,7 @@ impl Encoder {
     fn result(&mut self, result: &ToolResult, json: &mut Writer<'_>) {
         json.typed("tool_result").field("tool_use_id", self.ids.result(result));
         if result.is_error || result.content.iter().all(|block| block.as_text().is_some()) {
-            json.optional("content", Some(wire::result_text(result)).filter(|t| !is_blank(t)));
+            json.optional("content", Some(kit::result_text(result)).filter(|t| !is_blank(t)));
         } else {
             json.list("content");
             result.content.iter().for_each(|block| part_or_note(block, self.cloud, json));
@@ -152,9 +152,8 @@ impl Encoder {
         let (mut thinking_end, mut follows_thinking) = (None, false);
         let mut begins_with_thinking = false;
         for block in &message.content {
-            let native = wire::native(block, BLOCK_FORMAT).filter(|_| own);
-            let native: Members<'_> =
-                native.map(wire::replay_data).transpose()?.unwrap_or_default();
+            let native = kit::native(block, BLOCK_FORMAT).filter(|_| own);
+            let native: Members<'_> = native.map(kit::replay_data).transpose()?.unwrap_or_default();
             let native = self.without_withheld_caller(native);
             let thinking = match &block.kind {
                 BlockKind::Thinking { thinking, .. } => Some(thinking),
@@ -207,20 +206,20 @@ impl Encoder {
         json: &mut Writer<'_>,
     ) -> Result<()> {
         match &block.kind {
-            BlockKind::Text { text, .. } if is_blank(text) || wire::is_explanation(block) => {}
+            BlockKind::Text { text, .. } if is_blank(text) || kit::is_explanation(block) => {}
             BlockKind::Text { text, .. } => {
                 json.typed("text").field("text", text).members(native).end();
             }
             BlockKind::ToolUse { tool_use: call, .. } => {
                 json.typed("tool_use").field("id", self.ids.call(call));
-                json.field("name", wire::call_name(call));
-                json.key("input").raw(&wire::call_arguments(call)).members(native).end();
+                json.field("name", kit::call_name(call));
+                json.key("input").raw(&kit::call_arguments(call)).members(native).end();
             }
             BlockKind::ServerToolUse { server_tool_use: call, .. } => {
                 if !native.is_empty() && !self.withheld.server_calls.contains(&call.id) {
                     self.server_calls.insert(call.id.clone());
                     json.object().members(native).field("id", &call.id).field("name", &call.name);
-                    json.key("input").raw(&wire::call_arguments(call)).end();
+                    json.key("input").raw(&kit::call_arguments(call)).end();
                 }
             }
             BlockKind::Opaque { .. } => {
@@ -231,7 +230,7 @@ impl Encoder {
                     json.object().members(native).end();
                 }
             }
-            _ => return Err(wire::misplaced_block("assistant")),
+            _ => return Err(kit::misplaced_block("assistant")),
         }
         Ok(())
     }
@@ -244,7 +243,7 @@ pub(crate) fn check_attachment(block: &Block, cloud: Option<Host>) -> Result<()>
             BlockKind::Image { source: Media::Url { .. }, .. }
             | BlockKind::Document { source: Media::Url { .. }, .. },
             Some(cloud),
-        ) => Err(wire::unsupported(format!(
+        ) => Err(kit::unsupported(format!(
             "{cloud:?} does not fetch an image or a document from its URL; send its bytes"
         ))),
         _ => images::as_image(block).map_or(Ok(()), images::check),
@@ -253,7 +252,7 @@ pub(crate) fn check_attachment(block: &Block, cloud: Option<Host>) -> Result<()>
 
 fn part_or_note(block: &Block, cloud: Option<Host>, json: &mut Writer<'_>) {
     if let Err(reason) = check_attachment(block, cloud).and_then(|()| user_part(block, json)) {
-        json.typed("text").field("text", wire::left_out(&reason)).end();
+        json.typed("text").field("text", kit::left_out(&reason)).end();
     }
 }
 
@@ -268,16 +267,16 @@ fn user_part(block: &Block, json: &mut Writer<'_>) -> Result<()> {
         }
         BlockKind::Image { source, .. } => ("image", source),
         BlockKind::Document { source, .. } => ("document", source),
-        _ => return Err(wire::misplaced_block("user")),
+        _ => return Err(kit::misplaced_block("user")),
     };
     json.typed(kind).key("source");
     match source {
         Media::Data { media_type, data, .. } => {
             let real = (kind == "image").then(|| images::real_type(data)).flatten();
             let media_type = real.unwrap_or(media_type);
-            json.typed("base64").field("media_type", media_type).field("data", wire::base64(data))
+            json.typed("base64").field("media_type", media_type).field("data", kit::base64(data))
         }
-        _ => json.typed("url").field("url", wire::media_url(source)),
+        _ => json.typed("url").field("url", kit::media_url(source)),
     };
     json.end().end();
     Ok(())

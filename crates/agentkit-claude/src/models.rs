@@ -2,7 +2,7 @@
 
 use agentkit_core::{
     Effort::{self, High, Low, Max, Medium, XHigh},
-    wire::is_model,
+    kit::is_model,
 };
 
 #[derive(Clone, Copy)]

@@ -2,8 +2,8 @@
 
 use agentkit_core::{
     Effort, Result, ToolChoice,
+    kit::{self, Vendor, unsupported},
     provider::Request,
-    wire::{self, Vendor, unsupported},
 };
 use serde_json::{Value, json};
 
@@ -40,7 +40,7 @@ pub(crate) fn fields(
         check_temperature(name, model, temperature, thinks, version)?;
         fields["temperature"] = temperature.into();
     }
-    if let Some(choice) = wire::tool_choice(request, vendor)? {
+    if let Some(choice) = kit::tool_choice(request, vendor)? {
         fields["tool_choice"] = tool_choice(name, model, choice, has_budget)?;
     }
     Ok(fields)

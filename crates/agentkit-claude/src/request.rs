@@ -3,13 +3,13 @@
 use agentkit_core::{
     Error, ErrorKind, Origin, Result,
     http::{Attempt, Protocol, error_from_body},
+    kit::{self, Bedrock, ModelIds, Vendor, Writer, stable_hash},
     provider::{Encoded, Request},
-    wire::{self, Vendor, Writer, host::ModelIds, host::bedrock_error, stable_hash},
 };
 use serde_json::{Value, json};
 
 use crate::{
-    ANTHROPIC, DEFAULT_VERSION, Host, NAME,
+    DEFAULT_VERSION, Host, NAME, VENDOR_HOST,
     decode::Reply,
     images,
     messages::{self, Encoder, Last},
@@ -47,7 +47,7 @@ impl Protocol for Messages {
             && vendor_tools.iter().all(|tool| tool["cache_control"].is_null());
         let (mut preamble, mark) = self.preamble(request, vendor_tools, &mut fields);
 
-        wire::check_prompt(request, |block| messages::check_attachment(block, self.cloud))?;
+        kit::check_prompt(request, |block| messages::check_attachment(block, self.cloud))?;
         let mut replay = Replay::of(&request.messages, &self.host);
         let restarted = rejected.is_some_and(refuses_thinking);
         let container_lost = rejected.is_some_and(refuses_container);
@@ -68,9 +68,9 @@ impl Protocol for Messages {
         let (sent, messages) =
             request.encode_messages(fresh, |encoder, bytes| (encoder.sent, bytes))?;
         match sent.last {
-            Last::Nothing => return Err(wire::no_messages()),
+            Last::Nothing => return Err(kit::no_messages()),
             Last::Prefill if model.is_some_and(|model| !model.prefill) => {
-                return Err(wire::unsupported(format!(
+                return Err(kit::unsupported(format!(
                     "{} cannot continue an assistant message; end with a user message that is not \
                      blank",
                     request.model
@@ -116,7 +116,7 @@ impl Protocol for Messages {
 
     fn error(&self, status: u16, body: &str) -> Error {
         match self.cloud {
-            Some(Host::Bedrock) => bedrock_error(status, body),
+            Some(Host::Bedrock) => Bedrock::error(status, body),
             _ => error_from_body(status, body),
         }
     }
@@ -169,7 +169,7 @@ impl Messages {
         {
             fields["output_config"]["format"] = json!({ "type": "json_schema", "schema": schema });
             // Another server may ignore the field.
-            shown = shown.filter(|_| self.host != ANTHROPIC.host);
+            shown = shown.filter(|_| self.host != VENDOR_HOST);
         }
         let (mut bytes, mut mark) = (Vec::new(), None);
         let mut json = Writer(&mut bytes);
@@ -181,7 +181,7 @@ impl Messages {
             }
             vendor_tools.iter().fold(&mut json, Writer::value).end_list();
         }
-        if let Some(text) = wire::instructions(request, shown) {
+        if let Some(text) = kit::instructions(request, shown) {
             mark = Some(json.list("system").typed("text").field("text", text).0.len());
             json.end().end_list();
         }

@@ -2,8 +2,8 @@
 
 use agentkit_core::{
     ToolDefinition,
+    kit::{self, NotStrict, Subset, Writer, is_simple_pattern, tool_schema},
     provider::Request,
-    wire::{self, NotStrict, Subset, Writer, is_simple_pattern, tool_schema},
 };
 use serde_json::Value;
 
@@ -39,7 +39,7 @@ impl StrictRoom {
 
     /// The strict form of the schema called `name`, if it has one and that still fits.
     pub(crate) fn take(&mut self, request: &Request, name: &str, schema: &Value) -> Option<Value> {
-        self.try_take(schema).map_err(|why| wire::log_not_strict(request, name, why)).ok()
+        self.try_take(schema).map_err(|why| kit::log_not_strict(request, name, why)).ok()
     }
 
     fn try_take(&mut self, schema: &Value) -> Result<Value, NotStrict> {

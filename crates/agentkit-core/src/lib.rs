@@ -34,8 +34,9 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
+//! | `aws`, `gcp` | The cloud's own credentials in place of a key, for providers on Bedrock and Vertex |
 //! | `batch` | `Batch`, a provider that sends calls through a batch API at half price |
-//! | `http` | The module `http`, for provider crates: requests, server-sent events, retries and timeouts |
+//! | `http` | The modules `http` and `kit`, for provider crates: requests, server-sent events, retries and timeouts |
 //! | `json-schema` | `OutputSchema`, for output that is checked against a schema given at run time |
 //! | `schemars` | `FunctionTool::typed` and `EventStream::output`, whose schemas come from Rust types. Implies `json-schema` |
 //! | `testing` | The module `testing`: a scripted provider, record and replay, and the conformance suite for stores |
@@ -46,18 +47,15 @@ mod util;
 
 mod agent;
 #[cfg(feature = "batch")]
-#[doc(hidden)]
-pub mod batch;
+mod batch;
 mod context;
 mod data;
-mod environment;
 mod event;
 pub mod hook;
-#[cfg(feature = "http")]
-pub mod http;
 mod output;
 mod persist;
 pub mod provider;
+#[cfg(feature = "json-schema")]
 mod schema;
 mod state;
 mod storage;
@@ -66,10 +64,30 @@ pub mod telemetry;
 pub mod testing;
 mod tool;
 mod turn;
-#[cfg(feature = "http")]
-#[doc(hidden)]
-pub mod wire;
 mod wrap;
+
+/// HTTP, server-sent events, retries and time limits, written once for all providers.
+///
+/// Users need [`HttpOptions`](http::HttpOptions), [`ApiKey`](http::ApiKey) and
+/// [`Signer`](http::Signer). A provider crate implements [`Protocol`](http::Protocol) and
+/// [`Decoder`](http::Decoder), neither of which does I/O, and hands them to an
+/// [`Endpoint`](http::Endpoint).
+#[cfg(feature = "http")]
+pub mod http {
+    pub use crate::provider::http::credentials::{ApiKey, Signer, Unsigned};
+    pub use crate::provider::http::failure::{error_from_body, malformed_event};
+    pub use crate::provider::http::options::{BaseUrl, HttpOptions};
+    pub use crate::provider::http::{Attempt, Decoder, Protocol, endpoint::Endpoint};
+}
+
+/// What agentkit's own provider crates share: a builder's settings, JSON in borrowed pieces, the
+/// rules for calls and attachments, strict schemas, and batch APIs.
+///
+/// This module is outside the promise of compatibility, and any release may change it.
+#[cfg(feature = "http")]
+pub mod kit {
+    pub use crate::provider::kit::*;
+}
 
 /// The contract of a session store.
 ///
@@ -87,7 +105,6 @@ pub use self::agent::{
     Agent, builder::AgentBuilder, session::Session, sub_agent::SubAgent, sub_agent::agent_tool,
 };
 #[cfg(feature = "batch")]
-#[doc(inline)]
 pub use self::batch::{Batch, BatchProgress};
 pub use self::context::compaction::Compaction;
 pub use self::context::truncate::{SlidingWindowTruncator, TokenTruncator};
@@ -118,8 +135,8 @@ pub use self::wrap::price::{Price, table::Cost, table::Prices};
 pub use self::wrap::shared::{SharedBudget, period::Period};
 pub use self::wrap::{budget::Budget, fallback::Fallback, limiter::Limiter};
 pub use self::{
-    environment::Environment, hook::Hook, hook::call::ApprovalRequest, provider::Provider,
-    telemetry::Telemetry,
+    hook::Hook, hook::call::ApprovalRequest, provider::Provider,
+    provider::environment::Environment, telemetry::Telemetry,
 };
 #[cfg(feature = "json-schema")]
 pub use self::{output::schema::OutputSchema, turn::typed::Output, turn::typed::OutputStream};

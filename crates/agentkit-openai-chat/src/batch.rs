@@ -1,25 +1,20 @@
 //! Chat Completions through OpenAI's Batch API.
 
-use std::any::Any;
-
-use agentkit_core::{
-    Result,
-    batch::{openai::OpenAiBatches, service},
-    wire::openai,
-};
+use agentkit_core::{Result, kit::batch::BatchApi, kit::batch::refuse_host};
+use agentkit_openai::kit::{self as openai, OpenAiBatches};
 use serde_json::Value;
 
 use crate::OpenAiChat;
 
-pub(crate) fn api(provider: &OpenAiChat) -> Result<Box<dyn Any>> {
+pub(crate) fn api(provider: &OpenAiChat) -> Result<BatchApi> {
     match (provider.host, provider.span_name) {
-        (Some(host), _) => Err(service::refuse_host(&format!("{host:?}").to_lowercase())),
+        (Some(host), _) => Err(refuse_host(&format!("{host:?}").to_lowercase())),
         (None, "openai") => {
             let batches = OpenAiBatches { endpoint: "/v1/chat/completions", events };
-            Ok(service::api(&provider.endpoint, 2, batches))
+            Ok(BatchApi::new(&provider.endpoint, 2, batches))
         }
-        (None, openai::AZURE) => Err(service::refuse_host("azure")),
-        (None, vendor) => Err(service::refuse_host(vendor)),
+        (None, openai::AZURE) => Err(refuse_host("azure")),
+        (None, vendor) => Err(refuse_host(vendor)),
     }
 }
 

@@ -3,8 +3,8 @@
 use agentkit_core::{
     Environment, Error, ErrorKind, Result,
     http::BaseUrl,
+    kit::{Preset, Settings},
     provider::ProviderInfo,
-    wire::{Settings, host::Preset},
 };
 
 use crate::Server;
@@ -57,13 +57,11 @@ impl Host {
             Self::DeepSeek => (&["DEEPSEEK_API_KEY"], &["api.deepseek.com"]),
             Self::Ollama => (&["OLLAMA_API_KEY"], &["ollama.com"]),
         };
-        let preset = Preset { keys, urls: &[], domains, feature: None };
-        let base = preset.resolve(settings, |environment| match self {
+        let preset = Preset { keys, urls: &[], domains };
+        settings.resolve(preset, |environment| match self {
             Self::Ollama => ollama_url(environment),
             _ => Ok(format!("https://{}", domains[0])),
-        })?;
-        preset.require_credentials(settings, &base)?;
-        Ok(base)
+        })
     }
 }
 

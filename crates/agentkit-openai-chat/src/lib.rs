@@ -41,17 +41,16 @@ mod server;
 use agentkit_core::{
     Environment, Provider, Result,
     http::{ApiKey, Endpoint, HttpOptions},
+    kit::{ModelIds, Settings},
     provider::{ProviderInfo, ProviderStream, Request},
-    wire::{Settings, Variables, host::ModelIds, openai},
 };
+use agentkit_openai::kit as openai;
 
 use crate::request::Completions;
 pub use crate::{host::Host, server::Server};
 
 const NAME: &str = "openai-chat";
 const DEFAULT_MODEL: &str = "gpt-6.1-terra";
-const OPENAI: Variables =
-    Variables { api_key: "OPENAI_API_KEY", base_url: "OPENAI_BASE_URL", host: "api.openai.com" };
 
 /// A thinking block's native slot names the `field` that its text came in, and holds the
 /// `reasoning_details`. A call's holds its `extra_content`, and a text's its `annotations`.
@@ -99,8 +98,8 @@ impl Provider for OpenAiChat {
     }
 
     #[cfg(feature = "batch")]
-    fn batch_api(&self) -> Result<Option<Box<dyn std::any::Any>>> {
-        batch::api(self).map(Some)
+    fn batch_api(&self) -> Result<agentkit_core::kit::batch::BatchApi> {
+        batch::api(self)
     }
 }
 
@@ -175,7 +174,7 @@ impl OpenAiChatBuilder {
         let Self { mut settings, server, host } = self;
         let base = match host {
             Some(host) => host.resolve(&mut settings)?,
-            None => settings.resolve(OPENAI)?,
+            None => openai::resolve(&mut settings)?,
         };
         let server = server.or(host.map(Host::server)).or_else(|| Server::recognize(&base));
         let table = server.clone().unwrap_or_default();
@@ -203,5 +202,5 @@ impl OpenAiChatBuilder {
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub fn decoder() -> impl agentkit_core::http::Decoder {
-    decode::Reply::new(agentkit_core::Origin::new(NAME, OPENAI.host, DEFAULT_MODEL))
+    decode::Reply::new(agentkit_core::Origin::new(NAME, openai::HOST, DEFAULT_MODEL))
 }

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use agentkit_core::{
     Block, BlockKind, Media, Message, Origin, Result, Role, ToolResult,
+    kit::{self, CallIds, IdFormat, Members, Writer, is_blank, unsupported},
     provider::MessageEncoder,
-    wire::{self, CallIds, IdFormat, Members, Writer, unsupported},
 };
 
 use crate::{
@@ -53,8 +53,8 @@ impl Encoder {
             if !matches!(block.kind, BlockKind::ToolResult { .. }) && !is_blank(block) {
                 parts.push(match self.check(block) {
                     Ok(()) => Cow::Borrowed(block),
-                    Err(reason) if wire::is_attachment(block) => {
-                        Cow::Owned(Block::text(wire::left_out(&reason)))
+                    Err(reason) if kit::is_attachment(block) => {
+                        Cow::Owned(Block::text(kit::left_out(&reason)))
                     }
                     Err(misplaced) => return Err(misplaced),
                 });
@@ -86,7 +86,7 @@ impl Encoder {
         attached: &mut Vec<Cow<'a, Block>>,
         json: &mut Writer<'_>,
     ) {
-        let (id, mut text) = (self.ids.result(result), wire::result_text(result));
+        let (id, mut text) = (self.ids.result(result), kit::result_text(result));
         for block in result.content.iter().filter(|block| block.as_text().is_none()) {
             let note = match self.check(block) {
                 Ok(()) => {
@@ -94,7 +94,7 @@ impl Encoder {
                     attached.extend([Cow::Owned(label), Cow::Borrowed(block)]);
                     "[An attachment follows in the next user message.]".into()
                 }
-                Err(reason) => wire::left_out(&reason),
+                Err(reason) => kit::left_out(&reason),
             };
             let gap = if text.is_empty() { "" } else { "\n" };
             text.to_mut().extend([gap, &note]);
@@ -120,14 +120,14 @@ impl Encoder {
             {
                 Err(refused("gifs"))
             }
-            BlockKind::Image { source, .. } => wire::check_image(source),
+            BlockKind::Image { source, .. } => kit::check_image(source),
             BlockKind::Document { .. } if !self.server.pdfs => Err(refused("pdfs")),
             BlockKind::Document { .. } if self.server.pdf_part == PdfPart::DocumentUrl => Ok(()),
             BlockKind::Document { source: Media::Url { .. }, .. } => Err(unsupported(
                 "Chat Completions takes no PDF by its URL; send its bytes with `Block::pdf_data`",
             )),
             BlockKind::Document { .. } => Ok(()),
-            _ => Err(wire::misplaced_block("user")),
+            _ => Err(kit::misplaced_block("user")),
         }
     }
 
@@ -135,8 +135,8 @@ impl Encoder {
         // Behind a gateway, another model can be another vendor.
         let own = message.origin.as_ref() == Some(&self.target);
         let native = |block| {
-            let native = wire::native(block, BLOCK_FORMAT).filter(|_| own);
-            native.map(wire::replay_data::<Members<'_>>).transpose().map(Option::unwrap_or_default)
+            let native = kit::native(block, BLOCK_FORMAT).filter(|_| own);
+            native.map(kit::replay_data::<Members<'_>>).transpose().map(Option::unwrap_or_default)
         };
         let (mut thinking, mut reasoning, mut calls) = ("", Members::default(), Vec::new());
         for block in &message.content {
@@ -149,10 +149,10 @@ impl Encoder {
                 | BlockKind::RedactedThinking { .. }
                 | BlockKind::ServerToolUse { .. }
                 | BlockKind::Opaque { .. } => {}
-                _ => return Err(wire::misplaced_block("assistant")),
+                _ => return Err(kit::misplaced_block("assistant")),
             }
         }
-        let own_words = message.content.iter().filter(|block| !wire::is_explanation(block));
+        let own_words = message.content.iter().filter(|block| !kit::is_explanation(block));
         let text: String = own_words.filter_map(Block::as_text).collect();
         let text = Some(text).filter(|text| !text.trim_start().is_empty());
         if text.is_none() && calls.is_empty() {
@@ -175,8 +175,8 @@ impl Encoder {
         json.list("tool_calls");
         for (position, (call, extra)) in calls.iter().enumerate() {
             json.object().field("id", self.ids.call(call)).field("type", "function");
-            json.key("function").object().field("name", wire::call_name(call));
-            json.field("arguments", wire::call_arguments(call)).end().members(extra);
+            json.key("function").object().field("name", kit::call_name(call));
+            json.field("arguments", kit::call_arguments(call)).end().members(extra);
             if self.server.reasoning == Reasoning::Signed && !own && position == 0 {
                 json.key("extra_content").raw(NO_SIGNATURE);
             }
@@ -209,20 +209,16 @@ fn user_part(block: &Block, pdf_part: PdfPart, json: &mut Writer<'_>) {
         (BlockKind::Image { source, .. }, _)
         | (BlockKind::Document { source, .. }, PdfPart::ImageUrl) => {
             json.typed("image_url").key("image_url").object();
-            json.field("url", wire::media_url(source)).end()
+            json.field("url", kit::media_url(source)).end()
         }
         (BlockKind::Document { source, .. }, PdfPart::DocumentUrl) => {
-            json.typed("document_url").field("document_url", wire::media_url(source))
+            json.typed("document_url").field("document_url", kit::media_url(source))
         }
         (BlockKind::Document { source, .. }, PdfPart::File) => {
             json.typed("file").key("file").object().field("filename", "document.pdf");
-            json.field("file_data", wire::media_url(source)).end()
+            json.field("file_data", kit::media_url(source)).end()
         }
         _ => json.typed("text").field("text", block.as_text()),
     };
     json.end();
-}
-
-fn is_blank(block: &Block) -> bool {
-    block.as_text().is_some_and(|text| text.trim_start().is_empty())
 }

@@ -2,13 +2,10 @@
 
 use agentkit_core::{
     Effort, Result, ToolChoice,
+    kit::{Vendor, unsupported},
     provider::Request,
-    wire::{
-        Vendor,
-        openai::{self, Model},
-        unsupported,
-    },
 };
+use agentkit_openai::kit::{self as openai, Model};
 use serde_json::{Value, json};
 
 use crate::{

@@ -5,9 +5,10 @@ use std::borrow::Cow;
 use agentkit_core::{
     Error, Origin, Result, ToolChoice, ToolDefinition,
     http::{Attempt, Protocol},
+    kit::{self, Vendor, Writer},
     provider::{OutputFormat, Request},
-    wire::{self, Vendor, Writer, openai},
 };
+use agentkit_openai::kit as openai;
 use serde_json::{Value, json};
 
 use crate::{NAME, Server, decode::Reply, messages::Encoder, options};
@@ -24,7 +25,7 @@ impl Protocol for Completions {
             if openai::is_own_model(&request.model) { Server::openai() } else { Server::generic() }
         });
         let vendor = Vendor::of(request, NAME);
-        let choice = wire::tool_choice(request, vendor)?;
+        let choice = kit::tool_choice(request, vendor)?;
         // A server that ignores the choice is given nothing else to choose.
         let offers = |name: Option<&str>| match choice.filter(|_| !server.named_tool_choice) {
             Some(ToolChoice::None) => false,
@@ -43,7 +44,7 @@ impl Protocol for Completions {
             fields["response_format"] = response_format(request, output, &server);
             shown = shown.filter(|_| server.schema_in_instructions || !server.json_schema);
         } else if let Some(output) = shown {
-            wire::log_not_strict(request, &output.name, "the server takes no format beside tools");
+            kit::log_not_strict(request, &output.name, "the server takes no format beside tools");
         }
         // Servers refuse this option in a request without tools.
         let handled: &[_] = if has_tools { &["tools"] } else { &["tools", "parallel_tool_calls"] };
@@ -58,16 +59,16 @@ impl Protocol for Completions {
             vendor_tools.fold(&mut json, Writer::value).end_list();
         }
         json.list("messages");
-        if let Some(text) = wire::instructions(request, shown) {
+        if let Some(text) = kit::instructions(request, shown) {
             json.object().field("role", "system").field("content", text).end().0.push(b',');
         }
 
         let origin = Origin::new(NAME, &self.host, &request.model);
         let fresh = Encoder::new(origin.clone(), server.clone());
-        wire::check_prompt(request, |block| fresh.check(block))?;
+        kit::check_prompt(request, |block| fresh.check(block))?;
         let messages = request.encode_messages(fresh, |_, bytes| bytes)?;
         if messages.is_empty() {
-            return Err(wire::no_messages());
+            return Err(kit::no_messages());
         }
         Ok(Attempt::new([head.into(), messages, "]}".into()], Reply::new(origin)))
     }
@@ -75,7 +76,7 @@ impl Protocol for Completions {
 
 fn response_format(request: &Request, output: &OutputFormat, server: &Server) -> Value {
     if !server.json_schema {
-        wire::log_not_strict(request, &output.name, "the server takes no `json_schema` format");
+        kit::log_not_strict(request, &output.name, "the server takes no `json_schema` format");
         return json!({ "type": "json_object" });
     }
     let strict = openai::strict_schema(request, &output.name, &output.schema);
@@ -90,15 +91,15 @@ fn write_tool(json: &mut Writer<'_>, request: &Request, tool: &ToolDefinition, s
     json.typed("function").key("function").object().field("name", &tool.name);
     json.optional("description", Some(&tool.description).filter(|text| !text.is_empty()));
     if tool.strict && !server.strict_tools {
-        wire::log_not_strict(request, &tool.name, "the server takes no strict tools");
+        kit::log_not_strict(request, &tool.name, "the server takes no strict tools");
     }
     let strict = server.strict_tools.then(|| openai::strict_parameters(request, tool)).flatten();
     let is_strict = strict.is_some();
     let mut schema = strict.map_or(Cow::Borrowed(&tool.input_schema), Cow::Owned);
     if !server.schema_references {
-        schema = Cow::Owned(wire::inline_references(&schema));
+        schema = Cow::Owned(kit::inline_references(&schema));
     }
-    json.field("parameters", wire::tool_schema(&schema));
+    json.field("parameters", kit::tool_schema(&schema));
     json.optional("strict", is_strict.then_some(true));
     json.end().end();
 }

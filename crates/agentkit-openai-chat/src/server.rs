@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
-use agentkit_core::{http::BaseUrl, wire::openai};
+use agentkit_core::{http::BaseUrl, kit::is_within};
+use agentkit_openai::kit as openai;
 
-use crate::{DEFAULT_MODEL, OPENAI};
+use crate::DEFAULT_MODEL;
 
 /// The name sent to a server that has one model and ignores the name.
 pub(crate) const ANY_MODEL: &str = "default";
@@ -257,9 +258,9 @@ impl Server {
     pub(crate) fn recognize(url: &BaseUrl) -> Option<Self> {
         let host = url.host();
         let port = host.rsplit_once(':').map_or("", |(_, port)| port);
-        let within = |domain| openai::is_within(&host, domain);
+        let within = |domain| is_within(&host, domain);
         Some(match port {
-            _ if within(OPENAI.host) => Self::openai(),
+            _ if within(openai::HOST) => Self::openai(),
             _ if openai::is_azure(&host) => Self::azure(),
             _ if within("deepseek.com") => Self::deepseek(),
             _ if within("openrouter.ai") => Self::openrouter(),

@@ -57,26 +57,43 @@
 mod registry;
 #[cfg(any(feature = "ag-ui", feature = "ai-sdk"))]
 pub mod ui;
-/// Hides the helpers for provider crates that the glob below would export from core.
-#[allow(hidden_glob_reexports)]
-mod wire {}
-/// Hides those for batch APIs likewise.
-#[allow(hidden_glob_reexports)]
-mod batch {}
 
 use std::ops::Deref;
 
 #[cfg(feature = "claude")]
 pub use agentkit_claude::{self as claude, Claude};
-pub use agentkit_core::*;
+#[cfg(feature = "testing")]
+pub use agentkit_core::testing;
+pub use agentkit_core::{
+    ApprovalRequest, Block, BlockKind, Budget, CancelHandle, Compaction, ContextLimits,
+    ContextTruncator, Cost, Cursor, Decision, DeferredCall, Effort, Environment, Error, ErrorKind,
+    Event, EventStream, Fallback, Follower, FunctionTool, History, Hook, InputSource, Json,
+    Limiter, Media, MemoryStore, Message, ModelCall, Native, Origin, Outcome, PendingApproval,
+    PendingTurn, Period, Price, Prices, Provider, Query, QueryOptions, Result, Resume, Role,
+    SESSION_STATE_VERSION, Session, SessionInfo, SessionManager, SessionRecord, SessionState,
+    SessionStore, SessionUsageSummary, SharedBudget, SlidingWindowTruncator, StopReason, SubAgent,
+    Telemetry, TokenTruncator, Tool, ToolChoice, ToolContext, ToolDefinition, ToolError,
+    ToolOutput, ToolResult, ToolUse, TurnHandle, TurnRecord, TurnSummary, Usage, Value, agent_tool,
+    async_trait, hook, http, json, provider, telemetry,
+};
+#[cfg(feature = "batch")]
+pub use agentkit_core::{Batch, BatchProgress};
+#[cfg(feature = "json-schema")]
+pub use agentkit_core::{Output, OutputSchema, OutputStream};
 #[cfg(feature = "openai")]
-pub use agentkit_openai::{self as openai, OpenAi};
+pub use agentkit_openai::OpenAi;
 #[cfg(feature = "openai-chat")]
 pub use agentkit_openai_chat::{self as openai_chat, OpenAiChat};
 #[cfg(feature = "tools")]
 pub use agentkit_tools as tools;
 
 pub use self::registry::{load_provider, register_provider};
+
+/// The provider for OpenAI's Responses API.
+#[cfg(feature = "openai")]
+pub mod openai {
+    pub use agentkit_openai::{Host, OpenAi, OpenAiBuilder};
+}
 
 /// The contract of a session store, and the stores that the enabled features bring.
 pub mod store {

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use agentkit_core::{
     Block, Native, ToolUse,
+    kit::{Arguments, List, Members},
     provider::ProviderEvent,
-    wire::{Arguments, List, Members},
 };
 use serde_json::value::RawValue;
 

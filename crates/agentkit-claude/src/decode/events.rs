@@ -2,7 +2,7 @@
 
 use agentkit_core::{
     Usage,
-    wire::{Count, Lenient, List, Members, Text},
+    kit::{Count, Lenient, List, Members, Text},
 };
 use serde::Deserialize;
 use serde_json::value::RawValue;

@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 use agentkit_core::{
     Block, Error, ErrorKind, Message, Origin, Result, Role, StopReason, Usage,
     http::{Decoder, error_from_body, malformed_event},
+    kit::{self, Members, Repeats},
     provider::ProviderEvent,
-    wire::{self, Members, Repeats},
 };
 use serde_json::value::RawValue;
 
@@ -164,9 +164,9 @@ impl Reply {
             return Ok(());
         }
         let position = self.blocks.len();
-        wire::room_for_block(position)?;
+        kit::room_for_block(position)?;
         let is_taken = |id: &str| self.blocks.iter().any(|b| b.kind == Kind::Call && b.id() == id);
-        let unique_id = |given: &str| wire::unique_call_id(given, position, is_taken);
+        let unique_id = |given: &str| kit::unique_call_id(given, position, is_taken);
         let open = Open::start(index.unwrap_or(position as u64), start, unique_id, out);
         self.blocks.push(open.map_err(|fault| malformed_event(fault, data))?);
         Ok(())
@@ -218,7 +218,7 @@ impl Reply {
     fn finish(&mut self, data: &str, out: &mut Events) -> Result<()> {
         let has_calls = self.blocks.iter().any(|block| block.kind == Kind::Call);
         let stop_reason = match self.stop_reason.as_deref() {
-            None | Some("end_turn" | "tool_use") => wire::natural_stop(has_calls),
+            None | Some("end_turn" | "tool_use") => kit::natural_stop(has_calls),
             Some("max_tokens") => StopReason::MAX_TOKENS,
             Some("model_context_window_exceeded") => StopReason::CONTEXT_WINDOW_EXCEEDED,
             Some("pause_turn" | "compaction") => StopReason::PAUSE_TURN,
@@ -253,7 +253,7 @@ impl Reply {
         let gap = if self.blocks.is_empty() { "" } else { "\n\n" };
         let text = format!("{gap}{}", self.explanation.take()?);
         out.push_back(ProviderEvent::TextDelta(text.clone()));
-        Some(wire::explanation(text))
+        Some(kit::explanation(text))
     }
 }
 

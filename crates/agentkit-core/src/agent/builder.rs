@@ -7,12 +7,12 @@ use futures::FutureExt;
 use super::{Agent, owner::Owned};
 use crate::context::compaction::Compaction;
 use crate::data::{approval::Decision, error::Error, error::Result, options::QueryOptions};
-use crate::environment::Environment;
 use crate::hook::{
     Hook, call::ApprovalRequest, chain::DEFAULT_HOOK_TIMEOUT, closures::before_tool,
 };
 use crate::persist::{manager::SessionManager, manager::check_id};
 use crate::provider::Provider;
+use crate::provider::environment::Environment;
 use crate::telemetry::Telemetry;
 use crate::tool::{Tool, set::ToolSet};
 use crate::turn::{config::AgentConfig, config::AgentSettings, instructions};

@@ -6,9 +6,10 @@ use futures::{FutureExt, StreamExt, stream};
 use tokio::sync::oneshot;
 
 use super::engine::{Engine, Pace, task_ended};
-use super::{encode::Source, jobs::Delivery, jobs::Place, service::Outcome};
+use super::{encode::Source, jobs::Delivery, jobs::Place};
 use crate::data::{error::Error, error::ErrorKind, error::Result, usage::Usage};
-use crate::http::failure::malformed_event;
+use crate::provider::http::failure::malformed_event;
+use crate::provider::kit::batch::Outcome;
 use crate::provider::{ProviderEvent, ProviderStream, Request};
 use crate::util::sync::lock;
 
@@ -105,7 +106,7 @@ impl Call {
     /// The events that the reply would have given as a stream, up to `Done`.
     fn decode(&self, reply: &str) -> Result<VecDeque<ProviderEvent>> {
         let (mut decoder, mut out) =
-            (self.source.attempt(&self.engine.api)?.into_decoder(), VecDeque::new());
+            (self.source.attempt(&self.engine.api)?.decoder, VecDeque::new());
         let events = self.engine.api.service.events(reply);
         let decoded = events.map_err(|fault| malformed_event(fault, reply)).and_then(|events| {
             events.iter().try_for_each(|data| decoder.decode(None, data, &mut out))
@@ -127,21 +128,15 @@ impl Call {
             Err(error) => error,
         };
         usage.normalize();
-        Err(self.engine.api.http.scrub(error).with_usage(usage))
+        Err(self.engine.api.http.transport.scrub(error, &[]).with_usage(usage))
     }
 
     /// Turns a failed attempt into a retry event, or into the call's error.
     fn retry(&mut self, error: Error) -> Result<ProviderEvent> {
-        let http = &self.engine.api.http;
-        self.delay = if self.source.rejected.is_none() && http.protocol().can_recover(&error) {
-            self.source.rejected = Some(error.clone());
-            Duration::ZERO
-        } else if let Some(delay) = http.retry_delay(&error, self.retries) {
-            self.retries += 1;
-            delay
-        } else {
-            return Err(error);
-        };
+        let transport = &self.engine.api.http.transport;
+        let delay = transport.retry_delay(&error, &mut self.retries, &mut self.source.rejected);
+        let Some(delay) = delay else { return Err(error) };
+        self.delay = delay;
         Ok(ProviderEvent::retry(error, self.delay))
     }
 }

@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use super::{record::Fingerprint, service::Api};
+use super::record::Fingerprint;
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::http::{Attempt, lazy_body::LazyBody};
 use crate::provider::Request;
+use crate::provider::http::{Attempt, exchange::LazyBody};
+use crate::provider::kit::batch::BatchApi;
+use crate::provider::kit::json::Members;
 use crate::util::ids::stable_hash;
-use crate::wire::read::Members;
 
 /// The members that ask for a stream.
 const STREAMING: [&str; 2] = ["stream", "stream_options"];
@@ -56,13 +57,18 @@ fn members(streamed: &[u8]) -> Result<Members<'_>> {
 
 impl Source {
     /// Encodes a copy of the request, since the turn's own would keep the encoded messages.
-    pub(super) fn attempt(&self, api: &Api) -> Result<Attempt> {
-        api.http.protocol().prepare(&self.request.without_encoded_prefix(), self.rejected.as_ref())
+    pub(super) fn attempt(&self, api: &BatchApi) -> Result<Attempt> {
+        api.http
+            .transport
+            .protocol
+            .prepare(&self.request.without_encoded_prefix(), self.rejected.as_ref())
     }
 
-    pub(super) fn prepare(&self, api: &Api) -> Result<Prepared<'_>> {
+    pub(super) fn prepare(&self, api: &BatchApi) -> Result<Prepared<'_>> {
         let attempt = self.attempt(api)?;
-        let (streamed, headers) = (attempt.body(), attempt.own_headers());
+        let streamed = attempt.body();
+        let headers: Vec<_> =
+            attempt.headers.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
         let members = members(&streamed)?;
         // The cache key comes from a session's id, which a second run may choose anew.
         let identity = members.iter().filter(|(name, _)| *name != "prompt_cache_key");
@@ -83,7 +89,7 @@ impl Source {
 }
 
 /// The lines with separators between them.
-pub(super) fn join(api: Arc<Api>, job_id: String, lines: Vec<Line>) -> LazyBody {
+pub(super) fn join(api: Arc<BatchApi>, job_id: String, lines: Vec<Line>) -> LazyBody {
     let bytes = lines.iter().map(|line| line.bytes).sum::<usize>().saturating_sub(1);
     LazyBody::new(bytes, move |next| {
         let mut piece = Vec::new();

@@ -1,4 +1,4 @@
-//! What the clones of a `Batch` share, and the life of each job's task.
+//! What the clones of a `Batch` share: its jobs and their record.
 
 use std::{sync::Arc, sync::Mutex, time::Duration, time::SystemTime};
 
@@ -7,9 +7,10 @@ use tokio::{sync::OnceCell, sync::oneshot, task::JoinHandle, time::Instant};
 use super::encode::{Line, Prepared, custom_id};
 use super::jobs::{Delivery, Draft, Job, Jobs, Place};
 use super::record::{Header, Record};
-use super::service::{self, Api};
+use super::{lookup::Lookup, task::Task};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::http::exchange::Connection;
+use crate::provider::http::exchange::Connection;
+use crate::provider::kit::batch::{BatchApi, cancelled};
 use crate::storage::{SessionKey, SessionStore};
 use crate::util::{ids, sync::lock};
 
@@ -28,7 +29,7 @@ impl Default for Pace {
 }
 
 pub(super) struct Engine {
-    pub(super) api: Arc<Api>,
+    pub(super) api: Arc<BatchApi>,
     pub(super) name: String,
     provider: String,
     pub(super) jobs: Mutex<Jobs>,
@@ -41,7 +42,7 @@ pub(super) struct Engine {
 
 impl Engine {
     pub(super) fn new(
-        api: Api,
+        api: BatchApi,
         provider: String,
         store: Arc<dyn SessionStore>,
         key: SessionKey,
@@ -78,7 +79,7 @@ impl Engine {
         let mut jobs = lock(&self.jobs);
         let place @ (number, _) = match jobs.find_open(request.fingerprint) {
             Some(place) => place,
-            None if jobs.is_cancelled => return Err(service::cancelled()),
+            None if jobs.is_cancelled => return Err(cancelled()),
             None => self.draft(&mut jobs, &request, pace)?,
         };
         let delivery = jobs.wait(place);
@@ -86,7 +87,7 @@ impl Engine {
             && job.waiting > 0
             && job.task.as_ref().is_none_or(JoinHandle::is_finished)
         {
-            job.task = Some(tokio::spawn(self.clone().run(number, pace)));
+            job.task = Some(tokio::spawn(Task { engine: self.clone(), number, pace }.run()));
         }
         Ok((place, delivery))
     }
@@ -146,43 +147,8 @@ impl Engine {
         jobs.add(header, Some(draft))
     }
 
-    /// A job's task. Once the job is sent, it runs only while a call waits for it.
-    async fn run(self: Arc<Self>, number: usize, pace: Pace) {
-        let mut lost_reply = self.submit(number, pace).await;
-        loop {
-            let outcome = self.collect(number, pace, lost_reply.take()).await;
-            let mut jobs = lock(&self.jobs);
-            if let Err(error) = outcome {
-                jobs.fail_waiting(number, &error);
-            }
-            match jobs.by_number.get_mut(&number) {
-                Some(job) if job.waiting > 0 => {}
-                Some(job) => return job.task = None,
-                None => return,
-            }
-        }
-    }
-
-    pub(super) fn with_job<T>(&self, number: usize, work: impl FnOnce(&mut Job) -> T) -> Option<T> {
-        lock(&self.jobs).by_number.get_mut(&number).map(work)
-    }
-
     pub(super) fn connection(&self, header: &Header) -> Connection {
         self.api.http.with_headers(&header.headers)
-    }
-
-    /// Notes the vendor's id for a job.
-    pub(super) async fn confirm(&self, number: usize, id: &str, vendor_id: &str) {
-        let mut record = self.record.lock().await;
-        warn_if_unrecorded(record.settle(id, Some(vendor_id)).await);
-        self.with_job(number, |job| job.header.vendor_id = Some(vendor_id.into()));
-    }
-
-    /// Removes a recorded job that the vendor does not have. Its calls get `error`, or try again.
-    pub(super) async fn void(&self, number: usize, id: &str, error: Option<&Error>) {
-        let mut record = self.record.lock().await;
-        warn_if_unrecorded(record.settle(id, None).await);
-        lock(&self.jobs).void(number, error);
     }
 
     pub(super) async fn forget_delivered(self: &Arc<Self>) -> Result<()> {
@@ -213,19 +179,12 @@ impl Engine {
 
     async fn cancel_batch(&self, header: &Header) -> Result<()> {
         let (http, service) = (self.connection(header), &self.api.service);
-        let Some(id) = self.id_to_cancel(header).await? else { return Ok(()) };
+        let Some(id) = Lookup::new(self, header).id_to_cancel().await? else { return Ok(()) };
         match http.json::<serde::de::IgnoredAny>(service.cancel(&id)).await {
             // Both vendors refuse to cancel a batch that has ended.
             Err(error) if !service.status(&http, &id).await?.has_ended => Err(error),
             _ => Ok(()),
         }
-    }
-}
-
-/// The batch itself is on record, so a later process can look up what this write would have told it.
-fn warn_if_unrecorded(written: Result<()>) {
-    if let Err(error) = written {
-        tracing::warn!(%error, "what became of a batch could not be recorded");
     }
 }
 

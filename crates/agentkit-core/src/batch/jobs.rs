@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, collections::BTreeSet, mem, sync::Arc};
 use tokio::{sync::Notify, sync::oneshot, task::JoinHandle, time::Instant};
 
 use super::record::{Fingerprint, Header, Submission};
-use super::service::Outcome;
 use super::{BatchProgress, encode::Line};
 use crate::data::{error::Error, error::ErrorKind};
+use crate::provider::kit::batch::Outcome;
 
 /// The most bytes of results that are kept for calls yet to come. The rest is downloaded again.
 const MAX_HELD_BYTES: usize = 64 << 20;

@@ -3,11 +3,12 @@
 
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::engine::{Engine, Pace};
-use super::{collect::position, record::Header, service::Mark};
+use super::{record::Header, task::LONGEST_WAIT};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::provider::kit::batch::Mark;
 use crate::util::sync::lock;
 
 const PAGE_SIZE: usize = 100;
@@ -24,17 +25,28 @@ enum Sighting {
     Absent,
 }
 
-impl Engine {
+pub(super) struct Lookup<'a> {
+    engine: &'a Engine,
+    header: &'a Header,
+    /// The batches that proved to be others'.
+    strangers: Vec<String>,
+}
+
+impl<'a> Lookup<'a> {
+    pub(super) fn new(engine: &'a Engine, header: &'a Header) -> Self {
+        Self { engine, header, strangers: Vec::new() }
+    }
+
     /// The vendor's id for the job, or `None` if it was not created.
-    pub(super) async fn look_up(&self, header: &Header, pace: Pace) -> Result<Option<String>> {
-        let (mut strangers, mut misses, mut failures) = (Vec::new(), 0, 0);
-        let deadline = super::collect::deadline();
+    pub(super) async fn run(mut self, pace: Pace) -> Result<Option<String>> {
+        let (mut misses, mut failures) = (0, 0);
+        let deadline = Instant::now() + LONGEST_WAIT;
         loop {
             let mut pause = pace.poll_interval;
-            match self.look(header, &mut strangers).await {
+            match self.look().await {
                 Ok(Sighting::Found(id)) => return Ok(Some(id)),
                 Ok(Sighting::Alike(id)) if deadline.elapsed() > Duration::ZERO => {
-                    return Err(self.in_doubt(header, &format!("{id} may be it, and does not end")));
+                    return Err(self.in_doubt(&format!("{id} may be it, and does not end")));
                 }
                 Ok(Sighting::Alike(_)) => (misses, failures) = (0, 0),
                 Ok(Sighting::Absent) if misses + 1 == LOOKS => return Ok(None),
@@ -43,7 +55,7 @@ impl Engine {
                     failures += 1
                 }
                 Err(error) => {
-                    return Err(self.in_doubt(header, error.message()).with_source(error));
+                    return Err(self.in_doubt(error.message()).with_source(error));
                 }
             }
             sleep(pause).await;
@@ -51,40 +63,42 @@ impl Engine {
     }
 
     /// The vendor's id for the job, if it exists. A batch that may be another's is never cancelled.
-    pub(super) async fn id_to_cancel(&self, header: &Header) -> Result<Option<String>> {
-        if header.vendor_id.is_some() {
-            return Ok(header.vendor_id.clone());
+    pub(super) async fn id_to_cancel(mut self) -> Result<Option<String>> {
+        if self.header.vendor_id.is_some() {
+            return Ok(self.header.vendor_id.clone());
         }
-        match self.look(header, &mut Vec::new()).await {
+        match self.look().await {
             Ok(Sighting::Found(id)) => Ok(Some(id)),
             Ok(Sighting::Absent) => Ok(None),
             Ok(Sighting::Alike(id)) => {
-                Err(self.in_doubt(header, &format!("{id} may be it, and was not cancelled")))
+                Err(self.in_doubt(&format!("{id} may be it, and was not cancelled")))
             }
-            Err(error) => Err(self.in_doubt(header, error.message()).with_source(error)),
+            Err(error) => Err(self.in_doubt(error.message()).with_source(error)),
         }
     }
 
-    /// Goes through the batches that are newer than the job. `strangers` proved to be others'.
-    async fn look(&self, header: &Header, strangers: &mut Vec<String>) -> Result<Sighting> {
-        let (http, service) = (self.connection(header), &self.api.service);
+    /// Goes through the batches that are newer than the job.
+    async fn look(&mut self) -> Result<Sighting> {
+        let (http, service) = (self.engine.connection(self.header), &self.engine.api.service);
         let (mut after, mut sighting) = (None, Sighting::Absent);
         for _ in 0..MAX_PAGES {
             let page = service.list(&http, after.as_deref(), PAGE_SIZE).await?;
             after = page.batches.last().map(|batch| batch.id.clone()).filter(|_| page.has_more);
             for batch in page.batches {
-                if header.newer_than.as_ref() == Some(&batch.id) {
+                if self.header.newer_than.as_ref() == Some(&batch.id) {
                     return Ok(sighting);
                 }
                 let is_ours = match batch.mark {
-                    Mark::Label(label) => Some(label.as_ref() == Some(&header.id)),
-                    Mark::Size(size) if size != header.size => Some(false),
-                    Mark::Size(_) if strangers.contains(&batch.id) || self.knows(&batch.id) => {
+                    Mark::Label(label) => Some(label.as_ref() == Some(&self.header.id)),
+                    Mark::Size(size) if size != self.header.size => Some(false),
+                    Mark::Size(_)
+                        if self.strangers.contains(&batch.id) || self.knows(&batch.id) =>
+                    {
                         continue;
                     }
                     Mark::Size(_) => {
-                        let is_ours = self.has_our_results(header, &batch.id).await?;
-                        strangers.extend((is_ours == Some(false)).then(|| batch.id.clone()));
+                        let is_ours = self.has_our_results(&batch.id).await?;
+                        self.strangers.extend((is_ours == Some(false)).then(|| batch.id.clone()));
                         is_ours
                     }
                 };
@@ -103,13 +117,13 @@ impl Engine {
     }
 
     fn knows(&self, vendor_id: &str) -> bool {
-        let jobs = lock(&self.jobs);
+        let jobs = lock(&self.engine.jobs);
         jobs.by_number.values().any(|job| job.header.vendor_id.as_deref() == Some(vendor_id))
     }
 
     /// Tells by the first `custom_id` of a batch's results. `None` while it is running.
-    async fn has_our_results(&self, header: &Header, vendor_id: &str) -> Result<Option<bool>> {
-        let (http, service) = (self.connection(header), &self.api.service);
+    async fn has_our_results(&self, vendor_id: &str) -> Result<Option<bool>> {
+        let (http, service) = (self.engine.connection(self.header), &self.engine.api.service);
         let status = service.status(&http, vendor_id).await?;
         if !status.has_ended {
             return Ok(None);
@@ -118,7 +132,7 @@ impl Engine {
             let mut answer = http.open(download).await?;
             while let Some(line) = answer.line().await? {
                 if let Some((custom_id, _)) = service.result(&line) {
-                    return Ok(Some(position(header, &custom_id).is_some()));
+                    return Ok(Some(self.header.position(&custom_id).is_some()));
                 }
             }
         }
@@ -126,12 +140,12 @@ impl Engine {
     }
 
     /// Its kind is one that nothing retries or falls back on, and that a budget charges.
-    fn in_doubt(&self, header: &Header, cause: &str) -> Error {
+    fn in_doubt(&self, cause: &str) -> Error {
         let message = format!(
             "it is in doubt whether a batch of {} requests was created, so they are not sent again: \
              {cause}. Run again to look once more. If the vendor's console shows no such batch, \
              use another record than `{}`",
-            header.size, self.name
+            self.header.size, self.engine.name
         );
         Error::new(ErrorKind::Protocol, message)
     }

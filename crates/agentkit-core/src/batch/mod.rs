@@ -1,26 +1,21 @@
 //! A provider that answers calls from a vendor's batch API.
 //!
-//! A call (`call`) takes a slot in a job (`jobs`). One task for each job sends it (`submit`), finds
-//! it again if the reply to that was lost (`lookup`), and hands out its results (`collect`). The
-//! jobs are stored (`record`), so a later process gives the same request the same slot.
-//!
-//! What is public here besides [`Batch`] is for agentkit's provider crates, and no stable API.
+//! A call (`call`) takes a slot in a job (`jobs`). One `task` for each job sends it, finds it again
+//! if the reply to that was lost (`lookup`), and hands out its results. The jobs are stored
+//! (`record`), so a later process gives the same request the same slot.
 
 mod call;
-mod collect;
 mod encode;
 mod engine;
 mod jobs;
 mod lookup;
-pub mod openai;
 mod record;
-pub mod service;
-mod submit;
+mod task;
 
 use std::{sync::Arc, time::Duration};
 
-use self::{engine::Engine, engine::Pace, service::Api};
-use crate::data::{error::Error, error::ErrorKind, error::Result};
+use self::{engine::Engine, engine::Pace};
+use crate::data::error::Result;
 use crate::persist::manager::check_id;
 use crate::provider::{Provider, ProviderInfo, ProviderStream, Request};
 use crate::storage::{SessionKey, SessionStore};
@@ -78,18 +73,10 @@ impl Batch {
     /// `Unsupported` for a host without batches, and for a wrapped provider: a budget or a fallback
     /// goes around the batch. `Config` for a name that is empty or too long.
     pub fn new(provider: impl Provider, store: impl SessionStore, name: &str) -> Result<Self> {
-        let provider_name = provider.describe(None).name;
-        let api = provider.batch_api()?.and_then(|api| api.downcast::<Api>().ok());
-        let api = api.ok_or_else(|| {
-            let message = format!(
-                "this `{provider_name}` provider has no batch API; give `Batch` a `claude`, `openai` \
-                 or `openai-chat` provider itself, and put any wrapper around the batch"
-            );
-            Error::new(ErrorKind::Unsupported, message)
-        })?;
+        let api = provider.batch_api()?;
         check_id("batch's", name)?;
         let key = SessionKey::new("agentkit:batch", name);
-        let engine = Arc::new(Engine::new(*api, provider_name, Arc::new(store), key));
+        let engine = Arc::new(Engine::new(api, provider.describe(None).name, Arc::new(store), key));
         Ok(Self { provider: Arc::new(provider), engine, pace: Pace::default() })
     }
 

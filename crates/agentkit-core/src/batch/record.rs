@@ -59,6 +59,13 @@ pub(super) struct Header {
     pub(super) vendor_id: Option<String>,
 }
 
+impl Header {
+    /// The position of a result's request in the batch, if it is one of the batch's.
+    pub(super) fn position(&self, custom_id: &str) -> Option<usize> {
+        custom_id.strip_prefix(&self.id)?.strip_prefix('-')?.parse().ok()
+    }
+}
+
 /// The `batch` entry, which is written before the batch is created.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Submission {

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::{extract::parse, nulls::drop_added_nulls};
 use crate::data::{error::Error, error::Result, message::Message};
 use crate::provider::OutputFormat;
-use crate::schema::check::Checker;
+use crate::schema::Checker;
 
 /// The property that holds a value whose schema's root is not a plain object.
 const WRAPPER: &str = "value";
@@ -139,7 +139,7 @@ pub(crate) fn schema_of<T: schemars::JsonSchema + 'static>() -> Result<OutputSch
     if let Some(schema) = lock(&COMPILED).get(&TypeId::of::<T>()) {
         return Ok(schema.clone());
     }
-    let schema = OutputSchema::new(crate::schema::check::of::<T>())?;
+    let schema = OutputSchema::new(crate::schema::of::<T>())?;
     lock(&COMPILED).insert(TypeId::of::<T>(), schema.clone());
     Ok(schema)
 }

@@ -4,6 +4,11 @@
 //! a provider.
 
 pub(crate) mod encoded;
+pub(crate) mod environment;
+#[cfg(feature = "http")]
+pub(crate) mod http;
+#[cfg(feature = "http")]
+pub(crate) mod kit;
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{pin::Pin, sync::Arc, time::Duration};
@@ -58,8 +63,12 @@ pub trait Provider: Send + Sync + 'static {
     /// forward it, since the batch's calls would then bypass the wrapper.
     #[cfg(feature = "batch")]
     #[doc(hidden)]
-    fn batch_api(&self) -> Result<Option<Box<dyn std::any::Any>>> {
-        Ok(None)
+    fn batch_api(&self) -> Result<kit::batch::BatchApi> {
+        Err(kit::unsupported(format!(
+            "this `{}` provider has no batch API; give `Batch` a `claude`, `openai` or \
+             `openai-chat` provider itself, and put any wrapper around the batch",
+            self.describe(None).name
+        )))
     }
 }
 
@@ -73,7 +82,7 @@ impl<P: Provider + ?Sized> Provider for Arc<P> {
     }
 
     #[cfg(feature = "batch")]
-    fn batch_api(&self) -> Result<Option<Box<dyn std::any::Any>>> {
+    fn batch_api(&self) -> Result<kit::batch::BatchApi> {
         (**self).batch_api()
     }
 }

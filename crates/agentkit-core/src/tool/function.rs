@@ -44,13 +44,12 @@ impl FunctionTool {
         O: Into<ToolOutput>,
         F: Future<Output = Result<O, ToolError>> + Send + 'static,
     {
-        let schema = crate::schema::check::of::<I>();
+        let schema = crate::schema::of::<I>();
         // A schema that the checker cannot compile still has its type to check the input.
-        let checker = crate::schema::check::Checker::new(&schema).ok();
+        let checker = crate::schema::Checker::new(&schema).ok();
         Self::raw(name, description, schema, move |input, context| {
             let checked = checker.as_ref().map_or(Ok(()), |checker| checker.check(&input));
-            let parsed =
-                crate::schema::check::deserialize(&input).and_then(|i| checked.map(|()| i));
+            let parsed = crate::schema::deserialize(&input).and_then(|i| checked.map(|()| i));
             let call = parsed.map(|input| handler(input, context)).map_err(|fault| {
                 ToolError::new(format!("Invalid input: {fault}. Correct it and call again."))
             });

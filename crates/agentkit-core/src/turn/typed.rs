@@ -58,7 +58,7 @@ impl EventStream {
     where
         T: serde::de::DeserializeOwned + schemars::JsonSchema + 'static,
     {
-        let convert = |value| crate::schema::check::deserialize(&value);
+        let convert = |value| crate::schema::deserialize(&value);
         let schema = crate::output::schema::schema_of::<T>();
         OutputStream::new(self, schema.map(|schema| Reader { schema, convert }))
     }

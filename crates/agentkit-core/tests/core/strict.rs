@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use agentkit_core::wire::*;
+use agentkit_core::kit::*;
 
 const ALL_REQUIRED: Subset = Subset {
     optional_properties: false,

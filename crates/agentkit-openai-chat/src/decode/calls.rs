@@ -5,8 +5,8 @@ use std::collections::{HashMap, VecDeque};
 use agentkit_core::{
     Block, Native, Result, ToolUse,
     http::malformed_event,
+    kit::{self, Arguments, Text, canonical_arguments},
     provider::ProviderEvent,
-    wire::{self, Arguments, Text, canonical_arguments},
 };
 use serde_json::value::RawValue;
 
@@ -55,17 +55,18 @@ impl Calls {
         });
         let at = continued.unwrap_or(self.0.len());
         if continued.is_none() {
-            wire::room_for_block(at)?;
+            kit::room_for_block(at)?;
             let may_repeat = latest.and_then(|latest| self.original(latest, index, id, name));
             self.0.push(PartialToolCall { index, may_repeat, ..PartialToolCall::default() });
         }
         let lacks_id = |call: &PartialToolCall| {
             call.id.is_empty() || (call.given_id.is_empty() && !id.is_empty())
         };
-        let new_id =
-            self.0.get(at).is_some_and(lacks_id).then(|| {
-                wire::unique_call_id(id, at, |id| self.0.iter().any(|call| call.id == id))
-            });
+        let new_id = self
+            .0
+            .get(at)
+            .is_some_and(lacks_id)
+            .then(|| kit::unique_call_id(id, at, |id| self.0.iter().any(|call| call.id == id)));
         let Some(call) = self.0.get_mut(at) else { return Ok(()) };
         if let Some(new_id) = new_id {
             (call.given_id, call.id) = (id.to_owned(), new_id);

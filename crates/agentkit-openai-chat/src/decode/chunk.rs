@@ -4,7 +4,7 @@ use std::{borrow::Cow, fmt};
 
 use agentkit_core::{
     Usage,
-    wire::{Count, Lenient, List, Members, Text},
+    kit::{Count, Lenient, List, Members, Text},
 };
 use serde::{
     Deserialize, Deserializer,

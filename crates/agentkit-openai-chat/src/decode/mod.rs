@@ -9,8 +9,8 @@ use std::{borrow::Cow, collections::VecDeque};
 use agentkit_core::{
     Block, Error, ErrorKind, Message, Native, Origin, Result, Role, StopReason, Usage,
     http::{Decoder, error_from_body, malformed_event},
+    kit::{self, List, Members, Repeats},
     provider::ProviderEvent,
-    wire::{self, List, Members, Repeats},
 };
 use serde::de::IgnoredAny;
 
@@ -258,7 +258,7 @@ impl Reply {
         let mut message =
             Message::new(Role::Assistant, thinking.into_iter().chain(text).chain(calls));
         message.origin = self.origin.take();
-        let natural = wire::natural_stop(message.tool_uses().next().is_some());
+        let natural = kit::natural_stop(message.tool_uses().next().is_some());
         let usage = self.usage.take().map(|usage| *usage).unwrap_or_default();
         out.push_back(ProviderEvent::done(message, usage, self.cut_by.take().unwrap_or(natural)));
     }

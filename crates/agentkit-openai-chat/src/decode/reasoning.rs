@@ -4,8 +4,8 @@ use std::{borrow::Cow, collections::VecDeque};
 
 use agentkit_core::{
     Block, Native, Result,
+    kit::{self, Members, Writer},
     provider::ProviderEvent,
-    wire::{self, Members, Writer},
 };
 use serde_json::value::RawValue;
 
@@ -62,7 +62,7 @@ impl Reasoning {
             fragment.get("data").is_none() && (!signed || text.is_empty())
         });
         if continued.is_none() {
-            wire::room_for_block(self.details.len())?;
+            kit::room_for_block(self.details.len())?;
             self.details.push(Detail::default());
         }
         let at = continued.unwrap_or(self.details.len() - 1);

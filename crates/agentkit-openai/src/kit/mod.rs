@@ -1,0 +1,83 @@
+//! What the Responses and Chat Completions providers share: OpenAI's variables, its models, its
+//! strict mode and batch API, and the hosts that speak its protocols.
+//!
+//! This module is outside the promise of compatibility, and any release may change it.
+
+#[cfg(feature = "batch")]
+mod batch;
+mod models;
+mod strict;
+
+use agentkit_core::kit::{Preset, Settings, is_within};
+use agentkit_core::{Result, http::BaseUrl};
+
+#[cfg(feature = "batch")]
+pub use self::batch::OpenAiBatches;
+pub use self::models::{Model, describe, is_own_model};
+pub use self::strict::{strict_parameters, strict_schema};
+
+/// OpenAI's own server.
+pub const HOST: &str = "api.openai.com";
+const OPENAI: Preset =
+    Preset { keys: &["OPENAI_API_KEY"], urls: &["OPENAI_BASE_URL"], domains: &[HOST] };
+
+/// The name of Azure OpenAI in spans, by OpenTelemetry's conventions.
+pub const AZURE: &str = "azure.ai.openai";
+/// DeepSeek's.
+pub const DEEPSEEK: &str = "deepseek";
+/// The Gemini API's.
+pub const GEMINI: &str = "gcp.gemini";
+/// Groq's.
+pub const GROQ: &str = "groq";
+/// Mistral's.
+pub const MISTRAL: &str = "mistral_ai";
+
+/// Other names under `azure.com`, such as those of virtual machines, can be any server.
+const VENDORS: [(&str, &str); 9] = [
+    ("openai.azure.com", AZURE),
+    ("cognitiveservices.azure.com", AZURE),
+    ("services.ai.azure.com", AZURE),
+    ("deepseek.com", DEEPSEEK),
+    ("generativelanguage.googleapis.com", GEMINI),
+    ("groq.com", GROQ),
+    ("mistral.ai", MISTRAL),
+    ("perplexity.ai", "perplexity"),
+    ("x.ai", "x_ai"),
+];
+
+/// Completes `settings` from OpenAI's own variables, and gives the base URL.
+///
+/// # Errors
+/// As [`Settings::resolve`].
+pub fn resolve(settings: &mut Settings) -> Result<BaseUrl> {
+    settings.resolve(OPENAI, |_| Ok(format!("https://{HOST}")))
+}
+
+/// The value of `gen_ai.provider.name` for a host of another vendor than OpenAI.
+pub fn span_name(host: &str) -> Option<&'static str> {
+    VENDORS.iter().find(|(domain, _)| is_within(host, domain)).map(|(_, name)| *name)
+}
+
+/// Whether `host` is one of Azure's endpoints for OpenAI's models.
+pub fn is_azure(host: &str) -> bool {
+    span_name(host) == Some(AZURE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::span_name;
+
+    #[test]
+    fn a_vendor_is_known_only_by_its_own_domains() {
+        for (host, name) in [
+            ("acme.openai.azure.com", Some("azure.ai.openai")),
+            ("acme.services.ai.azure.com:8443", Some("azure.ai.openai")),
+            ("vm.westus.cloudapp.azure.com", None),
+            ("api.x.ai", Some("x_ai")),
+            ("max.ai", None),
+            ("api.openai.com", None),
+        ] {
+            assert_eq!(span_name(host), name, "{host}");
+        }
+    }
+}

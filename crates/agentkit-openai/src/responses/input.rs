@@ -1,0 +1,232 @@
+//! Writes the `input` items of a request.
+
+use std::collections::HashSet;
+
+use agentkit_core::{
+    Block, BlockKind, Media, Message, Origin, Result, Role, ToolResult,
+    kit::{self, CallIds, IdFormat, Members, Writer, is_blank, stable_hash},
+    provider::MessageEncoder,
+};
+
+use super::ITEM_FORMAT;
+use crate::kit::HOST;
+
+const MAX_ID_BYTES: usize = 64;
+/// The hosted tools' items that the server refuses without an id.
+const NEED_AN_ID: [&str; 7] = [
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_call",
+    "mcp_list_tools",
+    "mcp_approval_request",
+];
+
+pub(crate) struct Encoder {
+    target: Origin,
+    /// Messages before this position lose their reasoning.
+    reasoning_from: usize,
+    position: usize,
+    call_ids: CallIds,
+    /// Hashes of the item ids sent, which must not repeat.
+    item_ids: HashSet<u64>,
+    /// The server pairs an item's id with the reasoning before it. Once a reply's reasoning is
+    /// left out, the rest of that reply goes without ids.
+    sends_ids: bool,
+}
+
+impl MessageEncoder for Encoder {
+    fn same_settings(&self, fresh: &Self) -> bool {
+        self.target == fresh.target && self.reasoning_from == fresh.reasoning_from
+    }
+
+    fn encode(&mut self, message: &Message, out: &mut Vec<u8>) -> Result<()> {
+        match message.role {
+            Role::Assistant => self.reply(message, &mut Writer(out))?,
+            _ => self.user(message, &mut Writer(out))?,
+        }
+        self.position += 1;
+        Ok(())
+    }
+}
+
+impl Encoder {
+    pub(crate) fn new(target: Origin, reasoning_from: usize) -> Self {
+        Self {
+            target,
+            reasoning_from,
+            position: 0,
+            call_ids: CallIds::new(IdFormat::UpTo(MAX_ID_BYTES)),
+            item_ids: HashSet::new(),
+            sends_ids: true,
+        }
+    }
+
+    fn user(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<()> {
+        for result in message.tool_results() {
+            self.result(result, json);
+        }
+        let is_result = |block: &Block| matches!(block.kind, BlockKind::ToolResult { .. });
+        let mut parts = message.content.iter().filter(|b| !is_result(b) && !is_blank(b)).peekable();
+        if parts.peek().is_some() {
+            json.typed("message").field("role", "user").list("content");
+            for block in parts {
+                if kit::is_attachment(block) {
+                    part_or_note(block, json);
+                } else {
+                    user_part(block, json)?;
+                }
+            }
+            json.end_list().end();
+        }
+        Ok(())
+    }
+
+    fn result(&mut self, result: &ToolResult, json: &mut Writer<'_>) {
+        json.typed("function_call_output").field("call_id", self.call_ids.result(result));
+        if result.content.iter().all(|block| block.as_text().is_some()) {
+            json.field("output", kit::result_text(result));
+        } else {
+            json.list("output");
+            for block in result.content.iter().filter(|block| !is_blank(block)) {
+                part_or_note(block, json);
+            }
+            json.end_list();
+        }
+        json.end();
+    }
+
+    fn reply(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<()> {
+        let Origin { provider, host, model, .. } = &self.target;
+        let origin = message.origin.as_ref().filter(|o| o.provider == *provider && o.host == *host);
+        // OpenAI sorts out what another of its models can read. Behind a gateway, another model
+        // can be another vendor.
+        let keeps_reasoning = self.position >= self.reasoning_from
+            && origin.is_some_and(|origin| origin.model == *model || host == HOST);
+        self.sends_ids = true;
+        // The server refuses reasoning that no item follows.
+        let mut last_item_end = json.0.len();
+        for block in &message.content {
+            let native = kit::native(block, ITEM_FORMAT).filter(|_| origin.is_some());
+            let item: Members<'_> = native.map(kit::replay_data).transpose()?.unwrap_or_default();
+            match &block.kind {
+                BlockKind::Thinking { .. } | BlockKind::RedactedThinking { .. } => {
+                    self.reasoning(if keeps_reasoning { item } else { Members::default() }, json);
+                    continue;
+                }
+                BlockKind::Text { .. } if is_blank(block) || kit::is_explanation(block) => {
+                    continue;
+                }
+                BlockKind::Text { text, .. } => self.text(text, &item, json),
+                BlockKind::ToolUse { tool_use: call, .. } => {
+                    self.id(&item, Some("fc"), json.typed("function_call"));
+                    json.field("call_id", self.call_ids.call(call));
+                    json.field("name", kit::call_name(call));
+                    json.field("arguments", kit::call_arguments(call));
+                    json.members(&item.without(&["id"])).end();
+                }
+                BlockKind::ServerToolUse { .. } | BlockKind::Opaque { .. } => {
+                    if item.is_empty() {
+                        continue;
+                    }
+                    let start = json.0.len();
+                    let lost_id = !self.id(&item, None, json.object()) && item.get("id").is_some();
+                    if lost_id && item.text("type").is_some_and(|kind| NEED_AN_ID.contains(&&*kind))
+                    {
+                        json.0.truncate(start);
+                        continue;
+                    }
+                    json.members(&item.without(&["id"])).end();
+                }
+                _ => return Err(kit::misplaced_block("assistant")),
+            }
+            last_item_end = json.0.len();
+        }
+        json.0.truncate(last_item_end);
+        Ok(())
+    }
+
+    /// OpenAI can read only encrypted reasoning. Other servers send it in the clear, and some of
+    /// them need it back; its id would refer to something that was never stored.
+    fn reasoning(&mut self, item: Members<'_>, json: &mut Writer<'_>) {
+        let encrypted = item.get("encrypted_content").is_some();
+        if !encrypted && item.get("content").is_none() {
+            self.sends_ids = false;
+            return;
+        }
+        json.object();
+        self.sends_ids = encrypted;
+        if !self.id(&item, Some(""), json) {
+            self.sends_ids = false;
+        }
+        if item.get("summary").is_none() {
+            json.list("summary").end_list();
+        }
+        json.members(&item.without(&["id"])).end();
+    }
+
+    fn text(&mut self, text: &str, item: &Members<'_>, json: &mut Writer<'_>) {
+        json.typed("message").field("role", "assistant");
+        if self.id(item, Some("msg"), json) {
+            json.field("status", "completed");
+        }
+        json.optional("phase", item.get("phase")).list("content");
+        if item.get("refusal").is_some() {
+            json.typed("refusal").field("refusal", text);
+        } else {
+            json.typed("output_text").field("text", text).key("annotations");
+            json.raw(item.get("annotations").map_or("[]", |annotations| annotations.get()));
+        }
+        json.end().end_list().end();
+    }
+
+    /// Writes the item's id if the server would take it, and tells whether it did. `prefix` is what
+    /// the id of such an item starts with. A hosted tool's item has none: its id is all that
+    /// names it, so it goes back in any form.
+    fn id(&mut self, item: &Members<'_>, prefix: Option<&str>, json: &mut Writer<'_>) -> bool {
+        let id = item.text("id").filter(|id| {
+            self.sends_ids
+                && prefix.is_none_or(|prefix| id.starts_with(prefix) && id.len() <= MAX_ID_BYTES)
+                && self.item_ids.insert(stable_hash(0, id.as_bytes()))
+        });
+        json.optional("id", id.as_ref());
+        id.is_some()
+    }
+}
+
+fn part_or_note(block: &Block, json: &mut Writer<'_>) {
+    if let Err(reason) = user_part(block, json) {
+        json.typed("input_text").field("text", kit::left_out(&reason)).end();
+    }
+}
+
+/// Whether the server takes this image or document.
+pub(crate) fn check_attachment(block: &Block) -> Result<()> {
+    match &block.kind {
+        BlockKind::Image { source, .. } => kit::check_image(source),
+        _ => Ok(()),
+    }
+}
+
+/// Writes nothing if it fails.
+fn user_part(block: &Block, json: &mut Writer<'_>) -> Result<()> {
+    match &block.kind {
+        BlockKind::Text { text, .. } => json.typed("input_text").field("text", text),
+        BlockKind::Image { source, .. } => {
+            kit::check_image(source)?;
+            json.typed("input_image").field("image_url", kit::media_url(source));
+            json.field("detail", "auto")
+        }
+        BlockKind::Document { source: Media::Url { url, .. }, .. } => {
+            json.typed("input_file").field("file_url", url)
+        }
+        BlockKind::Document { source, .. } => {
+            json.typed("input_file").field("filename", "document.pdf");
+            json.field("file_data", kit::media_url(source))
+        }
+        _ => return Err(kit::misplaced_block("user")),
+    };
+    json.end();
+    Ok(())
+}
