@@ -155,7 +155,7 @@ impl Engine {
         self.load().await?;
         let mut record = self.record.lock().await;
         let kept = lock(&self.jobs).forget_delivered();
-        record.replace(&kept).await
+        record.replace(kept).await
     }
 
     pub(super) async fn cancel(self: &Arc<Self>) -> Result<()> {

@@ -2,18 +2,28 @@
 
 use std::{sync::Arc, time::Duration, time::SystemTime};
 
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::persist::side;
+use crate::persist::{format::Lane, format::kinds, side};
 use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, SessionStore, Write};
 
-const VERSION: u32 = 1;
-const BATCH: &str = "batch";
-const CREATED: &str = "batch_created";
-const VOID: &str = "batch_void";
 /// How long Anthropic keeps results. OpenAI keeps them a day longer.
 const RESULTS_KEPT: Duration = Duration::from_secs(29 * 24 * 3600);
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum BatchEntry {
+    Batch(Submission),
+    Created(Sequel),
+    Void(Sequel),
+}
+
+kinds!(BatchEntry, "batch record", {
+    Batch: "batch", 1, REQUIRED;
+    Created: "batch_created", 1, REQUIRED;
+    Void: "batch_void", 1, REQUIRED;
+});
 
 /// What a request is known by. It is stored as `REQUEST-CALLER`, both in hexadecimal.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -103,22 +113,18 @@ impl Record {
             return Ok(Vec::new());
         };
         let mut batches: Vec<Submission> = Vec::new();
-        for entry in &snapshot.log {
-            match (entry.kind(), entry.version()) {
-                (BATCH, VERSION) => batches.push(self.parse(entry)?),
-                (CREATED | VOID, VERSION) => {
-                    let Sequel { id, vendor_id } = self.parse(entry)?;
-                    match batches.iter().rposition(|batch| batch.header.id == id) {
-                        Some(at) if entry.kind() == VOID => drop(batches.remove(at)),
-                        Some(at) => batches[at].header.vendor_id = vendor_id,
-                        None => {}
+        for (index, entry) in (0..).zip(&snapshot.log) {
+            let read = BatchEntry::from_entry(entry, index)
+                .map_err(|error| self.fault(error.kind(), &format!("cannot be read: {error}")))?;
+            match read {
+                Some(BatchEntry::Batch(batch)) => batches.push(batch),
+                Some(BatchEntry::Created(Sequel { id, vendor_id })) => {
+                    if let Some(batch) = batches.iter_mut().rfind(|batch| batch.header.id == id) {
+                        batch.header.vendor_id = vendor_id;
                     }
                 }
-                _ if !entry.is_required() => {}
-                _ => {
-                    let fault = "has a layout that this release does not know; upgrade agentkit";
-                    return Err(self.fault(ErrorKind::Unsupported, fault));
-                }
+                Some(BatchEntry::Void(void)) => batches.retain(|batch| batch.header.id != void.id),
+                None => {}
             }
         }
         self.revision = Some(snapshot.revision);
@@ -126,19 +132,19 @@ impl Record {
         Ok(batches)
     }
 
-    pub(super) async fn add(&mut self, batch: &Submission) -> Result<()> {
-        self.write(Edit::Append(vec![self.entry(BATCH, batch)?])).await
+    pub(super) async fn add(&mut self, batch: Submission) -> Result<()> {
+        self.write(Edit::Append(vec![BatchEntry::Batch(batch).to_entry()?])).await
     }
 
     /// Notes the vendor's id for a batch, or with `None` that it was surely not created.
     pub(super) async fn settle(&mut self, id: &str, vendor_id: Option<&str>) -> Result<()> {
-        let kind = if vendor_id.is_some() { CREATED } else { VOID };
+        let kind = if vendor_id.is_some() { BatchEntry::Created } else { BatchEntry::Void };
         let sequel = Sequel { id: id.into(), vendor_id: vendor_id.map(str::to_owned) };
-        self.write(Edit::Append(vec![self.entry(kind, &sequel)?])).await
+        self.write(Edit::Append(vec![kind(sequel).to_entry()?])).await
     }
 
-    pub(super) async fn replace(&mut self, batches: &[Submission]) -> Result<()> {
-        let entries = batches.iter().map(|batch| self.entry(BATCH, batch));
+    pub(super) async fn replace(&mut self, batches: Vec<Submission>) -> Result<()> {
+        let entries = batches.into_iter().map(|batch| BatchEntry::Batch(batch).to_entry());
         self.write(Edit::Replace(entries.collect::<Result<_>>()?)).await
     }
 
@@ -167,18 +173,6 @@ impl Record {
         }
         self.unconfirmed.clear();
         Ok(())
-    }
-
-    fn entry(&self, kind: &str, data: &impl Serialize) -> Result<Entry> {
-        let data = serde_json::to_vec(data).map_err(|fault| {
-            self.fault(ErrorKind::Store, &format!("cannot be written: {fault}"))
-        })?;
-        Ok(Entry::new(kind, VERSION, true, data))
-    }
-
-    fn parse<T: DeserializeOwned>(&self, entry: &Entry) -> Result<T> {
-        serde_json::from_slice(entry.data())
-            .map_err(|fault| self.fault(ErrorKind::Store, &format!("is damaged: {fault}")))
     }
 
     fn fault(&self, kind: ErrorKind, fault: &str) -> Error {

@@ -124,7 +124,7 @@ impl Task {
             job.header = header.clone();
             job.submission()
         });
-        record.add(&submission.ok_or_else(cancelled)?).await?;
+        record.add(submission.ok_or_else(cancelled)?).await?;
         self.with_job(|job| job.is_recorded = true);
         Ok(create)
     }
