@@ -12,11 +12,10 @@ use crate::process;
 /// Core's top-level modules. Each may import only from the rows below its own.
 const LAYERS: &[&[&str]] = &[
     &["agent"],
-    &["turn", "wrap", "batch"],
-    &["persist", "testing"],
-    &["state"],
-    &["hook", "output", "telemetry"],
-    &["tool", "context"],
+    &["turn", "wrap", "batch", "testing"],
+    &["persist"],
+    &["state", "telemetry"],
+    &["tool", "context", "output"],
     &["provider", "event", "storage", "schema"],
     &["data"],
     &["util"],

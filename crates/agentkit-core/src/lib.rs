@@ -29,13 +29,15 @@
 //!
 //! # Features
 //!
-//! All features are off by default.
+//! `budgets` and `detached` are on by default, and all others are off.
 //!
 //! | Feature | Adds |
 //! |---|---|
 //! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
 //! | `aws`, `gcp` | The cloud's own credentials in place of a key, for providers on Bedrock and Vertex |
 //! | `batch` | `Batch`, a provider that sends calls through a batch API at half price |
+//! | `budgets` | `Budget`, `Prices`, `Limiter` and `Fallback` |
+//! | `detached` | Turns that outlive their reader, and that any process can follow, steer or stop |
 //! | `http` | The modules `http` and `kit`, for provider crates: requests, server-sent events, retries and timeouts |
 //! | `json-schema` | `OutputSchema`, for output that is checked against a schema given at run time |
 //! | `schemars` | `FunctionTool::typed` and `EventStream::output`, whose schemas come from Rust types. Implies `json-schema` |
@@ -51,7 +53,6 @@ mod batch;
 mod context;
 mod data;
 mod event;
-pub mod hook;
 mod output;
 mod persist;
 pub mod provider;
@@ -64,6 +65,7 @@ pub mod telemetry;
 pub mod testing;
 mod tool;
 mod turn;
+#[cfg(feature = "budgets")]
 mod wrap;
 
 /// HTTP, server-sent events, retries and time limits, written once for all providers.
@@ -84,8 +86,8 @@ pub mod http {
 /// rules for calls and attachments, strict schemas, and batch APIs.
 ///
 /// This module is outside the promise of compatibility, and any release may change it.
-#[cfg(feature = "http")]
 pub mod kit {
+    #[cfg(feature = "http")]
     pub use crate::provider::kit::*;
 }
 
@@ -118,25 +120,25 @@ pub use self::data::truncator::{ContextLimits, ContextTruncator};
 pub use self::data::usage::{ModelCall, Usage};
 pub use self::data::{definition::ToolDefinition, history::History, query::Query};
 pub use self::event::{Event, InputSource, Outcome, TurnSummary};
+#[cfg(feature = "detached")]
 pub use self::persist::live::follower::{Cursor, Follower};
 pub use self::persist::record::{
     SESSION_STATE_VERSION, SessionInfo, SessionRecord, SessionState, SessionUsageSummary,
     TurnRecord,
 };
-pub use self::persist::{manager::SessionManager, pending::PendingTurn};
+pub use self::persist::{manager::SessionManager, record::PendingTurn};
 pub use self::storage::{SessionStore, memory::MemoryStore};
 pub use self::tool::{
-    Json, Tool, ToolError, ToolOutput, context::ToolContext, function::FunctionTool,
+    Json, Tool, ToolError, ToolOutput, context::ToolContext, function::FunctionTool, hook,
+    hook::Hook, hook::step::ApprovalRequest,
 };
-pub use self::turn::{
-    handle::CancelHandle, handle::TurnHandle, resume::Resume, stream::EventStream,
-};
+pub use self::turn::{control::TurnHandle, resume::Resume, stream::EventStream};
+#[cfg(feature = "budgets")]
 pub use self::wrap::price::{Price, table::Cost, table::Prices};
+#[cfg(feature = "budgets")]
 pub use self::wrap::shared::{SharedBudget, period::Period};
+#[cfg(feature = "budgets")]
 pub use self::wrap::{budget::Budget, fallback::Fallback, limiter::Limiter};
-pub use self::{
-    hook::Hook, hook::call::ApprovalRequest, provider::Provider,
-    provider::environment::Environment, telemetry::Telemetry,
-};
 #[cfg(feature = "json-schema")]
 pub use self::{output::schema::OutputSchema, turn::typed::Output, turn::typed::OutputStream};
+pub use self::{provider::Provider, provider::environment::Environment, telemetry::Telemetry};

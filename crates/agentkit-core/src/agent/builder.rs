@@ -4,18 +4,18 @@ use std::{fmt, marker::PhantomData, path::PathBuf, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 
-use super::{Agent, owner::Owned};
+use super::{Agent, workspace};
 use crate::context::compaction::Compaction;
 use crate::data::{approval::Decision, error::Error, error::Result, options::QueryOptions};
-use crate::hook::{
-    Hook, call::ApprovalRequest, chain::DEFAULT_HOOK_TIMEOUT, closures::before_tool,
-};
 use crate::persist::{manager::SessionManager, manager::check_id};
 use crate::provider::Provider;
 use crate::provider::environment::Environment;
 use crate::telemetry::Telemetry;
+use crate::tool::hook::{
+    Hook, Methods, chain::DEFAULT_HOOK_TIMEOUT, closures::before_tool, step::ApprovalRequest,
+};
 use crate::tool::{Tool, set::ToolSet};
-use crate::turn::{config::AgentConfig, config::AgentSettings, instructions};
+use crate::turn::{config::AgentConfig, config::AgentSettings};
 use crate::util::clock::LONGEST_WAIT;
 
 /// Part of every stored session's key, so it can never change.
@@ -27,6 +27,7 @@ type Loader = fn(&Environment) -> Result<Arc<dyn Provider>>;
 #[must_use]
 pub struct AgentBuilder<A = Agent> {
     settings: AgentSettings,
+    workspace: Option<PathBuf>,
     model: Option<String>,
     provider: Option<Arc<dyn Provider>>,
     tools: Vec<Arc<dyn Tool>>,
@@ -43,20 +44,18 @@ impl<A: From<Agent>> AgentBuilder<A> {
             id: DEFAULT_AGENT_ID.into(),
             name: None,
             instructions: None,
-            workspace: None,
-            options: Arc::default(),
+            options: QueryOptions::new(),
             sessions: SessionManager::default(),
-            telemetry: Vec::new(),
+            listeners: Arc::default(),
             hooks: Vec::new(),
-            tools_may_grow: false,
             hook_timeout: DEFAULT_HOOK_TIMEOUT,
             compaction: None,
             tool_timeout: Duration::from_secs(3600),
             max_parallel_tools: 8,
-            trace_content: false,
         };
         Self {
             settings,
+            workspace: None,
             model: None,
             provider: None,
             tools: Vec::new(),
@@ -117,13 +116,13 @@ impl<A: From<Agent>> AgentBuilder<A> {
     /// Adds `CLAUDE.md` and `AGENTS.md` from this directory, each up to 1 MiB, to the instructions.
     /// A stateless turn reads them each time; a session reads them when it is created.
     pub fn workspace(mut self, root: impl Into<PathBuf>) -> Self {
-        self.settings.workspace = Some(root.into());
+        self.workspace = Some(root.into());
         self
     }
 
     /// The options that apply where a session and a turn set none.
     pub fn options(mut self, options: QueryOptions) -> Self {
-        self.settings.options = Arc::new(options);
+        self.settings.options = options;
         self
     }
 
@@ -135,14 +134,13 @@ impl<A: From<Agent>> AgentBuilder<A> {
 
     /// Adds a listener for model calls, tool calls and turns.
     pub fn telemetry(mut self, telemetry: impl Telemetry) -> Self {
-        self.settings.telemetry.push(Arc::new(telemetry));
+        Arc::make_mut(&mut self.settings.listeners).telemetry.push(Arc::new(telemetry));
         self
     }
 
     /// Adds a hook. Hooks run in the order in which they were added.
     pub fn hook(mut self, hook: impl Hook) -> Self {
         self.settings.hooks.push(Arc::new(hook));
-        self.settings.tools_may_grow = true;
         self
     }
 
@@ -155,15 +153,11 @@ impl<A: From<Agent>> AgentBuilder<A> {
 
     /// Adds a hook that asks `review` before each call runs, read-only ones too. With none, every
     /// call is allowed; with several, all are asked, as [`Hook::before_tool`] describes.
-    pub fn approver<F>(
-        mut self,
-        review: impl Fn(ApprovalRequest) -> F + Send + Sync + 'static,
-    ) -> Self
+    pub fn approver<F>(self, review: impl Fn(ApprovalRequest) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Decision> + Send + 'static,
     {
-        self.settings.hooks.push(Arc::new(before_tool(move |call| review(call).map(Ok))));
-        self
+        self.hook(before_tool(move |call| review(call).map(Ok)))
     }
 
     /// Summarises the oldest messages when the conversation outgrows the context window.
@@ -188,7 +182,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
     /// Puts prompts, replies, tool inputs and results, and error messages into `tracing` spans.
     /// Off by default.
     pub fn trace_content(mut self, record: bool) -> Self {
-        self.settings.trace_content = record;
+        Arc::make_mut(&mut self.settings.listeners).trace_content = record;
         self
     }
 
@@ -200,7 +194,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
     pub fn build(self) -> Result<A> {
         let mut settings = self.settings;
         if self.model.is_some() {
-            Arc::make_mut(&mut settings.options).model = self.model;
+            settings.options.model = self.model;
         }
         check_id("agent", &settings.id)?;
         settings.options.check()?;
@@ -212,16 +206,17 @@ impl<A: From<Agent>> AgentBuilder<A> {
         if settings.max_parallel_tools == 0 {
             return Err(Error::config("`max_parallel_tools` is 0; use 1 to run calls in order"));
         }
-        settings.workspace =
-            settings.workspace.as_deref().map(instructions::resolve).transpose()?;
+        let workspace =
+            self.workspace.map(|root| workspace::reader(&root, &settings.hooks)).transpose()?;
         let tools = ToolSet::new(self.tools)?;
-        tools.allowed_by(&settings.options, settings.tools_may_grow)?;
+        let tools_may_grow = settings.hooks.iter().any(|hook| Methods::of(&**hook).tools);
+        tools.allowed_by(&settings.options, tools_may_grow)?;
         let provider = match self.provider {
             Some(provider) => provider,
             None => (self.fallback)(&self.environment.unwrap_or_else(Environment::from_process))?,
         };
-        let config = Arc::new(AgentConfig { provider, tools, settings });
-        Ok(Agent(Owned { config, owner: None }).into())
+        let config = Arc::new(AgentConfig { workspace, provider, tools, tools_may_grow, settings });
+        Ok(Agent { config, owner: None }.into())
     }
 }
 

@@ -1,18 +1,25 @@
 //! The agent: a provider, instructions and tools, fixed and shareable.
 
 pub(crate) mod builder;
-mod detached;
-mod owner;
 pub(crate) mod session;
-mod sessions;
 pub(crate) mod sub_agent;
+pub(crate) mod workspace;
 
 use std::sync::Arc;
 
-use crate::agent::{builder::AgentBuilder, owner::Owned};
-use crate::data::{error::Error, query::Query};
-use crate::persist::stored_session::StoredSession;
-use crate::turn::{launch::Input, launch::Launch, stream::EventStream};
+use self::{builder::AgentBuilder, session::Session};
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, options::QueryOptions, query::Query,
+};
+use crate::persist::{
+    export::parse_export, manager::check_id, side, stored_session::StoredSession,
+};
+use crate::storage::{ListedSession, SessionKey};
+use crate::turn::{config::AgentConfig, start::Input, start::Launch, stream::EventStream};
+use crate::util::ids;
+
+/// Part of a stored session's key, so it can never change.
+const DEFAULT_SESSION_ID: &str = "default";
 
 /// A provider, instructions and tools. It never changes, and clones are cheap and share it.
 ///
@@ -30,7 +37,18 @@ use crate::turn::{launch::Input, launch::Launch, stream::EventStream};
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Agent(Owned);
+pub struct Agent {
+    config: Arc<AgentConfig>,
+    owner: Option<Arc<Owner>>,
+}
+
+/// Whom a handle from `for_owner` acts for.
+struct Owner {
+    /// The outermost first.
+    names: Vec<String>,
+    /// The agent id in the keys of the owner's sessions.
+    store_id: String,
+}
 
 impl Agent {
     /// Starts building an agent. It needs a [`provider`](AgentBuilder::provider).
@@ -45,12 +63,12 @@ impl Agent {
 
     /// The id, which is part of each session's key in the store.
     pub fn id(&self) -> &str {
-        &self.0.settings.id
+        &self.config.settings.id
     }
 
     /// The name in spans and ledgers, and as a tool. By default the id.
     pub fn name(&self) -> &str {
-        self.0.name()
+        self.config.name()
     }
 
     /// Runs one stateless turn: asks the model, runs its calls and sends their results back, until
@@ -59,17 +77,150 @@ impl Agent {
         self.launch(None, Input::New(query.into()))
     }
 
+    /// This agent, as seen by one owner, such as a user or a tenant. Its sessions are kept apart from
+    /// those of every other owner and of the agent itself: the same id names a different session, and
+    /// no listing, fork, follower or deletion crosses over. It is as cheap as a clone.
+    ///
+    /// Its turns have the tag `owner`, which no option overrides, so tools, traces and a
+    /// [shared budget](crate::SharedBudget::per_tag) know whose they are. An owner's agent can have
+    /// owners in turn, such as a tenant's users; the tag stays the first one.
+    ///
+    /// If `owner` is empty, or too long to fit a key of 512 bytes with the agent's id, every use of
+    /// a session fails with `Config`.
+    #[must_use]
+    pub fn for_owner(&self, owner: &str) -> Agent {
+        let id = self.store_id();
+        let owner = Owner {
+            names: [self.owners(), &[owner.to_owned()]].concat(),
+            // The length keeps every pair of an id and an owner apart from every other.
+            store_id: format!("agentkit:owner:{}:{id}:{owner}", id.len()),
+        };
+        Self { config: self.config.clone(), owner: Some(Arc::new(owner)) }
+    }
+
+    /// Creates a session with a new id. It keeps `options`, the model and the instructions.
+    ///
+    /// # Errors
+    /// `Config` or `InvalidRequest` for bad options or unreadable workspace files; `Store`.
+    pub async fn create_session(&self, options: QueryOptions) -> Result<Session> {
+        let session = Session::handle(self, self.key(&ids::ulid())?);
+        // The caller's task often goes on to hold a stream, and would keep this future's space.
+        Box::pin(session.create(options)).await?;
+        Ok(session)
+    }
+
+    /// Resumes the session with this id, or creates it with `options` if there is none.
+    /// An id is any text of 1 to 512 bytes.
+    ///
+    /// # Errors
+    /// As [`create_session`](Self::create_session) and [`resume_session`](Self::resume_session),
+    /// less `SessionNotFound`.
+    pub async fn open_session(&self, id: &str, options: QueryOptions) -> Result<Session> {
+        let session = Session::handle(self, self.key(id)?);
+        Box::pin(session.load_or_create(options)).await?;
+        Ok(session)
+    }
+
+    /// Resumes a stored session, with its history, options and instructions.
+    ///
+    /// # Errors
+    /// `SessionNotFound`; `Store` if the store fails or the session is damaged; `Unsupported` if a
+    /// later release wrote something that this one must understand and does not.
+    pub async fn resume_session(&self, id: &str) -> Result<Session> {
+        let session = Session::handle(self, self.key(id)?);
+        Box::pin(session.stored.load()).await?;
+        Ok(session)
+    }
+
+    /// The session whose id is `default`. It is loaded or created when it is first used.
+    pub fn default_session(&self) -> Session {
+        Session::lazy(self, SessionKey::new(self.store_id(), DEFAULT_SESSION_ID))
+    }
+
+    /// Lists up to `limit` sessions, the most recently changed first. For the next page, pass the
+    /// last row as `after`.
+    ///
+    /// # Errors
+    /// `Store`; `Unsupported` if the store cannot list.
+    pub async fn list_sessions(
+        &self,
+        after: Option<&ListedSession>,
+        limit: usize,
+    ) -> Result<Vec<ListedSession>> {
+        self.check_owner()?;
+        self.config.settings.sessions.store().list(self.store_id(), after, limit).await
+    }
+
+    /// A session's [metadata](Session::metadata) without loading its history, for a list of titles.
+    /// It does not check that the session exists, so it can be that of one which release 0.1.0 deleted.
+    ///
+    /// # Errors
+    /// `Store`.
+    pub async fn session_metadata(
+        &self,
+        id: &str,
+    ) -> Result<serde_json::Map<String, serde_json::Value>> {
+        side::metadata(self.config.settings.sessions.store(), &self.key(id)?, None).await
+    }
+
+    /// Deletes a session and its metadata, if it exists. Its forks stay whole. A turn that is running
+    /// on it fails with `Conflict`, or is cancelled if it is detached.
+    ///
+    /// # Errors
+    /// `Store`.
+    pub async fn delete_session(&self, id: &str) -> Result<()> {
+        self.config.settings.sessions.delete(&self.key(id)?).await
+    }
+
+    /// Stores what [`Session::export`] wrote as a session of this agent, under `id` or else under
+    /// the id that it had.
+    ///
+    /// # Errors
+    /// `InvalidRequest` if the JSON is not a whole export; `Unsupported` if it needs a later
+    /// release; `Conflict` if the id is taken; `Store`.
+    pub async fn import_session(&self, json: &str, id: Option<&str>) -> Result<Session> {
+        let (exported_id, write, metadata) =
+            parse_export(json).map_err(|error| match error.kind() {
+                ErrorKind::Store => Error::invalid_request(error.message()),
+                _ => error,
+            })?;
+        let key = self.key(id.unwrap_or(&exported_id))?;
+        self.config.settings.sessions.store().write(&key, write).await?;
+        let session = Session::handle(self, key);
+        session.stored.set_metadata(metadata).await.map(|()| session)
+    }
+
+    fn key(&self, session_id: &str) -> Result<SessionKey> {
+        self.check_owner()?;
+        check_id("session", session_id)?;
+        Ok(SessionKey::new(self.store_id(), session_id))
+    }
+
     fn launch(&self, session: Option<Arc<StoredSession>>, input: Input) -> EventStream {
-        let mut launch = Launch::new(self.0.config.clone(), session, input);
-        launch.owner = self.0.owner.as_ref().map(|owner| owner.name.clone());
-        EventStream::new(launch)
+        EventStream::new(Launch::new(self.config.clone(), self.owners().to_vec(), session, input))
+    }
+
+    fn owners(&self) -> &[String] {
+        self.owner.as_ref().map_or(&[], |owner| &owner.names)
+    }
+
+    /// The agent id in the keys of this agent's sessions.
+    fn store_id(&self) -> &str {
+        self.owner.as_ref().map_or(self.id(), |owner| &owner.store_id)
+    }
+
+    fn check_owner(&self) -> Result<()> {
+        if self.owners().iter().any(String::is_empty) {
+            return Err(Error::config("the owner's name is empty; give `for_owner` the user's id"));
+        }
+        check_id("agent and owner's", self.store_id())
     }
 }
 
 debug_as!(Agent, |agent, f| {
     f.debug_struct("Agent")
         .field("id", &agent.id())
-        .field("provider", &agent.0.provider.describe(None).name)
-        .field("tools", &agent.0.tools.names())
+        .field("provider", &agent.config.provider.describe(None).name)
+        .field("tools", &agent.config.tools.names())
         .finish_non_exhaustive()
 });

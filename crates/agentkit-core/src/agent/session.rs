@@ -11,12 +11,18 @@ use crate::data::{
 };
 use crate::persist::{
     format::Committed, format::Header, format::Lane, format::Settings, log::Log,
-    pending::PendingTurn, record::SESSION_STATE_VERSION, record::SessionInfo, record::SessionState,
+    record::PendingTurn, record::SESSION_STATE_VERSION, record::SessionInfo, record::SessionState,
     record::SessionUsageSummary, record::TurnRecord, stored_session::StoredSession,
 };
 use crate::storage::{Edit, SessionKey};
 use crate::turn::{
-    launch::Input, launch::history_is_the_sessions, resume::Resume, stream::EventStream,
+    resume::Resume, start::Input, start::history_is_the_sessions, stream::EventStream,
+};
+use crate::util::sync::lock;
+#[cfg(feature = "detached")]
+use crate::{
+    data::message::Message, persist::live::control, persist::live::follower::Cursor,
+    persist::live::follower::Follower,
 };
 
 /// A handle on a stored conversation. Clones are the same handle.
@@ -44,55 +50,52 @@ use crate::turn::{
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Session(pub(super) Parts);
-
-#[derive(Clone)]
-pub(super) struct Parts {
+pub struct Session {
     agent: Agent,
     pub(super) stored: Arc<StoredSession>,
     /// The key of the turn that this handle's actions mean, if it names one.
-    pub(super) meant: Option<String>,
+    meant: Option<String>,
 }
 
 impl Session {
     pub(super) fn handle(agent: &Agent, key: SessionKey) -> Self {
-        Self::of(agent, StoredSession::new(&agent.0.settings.sessions, key))
+        Self::of(agent, StoredSession::new(&agent.config.settings.sessions, key))
     }
 
     fn of(agent: &Agent, stored: StoredSession) -> Self {
-        Self(Parts { agent: agent.clone(), stored: Arc::new(stored), meant: None })
+        Self { agent: agent.clone(), stored: Arc::new(stored), meant: None }
     }
 
     /// A handle that creates its session when it is first used.
     pub(super) fn lazy(agent: &Agent, key: SessionKey) -> Self {
         let (mut stored, creator) =
-            (StoredSession::new(&agent.0.settings.sessions, key), agent.clone());
+            (StoredSession::new(&agent.config.settings.sessions, key), agent.clone());
         stored.first_header =
             Some(Box::new(move || Box::pin(new_header(creator.clone(), QueryOptions::new()))));
         Self::of(agent, stored)
     }
 
     pub(super) async fn create(&self, options: QueryOptions) -> Result<()> {
-        self.0.stored.local().truncator.clone_from(&options.context_truncator);
-        self.0.stored.create(new_header(self.0.agent.clone(), options).await?).await
+        lock(&self.stored.truncator).clone_from(&options.context_truncator);
+        self.stored.create(new_header(self.agent.clone(), options).await?).await
     }
 
     pub(super) async fn load_or_create(&self, options: QueryOptions) -> Result<()> {
-        self.0.agent.0.check_options(&options)?;
-        self.0.stored.local().truncator.clone_from(&options.context_truncator);
-        match self.0.stored.load().await {
+        self.agent.config.check_options(&options)?;
+        lock(&self.stored.truncator).clone_from(&options.context_truncator);
+        match self.stored.load().await {
             Err(error) if error.kind() == ErrorKind::SessionNotFound => {}
             loaded => return loaded,
         }
         match self.create(options).await {
-            Err(error) if error.kind() == ErrorKind::Conflict => self.0.stored.load().await,
+            Err(error) if error.kind() == ErrorKind::Conflict => self.stored.load().await,
             created => created,
         }
     }
 
     /// The session's id.
     pub fn id(&self) -> &str {
-        &self.0.stored.key.session_id
+        &self.stored.key.session_id
     }
 
     /// Runs one turn after the history, and commits it before its last `MessageStop`.
@@ -106,37 +109,35 @@ impl Session {
     }
 
     fn launch(&self, input: Input) -> EventStream {
-        self.0.agent.launch(Some(self.0.stored.clone()), input)
+        self.agent.launch(Some(self.stored.clone()), input)
     }
 
     /// Every committed message, a parent's included.
     pub async fn history(&self) -> Result<History> {
-        self.0.stored.view(|log, _| Ok(log.history.clone())).await
+        self.stored.view(|log, _| Ok(log.history.clone())).await
     }
 
     /// The turns committed on this session, not those of its parent.
     pub async fn turns(&self) -> Result<Vec<TurnRecord>> {
-        self.0.stored.view(|log, _| Ok(log.turns.clone())).await
+        self.stored.view(|log, _| Ok(log.turns.clone())).await
     }
 
     /// The history and the options.
     pub async fn state(&self) -> Result<SessionState> {
-        self.0
-            .stored
+        self.stored
             .view(|log, _| Ok(SessionState { options: self.options_of(log), ..log.state() }))
             .await
     }
 
     /// Ids, model, times and usage.
     pub async fn info(&self) -> Result<SessionInfo> {
-        self.0
-            .stored
+        self.stored
             .view(|log, _| {
                 Ok(SessionInfo {
                     session_id: self.id().to_owned(),
-                    agent_id: self.0.agent.id().to_owned(),
+                    agent_id: self.agent.id().to_owned(),
                     parent_id: log.parent_id.clone(),
-                    model: self.0.agent.0.model_for(&self.options_of(log)),
+                    model: self.agent.config.model_for(&self.options_of(log)),
                     created_at: log.created_at,
                     updated_at: log.updated_at,
                     direct_usage: SessionUsageSummary::default().plus(&log.turns),
@@ -152,20 +153,20 @@ impl Session {
     /// # Errors
     /// `Config` for bad options, or ones with a history; `TurnInProgress`.
     pub async fn set_options(&self, options: QueryOptions) -> Result<()> {
-        self.0.agent.0.check_options(&options)?;
+        self.agent.config.check_options(&options)?;
         if !options.history.is_empty() {
             return Err(history_is_the_sessions());
         }
         self.change_settings(|log| {
             let model = options.model.clone().or(self.options_of(log).model);
             settings(
-                &self.0.agent,
+                &self.agent,
                 QueryOptions { model, ..options.clone() },
                 log.settings.instructions.clone(),
             )
         })
         .await?;
-        self.0.stored.local().truncator = options.context_truncator;
+        *lock(&self.stored.truncator) = options.context_truncator;
         Ok(())
     }
 
@@ -175,7 +176,7 @@ impl Session {
     /// # Errors
     /// `Config` if a workspace file cannot be read; `TurnInProgress`.
     pub async fn refresh_instructions(&self) -> Result<()> {
-        let instructions = self.0.agent.0.read_instructions().await?;
+        let instructions = self.agent.config.read_instructions().await?;
         self.change_settings(|log| Settings {
             changed_at: SystemTime::now(),
             instructions: instructions.clone(),
@@ -185,8 +186,7 @@ impl Session {
     }
 
     async fn change_settings(&self, settings: impl Fn(&Log) -> Settings) -> Result<()> {
-        self.0
-            .stored
+        self.stored
             .change(|log, _| {
                 let entry = Committed::Settings(Box::new(settings(log))).to_entry()?;
                 Ok((Edit::Append(vec![entry]), Edit::Keep))
@@ -209,7 +209,7 @@ impl Session {
             Some((_, end)) => Ok(*end),
             None => Err(Error::invalid_request(format!(
                 "{} has no turn {turn_id} to fork at; its last is {}",
-                self.0.stored.key,
+                self.stored.key,
                 log.next_turn_id() - 1
             ))),
         })
@@ -217,7 +217,7 @@ impl Session {
     }
 
     async fn fork_after(&self, entries: impl Fn(&Log) -> Result<u64>) -> Result<Session> {
-        Ok(Self::of(&self.0.agent, self.0.stored.fork(entries).await?))
+        Ok(Self::of(&self.agent, self.stored.fork(entries).await?))
     }
 
     /// Drops the turns after `turn_id` from the history, or for 0 all of them, as "edit" and
@@ -228,30 +228,15 @@ impl Session {
     /// `InvalidRequest` if there is no such turn, or the history was rewritten after it;
     /// `TurnInProgress`; `TurnPending`.
     pub async fn rewind(&self, turn_id: u64) -> Result<()> {
-        let key = &self.0.stored.key;
-        self.0
-            .stored
-            .change(|log, journal| {
-                journal.require_no_turn()?;
-                let history = log.history_up_to(turn_id).ok_or_else(|| {
-                    Error::invalid_request(format!(
-                        "{key} has no turn {turn_id} to rewind to; its last is {}",
-                        log.next_turn_id() - 1
-                    ))
-                })?;
-                Ok(match history.len() == log.history.len() {
-                    true => (Edit::Keep, Edit::Keep),
-                    false => {
-                        (Edit::Append(vec![Committed::History(history).to_entry()?]), Edit::Keep)
-                    }
-                })
-            })
-            .await
+        self.stored.rewind(turn_id).await?;
+        #[cfg(feature = "detached")]
+        self.stored.manager.detached.forget_ended(&self.stored.key);
+        Ok(())
     }
 
     /// The values that [`set_metadata`](Self::set_metadata) stored.
     pub async fn metadata(&self) -> Result<Map<String, Value>> {
-        self.0.stored.metadata().await
+        self.stored.metadata().await
     }
 
     /// Stores a value of your own with the session, such as its title, or for `null` removes it. It
@@ -260,18 +245,18 @@ impl Session {
     /// # Errors
     /// `LimitExceeded` if the session's metadata would be over 64 KiB.
     pub async fn set_metadata(&self, key: &str, value: impl Into<Value>) -> Result<()> {
-        self.0.stored.set_metadata(Map::from_iter([(key.to_owned(), value.into())])).await
+        self.stored.set_metadata(Map::from_iter([(key.to_owned(), value.into())])).await
     }
 
     /// The whole session as JSON, its metadata and a pending turn included, for
     /// [`Agent::import_session`](crate::Agent::import_session).
     pub async fn export(&self) -> Result<String> {
-        self.0.stored.export().await
+        self.stored.export().await
     }
 
     /// The unfinished turn, if there is one.
     pub async fn pending(&self) -> Result<Option<PendingTurn>> {
-        self.0.stored.pending().await
+        self.stored.pending().await
     }
 
     /// Goes on with the pending turn, from any process. Finished results are reused. A call that
@@ -282,7 +267,7 @@ impl Session {
     /// As [`stream`](Self::stream); `InvalidRequest` if no turn is pending, or if a decision or
     /// result names a question that is not open. The turn then stays as it was.
     pub fn resume_turn(&self, resume: Resume) -> EventStream {
-        self.launch(Input::Resume(Resume { meant: self.0.meant.clone(), ..resume }))
+        self.launch(Input::Resume(Resume { meant: self.meant.clone(), ..resume }))
     }
 
     /// Commits what the pending turn has finished, with the stop reason `interrupted`. Each call
@@ -291,7 +276,7 @@ impl Session {
     /// # Errors
     /// `TurnInProgress`; `InvalidRequest` if no turn is pending; `Conflict`; `CommitUnknown`.
     pub async fn keep_pending(&self) -> Result<()> {
-        self.0.stored.keep_pending(self.0.meant.as_deref()).await
+        self.stored.keep_pending(self.meant.as_deref()).await
     }
 
     /// Forgets the pending turn, if there is one. What its tools did is not undone.
@@ -299,7 +284,47 @@ impl Session {
     /// # Errors
     /// `TurnInProgress`.
     pub async fn discard_pending(&self) -> Result<()> {
-        self.0.stored.discard_pending(self.0.meant.as_deref()).await
+        self.stored.discard_pending(self.meant.as_deref()).await
+    }
+
+    /// Follows the [detached](crate::EventStream::detach) turn from its start, or from right after
+    /// the event that came with `after`. No event is missed or repeated, on any replica.
+    ///
+    /// It is `None` if there is nothing to follow. A turn's events are kept for a minute after its end.
+    /// Each resume of a turn has events and cursors of its own.
+    #[cfg(feature = "detached")]
+    pub async fn follow(&self, after: Option<Cursor>) -> Result<Option<Follower>> {
+        Follower::find(&self.stored, after).await
+    }
+
+    /// Adds a user message to the detached turn, as [`TurnHandle::steer`](crate::TurnHandle::steer)
+    /// does, and returns once the turn has accepted it. Followers then get `Input` or `Unsent` for it.
+    ///
+    /// # Errors
+    /// `InvalidRequest` if no detached turn is running, or it ended first; `LimitExceeded` if 64
+    /// messages already wait; `Timeout` if the turn has not answered in a minute.
+    #[cfg(feature = "detached")]
+    pub async fn steer(&self, message: impl Into<Message>) -> Result<()> {
+        control::steer(&self.stored, self.meant.as_deref(), message.into()).await
+    }
+
+    /// Ends the detached turn and keeps what it has done: its prompt, its finished steps and the text
+    /// so far are committed with the stop reason `cancelled`. A call that is running is dropped, and
+    /// gets an error result. It returns once the session is free for the next prompt.
+    ///
+    /// # Errors
+    /// `InvalidRequest` if no detached turn is running; `Timeout` if it has not ended in a minute.
+    #[cfg(feature = "detached")]
+    pub async fn cancel_turn(&self) -> Result<()> {
+        control::cancel_turn(&self.stored, self.meant.as_deref()).await
+    }
+
+    /// A clone that acts only on the turn with this [key](crate::PendingTurn::key). Its `resume_turn`,
+    /// `keep_pending`, `discard_pending`, `steer` and `cancel_turn` fail with `Conflict` if the
+    /// unfinished turn is another one, so a page that is out of date cannot harm a newer turn.
+    #[must_use]
+    pub fn for_turn(&self, key: impl Into<String>) -> Session {
+        Self { meant: Some(key.into()), ..self.clone() }
     }
 
     /// Closes this handle and its clones. The session stays in the store, to be resumed.
@@ -307,11 +332,11 @@ impl Session {
     /// A running turn goes on. This waits for a cancelled one to give back its lease, so call it
     /// before the process exits.
     pub async fn close(&self) {
-        self.0.stored.close().await;
+        self.stored.close().await;
     }
 
     fn options_of(&self, log: &Log) -> QueryOptions {
-        self.0.stored.options(log, &self.0.agent.0.provider.describe(None).name)
+        self.stored.options(&log.settings, &self.agent.config.provider.describe(None).name)
     }
 }
 
@@ -320,9 +345,9 @@ fn settings(agent: &Agent, options: QueryOptions, instructions: Option<Arc<str>>
     Settings {
         changed_at: SystemTime::now(),
         instructions,
-        provider: Some(agent.0.provider.describe(None).name),
+        provider: Some(agent.config.provider.describe(None).name),
         options: QueryOptions {
-            model: agent.0.model_for(&options),
+            model: agent.config.model_for(&options),
             context_truncator: None,
             ..options
         },
@@ -331,9 +356,9 @@ fn settings(agent: &Agent, options: QueryOptions, instructions: Option<Arc<str>>
 
 async fn new_header(agent: Agent, mut options: QueryOptions) -> Result<Header> {
     agent.check_owner()?;
-    agent.0.check_options(&options)?;
+    agent.config.check_options(&options)?;
     let history = std::mem::take(&mut options.history);
-    let settings = settings(&agent, options, agent.0.read_instructions().await?);
+    let settings = settings(&agent, options, agent.config.read_instructions().await?);
     Ok(Header {
         state_version: SESSION_STATE_VERSION,
         created_at: settings.changed_at,

@@ -9,8 +9,8 @@ use super::Agent;
 use crate::data::{definition::ToolDefinition, error::ErrorKind, message::StopReason};
 use crate::event::{Event, Outcome};
 use crate::provider::MAX_BATCHED_WAIT;
-use crate::tool::{Tool, ToolError, ToolOutput, context::ToolContext, notes::Note};
-use crate::turn::{launch::Launch, stream::EventStream};
+use crate::tool::{Tool, ToolError, ToolOutput, context::ToolContext, scope::Note};
+use crate::turn::{start::Launch, stream::EventStream};
 use crate::util::sync::lock;
 
 /// Only a tool that wraps a sub-agent sees this text. The caller's loop finds the suspended child on
@@ -103,12 +103,17 @@ impl Tool for SubAgent {
         let prompt = json!({"type": "string", "description": "The whole task, with all context."});
         let schema =
             json!({"type": "object", "properties": {"prompt": prompt}, "required": ["prompt"]});
-        let (settings, tools) = (&self.agent.0.settings, self.agent.0.tools.definitions());
-        let has_hooks =
-            if self.is_separate { settings.tools_may_grow } else { !settings.hooks.is_empty() };
+        let (settings, tools) =
+            (&self.agent.config.settings, self.agent.config.tools.definitions());
+        let has_hooks = if self.is_separate {
+            self.agent.config.tools_may_grow
+        } else {
+            !settings.hooks.is_empty()
+        };
         let read_only = !has_hooks && tools.iter().all(|tool| tool.read_only);
         // Each of a batched agent's steps can take a day, which the usual limit would cut short.
-        let timeout = self.agent.0.provider.describe(None).is_batched.then_some(MAX_BATCHED_WAIT);
+        let timeout =
+            self.agent.config.provider.describe(None).is_batched.then_some(MAX_BATCHED_WAIT);
         ToolDefinition {
             read_only,
             timeout,
@@ -126,7 +131,7 @@ impl Tool for SubAgent {
         let is_resumed = lock(&context.0.resumes).is_some();
         let path = [&context.0.scope.agent_path[..], &[self.agent.name().to_owned()]].concat();
         let launch =
-            Launch::child(self.agent.0.config.clone(), prompt, context.clone(), !self.is_separate);
+            Launch::child(self.agent.config.clone(), prompt, context.clone(), !self.is_separate);
         let mut events = EventStream::new(launch);
         while let Some(Ok(event)) = events.next().await {
             if let Some(note) = self.note(event, &path) {

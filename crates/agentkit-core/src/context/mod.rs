@@ -1,19 +1,36 @@
 //! Decides what a model sees of a history, so that the server accepts the request.
 
-pub(crate) mod attachments;
+mod attachments;
 pub(crate) mod compaction;
 pub(crate) mod learned;
+pub(crate) mod manager;
 pub(crate) mod refusal;
+pub(crate) mod summarize;
 pub(crate) mod truncate;
-pub(crate) mod view;
+mod view;
 
 use std::sync::Arc;
 
 use crate::data::{
-    estimate::BYTES_PER_TOKEN, estimate::estimate_tokens, history::History, message::BlockKind,
-    message::Message, message::Role,
+    error::Error, error::ErrorKind, estimate::BYTES_PER_TOKEN, estimate::estimate_tokens,
+    history::History, message::BlockKind, message::Message, message::Role,
 };
 use crate::util::text;
+
+/// The first retry sends three quarters of what overflowed and each later one half of that, so the
+/// last sends 2%.
+const MAX_OVERFLOW_RETRIES: u32 = 6;
+
+/// Whether the server refused the request for its size in bytes. The limits on the size of a reply
+/// give errors of the same kind, but not this status.
+fn is_too_large(error: &Error) -> bool {
+    error.kind() == ErrorKind::LimitExceeded && error.status() == Some(413)
+}
+
+pub(crate) fn window_filled() -> Error {
+    let message = "the context window filled up before the model finished its reply";
+    Error::new(ErrorKind::ContextOverflow, message)
+}
 
 /// Whether everything before `index` can go without parting a call from its result, or a paused
 /// reply from its rest.

@@ -1,5 +1,7 @@
 //! What a suspended turn waits for: decisions on calls, and results from elsewhere.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 
@@ -57,6 +59,9 @@ pub(crate) struct SuspendedChild {
     pub(crate) agent_id: String,
     /// The child's journal entries. They stay JSON text, so that children nest to any depth.
     pub(crate) steps: Box<RawValue>,
+    /// Whether the steps follow those of the child's last suspension. Otherwise they begin its turn.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) continues: bool,
     /// What the child waits for, repeated here so that the caller need not read its steps.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) approval: Option<PendingApproval>,
@@ -68,7 +73,7 @@ pub(crate) struct SuspendedChild {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Wait {
     Result(DeferredCall),
-    Child(SuspendedChild),
+    Child(Arc<SuspendedChild>),
 }
 
 impl Wait {

@@ -217,44 +217,6 @@ impl QueryOptions {
         }
     }
 
-    /// These options behind a pointer. If `common` has the same, all open turns share that copy.
-    pub(crate) fn shared_with(self, common: &Arc<Self>) -> Arc<Self> {
-        let Self {
-            history,
-            allowed_tools,
-            model,
-            max_turns,
-            max_tokens,
-            stop_sequences,
-            temperature,
-            tool_choice,
-            budget_tokens,
-            effort,
-            output_retries,
-            vendor,
-            tags,
-            context_truncator,
-        } = &**common;
-        let address = |truncator: &Option<Arc<_>>| truncator.as_ref().map(Arc::as_ptr);
-        let is_same = self.history == *history
-            && self.allowed_tools == *allowed_tools
-            && self.model == *model
-            && self.max_turns == *max_turns
-            && self.max_tokens == *max_tokens
-            && self.stop_sequences == *stop_sequences
-            && self.temperature == *temperature
-            && self.tool_choice == *tool_choice
-            && self.budget_tokens == *budget_tokens
-            && self.effort == *effort
-            && self.output_retries == *output_retries
-            // Equal JSON objects can differ in their order, which a request keeps.
-            && self.vendor.is_empty()
-            && vendor.is_empty()
-            && self.tags == *tags
-            && address(&self.context_truncator) == address(context_truncator);
-        if is_same { common.clone() } else { Arc::new(self) }
-    }
-
     /// Rejects values that are wrong for every provider.
     pub(crate) fn check(&self) -> Result<()> {
         let fault = if self.model.as_ref().is_some_and(|model| model.trim().is_empty()) {

@@ -1,6 +1,7 @@
 //! What a turn tells its reader.
 
-pub(crate) mod delta;
+#[cfg(feature = "detached")]
+mod delta;
 mod json;
 
 use std::{sync::Arc, time::Duration};

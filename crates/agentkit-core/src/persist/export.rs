@@ -1,11 +1,16 @@
-//! A session as one JSON document.
+//! Entries as JSON: a whole session, or a suspended sub-agent's steps inside its caller's journal.
+
+use std::sync::Arc;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, value::RawValue};
 
-use super::{journal::Journal, log::Log, stored_session::StoredSession};
-use crate::data::{error::Error, error::ErrorKind, error::Result};
+use super::{format::to_entries, journal::Journal, log::Log};
+use crate::data::{
+    approval::SuspendedChild, error::Error, error::ErrorKind, error::Result, history::History,
+};
+use crate::state::{step::Step, turn::TurnState};
 use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
 
 const FORMAT: &str = "agentkit-session";
@@ -32,7 +37,7 @@ struct Export<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Exported<'a> {
+struct Exported<'a> {
     kind: String,
     version: u32,
     required: bool,
@@ -44,7 +49,7 @@ pub(super) struct Exported<'a> {
 }
 
 impl<'a> Exported<'a> {
-    pub(super) fn new(entry: &'a Entry) -> Self {
+    fn new(entry: &'a Entry) -> Self {
         let json = serde_json::from_slice::<Option<&RawValue>>(entry.data()).ok().flatten();
         let data = json.filter(|json| json.get().len() == entry.data().len());
         Self {
@@ -56,7 +61,7 @@ impl<'a> Exported<'a> {
         }
     }
 
-    pub(super) fn into_entry(self) -> Result<Entry> {
+    fn into_entry(self) -> Result<Entry> {
         let decoded = self.base64.and_then(|text| STANDARD.decode(text).ok());
         let data = self.data.map(|json| json.get().into()).or(decoded);
         let data =
@@ -65,26 +70,26 @@ impl<'a> Exported<'a> {
     }
 }
 
-impl StoredSession {
-    pub(crate) async fn export(&self) -> Result<String> {
-        let metadata = self.metadata().await?;
-        let key = &self.key;
-        let Snapshot { log, journal, .. } = self.manager.store().read(key, None).await?;
-        let journal = Journal::new(key, journal);
-        let journal = if journal.is_provisional() { Vec::new() } else { journal.into_steps() };
-        let export = Export {
-            format: FORMAT.into(),
-            version: VERSION,
-            agent_id: key.agent_id.clone(),
-            session_id: key.session_id.clone(),
-            log: log.iter().map(Exported::new).collect(),
-            journal: journal.iter().map(Exported::new).collect(),
-            metadata,
-        };
-        serde_json::to_string(&export).map_err(|fault| {
-            Error::new(ErrorKind::Store, format!("{key} cannot be exported: {fault}"))
-        })
-    }
+/// The export of a session, from a snapshot of all of it.
+pub(super) fn export(
+    key: &SessionKey,
+    snapshot: Snapshot,
+    metadata: Map<String, Value>,
+) -> Result<String> {
+    let Snapshot { log, journal, .. } = snapshot;
+    let journal = Journal::new(key, journal);
+    let journal = if journal.is_provisional() { Vec::new() } else { journal.into_steps() };
+    let export = Export {
+        format: FORMAT.into(),
+        version: VERSION,
+        agent_id: key.agent_id.clone(),
+        session_id: key.session_id.clone(),
+        log: log.iter().map(Exported::new).collect(),
+        journal: journal.iter().map(Exported::new).collect(),
+        metadata,
+    };
+    serde_json::to_string(&export)
+        .map_err(|fault| Error::new(ErrorKind::Store, format!("{key} cannot be exported: {fault}")))
 }
 
 /// The exported id, the write that creates the session, and its metadata.
@@ -119,4 +124,49 @@ pub(crate) fn parse_export(json: &str) -> Result<(String, Write, Map<String, Val
 
 fn not_an_export(fault: impl std::fmt::Display) -> Error {
     Error::invalid_request(format!("this is not a whole agentkit session export: {fault}"))
+}
+
+/// What a sub-agent leaves with its caller: its new `steps`, and what it waits for.
+pub(crate) fn suspend_child(
+    agent_id: &str,
+    state: &TurnState,
+    steps: &[Step],
+    continues: bool,
+) -> Result<SuspendedChild> {
+    let entries = to_entries(steps)?;
+    let steps: Vec<_> = entries.iter().map(Exported::new).collect();
+    Ok(SuspendedChild {
+        agent_id: agent_id.to_owned(),
+        steps: serde_json::value::to_raw_value(&steps).map_err(damaged_child)?,
+        continues,
+        approval: state.approval().cloned(),
+        deferred: state.deferred(),
+    })
+}
+
+pub(crate) fn recover_child(
+    agent_id: &str,
+    suspensions: &[Arc<SuspendedChild>],
+) -> Result<TurnState> {
+    let mut entries = Vec::new();
+    for child in suspensions {
+        if child.agent_id != agent_id {
+            let stored = &child.agent_id;
+            return Err(Error::config(format!(
+                "the suspended sub-agent was {stored:?}, but its tool runs {agent_id:?}"
+            )));
+        }
+        for step in
+            serde_json::from_str::<Vec<Exported>>(child.steps.get()).map_err(damaged_child)?
+        {
+            entries.push(step.into_entry()?);
+        }
+    }
+    let recovered =
+        Journal::new(&SessionKey::new(agent_id, ""), entries).fold(&History::new(), None)?;
+    recovered.map(|turn| turn.state).ok_or_else(|| damaged_child("there are none"))
+}
+
+fn damaged_child(fault: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Store, format!("a suspended sub-agent's steps are damaged: {fault}"))
 }

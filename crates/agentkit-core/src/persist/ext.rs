@@ -10,7 +10,7 @@ use crate::storage::{Edit, Expect, SessionKey, SessionStore, Write};
 /// [`SessionStore`] has these methods; turns never use them.
 ///
 /// A rewrite keeps the optional entries of later releases. It turns the turns that a fork inherited
-/// into plain history.
+/// into plain history, and removes the stored events of detached turns.
 #[async_trait]
 pub trait SessionStoreExt: SessionStore {
     /// Stores a new session.
@@ -58,14 +58,17 @@ impl<S: SessionStore + ?Sized> SessionStoreExt for S {
     }
 
     async fn put(&self, record: &SessionRecord) -> Result<()> {
-        self.write(&record.key(), rewrite(Expect::Any, record)?).await.map(drop)
+        let key = record.key();
+        let latest_run = side::latest_run(self, &key).await?;
+        self.write(&key, rewrite(Expect::Any, record)?).await?;
+        side::remove_events(self, &key, latest_run).await
     }
 
     async fn atomic_update<F>(&self, key: &SessionKey, mut update: F) -> Result<SessionRecord>
     where
         F: for<'a> FnMut(&'a mut SessionRecord) -> Result<()> + Send,
     {
-        let mut stored = None;
+        let (latest_run, mut stored) = (side::latest_run(self, key).await?, None);
         let change = side::update(self, key, None, |snapshot| {
             let snapshot = snapshot.ok_or_else(|| key.not_found())?;
             let record = stored.insert(SessionRecord::from_snapshot(key, &snapshot)?);
@@ -79,6 +82,7 @@ impl<S: SessionStore + ?Sized> SessionStoreExt for S {
             Ok(Some((Edit::Replace(record.to_log()?), Edit::Replace(Vec::new()))))
         });
         change.await?;
+        side::remove_events(self, key, latest_run).await?;
         stored.ok_or_else(|| key.not_found())
     }
 }

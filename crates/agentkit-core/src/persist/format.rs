@@ -122,7 +122,7 @@ kinds!(Step, "journal", {
     ToolResult: "tool_result", 1, REQUIRED;
     Suspend: "approval_request", 2, REQUIRED;
     Decide: "approval_decision", 1, REQUIRED;
-    Defer: "tool_deferred", 1, REQUIRED;
+    Defer: "tool_deferred", 2, REQUIRED;
     Input: "input", 1, REQUIRED;
     Prompt: "prompt", 1, REQUIRED;
     Compaction: "compaction", 1, OPTIONAL;
@@ -217,13 +217,6 @@ pub(crate) struct Claim {
     /// not resumable runs between two suspensions: it keeps them only so as not to write them again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) provisional: bool,
-}
-
-/// The entry of a turn, serialised only when a store reads it. Its fields always serialise.
-pub(crate) fn turn_entry(turn: TurnRecord) -> Entry {
-    let turn = Committed::Turn(Box::new(turn));
-    let Kind { name, version, .. } = turn.kind();
-    Entry::deferred(name, version, move || serde_json::to_vec(&turn).unwrap_or_default())
 }
 
 pub(crate) fn to_entries<'a, L: Lane + 'a>(

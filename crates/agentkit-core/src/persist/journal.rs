@@ -7,7 +7,7 @@ use crate::context::compaction::Summary;
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, usage::ModelCall,
 };
-use crate::state::{step::Step, turn_state::TurnState};
+use crate::state::{step::Step, turn::TurnState};
 use crate::storage::{Entry, SessionKey};
 
 pub(crate) struct Journal<'a> {

@@ -1,6 +1,6 @@
 //! Folds a session's log into its state, and writes a state back as a log.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{sync::Arc, sync::atomic::AtomicBool, time::SystemTime};
 
 use super::{
     format::Committed, format::Header, format::Lane, format::Settings, format::to_entries,
@@ -17,7 +17,7 @@ use crate::storage::{Entry, Revision, SessionKey, Snapshot};
 pub(crate) struct Log {
     pub(crate) revision: Revision,
     /// Whether the journal is known to be empty at `revision`.
-    pub(super) was_idle: bool,
+    pub(super) was_idle: AtomicBool,
     pub(crate) settings: Settings,
     pub(crate) history: History,
     pub(crate) summary: Option<Summary>,
@@ -90,7 +90,7 @@ impl Log {
         if log.revision.log_len != snapshot.revision.log_len {
             return Err(damaged("the store returned more or fewer log entries than it counts"));
         }
-        (log.revision, log.was_idle) = (snapshot.revision, snapshot.journal.is_empty());
+        (log.revision, log.was_idle) = (snapshot.revision, snapshot.journal.is_empty().into());
         Ok(log)
     }
 
@@ -102,7 +102,7 @@ impl Log {
         }
         Ok(Box::new(Self {
             revision: Revision { log_len: 1, ..revision },
-            was_idle: true,
+            was_idle: true.into(),
             updated_at: header.settings.changed_at,
             settings: header.settings,
             history_ends: vec![(0, header.history.len())],

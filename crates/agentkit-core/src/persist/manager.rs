@@ -1,20 +1,25 @@
 //! Where sessions are kept, and how their turns are guarded.
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, sync::Mutex, time::Duration};
 
 use async_trait::async_trait;
 
+#[cfg(feature = "detached")]
 use super::live::registry::DetachedTurns;
+use super::{cache::SessionCaches, side};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::storage::{
     Fork, ListedSession, Revision, SessionKey, SessionStore, Snapshot, Write, memory::MemoryStore,
 };
+use crate::util::sync::lock;
 
 pub(crate) const MAX_ID_BYTES: usize = 512;
 /// The longest that any one call of a store may take.
 pub(super) const STORE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A [`SessionStore`] and the rules for turns on it. Clones share the store.
+///
+/// It keeps its 32 latest sessions loaded, so opening one for each request reads only what is new.
 ///
 /// ```
 /// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
@@ -36,6 +41,8 @@ pub struct SessionManager {
     store: Timed,
     pub(crate) resumable: bool,
     pub(super) lease: Duration,
+    pub(super) caches: Arc<Mutex<SessionCaches>>,
+    #[cfg(feature = "detached")]
     pub(crate) detached: Arc<DetachedTurns>,
 }
 
@@ -46,6 +53,8 @@ impl SessionManager {
             store: Timed(Arc::new(store)),
             resumable: false,
             lease: Duration::from_secs(30),
+            caches: Arc::default(),
+            #[cfg(feature = "detached")]
             detached: Arc::default(),
         }
     }
@@ -65,6 +74,7 @@ impl SessionManager {
     /// Prepares for shutdown. It refuses new [detached](crate::EventStream::detach) turns, gives the
     /// running ones `grace` to end, and cancels the rest. When it returns, their leases are given
     /// back and their followers told, unless the store has not answered for 10 seconds.
+    #[cfg(feature = "detached")]
     pub async fn drain(&self, grace: Duration) {
         self.detached.drain(grace).await;
     }
@@ -72,6 +82,16 @@ impl SessionManager {
     /// The store, with a limit of 2 minutes on each call.
     pub fn store(&self) -> &dyn SessionStore {
         &self.store
+    }
+
+    /// Deletes a session with its side records, and what this process holds of it.
+    pub(crate) async fn delete(&self, key: &SessionKey) -> Result<()> {
+        side::delete_session(self.store(), key).await?;
+        let cache = lock(&self.caches).get(key);
+        cache.inspect(|cache| cache.clear());
+        #[cfg(feature = "detached")]
+        self.detached.forget(key);
+        Ok(())
     }
 
     /// The same number for managers that are clones of each other, while any of them lives.

@@ -1,17 +1,16 @@
 //! Sessions in a store: their stored format, their lease, and reading and writing them.
 
-pub(crate) mod child;
+mod cache;
 pub(crate) mod export;
 pub(crate) mod ext;
 pub(crate) mod format;
 pub(crate) mod journal;
 mod lease;
 pub(crate) mod lease_writer;
+#[cfg(feature = "detached")]
 pub(crate) mod live;
 pub(crate) mod log;
 pub(crate) mod manager;
-pub(crate) mod metadata;
-pub(crate) mod pending;
 pub(crate) mod record;
 pub(crate) mod side;
 pub(crate) mod stored_session;

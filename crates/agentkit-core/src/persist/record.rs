@@ -1,13 +1,13 @@
 //! A session as plain data.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{sync::Arc, time::Duration, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use super::log::Retained;
 use crate::data::{
-    history::History, message::Message, message::StopReason, options::QueryOptions,
-    usage::ModelCall, usage::Usage,
+    approval::DeferredCall, approval::PendingApproval, history::History, message::Message,
+    message::StopReason, message::ToolUse, options::QueryOptions, usage::ModelCall, usage::Usage,
 };
 use crate::storage::SessionKey;
 
@@ -163,4 +163,28 @@ impl SessionRecord {
     pub fn key(&self) -> SessionKey {
         SessionKey::new(&self.agent_id, &self.session_id)
     }
+}
+
+/// A turn that is in the journal but not committed: suspended, or resumable and
+/// running or broken off.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PendingTurn {
+    /// Its number.
+    pub turn_id: u64,
+    /// Names it for [`Session::for_turn`](crate::Session::for_turn). Its number does not, since the
+    /// next turn gets the same one if this is discarded.
+    pub key: String,
+    /// Its input, its replies, and the results that have come so far.
+    pub messages: History,
+    /// The call that waits for a decision.
+    pub approval: Option<PendingApproval>,
+    /// The calls that wait for their results.
+    pub deferred: Vec<DeferredCall>,
+    /// Calls with side effects that started and have no result. They never run again.
+    pub unknown_outcomes: Vec<ToolUse>,
+    /// What its journalled model calls reported.
+    pub usage: Usage,
+    /// How much longer its lease lasts, if it is running or its process has just died.
+    pub leased_for: Option<Duration>,
 }

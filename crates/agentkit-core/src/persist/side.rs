@@ -4,15 +4,18 @@
 //! a record of its own in the same store, under a reserved agent id. It uses only the required
 //! methods of `SessionStore`, and no listing of an agent's sessions shows it.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use super::manager::MAX_ID_BYTES;
+use serde_json::{Map, Value};
+
+use super::{format::Lane, format::Metadata, format::MetadataEntry, manager::MAX_ID_BYTES};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::storage::{Edit, Expect, Revision, SessionKey, SessionStore, Snapshot, Write};
+use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, SessionStore, Snapshot, Write};
 use crate::util::ids;
 
 pub(crate) const EVENTS: &str = "events";
-pub(crate) const METADATA: &str = "metadata";
+const METADATA: &str = "metadata";
+const MAX_METADATA_BYTES: usize = 64 << 10;
 
 /// How often an update starts over after losing a race.
 const MAX_RACES: u64 = 100;
@@ -69,4 +72,84 @@ pub(crate) async fn delete_session(store: &dyn SessionStore, session: &SessionKe
         store.delete(&record).await?;
     }
     store.delete(session).await
+}
+
+/// A session's metadata. With its time of creation, that of an earlier session of its id is ignored.
+pub(crate) async fn metadata(
+    store: &dyn SessionStore,
+    session: &SessionKey,
+    created_at: Option<SystemTime>,
+) -> Result<Map<String, Value>> {
+    // A key that is too long to be written can have no record.
+    let Ok(key) = key(METADATA, session) else { return Ok(Map::new()) };
+    metadata_in(read(store, &key, None).await?, created_at)
+}
+
+/// Sets these keys in one write, and removes those whose value is null.
+pub(super) async fn set_metadata(
+    store: &dyn SessionStore,
+    session: &SessionKey,
+    session_created_at: SystemTime,
+    changes: Map<String, Value>,
+) -> Result<()> {
+    let key = key(METADATA, session)?;
+    let change = update(store, &key, None, |record| {
+        let mut values = metadata_in(record, Some(session_created_at))?;
+        values.extend(changes.clone());
+        values.retain(|_, value| !value.is_null());
+        let entry = MetadataEntry::Values(Metadata { session_created_at, values }).to_entry()?;
+        if entry.data().len() > MAX_METADATA_BYTES {
+            let message = format!(
+                "the metadata of {session} would be over 64 KiB; keep large values elsewhere"
+            );
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        Ok(Some((Edit::Replace(vec![entry]), Edit::Keep)))
+    });
+    change.await.map(drop)
+}
+
+fn metadata_in(
+    record: Option<Snapshot>,
+    created_at: Option<SystemTime>,
+) -> Result<Map<String, Value>> {
+    let entry = record.as_ref().and_then(|record| record.log.first());
+    Ok(match entry.map(|entry| MetadataEntry::from_entry(entry, 0)).transpose()?.flatten() {
+        Some(MetadataEntry::Values(stored))
+            if created_at.is_none_or(|at| at == stored.session_created_at) =>
+        {
+            stored.values
+        }
+        _ => Map::new(),
+    })
+}
+
+/// The header of the latest run in a session's `events` record.
+pub(crate) async fn latest_run(
+    store: &(impl SessionStore + ?Sized),
+    session: &SessionKey,
+) -> Result<Option<Entry>> {
+    let Ok(key) = key(EVENTS, session) else { return Ok(None) };
+    Ok(read(store, &key, None).await?.and_then(|record| record.log.into_iter().rfind(is_run)))
+}
+
+/// Removes the events up to those of `latest`, since they tell of a history that has been replaced.
+/// A run that has begun since then stays.
+pub(crate) async fn remove_events(
+    store: &(impl SessionStore + ?Sized),
+    session: &SessionKey,
+    latest: Option<Entry>,
+) -> Result<()> {
+    let Some((latest, key)) = latest.zip(key(EVENTS, session).ok()) else { return Ok(()) };
+    let remove = update(store, &key, None, |record| {
+        let Some(Snapshot { mut log, .. }) = record else { return Ok(None) };
+        let Some(at) = log.iter().position(|entry| *entry == latest) else { return Ok(None) };
+        let later = log.drain(at + 1..).skip_while(|entry| !is_run(entry));
+        Ok(Some((Edit::Replace(later.collect()), Edit::Keep)))
+    });
+    remove.await.map(drop)
+}
+
+pub(crate) fn is_run(entry: &Entry) -> bool {
+    entry.kind() == "run"
 }

@@ -1,28 +1,27 @@
-//! Reads and writes one session in its store, and caches what it has read.
+//! Reads and writes one session in its store.
 
-use std::{
-    sync::Arc, sync::Mutex, sync::MutexGuard, sync::atomic::AtomicBool, sync::atomic::Ordering,
-    time::SystemTime,
-};
+use std::sync::{Arc, Mutex, atomic::AtomicBool, atomic::Ordering};
+use std::time::SystemTime;
 
 use futures::future::BoxFuture;
+use serde_json::{Map, Value};
 
-use super::{
-    format::Committed, format::Forked, format::Header, format::Lane, format::Settings,
-    format::to_entries, format::turn_entry, journal::Journal, journal::Recovered,
-    journal::in_progress, lease, lease::Lease, lease_writer::Opening, lease_writer::Position,
-    lease_writer::Steps, log::Log, log::log_end, manager::SessionManager, record::TurnRecord,
-};
-use crate::context::{learned::Learned, view::ViewCache};
+use super::format::{Committed, Forked, Header, Lane, Settings, to_entries};
+use super::journal::{Counts, Journal, Recovered, in_progress};
+use super::lease::{self, Lease};
+use super::lease_writer::{Opening, Steps};
+use super::record::{PendingTurn, TurnRecord};
+use super::{cache::SessionCache, export, log::Log, log::log_end, manager::SessionManager, side};
+use crate::context::{compaction::Summary, learned::Learned, manager::ContextCache};
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, message::StopReason, options::QueryOptions,
-    truncator::ContextTruncator, usage::ModelCall, usage::Usage,
+    error::Error, error::ErrorKind, error::Result, history::History, message::StopReason,
+    options::QueryOptions, truncator::ContextTruncator, usage::ModelCall, usage::Usage,
 };
-use crate::state::{step::Step, turn_state::TurnState};
+use crate::state::{step::Step, step::require_turn, turn::TurnState};
 use crate::storage::{Edit, Expect, Fork, Revision, SessionKey, Snapshot, Write};
 use crate::util::{ids, sync::lock};
 
-/// How often a write that lost a race reads the session again. The winner usually holds the lease by then.
+/// How often a call that lost a race reads the session again. The winner usually holds the lease by then.
 const MAX_RACES: usize = 8;
 
 type MakeHeader = dyn Fn() -> BoxFuture<'static, Result<Header>> + Send + Sync;
@@ -32,21 +31,22 @@ pub(crate) struct StoredSession {
     pub(crate) manager: SessionManager,
     /// If set, the first use creates a missing session with this header.
     pub(crate) first_header: Option<Box<MakeHeader>>,
+    /// The session's truncator. It is code, so only this handle has it.
+    pub(crate) truncator: Mutex<Option<Arc<dyn ContextTruncator>>>,
     closed: AtomicBool,
-    /// The log as read so far, so that a turn reads only what is new.
-    log: Mutex<Option<Box<Log>>>,
-    local: Mutex<Local>,
-    /// The turn that this handle last suspended, so that resuming it reads and parses nothing.
-    suspended: Mutex<Option<Box<(Position, Recovered)>>>,
-    /// The view of the latest request, which the next turn extends.
-    pub(crate) view_cache: Mutex<Option<Box<ViewCache>>>,
+    cache: Arc<SessionCache>,
 }
 
-/// What a handle knows that a store does not keep.
-#[derive(Clone, Default)]
-pub(crate) struct Local {
-    pub(crate) truncator: Option<Arc<dyn ContextTruncator>>,
-    /// The limits that turns have learned since the last commit, which the next commit stores.
+/// The committed state that a turn builds on.
+pub(crate) struct Base {
+    revision: Revision,
+    /// The entries of the journal that the turn goes on with. A new turn has none.
+    journal: Option<Counts>,
+    pub(crate) created_at: SystemTime,
+    pub(crate) turn_id: u64,
+    pub(crate) history: History,
+    pub(crate) summary: Option<Summary>,
+    pub(crate) settings: Settings,
     pub(crate) learned: Learned,
 }
 
@@ -54,37 +54,33 @@ pub(crate) struct Local {
 pub(crate) struct LeasedSession {
     pub(crate) session: Arc<StoredSession>,
     pub(crate) lease: Lease,
-    pub(crate) session_created_at: SystemTime,
-    /// The revision that the turn builds on.
-    base: Revision,
+    pub(crate) base: Box<Base>,
 }
 
 impl StoredSession {
     pub(crate) fn new(manager: &SessionManager, key: SessionKey) -> Self {
-        let (first_header, closed, log, local, view_cache, suspended) = Default::default();
+        let key = Arc::new(key);
         Self {
-            key: Arc::new(key),
+            cache: lock(&manager.caches).open(&key),
+            key,
             manager: manager.clone(),
-            first_header,
-            closed,
-            log,
-            local,
-            view_cache,
-            suspended,
+            first_header: None,
+            truncator: Mutex::default(),
+            closed: AtomicBool::new(false),
         }
     }
 
-    pub(crate) fn local(&self) -> MutexGuard<'_, Local> {
-        lock(&self.local)
+    pub(crate) fn context_cache(&self) -> Arc<ContextCache> {
+        self.cache.context.clone()
     }
 
     /// The session's own options. If it was stored under another provider than the one of this
     /// name, its model is ignored and the agent's is used.
-    pub(crate) fn options(&self, log: &Log, provider_name: &str) -> QueryOptions {
-        let Settings { provider, options, .. } = &log.settings;
+    pub(crate) fn options(&self, settings: &Settings, provider_name: &str) -> QueryOptions {
+        let Settings { provider, options, .. } = settings;
         let is_ours = provider.as_ref().is_none_or(|name| name == provider_name);
         let model = options.model.clone().filter(|_| is_ours);
-        QueryOptions { model, context_truncator: self.local().truncator.clone(), ..options.clone() }
+        QueryOptions { model, context_truncator: lock(&self.truncator).clone(), ..options.clone() }
     }
 
     /// Waits until the turns that have ended in this process have given their leases back.
@@ -103,9 +99,7 @@ impl StoredSession {
     pub(crate) async fn close(&self) {
         self.closed.store(true, Ordering::SeqCst);
         self.settled().await;
-        *lock(&self.log) = None;
-        *lock(&self.view_cache) = None;
-        *lock(&self.suspended) = None;
+        self.cache.clear();
     }
 
     /// Reads what is new, and lets `look` see the result.
@@ -113,29 +107,32 @@ impl StoredSession {
         self.require_open()?;
         self.settled().await;
         // No lock is held during the read: a stream that is left unpolled would block its handle.
-        let mut since = lock(&self.log).as_ref().map(|log| log.revision);
+        let mut since = lock(&self.cache.log).as_ref().map(|log| log.revision);
+        let mut races = 0..MAX_RACES;
         loop {
             let snapshot = self.read(since).await?;
-            let mut cached = lock(&self.log);
-            let unchanged = cached.as_ref().map(|log| log_end(log.revision)) == since.map(log_end);
-            // If another call moved the cache meanwhile, a whole read settles it.
-            if since.take().is_none() || unchanged {
+            let mut cached = lock(&self.cache.log);
+            let now = cached.as_ref().map(|log| log.revision);
+            if since.is_none() || now.map(log_end) == since.map(log_end) {
                 let log = Log::update(&mut cached, &self.key, &snapshot)?;
                 return look(log, Journal::new(&self.key, snapshot.journal));
             }
+            // Another call moved the cache meanwhile. If that keeps happening, a whole read settles it.
+            since = races.next().and(now);
         }
     }
 
     async fn read(&self, since: Option<Revision>) -> Result<Snapshot> {
         let (store, key) = (self.manager.store(), &self.key);
-        match (store.read(key, since).await, &self.first_header) {
-            (Err(error), Some(header)) if error.kind() == ErrorKind::SessionNotFound => {
-                match Box::pin(self.create(header().await?)).await {
-                    Err(error) if error.kind() != ErrorKind::Conflict => Err(error),
-                    _ => store.read(key, None).await,
-                }
-            }
-            (read, _) => read,
+        let missing = match store.read(key, since).await {
+            Err(error) if error.kind() == ErrorKind::SessionNotFound => error,
+            read => return read,
+        };
+        self.cache.clear();
+        let header = self.first_header.as_ref().ok_or(missing)?;
+        match Box::pin(self.create(header().await?)).await {
+            Err(error) if error.kind() != ErrorKind::Conflict => Err(error),
+            _ => store.read(key, None).await,
         }
     }
 
@@ -147,7 +144,7 @@ impl StoredSession {
         let entry = Committed::Header(Box::new(header.clone())).to_entry()?;
         let write = Write::new(Expect::Absent).log(Edit::Append(vec![entry]));
         let log = Log::begin(header, self.manager.store().write(&self.key, write).await?)?;
-        *lock(&self.log) = Some(log);
+        *lock(&self.cache.log) = Some(log);
         Ok(())
     }
 
@@ -155,7 +152,7 @@ impl StoredSession {
     pub(crate) async fn fork(&self, entries: impl Fn(&Log) -> Result<u64>) -> Result<Self> {
         let (at, entries, created_at) =
             self.view(|log, _| Ok((log.revision, entries(log)?, log.created_at))).await?;
-        let metadata = self.read_metadata(created_at).await?;
+        let metadata = side::metadata(self.manager.store(), &self.key, Some(created_at)).await?;
         let key = SessionKey::new(&self.key.agent_id, ids::ulid());
         let marker =
             Forked { parent_id: self.key.session_id.clone(), created_at: SystemTime::now() };
@@ -163,9 +160,28 @@ impl StoredSession {
         let fork =
             Fork { entries, extra, ..Fork::new(SessionKey::clone(&self.key), at, key.clone()) };
         self.manager.store().fork(fork).await?;
-        let fork =
-            Self { local: Mutex::new(self.local().clone()), ..Self::new(&self.manager, key) };
-        fork.inherit_metadata(metadata).await.map(|()| fork)
+        let fork = Self::new(&self.manager, key);
+        lock(&fork.truncator).clone_from(&lock(&self.truncator));
+        fork.set_metadata(metadata).await.map(|()| fork)
+    }
+
+    pub(crate) async fn export(&self) -> Result<String> {
+        let metadata = self.metadata().await?;
+        export::export(&self.key, self.manager.store().read(&self.key, None).await?, metadata)
+    }
+
+    pub(crate) async fn metadata(&self) -> Result<Map<String, Value>> {
+        let created_at = self.view(|log, _| Ok(log.created_at)).await?;
+        side::metadata(self.manager.store(), &self.key, Some(created_at)).await
+    }
+
+    /// Having nothing to set costs no write.
+    pub(crate) async fn set_metadata(&self, changes: Map<String, Value>) -> Result<()> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let created_at = self.view(|log, _| Ok(log.created_at)).await?;
+        side::set_metadata(self.manager.store(), &self.key, created_at, changes).await
     }
 
     /// Makes the changes to log and journal that `decide` asks for, while no turn is running.
@@ -173,95 +189,187 @@ impl StoredSession {
         &self,
         decide: impl Fn(&Log, &Journal) -> Result<(Edit, Edit)>,
     ) -> Result<()> {
-        for _ in 0..MAX_RACES {
+        let attempt = || async {
             let write = self.view(|log, journal| {
                 journal.require_free()?;
                 let (to_log, to_journal) = decide(log, &journal)?;
+                log.was_idle.store(false, Ordering::Relaxed);
                 Ok(Write::new(Expect::At(log.revision)).log(to_log).journal(to_journal))
             });
-            match self.manager.store().write(&self.key, write.await?).await {
-                Err(error) if error.kind() == ErrorKind::Conflict => {}
-                written => return written.map(drop),
+            unless_lost(self.manager.store().write(&self.key, write.await?).await)
+        };
+        self.until_won(attempt).await.map(drop)
+    }
+
+    pub(crate) async fn rewind(&self, turn_id: u64) -> Result<()> {
+        let (store, key) = (self.manager.store(), &self.key);
+        let latest_run = side::latest_run(store, key).await?;
+        let drops_turns = AtomicBool::new(false);
+        let change = self.change(|log, journal| {
+            journal.require_no_turn()?;
+            let history = log.history_up_to(turn_id).ok_or_else(|| {
+                let last = log.next_turn_id() - 1;
+                Error::invalid_request(format!(
+                    "{key} has no turn {turn_id} to rewind to; its last is {last}"
+                ))
+            })?;
+            if history.len() == log.history.len() {
+                return Ok((Edit::Keep, Edit::Keep));
             }
-        }
-        Err(in_progress(&self.key))
+            drops_turns.store(true, Ordering::Relaxed);
+            Ok((Edit::Append(vec![Committed::History(history).to_entry()?]), Edit::Keep))
+        });
+        change.await?;
+        side::remove_events(store, key, latest_run.filter(|_| drops_turns.into_inner())).await
     }
 
-    /// Takes the lease for a new turn, which `prepare` makes of the log. `steps` begin the journal.
-    pub(crate) async fn take_for_new_turn<T>(
-        self: &Arc<Self>,
-        steps: &[Step],
-        prepare: impl Fn(&Log) -> Result<T>,
-    ) -> Result<(T, LeasedSession)> {
-        let prepare = |log: &Log| Ok((prepare(log)?, Opening::Fresh(to_entries(steps)?)));
-        // A session that was idle mostly still is. The lease's revision tells, which saves a read.
-        let remembered = lock(&self.log).as_mut().and_then(|log| {
-            let was_idle = std::mem::take(&mut log.was_idle) && self.require_open().is_ok();
-            Some((was_idle.then(|| prepare(log))?.ok()?, (log.revision, log.created_at)))
-        });
-        if let Some(((turn, opening), base)) = remembered
-            && let Some(leased) = self.try_lease(base, opening).await?
-        {
-            return Ok((turn, leased));
-        }
-        self.take(|log, journal| journal.require_no_turn().and_then(|()| prepare(log))).await
-    }
-
-    /// Takes the lease for the pending turn. `prepare` also returns what to add to the journal.
-    pub(crate) async fn take_for_pending_turn<T>(
-        self: &Arc<Self>,
-        prepare: impl Fn(&Log, Recovered) -> Result<(T, Steps)>,
-    ) -> Result<(T, LeasedSession)> {
-        // The remembered turn may be stale. The lease's revision tells, and then the store is read.
-        let remembered = lock(&self.suspended).take().and_then(|suspended| {
-            let ((revision, counts), turn) = *suspended;
-            let log = lock(&self.log);
-            let log = log.as_ref().filter(|log| log_end(log.revision) == log_end(revision))?;
-            let (turn, steps) = prepare(log, turn).ok()?;
-            Some((turn, Opening::Continue(counts, steps), (revision, log.created_at)))
-        });
-        if let Some((turn, opening, base)) = remembered
-            && let Some(leased) = self.try_lease(base, opening).await?
-        {
-            return Ok((turn, leased));
-        }
-        self.take(|log, journal| {
-            let none = || Error::invalid_request(format!("{} has no pending turn", self.key));
-            let (turn, steps) = prepare(log, journal.recover(log)?.ok_or_else(none)?)?;
-            Ok((turn, Opening::Continue(journal.counts(), steps)))
+    pub(crate) async fn pending(&self) -> Result<Option<PendingTurn>> {
+        self.view(|log, journal| {
+            let Some(Recovered { state, ledger, .. }) = journal.recover(log)? else {
+                return Ok(None);
+            };
+            Ok(Some(PendingTurn {
+                turn_id: log.next_turn_id(),
+                key: state.start.key().to_owned(),
+                messages: state.messages(),
+                approval: state.approval().cloned(),
+                deferred: state.deferred(),
+                unknown_outcomes: state.unknown_outcomes().cloned().collect(),
+                usage: Usage::sum(&ledger),
+                leased_for: journal.held_for()?,
+            }))
         })
         .await
     }
 
-    async fn take<T>(
-        self: &Arc<Self>,
-        prepare: impl Fn(&Log, &Journal) -> Result<(T, Opening)>,
-    ) -> Result<(T, LeasedSession)> {
-        for _ in 0..MAX_RACES {
-            let prepared = self.view(|log, journal| {
-                journal.require_free()?;
-                Ok((prepare(log, &journal)?, (log.revision, log.created_at)))
-            });
-            let ((turn, opening), base) = prepared.await?;
-            if let Some(leased) = self.try_lease(base, opening).await? {
-                return Ok((turn, leased));
+    pub(crate) async fn keep_pending(self: &Arc<Self>, meant: Option<&str>) -> Result<()> {
+        let check = |_: &Base, turn: Recovered| {
+            require_turn(meant, turn.state.start.key()).map(|()| (turn, Steps::default()))
+        };
+        let (Recovered { mut state, ledger, .. }, leased) =
+            self.lease_for_pending_turn(check).await?;
+        state.interrupt();
+        leased.commit(&state, ledger, StopReason::INTERRUPTED).await
+    }
+
+    /// Without `meant` it reads no step, and so can discard a turn that is damaged or too new.
+    pub(crate) async fn discard_pending(&self, meant: Option<&str>) -> Result<()> {
+        self.change(|log, journal| {
+            if meant.is_some()
+                && let Some(turn) = journal.recover(log)?
+            {
+                require_turn(meant, turn.state.start.key())?;
             }
+            Ok((Edit::Keep, Edit::Replace(Vec::new())))
+        })
+        .await
+    }
+
+    /// Takes the lease for a new turn, if `check` passes. That also returns the journal's first steps.
+    pub(crate) async fn lease_for_new_turn<T>(
+        self: &Arc<Self>,
+        check: impl Fn(&Base, ()) -> Result<(T, Steps)>,
+    ) -> Result<(T, LeasedSession)> {
+        let was_idle = |log: &&Log| log.was_idle.swap(false, Ordering::Relaxed);
+        let cached =
+            lock(&self.cache.log).as_deref().filter(was_idle).map(|log| (Base::of(log, None), ()));
+        let read = |log: &Log, journal: &Journal| {
+            journal.require_no_turn().map(|()| (Base::of(log, None), ()))
+        };
+        self.lease(cached, read, check).await
+    }
+
+    /// Takes the lease for the pending turn, if `check` passes. That also returns steps to add.
+    pub(crate) async fn lease_for_pending_turn<T>(
+        self: &Arc<Self>,
+        check: impl Fn(&Base, Recovered) -> Result<(T, Steps)>,
+    ) -> Result<(T, LeasedSession)> {
+        let suspended = lock(&self.cache.suspended).take();
+        let cached = suspended.and_then(|suspended| {
+            let ((revision, counts), turn) = *suspended;
+            let log = lock(&self.cache.log);
+            let log = log.as_ref().filter(|log| log_end(log.revision) == log_end(revision))?;
+            Some((Base { revision, ..Base::of(log, Some(counts)) }, turn))
+        });
+        let read = |log: &Log, journal: &Journal| {
+            let none = || Error::invalid_request(format!("{} has no pending turn", self.key));
+            Ok((Base::of(log, Some(journal.counts())), journal.recover(log)?.ok_or_else(none)?))
+        };
+        self.lease(cached, read, check).await
+    }
+
+    async fn lease<P, T>(
+        self: &Arc<Self>,
+        cached: Option<(Base, P)>,
+        read: impl Fn(&Log, &Journal) -> Result<(Base, P)>,
+        check: impl Fn(&Base, P) -> Result<(T, Steps)>,
+    ) -> Result<(T, LeasedSession)> {
+        self.require_open()?;
+        // Try the cached revision first. If the session has changed, the write fails with `Conflict`
+        // and we read it.
+        if let Some((base, turn)) = cached
+            && let Ok((checked, steps)) = check(&base, turn)
+            && let Some(leased) = self.try_lease(base, steps).await?
+        {
+            return Ok((checked, leased));
         }
-        Err(in_progress(&self.key))
+        let attempt = || async {
+            let found =
+                self.view(|log, journal| journal.require_free().and_then(|()| read(log, &journal)));
+            let (base, turn) = found.await?;
+            let (checked, steps) = check(&base, turn)?;
+            Ok(self.try_lease(base, steps).await?.map(|leased| (checked, leased)))
+        };
+        self.until_won(attempt).await
     }
 
     /// Returns `None` if the session has moved on from `base`.
     async fn try_lease(
         self: &Arc<Self>,
-        (base, session_created_at): (Revision, SystemTime),
-        opening: Opening,
+        base: Base,
+        steps: Steps,
     ) -> Result<Option<LeasedSession>> {
-        match Lease::take(&self.manager, &self.key, base, opening).await {
-            Ok(lease) => {
-                Ok(Some(LeasedSession { session: self.clone(), lease, session_created_at, base }))
+        let (base, session) = (Box::new(base), self.clone());
+        let opening = match base.journal {
+            Some(counts) => Opening::Continue(counts, steps),
+            None => Opening::Fresh(steps.entries),
+        };
+        let lease =
+            unless_lost(Lease::take(&self.manager, &self.key, base.revision, opening).await)?;
+        Ok(lease.map(|lease| LeasedSession { session, lease, base }))
+    }
+
+    /// Repeats an attempt that returns `None` because another writer came first.
+    async fn until_won<T, F>(&self, attempt: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Option<T>>>,
+    {
+        for _ in 0..MAX_RACES {
+            if let Some(won) = attempt().await? {
+                return Ok(won);
             }
-            Err(error) if error.kind() == ErrorKind::Conflict => Ok(None),
-            Err(error) => Err(error),
+        }
+        Err(in_progress(&self.key))
+    }
+}
+
+impl Drop for StoredSession {
+    fn drop(&mut self) {
+        let _evicted = lock(&self.manager.caches).close(&self.key);
+    }
+}
+
+impl Base {
+    fn of(log: &Log, journal: Option<Counts>) -> Self {
+        Self {
+            revision: log.revision,
+            journal,
+            created_at: log.created_at,
+            turn_id: log.next_turn_id(),
+            history: log.history.clone(),
+            summary: log.summary.clone(),
+            settings: log.settings.clone(),
+            learned: log.learned.clone(),
         }
     }
 }
@@ -274,21 +382,21 @@ impl LeasedSession {
         turn: impl FnOnce() -> Recovered,
     ) -> Result<()> {
         let position = self.lease.suspend(to_entries(&steps)?).await?;
-        *lock(&self.session.suspended) = position.map(|position| Box::new((position, turn())));
+        *lock(&self.session.cache.suspended) =
+            position.map(|position| Box::new((position, turn())));
         Ok(())
     }
 
     /// Starts the commit, which finishes even if the returned future is dropped.
     pub(crate) fn commit(
         self,
-        turn_id: u64,
         state: &TurnState,
         ledger: Vec<ModelCall>,
         stop_reason: StopReason,
     ) -> impl Future<Output = Result<()>> + use<> {
-        let Self { session, lease, base, .. } = self;
+        let Self { session, lease, base } = self;
         let turn = TurnRecord {
-            turn_id,
+            turn_id: base.turn_id,
             input: state.start.input.clone(),
             output: state.output().cloned().collect(),
             usage: Usage::sum(&ledger),
@@ -299,25 +407,29 @@ impl LeasedSession {
             attempt: lease.owner.clone(),
         };
         let summary = state.new_summary().cloned().map(Committed::Compaction);
-        let limits = session.local().learned.take().into_iter().map(Committed::Limits);
-        let before_turn: Vec<Committed> = limits.chain(summary).collect();
-        let written = to_entries(&before_turn).map(|mut entries| {
-            entries.push(turn_entry(turn.clone()));
-            lease.commit(entries)
-        });
+        let limits = lock(&session.cache.context.learned).take().into_iter().map(Committed::Limits);
+        let committed: Vec<_> =
+            limits.chain(summary).chain([Committed::Turn(Box::new(turn))]).collect();
+        let written = to_entries(&committed).map(|entries| lease.commit(entries));
         async move {
             let revision = written?.await?;
             // The handle need not read and parse what it has just written.
-            if let Some(log) = lock(&session.log).as_mut()
-                && log_end(log.revision) == log_end(base)
+            if let Some(log) = lock(&session.cache.log).as_mut()
+                && log_end(log.revision) == log_end(base.revision)
             {
-                let items = before_turn.into_iter().chain([Committed::Turn(Box::new(turn))]);
-                items.for_each(|item| log.apply(item));
+                committed.into_iter().for_each(|item| log.apply(item));
                 // After a write whose answer was lost, the lease knows only an earlier revision.
-                log.was_idle = log_end(log.revision) == log_end(revision);
+                *log.was_idle.get_mut() = log_end(log.revision) == log_end(revision);
                 log.revision.sequence = revision.sequence;
             }
             Ok(())
         }
+    }
+}
+
+fn unless_lost<T>(written: Result<T>) -> Result<Option<T>> {
+    match written {
+        Err(error) if error.kind() == ErrorKind::Conflict => Ok(None),
+        written => written.map(Some),
     }
 }

@@ -108,6 +108,26 @@ pub struct ProviderInfo {
     pub max_output_tokens: Option<u32>,
     /// Whether calls go through a batch, and so may take a day.
     pub(crate) is_batched: bool,
+    pub(crate) payers: Payers,
+}
+
+/// A budget as the layers below `wrap` know it, so that a sub-agent can be put under its caller's.
+pub(crate) trait Payer: std::fmt::Debug + Send + Sync {
+    /// `provider`, with its calls charged to this budget unless they already are.
+    fn cover(&self, provider: Arc<dyn Provider>) -> Arc<dyn Provider>;
+
+    /// Names the account that pays for `request`.
+    fn account_for(&self, request: &Request) -> Option<String>;
+}
+
+/// The budgets that a provider's calls are charged to. They play no part in comparing descriptions.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Payers(pub(crate) Vec<Arc<dyn Payer>>);
+
+impl PartialEq for Payers {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl ProviderInfo {
@@ -121,6 +141,7 @@ impl ProviderInfo {
             max_input_tokens: None,
             max_output_tokens: None,
             is_batched: false,
+            payers: Payers::default(),
         }
     }
 }
@@ -147,6 +168,8 @@ pub struct Request {
     /// with the same agent id, instructions and tools.
     pub cache_key: Option<Arc<str>>,
     prefix: encoded::PrefixCache,
+    /// The accounts that pay for this call, so that none is charged twice.
+    pub(crate) charged_to: Vec<String>,
     /// How many wrappers hold this request, or a clone of it, in their queues.
     queued: Arc<AtomicUsize>,
 }
@@ -172,6 +195,7 @@ impl Request {
             output: None,
             cache_key: None,
             prefix: encoded::PrefixCache::default(),
+            charged_to: Vec::new(),
             queued: Arc::default(),
         }
     }

@@ -2,9 +2,8 @@
 
 pub(crate) mod next;
 pub(crate) mod open_call;
-mod rebuild;
 pub(crate) mod step;
-pub(crate) mod turn_state;
+pub(crate) mod turn;
 
 #[cfg(test)]
 mod tests;

@@ -2,22 +2,24 @@
 
 use std::sync::Arc;
 
-use super::{
-    open_call::OpenCall, step::Answered, step::Replied, step::Step, turn_state::TurnState,
-};
+use super::{open_call::OpenCall, step::Feedback, step::Replied, step::Step, turn::TurnState};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, message::Message, message::StopReason,
-    message::ToolResult, options::QueryOptions,
+    options::QueryOptions, options::ToolChoice,
 };
 use crate::output::OutputCheck;
 use crate::tool::set::ToolSet;
 
 const DEFAULT_MAX_TURNS: u32 = 500;
 const DEFAULT_OUTPUT_RETRIES: u32 = 2;
+pub(crate) const TOOLS_ARE_OFF: &str =
+    "Tools are switched off for this turn. Answer in plain words.";
 
 /// What the decisions depend on, beside the turn's state.
 pub(crate) struct Rules {
     pub(crate) tools: ToolSet,
+    /// Whether the latest request forbade calls. Some servers ignore that.
+    pub(crate) tools_are_off: bool,
     output_check: Option<OutputCheck>,
     max_turns: u32,
     /// The number of the last reply that the turn may ask for.
@@ -36,7 +38,8 @@ impl Rules {
         let max_turns = options.max_turns.unwrap_or(DEFAULT_MAX_TURNS).max(1);
         let last_reply = (state.replies / max_turns + 1).saturating_mul(max_turns);
         let output_retries = options.output_retries.unwrap_or(DEFAULT_OUTPUT_RETRIES);
-        Self { tools, output_check, max_turns, last_reply, output_retries }
+        let tools_are_off = options.tool_choice == Some(ToolChoice::None);
+        Self { tools, tools_are_off, output_check, max_turns, last_reply, output_retries }
     }
 }
 
@@ -91,28 +94,35 @@ impl TurnState {
         let mut steps = vec![Step::Reply(reply.clone())];
         match (feedback, &rules.output_check) {
             (Some(feedback), _) => {
-                steps.extend(unrun_calls(reply, "the reply was sent back".into()));
+                steps.extend(unrun_calls(reply, "The call was not run: the reply was sent back."));
+                self.require_retry(reply, feedback, rules)?;
                 let prompt = if feedback.trim().is_empty() { "Try again." } else { feedback };
-                steps.push(self.ask_again(reply, prompt.into(), feedback, rules)?);
+                steps.push(ask_again(prompt.into(), true));
+            }
+            // A hook's options are not stored, so a resume could not tell that it must refuse.
+            (None, _) if !reply.is_final() && rules.tools_are_off => {
+                steps.extend(unrun_calls(reply, TOOLS_ARE_OFF));
             }
             (None, _) if !reply.is_final() => {}
             (None, None) if reply.stop_reason == StopReason::MAX_TOKENS => {
-                steps.extend(unrun_calls(
-                    reply,
-                    "the output limit cut the reply. Call again with less input".into(),
-                ));
+                let why = "The call was not run: the output limit cut the reply. Call again with less input.";
+                steps.extend(unrun_calls(reply, why));
             }
-            (None, None) => steps.extend(unrun_calls(
-                reply,
-                format!("the reply stopped with `{}`", reply.stop_reason),
-            )),
+            (None, None) => {
+                let why = format!(
+                    "The call was not run: the reply stopped with `{}`.",
+                    reply.stop_reason
+                );
+                steps.extend(unrun_calls(reply, &why));
+            }
             (None, Some(output)) => {
                 require_whole_answer(reply)?;
                 if let Err(fault) = (output.check)(&reply.message) {
                     let prompt = format!(
                         "Your answer is not valid: {fault}\nReply with only the corrected JSON."
                     );
-                    steps.push(self.ask_again(reply, prompt, &fault, rules)?);
+                    self.require_retry(reply, &fault, rules)?;
+                    steps.push(ask_again(prompt, false));
                 }
             }
         }
@@ -127,17 +137,10 @@ impl TurnState {
         !is_dead_end && self.replies + 1 < rules.last_reply
     }
 
-    fn ask_again(
-        &self,
-        reply: &Replied,
-        prompt: String,
-        fault: &str,
-        rules: &Rules,
-    ) -> Result<Step> {
-        if self.retry_prompts.len() < rules.output_retries as usize
-            && self.replies + 1 < rules.last_reply
-        {
-            return Ok(Step::Prompt(Arc::new(Message::from_loop(prompt))));
+    /// Fails with `fault` unless the turn may send another reply back.
+    fn require_retry(&self, reply: &Replied, fault: &str, rules: &Rules) -> Result<()> {
+        if self.retries < rules.output_retries && self.replies + 1 < rules.last_reply {
+            return Ok(());
         }
         let error =
             Error::new(ErrorKind::InvalidOutput, format!("the answer is not valid: {fault}"));
@@ -146,7 +149,7 @@ impl TurnState {
 }
 
 /// Asking again for typed output cannot help after a reply that was refused or cut.
-fn require_whole_answer(Replied { message, stop_reason }: &Replied) -> Result<()> {
+fn require_whole_answer(Replied { message, stop_reason, .. }: &Replied) -> Result<()> {
     let invalid = |fault: &str| Error::new(ErrorKind::InvalidOutput, fault);
     let error = if *stop_reason == StopReason::REFUSAL {
         Error::new(ErrorKind::Refused, "the model refused to answer")
@@ -163,9 +166,14 @@ fn require_whole_answer(Replied { message, stop_reason }: &Replied) -> Result<()
 }
 
 /// Error results for the calls of a reply, none of which may run.
-fn unrun_calls(reply: &Replied, why: String) -> impl Iterator<Item = Step> {
-    reply.message.tool_uses().enumerate().map(move |(call, tool_use)| {
-        let result = ToolResult::error(tool_use, format!("The call was not run: {why}."));
-        Step::ToolResult(Box::new(Answered { call, result }))
-    })
+fn unrun_calls(reply: &Replied, why: &str) -> impl Iterator<Item = Step> {
+    reply
+        .message
+        .tool_uses()
+        .enumerate()
+        .map(move |(call, tool_use)| Step::unrun(call, tool_use, why))
+}
+
+fn ask_again(prompt: String, from_hook: bool) -> Step {
+    Step::Prompt(Feedback { message: Arc::new(Message::from_loop(prompt)), from_hook })
 }

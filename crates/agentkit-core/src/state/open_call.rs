@@ -1,11 +1,13 @@
 //! One call of the latest reply, from the reply to its result.
 
+use std::sync::Arc;
+
 use super::{step::Deferred, step::Suspended};
 use crate::data::{
-    approval::Decision, approval::DeferredCall, approval::PendingApproval, approval::Wait,
-    message::ToolResult, message::ToolUse,
+    approval::Decision, approval::DeferredCall, approval::PendingApproval,
+    approval::SuspendedChild, approval::Wait, message::ToolResult, message::ToolUse,
 };
-use crate::tool::answers::Answers;
+use crate::tool::Answers;
 
 #[derive(Clone)]
 pub(crate) struct OpenCall {
@@ -15,6 +17,8 @@ pub(crate) struct OpenCall {
     pub(crate) decision: Option<Decision>,
     pub(crate) started: Option<Started>,
     pub(crate) deferred: Option<Box<Deferred>>,
+    /// What the call's sub-agent stored at each of its suspensions.
+    pub(crate) suspensions: Vec<Arc<SuspendedChild>>,
     /// What a resume has brought for a deferred call. It is never stored: until the call's next
     /// step is, the question stays open.
     pub(crate) answers: Option<Box<Answers>>,
@@ -35,8 +39,26 @@ impl Started {
 
 impl OpenCall {
     pub(super) fn new(tool_use: ToolUse) -> Self {
-        let (asked, decision, started, deferred, answers, result) = Default::default();
-        Self { tool_use, asked, decision, started, deferred, answers, result }
+        Self {
+            tool_use,
+            asked: None,
+            decision: None,
+            started: None,
+            deferred: None,
+            suspensions: Vec::new(),
+            answers: None,
+            result: None,
+        }
+    }
+
+    pub(super) fn defer(&mut self, deferred: Box<Deferred>) {
+        if let Wait::Child(child) = &deferred.wait {
+            if !child.continues {
+                self.suspensions.clear();
+            }
+            self.suspensions.push(child.clone());
+        }
+        self.deferred = Some(deferred);
     }
 
     /// The call as it was last shown or run, and whether a hook had changed its input by then.

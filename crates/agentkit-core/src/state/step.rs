@@ -8,7 +8,7 @@ use crate::context::compaction::Summary;
 use crate::data::{
     approval::Decision, approval::PendingApproval, approval::Wait, error::Error, error::ErrorKind,
     error::Result, message::Message, message::StopReason, message::ToolResult, message::ToolUse,
-    options::QueryOptions, usage::ModelCall,
+    options::QueryOptions, usage::ModelCall, usage::Usage,
 };
 use crate::provider::OutputFormat;
 
@@ -23,8 +23,7 @@ pub(crate) enum Step {
     Decide(Box<Decided>),
     Defer(Box<Deferred>),
     Input(Added),
-    /// The loop's own message that sends a reply back, because a hook or typed output refused it.
-    Prompt(Arc<Message>),
+    Prompt(Feedback),
     Compaction(Summary),
     /// The server refused the request, and the turn fails without a reply.
     Refused(Refused),
@@ -32,6 +31,13 @@ pub(crate) enum Step {
     Spend(Vec<ModelCall>),
     /// How many ledger rows telemetry had been told of when the turn was last resumed.
     Reported(usize),
+}
+
+impl Step {
+    /// The result of a call that the loop does not run, or did not see to its end.
+    pub(crate) fn unrun(call: usize, tool_use: &ToolUse, why: &str) -> Self {
+        Self::ToolResult(Box::new(Answered { call, result: ToolResult::error(tool_use, why) }))
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -71,6 +77,9 @@ pub(crate) fn require_turn(meant: Option<&str>, found: &str) -> Result<()> {
 pub(crate) struct Replied {
     pub(crate) message: Arc<Message>,
     pub(crate) stop_reason: StopReason,
+    /// For the reply's event. The journal has it in the ledger.
+    #[serde(skip)]
+    pub(crate) usage: Box<Usage>,
 }
 
 impl Replied {
@@ -84,6 +93,16 @@ impl Replied {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Refused {}
+
+/// The loop's own message that sends a reply back, because a hook or typed output refused it.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Feedback {
+    pub(crate) message: Arc<Message>,
+    /// Only a hook's feedback has an event.
+    #[serde(skip)]
+    pub(crate) from_hook: bool,
+}
 
 /// A user message that joins the turn between two replies.
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! The loop's decisions as a table, and the journal that a state rebuilds.
+//! The loop's decisions as a table.
 
 use std::sync::Arc;
 
@@ -7,19 +7,16 @@ use serde_json::{Value, json, value::RawValue};
 
 use super::{
     next::Action, next::Rules, step::Added, step::Answered, step::Decided, step::Deferred,
-    step::Replied, step::Start, step::Step, step::Suspended, step::ToolStart,
-    turn_state::TurnState,
+    step::Feedback, step::Replied, step::Start, step::Step, step::Suspended, step::ToolStart,
+    turn::TurnState,
 };
-use crate::context::compaction::Summary;
 use crate::data::{
     approval::Decision, approval::DeferredCall, approval::PendingApproval,
     approval::SuspendedChild, approval::Wait, definition::ToolDefinition, history::History,
     message::Block, message::Message, message::Role, message::StopReason, message::ToolResult,
     message::ToolUse, options::QueryOptions,
 };
-use crate::tool::{
-    Tool, ToolError, ToolOutput, answers::Answers, context::ToolContext, set::ToolSet,
-};
+use crate::tool::{Answers, Tool, ToolError, ToolOutput, context::ToolContext, set::ToolSet};
 
 struct Named(&'static str);
 
@@ -56,7 +53,11 @@ fn rules(state: &TurnState, max_turns: u32) -> Rules {
 fn replied(stop_reason: &str, tools: &[&str]) -> Replied {
     let calls = tools.iter().map(|name| Block::tool_use(ToolUse::new("id", *name, "{}")));
     let message = Message::new(Role::Assistant, calls).with(Block::text("text"));
-    Replied { message: Arc::new(message), stop_reason: StopReason::new(stop_reason) }
+    Replied {
+        message: Arc::new(message),
+        stop_reason: StopReason::new(stop_reason),
+        usage: Box::default(),
+    }
 }
 
 fn reply(stop_reason: &str, tools: &[&str]) -> Step {
@@ -107,12 +108,13 @@ fn child(call: usize) -> Step {
     let (steps, approval) = (RawValue::NULL.to_owned(), Some(question(call)));
     waits(
         call,
-        Wait::Child(SuspendedChild {
+        Wait::Child(Arc::new(SuspendedChild {
+            continues: false,
             agent_id: "child".into(),
             steps,
             approval,
             deferred: Vec::new(),
-        }),
+        })),
     )
 }
 
@@ -121,7 +123,10 @@ fn input(from_hook: bool) -> Step {
 }
 
 fn prompt() -> Step {
-    Step::Prompt(Arc::new(Message::from_loop("again".into())))
+    Step::Prompt(Feedback {
+        message: Arc::new(Message::from_loop("again".into())),
+        from_hook: true,
+    })
 }
 
 fn fold(mut state: TurnState, steps: Vec<Step>) -> TurnState {
@@ -187,78 +192,4 @@ fn an_answered_call_goes_before_all_others() {
     let results = vec![("wait 1".into(), Ok(().into()))];
     state.take_answers(&Answers { decision: None, results }).unwrap();
     assert_eq!(name(state.next(&rules(&state, 9))), "RunTools([1])");
-}
-
-/// All that a resume can see of a state.
-fn observed(state: &TurnState) -> Value {
-    let calls = state.calls.iter().map(|call| match &call.result {
-        Some(result) => json!(result),
-        None => {
-            json!([call.asked, call.decision, call.started.map(|how| how as u8), call.deferred])
-        }
-    });
-    json!([
-        state.history,
-        Value::from_iter(calls),
-        state.stop_reason,
-        state.replies,
-        state.retry_prompts,
-        state.new_summary(),
-        state.is_answered,
-        name(state.next(&rules(state, 99))),
-    ])
-}
-
-#[test]
-fn rebuilt_steps_fold_to_the_same_state() {
-    let mut suspensions = 0;
-    for seed in 0..300 {
-        let (mut random, mut state) = (fastrand::Rng::with_seed(seed), new_state());
-        let rules = rules(&state, 99);
-        for _ in 0..40 {
-            let steps = match state.next(&rules) {
-                Action::CallModel => match random.u8(..6) {
-                    0 => vec![reply("pause_turn", &[]), calls(&["read"])],
-                    1 => vec![reply("end_turn", &[]), prompt()],
-                    2 => [
-                        state.steps_for(&replied("max_tokens", &["write"]), None, &rules).unwrap(),
-                        vec![input(false)],
-                    ]
-                    .concat(),
-                    3 => {
-                        let summary = Summary {
-                            covers: state.history.len() + 1,
-                            text: "so far".into(),
-                            left_out: Default::default(),
-                        };
-                        vec![input(true), calls(&["write"]), Step::Compaction(summary)]
-                    }
-                    _ => vec![calls(&["read", "read", "write"][random.usize(..3)..])],
-                },
-                Action::RunTools(batch) => match (random.u8(..5), batch[0]) {
-                    (0, call) if state.calls[call].asked.is_none() => vec![ask(call)],
-                    (1, call) => vec![start(call), defer(call)],
-                    (2, call) => vec![start(call), child(call)],
-                    (_, call) => vec![start(call), result(call)],
-                },
-                Action::Suspend => {
-                    suspensions += 1;
-                    assert_eq!(
-                        observed(&fold(new_state(), state.steps())),
-                        observed(&state),
-                        "seed {seed}"
-                    );
-                    let call = state.calls.iter().position(|call| call.result.is_none()).unwrap();
-                    vec![if state.calls[call].deferred.is_some() {
-                        result(call)
-                    } else {
-                        allow(call)
-                    }]
-                }
-                other => panic!("seed {seed}: {other:?}"),
-            };
-            state = fold(state, steps);
-        }
-    }
-    assert!(suspensions > 1000, "{suspensions}");
 }

@@ -1,11 +1,13 @@
 //! What a running tool knows about its turn, and how it talks back.
 
-use std::{any::Any, collections::BTreeMap, sync::Arc, sync::Mutex, sync::atomic::AtomicUsize};
+use std::{
+    any::Any, collections::BTreeMap, path::Path, sync::Arc, sync::Mutex, sync::atomic::AtomicUsize,
+};
 
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use super::{ToolError, answers::Answers, notes::Note, scope::Scope};
+use super::{Answers, ToolError, clock::Clock, scope::Note, scope::Scope};
 use crate::data::{approval::SuspendedChild, usage::ModelCall};
 use crate::event::Event;
 use crate::util::sync::lock;
@@ -17,6 +19,14 @@ pub(crate) enum Deferral {
     Child(SuspendedChild),
 }
 
+/// The sub-agent's turn that a call goes on with.
+#[derive(Debug)]
+pub(crate) struct ResumedChild {
+    /// What it stored at each of its suspensions, the oldest first.
+    pub(crate) suspensions: Vec<Arc<SuspendedChild>>,
+    pub(crate) answers: Answers,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct CallState {
     pub(crate) scope: Arc<Scope>,
@@ -24,10 +34,10 @@ pub(crate) struct CallState {
     /// The call's position in its reply. A context that belongs to no turn has none.
     position: Option<usize>,
     pub(crate) deferral: Mutex<Option<Box<Deferral>>>,
+    pub(crate) clock: Arc<Clock>,
     /// How many sub-agents this call has run.
     pub(crate) children: AtomicUsize,
-    /// The sub-agent's turn that this call goes on with, and the answers for it.
-    pub(crate) resumes: Mutex<Option<Box<(SuspendedChild, Answers)>>>,
+    pub(crate) resumes: Mutex<Option<Box<ResumedChild>>>,
     /// Set when the call is cancelled or times out.
     pub(crate) cancelled: CancellationToken,
     /// Set when the call is over, however it ended.
@@ -40,7 +50,14 @@ pub struct ToolContext(pub(crate) Arc<CallState>);
 
 impl ToolContext {
     pub(crate) fn new(scope: Arc<Scope>, position: usize, id: String) -> Self {
-        Self(Arc::new(CallState { scope, id, position: Some(position), ..CallState::default() }))
+        let clock = scope.callers_clock.clone().unwrap_or_default();
+        Self(Arc::new(CallState {
+            scope,
+            id,
+            clock,
+            position: Some(position),
+            ..CallState::default()
+        }))
     }
 
     /// The id of the agent whose model made the call.
@@ -66,6 +83,17 @@ impl ToolContext {
     /// The caller's tags.
     pub fn tags(&self) -> &BTreeMap<String, String> {
         &self.0.scope.tags
+    }
+
+    /// The names that were given to [`for_owner`](crate::Agent::for_owner), the outermost first.
+    /// A sub-agent has its caller's.
+    pub fn owners(&self) -> &[String] {
+        &self.0.scope.owners
+    }
+
+    /// Whether any hook of the turn [hides](crate::Hook::hides_file) `file` from the model.
+    pub fn hides_file(&self, tool: &str, start: &Path, file: &Path) -> bool {
+        self.0.scope.hides_file(tool, start, file)
     }
 
     /// The value of this type that the caller gave to [`Query::context`](crate::Query::context).

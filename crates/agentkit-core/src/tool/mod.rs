@@ -1,9 +1,9 @@
 //! Tools: what a model can call.
 
-pub(crate) mod answers;
+pub(crate) mod clock;
 pub(crate) mod context;
 pub(crate) mod function;
-pub(crate) mod notes;
+pub mod hook;
 pub(crate) mod scope;
 pub(crate) mod set;
 
@@ -13,7 +13,8 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 use crate::data::{
-    definition::ToolDefinition, error, error::Error, error::ErrorKind, message::Block,
+    approval::Decision, definition::ToolDefinition, error, error::Error, error::ErrorKind,
+    message::Block,
 };
 use crate::tool::context::ToolContext;
 
@@ -204,4 +205,11 @@ impl From<ToolError> for anyhow::Error {
     fn from(failure: ToolError) -> Self {
         Error::from(failure).into()
     }
+}
+
+/// A decision and results, each with the id of the question that it answers.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Answers {
+    pub(crate) decision: Option<(String, Decision)>,
+    pub(crate) results: Vec<(String, Result<ToolOutput, ToolError>)>,
 }

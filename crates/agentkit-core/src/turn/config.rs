@@ -1,19 +1,26 @@
 //! An agent's fixed settings, as its turns see them.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use super::instructions;
+use futures::future::BoxFuture;
+
 use crate::context::compaction::Compaction;
-use crate::data::{error::Error, error::Result, options::QueryOptions};
-use crate::hook::Hook;
+use crate::data::{error::Result, options::QueryOptions};
 use crate::persist::manager::SessionManager;
 use crate::provider::Provider;
-use crate::telemetry::Telemetry;
+use crate::telemetry::watch::Listeners;
+use crate::tool::hook::Hook;
 use crate::tool::set::ToolSet;
 
+/// Reads the instructions that a workspace's files hold now.
+pub(crate) type ReadWorkspace = dyn Fn() -> BoxFuture<'static, Result<Vec<String>>> + Send + Sync;
+
 pub(crate) struct AgentConfig {
+    pub(crate) workspace: Option<Box<ReadWorkspace>>,
     pub(crate) provider: Arc<dyn Provider>,
     pub(crate) tools: ToolSet,
+    /// Whether a hook could offer tools of its own.
+    pub(crate) tools_may_grow: bool,
     pub(crate) settings: AgentSettings,
 }
 
@@ -22,18 +29,14 @@ pub(crate) struct AgentSettings {
     pub(crate) id: String,
     pub(crate) name: Option<String>,
     pub(crate) instructions: Option<Arc<str>>,
-    pub(crate) workspace: Option<PathBuf>,
-    pub(crate) options: Arc<QueryOptions>,
+    pub(crate) options: QueryOptions,
     pub(crate) sessions: SessionManager,
-    pub(crate) telemetry: Vec<Arc<dyn Telemetry>>,
+    pub(crate) listeners: Arc<Listeners>,
     pub(crate) hooks: Vec<Arc<dyn Hook>>,
-    /// Whether any hook is more than an approver, and so could offer tools of its own.
-    pub(crate) tools_may_grow: bool,
     pub(crate) hook_timeout: Duration,
     pub(crate) compaction: Option<Compaction>,
     pub(crate) tool_timeout: Duration,
     pub(crate) max_parallel_tools: usize,
-    pub(crate) trace_content: bool,
 }
 
 impl AgentConfig {
@@ -51,16 +54,15 @@ impl AgentConfig {
     pub(crate) fn check_options(&self, options: &QueryOptions) -> Result<()> {
         options.check()?;
         self.tools
-            .allowed_by(&options.clone().over(&self.settings.options), self.settings.tools_may_grow)
+            .allowed_by(&options.clone().over(&self.settings.options), self.tools_may_grow)
             .map(drop)
     }
 
     /// The instructions, followed by those of the workspace as they are now.
     pub(crate) async fn read_instructions(&self) -> Result<Option<Arc<str>>> {
         let own = &self.settings.instructions;
-        let Some(root) = self.settings.workspace.clone() else { return Ok(own.clone()) };
-        let files = tokio::task::spawn_blocking(move || instructions::read(&root)).await;
-        let files = files.map_err(|_| Error::cancelled())??;
+        let Some(read_workspace) = &self.workspace else { return Ok(own.clone()) };
+        let files = read_workspace().await?;
         let parts: Vec<String> =
             own.as_deref().map(str::to_owned).into_iter().chain(files).collect();
         Ok((!parts.is_empty()).then(|| parts.join("\n\n").into()))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::{handle::TurnHandle, stream::EventStream};
+use super::{control::TurnHandle, stream::EventStream};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::event::Event;
 use crate::persist::{
@@ -55,7 +55,8 @@ impl EventStream {
         let key = side::key(side::EVENTS, &session.key)?;
         let admission = session.manager.detached.admit()?;
         let ((on_lease, leased), (on_start, started)) = (oneshot::channel(), oneshot::channel());
-        launch.on_lease = Some(on_lease);
+        launch.on_lease =
+            Some(Box::new(|leased, state| _ = on_lease.send(Run::new(leased, state))));
         let task = self.run_detached(Detached { session, key, admission, leased, on_start });
         tokio::spawn(tracing::Instrument::in_current_span(task));
         started.await.unwrap_or_else(|_| Err(task_stopped()))

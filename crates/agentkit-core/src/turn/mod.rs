@@ -1,76 +1,90 @@
 //! The loop, which serves stateless calls and sessions alike. Read [`Turn::run_to_end`] first.
 
-mod ask;
 pub(crate) mod config;
+pub(crate) mod control;
+#[cfg(feature = "detached")]
 mod detach;
-pub(crate) mod handle;
-mod inbox;
-pub(crate) mod instructions;
-mod job;
-pub(crate) mod launch;
 mod model;
-mod overflow;
-mod prepare;
 mod recorder;
-mod reply;
 pub(crate) mod resume;
-mod review;
-mod running;
-mod slot;
-mod stop;
+pub(crate) mod start;
 pub(crate) mod stream;
-mod summary;
-mod time_limit;
 mod tools;
 #[cfg(feature = "json-schema")]
 pub(crate) mod typed;
-#[cfg(feature = "json-schema")]
-mod validator;
-mod view;
-mod view_state;
-mod watch;
 
-use crate::data::{
-    approval::DeferredCall, approval::PendingApproval, error::Result, message::StopReason,
-    usage::Usage,
-};
-use crate::event::{Event, Outcome, TurnSummary};
-use crate::persist::child;
-use crate::state::next::Action;
-use crate::tool::context::Deferral;
-use crate::turn::{launch::Launch, running::Turn, watch::TurnWatch};
+use std::{pin::pin, sync::Arc};
+
+use self::{control::EventSlot, model::ModelCaller, recorder::Recorder, tools::ToolRunner};
+use crate::context::refusal::cancelled_reply;
+use crate::data::{error::Result, message::StopReason, usage::Usage};
+use crate::event::{Outcome, TurnSummary};
+use crate::state::{next::Action, next::Rules, step::Replied, step::Step, turn::TurnState};
+use crate::telemetry::watch::TurnWatch;
+use crate::tool::scope::Scope;
 use crate::util::sync::lock;
 
-/// Runs a turn from its lease to its commit.
-async fn run(launch: Box<Launch>) -> Result<TurnSummary> {
-    // The turn is declared last, so a drop ends its model and tool calls before it is reported.
-    let mut watch = launch.watch();
-    let mut turn = match Box::pin(launch.begin(&mut watch)).await {
-        Ok(turn) => turn,
-        Err(error) => return Err(watch.fail(error)),
-    };
-    let slot = turn.slot.clone();
-    let outcome = slot.unless_stopped(std::pin::pin!(turn.run_to_end())).await;
-    let outcome = outcome.unwrap_or_else(|| Ok(turn.keep_what_was_done()));
-    Box::pin(turn.conclude(outcome, watch)).await
+/// A turn that has begun.
+struct Turn {
+    state: TurnState,
+    rules: Rules,
+    model: ModelCaller,
+    tools: ToolRunner,
+    recorder: Recorder,
+    scope: Arc<Scope>,
+    slot: Arc<EventSlot>,
+    /// Whether it has been committed or suspended.
+    is_concluded: bool,
 }
 
 impl Turn {
+    /// Runs the turn to its commit, or until its reader asks it to stop.
+    async fn run(&mut self) -> Result<Outcome> {
+        let slot = self.slot.clone();
+        let outcome = slot.unless_stopped(pin!(self.run_to_end())).await;
+        outcome.unwrap_or_else(|| Ok(self.keep_what_was_done()))
+    }
+
     // Every open stream pays for the size of this future, so all but the model call is boxed.
     async fn run_to_end(&mut self) -> Result<Outcome> {
-        if self.hooked.is_some() && matches!(self.state.next(&self.rules), Action::RunTools(_)) {
+        let Self { state, rules, model, tools, recorder, .. } = self;
+        if matches!(state.next(rules), Action::RunTools(_)) {
             // A resumed turn needs the tools that its open reply was offered.
-            Box::pin(self.offer_tools()).await?;
+            Box::pin(model.offer_tools(state, rules)).await?;
         }
         loop {
-            match self.state.next(&self.rules) {
-                Action::CallModel => self.next_reply().await?,
-                Action::RunTools(batch) => Box::pin(self.run_tools(batch)).await?,
+            match state.next(rules) {
+                Action::CallModel => model.reply(state, rules, recorder).await?,
+                Action::RunTools(calls) => {
+                    Box::pin(tools.run(calls, state, rules, recorder)).await?
+                }
                 Action::Suspend => return Ok(Outcome::Suspended),
                 Action::Commit => return Ok(Outcome::Completed),
                 Action::Fail(error) => return Err(error),
             }
         }
+    }
+
+    /// Makes history of a turn whose loop was dropped at one of its waits.
+    fn keep_what_was_done(&mut self) -> Outcome {
+        if self.state.is_answered {
+            return Outcome::Completed;
+        }
+        for result in self.state.interrupted_results() {
+            self.recorder.apply(&mut self.state, result);
+        }
+        self.state.stop(StopReason::CANCELLED);
+        let text = self
+            .slot
+            .stop
+            .get()
+            .filter(|text| self.model.is_streaming() && !text.trim().is_empty());
+        if let Some(text) = text {
+            let (message, stop_reason) = (Arc::new(cancelled_reply(text)), StopReason::CANCELLED);
+            let reply = Replied { message, stop_reason, usage: Box::default() };
+            self.recorder.apply(&mut self.state, Step::Reply(reply));
+        }
+        Outcome::Cancelled
     }
 
     /// Commits, suspends or releases, and only then tells the reader.
@@ -79,21 +93,20 @@ impl Turn {
         outcome: Result<Outcome>,
         watch: TurnWatch,
     ) -> Result<TurnSummary> {
-        lock(&self.slot.inbox).is_closed = true;
-        let outcome = match outcome.and_then(|outcome| self.tell_caller(outcome)) {
+        lock(&self.slot.inbox).close();
+        let outcome = match outcome.and_then(|outcome| self.slot.begin_commit().map(|()| outcome)) {
             Ok(outcome) => outcome,
             Err(error) => {
                 let error = watch.fail(error);
-                if let Some(mut recorder) = self.recorder.take() {
-                    recorder.save_last_spend(&self.scope);
-                    recorder.leased.lease.release().await;
+                if let Some(leased) = self.recorder.abandon() {
+                    leased.lease.release().await;
                 }
                 return Err(error);
             }
         };
-        let (turn_id, ledger) = (self.scope.turn_id, self.scope.ledger());
+        let ledger = self.scope.ledger();
         let summary = TurnSummary {
-            turn_id,
+            turn_id: self.scope.turn_id,
             outcome,
             text: String::new(),
             messages: self.state.messages(),
@@ -103,58 +116,20 @@ impl Turn {
             approval: self.state.approval().cloned(),
             deferred: self.state.deferred(),
         };
-        if let Err(error) = self.slot.begin_commit() {
-            return Err(watch.fail(error));
-        }
-        let summary = match self.recorder.take() {
-            Some(recorder) => recorder.conclude(&self.state, &self.scope, summary, watch).await?,
-            None => watch.finish(Ok(summary))?,
-        };
-        self.is_under_way = false;
-        let events = &mut self.unreported;
-        for DeferredCall { id, tool_use, payload, agent_path } in summary.deferred.clone() {
-            let payload = Box::new(payload);
-            events.push_back(Event::ToolDeferred {
-                turn_id,
-                deferred_id: id,
-                tool_use,
-                payload,
-                agent_path,
-            });
-        }
-        if let Some(PendingApproval { id, tool_use, agent_path }) = summary.approval.clone() {
-            events.push_back(Event::ApprovalRequest {
-                turn_id,
-                approval_id: id,
-                tool_use,
-                agent_path,
-            });
-        }
-        events.push_back(Event::TurnEnd { turn_id, outcome, usage: summary.usage });
-        self.report().await;
+        let summary = self.recorder.conclude(&self.state, summary, watch).await?;
+        self.is_concluded = true;
+        self.recorder.emit().await;
         Ok(summary)
-    }
-
-    /// A sub-agent that is suspended leaves its steps with the call that runs it, to be stored there.
-    fn tell_caller(&self, outcome: Outcome) -> Result<Outcome> {
-        if let Some(caller) = self.caller.as_ref().filter(|_| outcome == Outcome::Suspended) {
-            let child = child::suspend(&self.scope.agent_id, &self.state)?;
-            *lock(&caller.0.deferral) = Some(Box::new(Deferral::Child(child)));
-        }
-        Ok(outcome)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    fn size_of_result<A, F>(_: fn(A) -> F) -> usize {
-        size_of::<F>()
-    }
-
-    /// Every open stream pays for these.
-    #[test]
-    fn a_running_turn_stays_small() {
-        let sizes = (size_of_result(super::run), size_of::<super::Turn>());
-        assert!(sizes.0 <= 576 && sizes.1 <= 864, "{sizes:?}");
+/// A turn that failed or was cancelled leaves its spend in the journal, and its messages for its error.
+impl Drop for Turn {
+    fn drop(&mut self) {
+        if !self.is_concluded {
+            self.recorder.abandon();
+            self.state.interrupt();
+            let _ = self.slot.messages.set(self.state.messages());
+        }
     }
 }

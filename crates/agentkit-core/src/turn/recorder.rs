@@ -1,136 +1,265 @@
-//! Writes a session's turn to its store: its steps to the journal, and at its end all to the log.
+//! Records what a turn does: applies each step to its state, journals it, and tells the reader.
 
-use super::watch::TurnWatch;
+use std::{collections::VecDeque, sync::Arc};
+
+use super::control::EventSlot;
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::event::{Outcome, TurnSummary};
+use crate::event::{Event, InputSource, Outcome, TurnSummary};
 use crate::persist::{
-    format::to_entries, journal::Recovered, lease_writer::Steps, stored_session::LeasedSession,
+    export::suspend_child, format::to_entries, journal::Recovered, lease_writer::Steps,
+    stored_session::LeasedSession,
 };
-use crate::state::{open_call::Started, step::Step, turn_state::TurnState};
-use crate::tool::scope::Scope;
+use crate::state::{step::Added, step::Feedback, step::Replied, step::Step, turn::TurnState};
+use crate::telemetry::watch::TurnWatch;
+use crate::tool::{context::Deferral, context::ToolContext, scope::Scope};
 use crate::util::sync::lock;
 
-/// When a turn's steps are written to the journal.
+/// Where a turn's steps go.
+pub(super) enum Destination {
+    /// A stateless turn keeps none, nor does any turn once it has ended.
+    Nowhere,
+    /// A sub-agent hands them to the call that runs it, if it is suspended.
+    Caller {
+        call: ToolContext,
+        is_resumed: bool,
+    },
+    Session(LeasedSession, Journaling),
+}
+
+/// When a session's turn writes its steps.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Journaling {
-    /// Each step is journalled before the turn goes on.
+    /// A resumable turn writes each step before it goes on.
     EachStep,
-    /// The steps count only while the turn is suspended, so a failure leaves nothing behind.
-    OnSuspension(InJournal),
-}
-
-/// What the journal holds of a turn that is journalled only on suspension.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum InJournal {
-    Nothing,
-    /// A suspension that still stands, because nothing has started since.
-    Suspension,
-    /// The steps up to an earlier suspension, marked as void unless another follows.
-    Provisional,
-}
-
-impl InJournal {
-    pub(super) fn after_write(provisional: bool) -> Self {
-        if provisional { Self::Provisional } else { Self::Suspension }
-    }
+    /// Any other writes before a side effect, and marks the journal as provisional.
+    AroundSideEffects,
+    /// Its suspension still stands, because nothing has started since. It writes each answer.
+    WhileSuspended,
 }
 
 pub(super) struct Recorder {
-    pub(super) leased: LeasedSession,
-    pub(super) journaling: Journaling,
-    /// The steps since the last write, once the journal holds any.
+    scope: Arc<Scope>,
+    slot: Arc<EventSlot>,
+    destination: Destination,
     unsaved: Vec<Step>,
     /// How many rows of the ledger are in the journal.
     saved_rows: usize,
+    /// The events that the reader has yet to get. Those of a final reply wait here for the commit.
+    events: VecDeque<Event>,
 }
 
 impl Recorder {
-    pub(super) fn new(leased: LeasedSession, scope: &Scope, journaling: Journaling) -> Self {
-        Self { leased, journaling, unsaved: Vec::new(), saved_rows: lock(&scope.ledger).len() }
+    /// `unsaved` are steps that the state has and the destination lacks.
+    pub(super) fn new(
+        scope: Arc<Scope>,
+        slot: Arc<EventSlot>,
+        destination: Destination,
+        unsaved: Vec<Step>,
+    ) -> Self {
+        let saved_rows = lock(&scope.ledger).len();
+        Self { scope, slot, destination, unsaved, saved_rows, events: VecDeque::new() }
     }
 
-    pub(super) fn remember(&mut self, step: &Step) {
-        if self.journaling != Journaling::OnSuspension(InJournal::Nothing) {
+    /// Whether a suspended turn can be stored.
+    pub(super) fn can_suspend(&self) -> bool {
+        !matches!(self.destination, Destination::Nowhere)
+    }
+
+    /// Applies, journals and emits `steps`. A final reply is stored only by the commit, so its events
+    /// wait for that. Its calls are shown at once, as those of any other reply are.
+    pub(super) async fn record(
+        &mut self,
+        state: &mut TurnState,
+        steps: impl IntoIterator<Item = Step>,
+    ) -> Result<()> {
+        self.save(state, steps).await?;
+        while let Some(event) = self
+            .events
+            .pop_front_if(|event| !state.is_answered || matches!(event, Event::ToolUse { .. }))
+        {
+            self.slot.emit(event).await;
+        }
+        self.events.shrink_to_fit();
+        Ok(())
+    }
+
+    /// Applies `steps`, and writes what must be durable before the turn goes on. Their events wait.
+    pub(super) async fn save(
+        &mut self,
+        state: &mut TurnState,
+        steps: impl IntoIterator<Item = Step>,
+    ) -> Result<()> {
+        let (mut starts, mut has_side_effect) = (false, false);
+        for step in steps {
+            starts |= matches!(step, Step::ToolStart(_));
+            has_side_effect |= matches!(&step, Step::ToolStart(start) if !start.read_only);
+            self.apply(state, step);
+        }
+        let Destination::Session(_, journaling) = &mut self.destination else { return Ok(()) };
+        match *journaling {
+            _ if state.is_answered => return Ok(()),
+            // The write also fails if the session was taken over, so that the side effect does not run.
+            Journaling::AroundSideEffects if !has_side_effect => return Ok(()),
+            Journaling::WhileSuspended if starts || !state.is_waiting() => {
+                *journaling = Journaling::AroundSideEffects
+            }
+            _ => {}
+        }
+        // A write finishes even if the turn is dropped, so steered messages count as sent from its start.
+        let is_resumable = *journaling == Journaling::EachStep;
+        let steered = is_resumable.then(|| lock(&self.slot.inbox).take_unconfirmed());
+        let written = self.write().await;
+        if let Some(steered) = steered.filter(|_| written.is_err()) {
+            lock(&self.slot.inbox).restore_unconfirmed(steered);
+        }
+        written
+    }
+
+    /// Applies a step that the next write or the commit stores.
+    pub(super) fn apply(&mut self, state: &mut TurnState, step: Step) {
+        self.queue_events(&step);
+        if self.can_suspend() {
             self.unsaved.push(step.clone());
         }
+        state.apply(step);
     }
 
-    /// Writes what must be durable before the turn goes on. `starts` tells what is about to run.
-    /// Every mode writes before a side effect, because a write fails if the session was taken over.
-    pub(super) async fn after_steps(
-        &mut self,
-        starts: Option<Started>,
-        state: &TurnState,
-        scope: &Scope,
-    ) -> Result<()> {
-        let provisional = match self.journaling {
-            Journaling::EachStep => false,
-            Journaling::OnSuspension(InJournal::Suspension) => {
-                starts.is_some() || !state.is_waiting()
+    /// Emits the events that wait.
+    pub(super) async fn emit(&mut self) {
+        while let Some(event) = self.events.pop_front() {
+            self.slot.emit(event).await;
+        }
+    }
+
+    /// Emits a reply that fails the turn, and so is not recorded.
+    pub(super) async fn emit_rejected(&mut self, reply: Replied) {
+        self.queue_events(&Step::Reply(reply));
+        self.emit().await;
+    }
+
+    fn queue_events(&mut self, step: &Step) {
+        let turn_id = self.scope.turn_id;
+        let event = match step.clone() {
+            Step::Reply(Replied { message, stop_reason, usage }) => {
+                let calls = message.tool_uses().cloned();
+                self.events.extend(calls.map(|tool_use| Event::ToolUse { turn_id, tool_use }));
+                Event::MessageStop { turn_id, message, usage: *usage, stop_reason }
             }
-            _ if starts != Some(Started::WithSideEffects) => return Ok(()),
-            Journaling::OnSuspension(InJournal::Provisional) => true,
-            Journaling::OnSuspension(InJournal::Nothing) => {
-                return self.leased.lease.append(Steps::default()).await;
+            Step::ToolResult(answered) => {
+                Event::ToolResult { turn_id, tool_result: answered.result }
             }
+            Step::Input(Added { message, from_hook }) => {
+                let source = if from_hook { InputSource::Hook } else { InputSource::User };
+                Event::Input { turn_id, message, source }
+            }
+            Step::Prompt(Feedback { message, from_hook: true }) => {
+                Event::Input { turn_id, message, source: InputSource::Retry }
+            }
+            Step::Compaction(summary) => Event::Compaction {
+                turn_id,
+                summarized_messages: summary.covers,
+                summary: summary.text.to_string(),
+            },
+            // A question or a deferral has no event until the turn is suspended.
+            _ => return,
         };
-        if let Journaling::OnSuspension(in_journal) = &mut self.journaling {
-            *in_journal = InJournal::after_write(provisional);
-        }
-        let entries = to_entries(&self.take_unsaved(scope))?;
-        self.leased.lease.append(Steps { entries, provisional }).await
+        self.events.push_back(event);
     }
 
-    /// Journals the spend of a turn that failed or was dropped, so that its resume counts it too.
-    /// The lease's task makes the write before it gives the lease back.
-    pub(super) fn save_last_spend(&mut self, scope: &Scope) {
-        if self.journaling == Journaling::EachStep
-            && let Some(spend) = self.new_spend(scope)
-            && let Ok(entries) = to_entries([&spend])
-        {
-            drop(self.leased.lease.append(Steps { entries, provisional: false }));
-        }
+    async fn write(&mut self) -> Result<()> {
+        let entries = to_entries(&self.take_unsaved())?;
+        let Destination::Session(leased, journaling) = &self.destination else { return Ok(()) };
+        let provisional = *journaling == Journaling::AroundSideEffects;
+        leased.lease.append(Steps { entries, provisional }).await
     }
 
-    fn new_spend(&mut self, scope: &Scope) -> Option<Step> {
-        let rows = lock(&scope.ledger).get(self.saved_rows..).unwrap_or_default().to_vec();
+    fn take_unsaved(&mut self) -> Vec<Step> {
+        let mut steps = std::mem::take(&mut self.unsaved);
+        steps.extend(self.new_spend());
+        steps
+    }
+
+    fn new_spend(&mut self) -> Option<Step> {
+        let rows = lock(&self.scope.ledger).get(self.saved_rows..).unwrap_or_default().to_vec();
         self.saved_rows += rows.len();
         (!rows.is_empty()).then_some(Step::Spend(rows))
     }
 
-    fn take_unsaved(&mut self, scope: &Scope) -> Vec<Step> {
-        let mut steps = std::mem::take(&mut self.unsaved);
-        steps.extend(self.new_spend(scope));
-        steps
+    /// Ends a turn that failed or was dropped. A resumable one journals its spend, so that its resume
+    /// counts it too. The lease's task makes that write before it gives the lease back.
+    pub(super) fn abandon(&mut self) -> Option<LeasedSession> {
+        let Destination::Session(leased, journaling) =
+            std::mem::replace(&mut self.destination, Destination::Nowhere)
+        else {
+            return None;
+        };
+        if journaling == Journaling::EachStep
+            && let Some(spend) = self.new_spend()
+            && let Ok(entries) = to_entries([&spend])
+        {
+            drop(leased.lease.append(Steps { entries, provisional: false }));
+        }
+        Some(leased)
     }
 
-    /// Suspends or commits. The commit ends in a task, so that it is reported even after a drop.
+    /// Suspends or commits, and queues the turn's last events.
     pub(super) async fn conclude(
-        mut self,
+        &mut self,
         state: &TurnState,
-        scope: &Scope,
         summary: TurnSummary,
         watch: TurnWatch,
     ) -> Result<TurnSummary> {
-        if summary.outcome == Outcome::Suspended {
-            if self.journaling == Journaling::OnSuspension(InJournal::Nothing) {
-                self.unsaved = state.steps();
+        let is_suspended = summary.outcome == Outcome::Suspended;
+        let summary = match std::mem::replace(&mut self.destination, Destination::Nowhere) {
+            Destination::Caller { call, is_resumed } if is_suspended => {
+                let child = suspend_child(&self.scope.agent_id, state, &self.unsaved, is_resumed);
+                let left = child
+                    .map(|child| *lock(&call.0.deferral) = Some(Box::new(Deferral::Child(child))));
+                watch.finish(left.map(|()| summary))
             }
-            let steps = self.take_unsaved(scope);
-            let (reported_rows, saved_rows) = (summary.ledger.len(), self.saved_rows);
-            // The turn is over, so its ledger is moved. A copy at each suspension would add up.
-            let turn = move || {
-                let mut ledger = std::mem::take(&mut *lock(&scope.ledger));
-                ledger.truncate(saved_rows);
-                Recovered { state: state.clone(), reported_rows, ledger }
-            };
-            return watch.finish(self.leased.suspend(steps, turn).await.map(|()| summary));
-        }
-        let (ledger, stop_reason) = (summary.ledger.clone(), summary.stop_reason.clone());
-        let committed = self.leased.commit(summary.turn_id, state, ledger, stop_reason);
-        let task = tokio::spawn(async { watch.finish(committed.await.map(|()| summary)) });
-        task.await.unwrap_or_else(|fault| {
-            Err(Error::new(ErrorKind::CommitUnknown, format!("the commit's task failed: {fault}")))
-        })
+            Destination::Session(leased, _) if is_suspended => {
+                let (steps, reported_rows) = (self.take_unsaved(), summary.ledger.len());
+                // The turn is over, so its ledger is moved. A copy at each suspension would add up.
+                let turn = || {
+                    let mut ledger = std::mem::take(&mut *lock(&self.scope.ledger));
+                    ledger.truncate(self.saved_rows);
+                    Recovered { state: state.clone(), reported_rows, ledger }
+                };
+                watch.finish(leased.suspend(steps, turn).await.map(|()| summary))
+            }
+            Destination::Session(leased, _) => {
+                let committed =
+                    leased.commit(state, summary.ledger.clone(), summary.stop_reason.clone());
+                // The commit ends in a task, so that it is reported even after a drop.
+                let task = tokio::spawn(async { watch.finish(committed.await.map(|()| summary)) });
+                task.await.unwrap_or_else(|fault| {
+                    Err(Error::new(
+                        ErrorKind::CommitUnknown,
+                        format!("the commit's task failed: {fault}"),
+                    ))
+                })
+            }
+            _ => watch.finish(Ok(summary)),
+        }?;
+        self.queue_last_events(&summary);
+        Ok(summary)
+    }
+
+    fn queue_last_events(&mut self, summary: &TurnSummary) {
+        let TurnSummary { turn_id, outcome, usage, .. } = *summary;
+        self.events.extend(summary.deferred.iter().cloned().map(|call| Event::ToolDeferred {
+            turn_id,
+            deferred_id: call.id,
+            tool_use: call.tool_use,
+            payload: Box::new(call.payload),
+            agent_path: call.agent_path,
+        }));
+        self.events.extend(summary.approval.clone().map(|approval| Event::ApprovalRequest {
+            turn_id,
+            approval_id: approval.id,
+            tool_use: approval.tool_use,
+            agent_path: approval.agent_path,
+        }));
+        self.events.push_back(Event::TurnEnd { turn_id, outcome, usage });
     }
 }

@@ -3,7 +3,7 @@
 use std::{any::Any, time::Duration};
 
 use crate::data::{approval::Decision, query::Extensions};
-use crate::tool::{ToolError, ToolOutput, answers::Answers};
+use crate::tool::{Answers, ToolError, ToolOutput};
 
 /// How to go on with a pending turn; see [`Session::resume_turn`](crate::Session::resume_turn).
 ///

@@ -7,7 +7,7 @@ use std::{pin::Pin, sync::Arc, task::Context, task::Poll};
 
 use futures::{FutureExt, Stream, StreamExt};
 
-use super::{handle::CancelHandle, handle::TurnHandle, launch::Launch, run, slot::EventSlot};
+use super::{control::EventSlot, control::TurnHandle, start::Launch};
 use crate::data::{error::Error, error::Result, message::Role, message::StopReason};
 use crate::event::{Event, TurnSummary};
 use crate::util::sync::lock;
@@ -38,7 +38,7 @@ use crate::util::sync::lock;
 /// ```
 #[must_use = "a turn does nothing until its stream is polled"]
 pub struct EventStream {
-    pub(crate) unstarted: Option<Box<Launch>>,
+    pub(super) unstarted: Option<Box<Launch>>,
     pub(super) slot: Arc<EventSlot>,
     ended: Option<Box<Result<TurnSummary>>>,
 }
@@ -68,18 +68,22 @@ impl EventStream {
         }
     }
 
-    /// A handle that cancels this turn from any thread.
-    pub fn cancel_handle(&self) -> CancelHandle {
-        CancelHandle { slot: self.slot.clone() }
-    }
-
     /// A handle that steers or cancels this turn from any thread.
     pub fn handle(&self) -> TurnHandle {
-        TurnHandle { turn: self.cancel_handle(), feed: None }
+        TurnHandle {
+            slot: self.slot.clone(),
+            #[cfg(feature = "detached")]
+            feed: None,
+        }
+    }
+
+    /// The same as [`handle`](Self::handle), for code that only cancels.
+    pub fn cancel_handle(&self) -> TurnHandle {
+        self.handle()
     }
 
     fn drop_turn(&self) {
-        lock(&self.slot.inbox).is_closed = true;
+        lock(&self.slot.inbox).close();
         *lock(&self.slot.running) = None;
     }
 
@@ -125,7 +129,7 @@ impl Stream for EventStream {
         let polled = {
             let mut running = lock(&stream.slot.running);
             if let Some(launch) = stream.unstarted.take() {
-                *running = Some(run(launch).boxed());
+                *running = Some(launch.run().boxed());
             }
             match &mut *running {
                 Some(turn) if !stream.slot.is_cancelled() => turn.poll_unpin(cx),

@@ -1,81 +1,191 @@
-//! Answers a batch of calls: runs them side by side, and records each result as it comes.
+//! Answers a batch of calls: prepares and reviews each, runs them side by side, and records each
+//! result as it comes.
 
-use futures::{StreamExt, stream::FuturesUnordered};
-use tokio::time::Instant;
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use serde_json::Value;
 use tracing::Instrument;
 
-use super::{job::Job, job::Work, review::Reviewed, running::Turn, watch::ToolWatch};
+use super::{control::EventSlot, recorder::Recorder};
 use crate::data::{
-    approval::PendingApproval, approval::Wait, error::Error, error::ErrorKind, error::Result,
+    approval::Decision, approval::DeferredCall, approval::PendingApproval, approval::Wait,
+    error::Error, error::ErrorKind, error::Result, message::Block, message::DENIED,
+    message::ToolResult, message::ToolUse,
 };
 use crate::event::Event;
-use crate::hook::chain::Hooks;
-use crate::state::{step::Step, step::Suspended, step::ToolStart};
-use crate::tool::{context::ToolContext, notes::Note};
-use crate::util::{ids, sync::lock};
+use crate::output::nulls::drop_added_nulls;
+use crate::state::step::{Answered, Deferred, Step, Suspended, ToolStart};
+use crate::state::{
+    next::Rules, next::TOOLS_ARE_OFF, open_call::OpenCall, open_call::Started,
+    turn::OUTCOME_UNKNOWN, turn::TurnState,
+};
+use crate::telemetry::watch::{Reporter, ToolWatch};
+use crate::tool::context::{Deferral, ResumedChild, ToolContext};
+use crate::tool::{
+    Tool, ToolError, ToolOutput, hook::step::ApprovalRequest, scope::Note, set::ToolSet,
+};
+use crate::util::{ids, sync::lock, text::panic_message};
 
-impl Turn {
+pub(super) struct ToolRunner {
+    reporter: Reporter,
+    slot: Arc<EventSlot>,
+    /// The limit for a tool that has none of its own.
+    timeout: Duration,
+    max_parallel: usize,
+}
+
+struct Job {
+    /// The call's position in its reply.
+    index: usize,
+    /// The call as spans and telemetry get it, without the changes of this review.
+    reported: ToolUse,
+    call: ApprovalRequest,
+    /// Whether a hook or a decision changed the model's input.
+    input_changed: bool,
+    work: Work,
+}
+
+enum Work {
+    Run(Arc<dyn Tool>, Duration),
+    /// Nothing runs, because the call was refused or a resume has brought its result.
+    Answer(Result<ToolOutput, ToolError>),
+}
+
+impl ToolRunner {
+    pub(super) fn new(
+        reporter: Reporter,
+        slot: Arc<EventSlot>,
+        timeout: Duration,
+        max_parallel: usize,
+    ) -> Self {
+        Self { reporter, slot, timeout, max_parallel }
+    }
+
     /// Answers the calls at these positions, up to the first that must wait for a decision.
-    pub(super) async fn run_tools(&mut self, batch: Vec<usize>) -> Result<()> {
+    pub(super) async fn run(
+        &self,
+        calls: Vec<usize>,
+        state: &mut TurnState,
+        rules: &Rules,
+        recorder: &mut Recorder,
+    ) -> Result<()> {
         let mut jobs = Vec::new();
-        for index in batch {
-            let Some(call) = self.state.calls.get(index).cloned() else { continue };
-            match self.review(index, call).await? {
-                Reviewed::Ready(job) => jobs.push(job),
-                Reviewed::NeedsDecision(job) => {
-                    self.run_jobs(jobs).await?;
-                    return self.ask_for_decision(job).await;
-                }
+        for index in calls {
+            let Some(call) = state.calls.get(index).cloned() else { continue };
+            let (mut job, refusal) = self.prepare(index, &call, rules);
+            let decision = match refusal {
+                _ if job.take_answers(&call) => Decision::Allow,
+                Some(why) => job.refuse(why),
+                None => self.review(&mut job, call.decision, state.start.reviewed).await?,
+            };
+            if decision == Decision::Suspend {
+                self.run_jobs(jobs, state, recorder).await?;
+                require_storage(recorder, "the approver")?;
+                return recorder.record(state, [job.question()]).await;
+            }
+            jobs.push(job);
+        }
+        self.run_jobs(jobs, state, recorder).await
+    }
+
+    /// The job for a call, and the reason for the model if it must not start.
+    fn prepare(&self, index: usize, call: &OpenCall, rules: &Rules) -> (Job, Option<String>) {
+        let (mut tool_use, input_changed) = call.settled_form();
+        let found = rules.tools.resolve(&tool_use.name);
+        let mut input = tool_use.input();
+        if let (Some((tool, definition)), Ok(input @ Value::Object(_))) = (found, &mut input) {
+            // A nearly right call gets its one meaning, which is what is judged, shown and run.
+            // The history keeps what the model wrote.
+            let written = input.clone();
+            // A hook's input has been judged and shown as it is, and a resume must run just that.
+            if !input_changed {
+                tool.correct_input(input);
+            }
+            tool_use.name.clone_from(&definition.name);
+            if *input != written {
+                tool_use.arguments = input.to_string();
+            }
+            if definition.strict {
+                drop_added_nulls(input, &definition.input_schema);
             }
         }
-        self.run_jobs(jobs).await
-    }
-
-    async fn ask_for_decision(
-        &mut self,
-        Job { index, call, input_changed, .. }: Job,
-    ) -> Result<()> {
-        self.require_storage("the approver")?;
-        let approval = PendingApproval {
-            id: ids::ulid(),
-            tool_use: call.tool_use,
-            agent_path: self.scope.sub_agent_path(),
+        let refusal = refusal(call, &tool_use, &input, rules);
+        let work = match found {
+            Some((tool, definition)) => {
+                Work::Run(tool.clone(), definition.timeout.unwrap_or(self.timeout))
+            }
+            None => Work::Answer(Err(ToolError::new(unknown_tool(&tool_use, &rules.tools)))),
         };
-        self.record([Step::Suspend(Box::new(Suspended { call: index, approval, input_changed }))])
-            .await
+        let call = ApprovalRequest {
+            context: ToolContext::new(self.reporter.scope.clone(), index, tool_use.id.clone()),
+            tool_use: tool_use.clone(),
+            input: input.unwrap_or_default(),
+            read_only: found.is_none_or(|(_, definition)| definition.read_only),
+        };
+        (Job { index, reported: tool_use, call, input_changed, work }, refusal)
     }
 
-    /// A stateless turn can wait for results, which its caller adds to the history. Anything else
-    /// needs a session, or a calling turn that stores it.
-    fn require_storage(&self, asker: &str) -> Result<()> {
-        if self.recorder.is_some() || self.scope.parent.is_some() {
-            return Ok(());
+    /// Asks the hooks about a job, unless a resume has `decided`, and applies the decision to it.
+    async fn review(
+        &self,
+        job: &mut Job,
+        decided: Option<Decision>,
+        needs_review: bool,
+    ) -> Result<Decision> {
+        let scope = &self.reporter.scope;
+        // An approver's wait is limited by `hook_timeout`, and is not the calling tool's time.
+        let _pause = scope.callers_clock.as_ref().map(|clock| clock.pause());
+        let decision = match (decided, scope.hooks.as_ref().filter(|hooks| hooks.reviews_calls)) {
+            // The hooks have not seen the edited input, so they check it now.
+            (Some(Decision::AllowWith(input)), Some(hooks))
+                if input.is_object() && input != job.call.input =>
+            {
+                job.call.set_input(input);
+                match hooks.before_tool(&mut job.call).await? {
+                    Decision::Suspend => Decision::Allow,
+                    decision => decision,
+                }
+            }
+            (Some(decided), _) => decided,
+            (None, Some(hooks)) => hooks.before_tool(&mut job.call).await?,
+            // The turn began with hooks, and this agent has none.
+            (None, None) if needs_review => Decision::Suspend,
+            (None, None) => Decision::Allow,
+        };
+        match &decision {
+            Decision::Allow | Decision::Suspend => {}
+            Decision::AllowWith(input) if input.is_object() => job.call.set_input(input.clone()),
+            Decision::AllowWith(_) => {
+                return Ok(job.refuse(
+                    "The call was not run: the approver's input is not a JSON object.".into(),
+                ));
+            }
+            Decision::Deny(reason) => return Ok(job.refuse(format!("{DENIED}{reason}"))),
         }
-        let message =
-            format!("{asker} suspended a stateless turn, which nothing can store; use a session");
-        Err(Error::new(ErrorKind::Unsupported, message))
+        job.input_changed |= job.call.tool_use.arguments != job.reported.arguments;
+        Ok(decision)
     }
 
-    async fn run_jobs(&mut self, jobs: Vec<Job>) -> Result<()> {
-        let running = jobs.iter().filter(|job| matches!(job.work, Work::Run(..)));
-        let starts: Vec<_> = running
-            .map(|job| {
-                Step::ToolStart(ToolStart { call: job.index, read_only: job.call.read_only })
-            })
-            .collect();
+    async fn run_jobs(
+        &self,
+        jobs: Vec<Job>,
+        state: &mut TurnState,
+        recorder: &mut Recorder,
+    ) -> Result<()> {
+        let starts: Vec<_> = jobs.iter().filter_map(Job::start).collect();
         if !starts.is_empty() {
-            self.record(starts).await?;
+            recorder.save(state, starts).await?;
         }
-        let contexts: Vec<_> =
-            jobs.iter().map(|job| (job.index, job.call.context.clone())).collect();
         let (mut waiting, mut running) = (jobs.into_iter(), FuturesUnordered::new());
+        let mut contexts: Vec<(usize, ToolContext)> = Vec::new();
+        let scope = &self.reporter.scope;
         loop {
-            let free = self.agent.settings.max_parallel_tools - running.len();
-            for job in waiting.by_ref().take(free) {
-                let watch =
-                    ToolWatch::start(self.reporter(), &self.span, &job.reported, &job.call.context);
-                let span = watch.span.clone();
-                running.push(job.run(watch).instrument(span));
+            for job in waiting.by_ref().take(self.max_parallel - running.len()) {
+                let watch = ToolWatch::start(&self.reporter, &job.reported, &job.call.context);
+                let (index, span) = (job.index, watch.span.clone());
+                contexts.push((index, job.call.context.clone()));
+                running.push(job.run(watch).instrument(span).map(move |step| (index, step)));
             }
             let finished = tokio::select! {
                 biased;
@@ -83,40 +193,30 @@ impl Turn {
                     Some(finished) => Some(finished),
                     None => return Ok(()),
                 },
-                () = self.scope.notes.on_push.notified() => None,
+                () = scope.notes.on_push.notified() => None,
             };
-            let stalled_at = Instant::now();
-            let result = match finished {
-                Some(Ok(step)) => self.record_end_of_call(step).await,
+            let (index, step) = finished.unzip();
+            // The calls go unpolled from here on. For a sub-agent's, the outermost turn sees to the clock.
+            let own_clocks = contexts.iter().filter(|_| scope.parent.is_none());
+            let pauses: Vec<_> = own_clocks.map(|(_, context)| context.0.clock.pause()).collect();
+            let saved = match step {
+                Some(Ok(step)) => save_end_of_call(step, state, recorder).await,
                 Some(Err(error)) => Err(error),
                 None => Ok(()),
             };
             // A call's last notes come before its result, and before the error that it ends the turn with.
             self.emit_notes(&contexts).await?;
-            result?;
-            self.report().await;
-            *lock(&self.scope.stalled) += stalled_at.elapsed();
+            saved?;
+            recorder.emit().await;
+            drop(pauses);
+            contexts.retain(|(other, _)| Some(*other) != index);
         }
-    }
-
-    /// A deferral has no event until the turn is suspended.
-    async fn record_end_of_call(&mut self, step: Step) -> Result<()> {
-        match &step {
-            Step::ToolResult(answered) => self.unreported.push_back(Event::ToolResult {
-                turn_id: self.scope.turn_id,
-                tool_result: answered.result.clone(),
-            }),
-            Step::Defer(deferred) if matches!(deferred.wait, Wait::Child(_)) => {
-                self.require_storage("a sub-agent")?
-            }
-            _ => {}
-        }
-        self.record([step]).await
     }
 
     async fn emit_notes(&self, contexts: &[(usize, ToolContext)]) -> Result<()> {
-        let turn_id = self.scope.turn_id;
-        for (index, note) in self.scope.notes.take() {
+        let scope = &self.reporter.scope;
+        let turn_id = scope.turn_id;
+        for (index, note) in scope.notes.take() {
             let Ok(at) = contexts.binary_search_by_key(&index, |(index, _)| *index) else {
                 continue;
             };
@@ -127,7 +227,7 @@ impl Turn {
                     Event::Nested { turn_id, tool_use_id, agent_path, event }
                 }
                 Note::Progress(mut text) | Note::ChildText(mut text) => {
-                    if let Some(hooks) = Hooks::of(&self.scope).filter(|_| !text.is_empty()) {
+                    if let Some(hooks) = scope.hooks.as_ref().filter(|_| !text.is_empty()) {
                         hooks.edit_progress(&mut text, context)?;
                         if text.is_empty() {
                             continue;
@@ -139,5 +239,179 @@ impl Turn {
             self.slot.emit(event).await;
         }
         Ok(())
+    }
+}
+
+impl Job {
+    /// Hands a deferred call what a resume has brought for it, and returns whether there was anything.
+    fn take_answers(&mut self, call: &OpenCall) -> bool {
+        let Some((deferred, answers)) = call.deferred.as_ref().zip(call.answers.clone()) else {
+            return false;
+        };
+        let mut answers = *answers;
+        match deferred.wait {
+            Wait::Result(_) => {
+                self.work =
+                    Work::Answer(answers.results.pop().map_or(Ok(().into()), |(_, result)| result));
+            }
+            Wait::Child(_) => {
+                let child = ResumedChild { suspensions: call.suspensions.clone(), answers };
+                *lock(&self.call.context.0.resumes) = Some(Box::new(child));
+            }
+        }
+        true
+    }
+
+    /// Answers the call with `why` in place of running it. That needs no further decision.
+    fn refuse(&mut self, why: String) -> Decision {
+        self.call.tool_use = self.reported.clone();
+        (self.work, self.input_changed) = (Work::Answer(Err(ToolError::new(why))), false);
+        Decision::Allow
+    }
+
+    fn question(self) -> Step {
+        let agent_path = self.call.context.0.scope.sub_agent_path();
+        let approval =
+            PendingApproval { id: ids::ulid(), tool_use: self.call.tool_use, agent_path };
+        Step::Suspend(Box::new(Suspended {
+            call: self.index,
+            approval,
+            input_changed: self.input_changed,
+        }))
+    }
+
+    fn start(&self) -> Option<Step> {
+        let start = ToolStart { call: self.index, read_only: self.call.read_only };
+        matches!(self.work, Work::Run(..)).then_some(Step::ToolStart(start))
+    }
+
+    /// Returns a result, or a deferral. It fails for a fatal tool error and for a hook's failure.
+    async fn run(self, watch: ToolWatch) -> Result<Step> {
+        let Self { index, mut call, input_changed, work, .. } = self;
+        let hooks = call.context.0.scope.hooks.clone();
+        let note =
+            input_changed.then(|| format!("[The approver changed the input to {}]", call.input));
+        let mut kind = ErrorKind::Tool;
+        let outcome = match work {
+            Work::Answer(outcome) => outcome,
+            Work::Run(tool, limit) => {
+                let input = if hooks.is_some() { call.input.clone() } else { call.input.take() };
+                let running =
+                    AssertUnwindSafe(async { tool.call(input, call.context.clone()).await });
+                let ended = call.context.0.clock.timeout(limit, running.catch_unwind()).await;
+                match ended {
+                    Some(Ok(_)) if let Some(wait) = take_deferral(&call) => {
+                        watch.defer();
+                        return Ok(Step::Defer(Box::new(Deferred {
+                            call: index,
+                            tool_use: call.tool_use,
+                            input_changed,
+                            wait,
+                        })));
+                    }
+                    Some(Ok(outcome)) => outcome,
+                    Some(Err(panic)) => Err(ToolError::new(format!(
+                        "The tool panicked: {}",
+                        panic_message(&*panic)
+                    ))),
+                    None => {
+                        kind = ErrorKind::Timeout;
+                        call.context.0.cancelled.cancel();
+                        Err(ToolError::new(format!(
+                            "The call was stopped after {limit:?}, and may have had part of its \
+                             effect. Try a smaller task."
+                        )))
+                    }
+                }
+            }
+        };
+        let fatal = outcome.as_ref().err().and_then(|failure| failure.fatal);
+        let mut result = result_of(&call.tool_use, outcome);
+        result.content.extend(note.map(Block::text));
+        if let Some(hooks) = hooks {
+            hooks.after_tool(&call, &mut result).await?;
+        }
+        watch.finish(&result, kind);
+        match fatal {
+            Some(kind) => Err(Error::new(
+                kind,
+                format!("the tool `{}` failed: {}", result.name, result.text()),
+            )),
+            None => Ok(Step::ToolResult(Box::new(Answered { call: index, result }))),
+        }
+    }
+}
+
+/// Why a call must not start, in words for the model.
+fn refusal(
+    call: &OpenCall,
+    tool_use: &ToolUse,
+    input: &Result<Value>,
+    rules: &Rules,
+) -> Option<String> {
+    let tools = &rules.tools;
+    // A read-only call runs again after a crash, unless its tool has gained side effects since.
+    let had_effect =
+        |started| started == Started::WithSideEffects || tools.has_side_effects(&tool_use.name);
+    Some(match input {
+        _ if call.started.is_some_and(had_effect) => OUTCOME_UNKNOWN.into(),
+        _ if rules.tools_are_off => TOOLS_ARE_OFF.into(),
+        _ if tools.resolve(&tool_use.name).is_none() => unknown_tool(tool_use, tools),
+        Err(fault) => {
+            format!("The call was not run: {fault}. Call again with a whole JSON object.")
+        }
+        Ok(Value::Object(_)) => return None,
+        Ok(_) => "The arguments must be a JSON object. Call again with one.".into(),
+    })
+}
+
+fn unknown_tool(ToolUse { name, .. }: &ToolUse, tools: &ToolSet) -> String {
+    format!("There is no tool named `{name}`. The tools are: {}.", tools.names())
+}
+
+async fn save_end_of_call(
+    step: Step,
+    state: &mut TurnState,
+    recorder: &mut Recorder,
+) -> Result<()> {
+    if matches!(&step, Step::Defer(deferred) if matches!(deferred.wait, Wait::Child(_))) {
+        require_storage(recorder, "a sub-agent")?;
+    }
+    recorder.save(state, [step]).await
+}
+
+/// A stateless turn can wait for results, which its caller adds to the history. Anything else
+/// needs a session, or a calling turn that stores it.
+fn require_storage(recorder: &Recorder, asker: &str) -> Result<()> {
+    if recorder.can_suspend() {
+        return Ok(());
+    }
+    let message =
+        format!("{asker} suspended a stateless turn, which nothing can store; use a session");
+    Err(Error::new(ErrorKind::Unsupported, message))
+}
+
+fn take_deferral(call: &ApprovalRequest) -> Option<Wait> {
+    Some(match *lock(&call.context.0.deferral).take()? {
+        Deferral::Child(child) => Wait::Child(Arc::new(child)),
+        Deferral::Payload(payload) => Wait::Result(DeferredCall {
+            id: ids::ulid(),
+            tool_use: call.tool_use.clone(),
+            payload,
+            agent_path: call.context.0.scope.sub_agent_path(),
+        }),
+    })
+}
+
+fn result_of(call: &ToolUse, outcome: Result<ToolOutput, ToolError>) -> ToolResult {
+    match outcome {
+        Ok(ToolOutput { content, is_error }) if content.iter().all(Block::is_content) => {
+            ToolResult { is_error, ..ToolResult::new(call, content) }
+        }
+        Ok(_) => ToolResult::error(
+            call,
+            "The tool returned a block that is not text, an image or a document.",
+        ),
+        Err(failure) => ToolResult::error(call, failure.message()),
     }
 }

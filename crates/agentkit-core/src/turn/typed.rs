@@ -2,14 +2,19 @@
 
 use std::{pin::Pin, sync::Arc, task::Context, task::Poll, task::ready};
 
+use async_trait::async_trait;
 use futures::{Stream, StreamExt};
 use serde_json::Value;
 
-use super::{handle::TurnHandle, launch::Launch, stream::EventStream, validator::Validator};
-use crate::data::{error::Error, error::ErrorKind, error::Result, message::StopReason};
+use super::{control::TurnHandle, start::Launch, stream::EventStream};
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, message::Message, message::Role,
+    message::StopReason,
+};
 use crate::event::{Event, Outcome, TurnSummary};
-use crate::hook::{Verdict, step::TurnContext};
 use crate::output::{OutputCheck, partial::PartialAnswer, schema::OutputSchema, schema::Reader};
+use crate::provider::Reply;
+use crate::tool::hook::{Hook, Verdict, step::TurnContext};
 
 /// A checked value, and the turn that produced it.
 #[derive(Clone, Debug)]
@@ -136,7 +141,7 @@ impl<T: 'static> OutputStream<T> {
         });
         if self.reader.is_err() {
             self.events.unstarted = None;
-            self.events.cancel_handle().cancel();
+            self.events.handle().cancel();
         }
         self
     }
@@ -207,4 +212,48 @@ impl<T> std::fmt::Debug for OutputStream<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("OutputStream").field("events", &self.events).finish_non_exhaustive()
     }
+}
+
+/// The hook through which a caller's own check judges a typed answer.
+struct Validator<T, C> {
+    /// The validator that was added before this one, and is asked first.
+    earlier: Option<Arc<dyn Hook>>,
+    reader: Reader<T>,
+    check: C,
+}
+
+#[async_trait]
+impl<T: 'static, C, F> Hook for Validator<T, C>
+where
+    C: Fn(T, TurnContext) -> F + Send + Sync + 'static,
+    F: Future<Output = Result<Verdict>> + Send,
+{
+    async fn after_model(&self, reply: &Reply, turn: &TurnContext) -> Result<Verdict> {
+        if let Some(earlier) = &self.earlier
+            && let retry @ Verdict::Retry(_) = earlier.after_model(reply, turn).await?
+        {
+            return Ok(retry);
+        }
+        let value = answer(reply, turn).and_then(|answer| self.reader.read(&answer).ok());
+        // A reply that has no value is left to the schema's check, which runs next.
+        let Some(verdict) = value.map(|value| (self.check)(value, turn.clone())) else {
+            return Ok(Verdict::Accept);
+        };
+        verdict.await
+    }
+}
+
+/// The message that the schema's check reads, if `reply` is a whole final answer.
+///
+/// Hooks get a paused reply with all its parts, but the value comes from the last part alone. If
+/// the validator read any other text, a value could be returned that it had never seen.
+fn answer(reply: &Reply, turn: &TurnContext) -> Option<Message> {
+    let unfinished =
+        [StopReason::REFUSAL, StopReason::MAX_TOKENS, StopReason::CONTEXT_WINDOW_EXCEEDED];
+    if unfinished.contains(&reply.stop_reason) || reply.message.tool_uses().next().is_some() {
+        return None;
+    }
+    let paused = turn.messages().iter().rev().take_while(|m| m.role == Role::Assistant);
+    let earlier_blocks = paused.map(|part| part.content.len()).sum();
+    Some(Message::new(Role::Assistant, reply.message.content.iter().skip(earlier_blocks).cloned()))
 }

@@ -187,9 +187,10 @@ async fn the_next_turn_waits_for_a_dropped_turns_commit_or_release() {
 
 #[tokio::test]
 async fn a_stream_left_in_mid_read_neither_blocks_its_handle_nor_confuses_it() {
-    let agent = agent_on(FaultyStore::new(|_| Fault::None), &echo(), &Counter::default());
-    let session = new_session(&agent).await;
-    let other = agent.resume_session(session.id()).await.unwrap();
+    let store = FaultyStore::new(|_| Fault::None);
+    let replica = || agent_on(store.clone(), &echo(), &Counter::default());
+    let session = new_session(&replica()).await;
+    let other = replica().resume_session(session.id()).await.unwrap();
     other.stream("a").finish().await.unwrap();
     let mut parked = session.stream("c");
     assert!(parked.next().now_or_never().is_none());

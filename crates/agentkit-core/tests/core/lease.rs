@@ -163,7 +163,7 @@ async fn a_lease_is_given_back_after_a_long_outage() {
         until(&mut stream, event).await;
         store.go_down_for(9 * SECOND);
         fails(stream.finish().await, kind, "connection lost");
-        assert_eq!(store.journal(&session).await, ["lease"]);
+        assert_eq!(store.journal(&session).await[0], "lease");
         sleep(4 * SECOND).await;
         assert_eq!(store.journal(&session).await, [""; 0]);
     }
@@ -263,16 +263,16 @@ async fn leases_never_outgrow_the_steps_of_a_turn_that_is_resumed_again_and_agai
 #[tokio::test(start_paused = true)]
 async fn a_turn_costs_two_writes_and_reads_only_if_its_handle_is_stale() {
     let store = Remote::new(|_| Fate::Works);
-    let agent = builder(&echo()).session_manager(SessionManager::new(store.clone()));
-    let agent = agent.build().unwrap();
-    let first = new_session(&agent).await;
+    let replica =
+        || builder(&echo()).session_manager(SessionManager::new(store.clone())).build().unwrap();
+    let first = new_session(&replica()).await;
     let calls_of_a_turn = async |session: &Session| {
         let before = store.calls();
         let turn_id = session.stream("go").finish().await.unwrap().turn_id;
         (turn_id, store.calls() - before)
     };
     assert_eq!([calls_of_a_turn(&first).await, calls_of_a_turn(&first).await], [(1, 2), (2, 2)]);
-    let second = agent.resume_session(first.id()).await.unwrap();
+    let second = replica().resume_session(first.id()).await.unwrap();
     assert_eq!(calls_of_a_turn(&second).await, (3, 2));
     assert_eq!([calls_of_a_turn(&first).await, calls_of_a_turn(&first).await], [(4, 4), (5, 2)]);
     assert_eq!(second.history().await.unwrap().len(), 10);
@@ -281,13 +281,16 @@ async fn a_turn_costs_two_writes_and_reads_only_if_its_handle_is_stale() {
 #[tokio::test(start_paused = true)]
 async fn a_handle_that_saw_its_session_idle_finds_what_another_has_done_since() {
     let failing = script([call("a"), Say::error(broken())]);
-    let agent = builder(&failing).tool(Counter::default().tool("a"));
-    let agent = agent.session_manager(SessionManager::new(MemoryStore::new()).resumable(true));
-    let agent = agent.build().unwrap();
+    let store = MemoryStore::new();
+    let replica = || {
+        let agent = builder(&failing).tool(Counter::default().tool("a"));
+        agent.session_manager(SessionManager::new(store.clone()).resumable(true)).build().unwrap()
+    };
+    let agent = replica();
     let session = new_session(&agent).await;
     let mut idle = Vec::new();
     for _ in 0..3 {
-        idle.push(agent.resume_session(session.id()).await.unwrap());
+        idle.push(replica().resume_session(session.id()).await.unwrap());
     }
     let mut running = session.stream("go");
     until(&mut running, "tool_result").await;

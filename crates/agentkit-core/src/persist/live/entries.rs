@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::{error::Error, history::History, message::Message};
 use crate::event::Event;
-use crate::persist::format::kinds;
+use crate::persist::{format::kinds, stored_session::LeasedSession};
+use crate::state::turn::TurnState;
 
 #[derive(Serialize)]
 #[serde(untagged)]
@@ -39,6 +40,19 @@ pub(crate) struct Run {
     pub(crate) messages: History,
 }
 
+impl Run {
+    pub(crate) fn new(leased: &LeasedSession, state: &TurnState) -> Self {
+        Self {
+            id: leased.lease.owner.clone(),
+            turn_id: leased.base.turn_id,
+            turn_key: state.start.key().to_owned(),
+            started_at: SystemTime::now(),
+            session_created_at: leased.base.created_at,
+            messages: state.messages(),
+        }
+    }
+}
+
 /// Consecutive events of a run. A batch may be stored twice, and readers skip what they have seen.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Batch {
@@ -46,6 +60,9 @@ pub(crate) struct Batch {
     /// The position before the first event; see [`width`].
     pub(crate) from: u64,
     pub(crate) events: Vec<Event>,
+    /// When it was stored, in seconds since 1970.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) at: Option<u64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) receipts: Vec<Receipt>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -72,6 +72,7 @@ impl Feed {
             run: self.run.id.clone(),
             from,
             events: events.collect(),
+            at: None,
             receipts: state.receipts.get(receipts_seen..).unwrap_or_default().to_vec(),
             end: state.end.clone().filter(|_| unread.len() <= limit),
         }

@@ -6,15 +6,19 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{entries::LiveEntry, entries::Run, entries::width, feed::Feed, registry::Admission};
+use super::{
+    entries::Batch, entries::LiveEntry, entries::Run, entries::width, feed::Feed,
+    registry::Admission,
+};
 use crate::data::{error::ErrorKind, error::Result};
 use crate::persist::{format::Lane, manager::SessionManager, side};
 use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
+use crate::util::clock::since_epoch;
 
 /// The pause between two writes, or between two looks for requests while the turn is silent.
 const PERIOD: Duration = Duration::from_millis(300);
 /// How long a run can be followed after its end, and how long its last write is retried.
-const KEPT_FOR: Duration = Duration::from_secs(60);
+pub(super) const KEPT_FOR: Duration = Duration::from_secs(60);
 const MAX_EVENTS_PER_WRITE: usize = 4096;
 
 pub(crate) struct Publisher {
@@ -37,7 +41,7 @@ pub(crate) struct Publisher {
 enum Standing {
     Running,
     Finished,
-    /// The session was deleted, and its record with it.
+    /// The session was deleted or rewritten, and the run's events with it.
     Deleted,
 }
 
@@ -135,7 +139,11 @@ impl Publisher {
             (batch.events.iter().map(width).sum(), batch.receipts.len());
         let standing = if batch.end.is_some() { Standing::Finished } else { Standing::Running };
         let is_news = !batch.events.is_empty() || receipts > 0 || batch.end.is_some();
-        let entry = is_news.then(|| LiveEntry::Batch(batch).to_entry()).transpose()?;
+        let entry = is_news
+            .then(|| {
+                LiveEntry::Batch(Batch { at: Some(since_epoch().as_secs()), ..batch }).to_entry()
+            })
+            .transpose()?;
         let (manager, key) = (self.manager.clone(), self.key.clone());
         // The write succeeds unless someone has left a request, so a streaming turn needs no read.
         let mut written = None;
@@ -170,6 +178,10 @@ impl Publisher {
     /// Takes in what others have written. Returns false if the record no longer holds this run.
     fn catch_up(&mut self, record: Snapshot) -> bool {
         let run = &self.feed.run;
+        let is_rewritten = self.revision.is_some_and(|known| known.epoch != record.revision.epoch);
+        if is_rewritten && !record.log.iter().filter_map(header).any(|kept| kept.id == run.id) {
+            return false;
+        }
         if let Some(latest) = record.log.iter().rev().find_map(header) {
             // The id has been used again, and the record is that of the new session.
             if latest.session_created_at > run.session_created_at {
@@ -199,14 +211,14 @@ impl Publisher {
 
 /// Reads an entry only if it is a run's header, since batches are many and large.
 pub(super) fn header(entry: &Entry) -> Option<Arc<Run>> {
-    match (entry.kind() == "run").then(|| LiveEntry::from_entry(entry, 0))? {
+    match side::is_run(entry).then(|| LiveEntry::from_entry(entry, 0))? {
         Ok(Some(LiveEntry::Run(run))) => Some(run),
         _ => None,
     }
 }
 
 /// Empties the record, unless a later run has begun in it.
-async fn clear(
+pub(super) async fn clear(
     manager: &SessionManager,
     key: &SessionKey,
     run: &str,

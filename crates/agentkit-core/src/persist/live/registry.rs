@@ -62,6 +62,14 @@ impl DetachedTurns {
         lock(&self.state).latest.remove(key).inspect(|feed| feed.abandon());
     }
 
+    /// Makes a turn that has ended unreachable, since a rewind has dropped it.
+    pub(crate) fn forget_ended(&self, key: &SessionKey) {
+        let latest = &mut lock(&self.state).latest;
+        if latest.get(key).is_some_and(|feed| feed.ended.is_cancelled()) {
+            latest.remove(key);
+        }
+    }
+
     pub(crate) async fn drain(&self, grace: Duration) {
         lock(&self.state).phase = Phase::Draining;
         if timeout(grace.min(LONGEST_WAIT), self.idle()).await.is_err() {

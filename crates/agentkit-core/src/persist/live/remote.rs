@@ -5,7 +5,8 @@ use std::{collections::VecDeque, sync::Arc, time::Duration, time::SystemTime};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    entries::Batch, entries::Control, entries::LiveEntry, entries::Run, publisher::header,
+    entries::Batch, entries::Control, entries::LiveEntry, entries::Run, publisher::KEPT_FOR,
+    publisher::clear, publisher::header,
 };
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::persist::{format::Lane, side, stored_session::StoredSession};
@@ -49,6 +50,11 @@ impl Remote {
         };
         let (session, now, is_running) =
             (session.clone(), Instant::now(), owner.as_ref() == Some(&run.id));
+        // The process that would have cleared the record may have exited first.
+        if !is_running && has_expired(&run, &log) {
+            let _ = clear(&session.manager, &key, &run.id, None).await;
+            return Ok(None);
+        }
         Ok(Some(Self {
             session,
             key,
@@ -128,6 +134,17 @@ impl Remote {
         });
         append.await.map(drop)
     }
+}
+
+/// Whether the run's last batch, or else its header, was stored more than a minute ago.
+fn has_expired(run: &Run, log: &[Entry]) -> bool {
+    let last_batch = log.iter().rev().find_map(|entry| match LiveEntry::from_entry(entry, 0) {
+        Ok(Some(LiveEntry::Batch(batch))) if batch.run == run.id => Some(batch),
+        _ => None,
+    });
+    let stored_at = last_batch
+        .and_then(|batch| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(batch.at?)));
+    stored_at.unwrap_or(run.started_at).elapsed().is_ok_and(|age| age > KEPT_FOR)
 }
 
 /// When the session was created, and who holds its lease.

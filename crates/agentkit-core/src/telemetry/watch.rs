@@ -1,34 +1,39 @@
 //! Reports each turn, model call and tool call exactly once: to its span, to telemetry and to the
 //! ledger. A watch that is dropped unfinished reports a cancellation.
 
-mod spans;
-
 use std::{sync::Arc, time::Instant};
 
 use tracing::Span;
 
-use super::config::AgentConfig;
+use super::{ProviderCallReport, Telemetry, ToolExecutionReport, TurnInfo, TurnReport, spans};
 use crate::data::{
     billing::Attempt, error::Error, error::ErrorKind, error::Result, message::ToolResult,
     message::ToolUse, usage::ModelCall, usage::Usage,
 };
 use crate::event::TurnSummary;
 use crate::provider::{ProviderInfo, Reply, Request, Retry};
-use crate::telemetry::{ProviderCallReport, Telemetry, ToolExecutionReport, TurnInfo, TurnReport};
 use crate::tool::{context::ToolContext, scope::Scope};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     Reply,
     /// A summary for compaction. The reader sees none of its events.
     Summary,
 }
 
-/// Who hears of a turn, and what they are told about it.
+/// Who hears of an agent's turns.
+#[derive(Clone, Default)]
+pub(crate) struct Listeners {
+    pub(crate) telemetry: Vec<Arc<dyn Telemetry>>,
+    pub(crate) trace_content: bool,
+}
+
+/// Starts the watches of one turn.
 #[derive(Clone)]
-pub(super) struct Reporter {
-    pub(super) agent: Arc<AgentConfig>,
-    pub(super) scope: Arc<Scope>,
+pub(crate) struct Reporter {
+    listeners: Arc<Listeners>,
+    pub(crate) scope: Arc<Scope>,
+    turn_span: Span,
 }
 
 impl Reporter {
@@ -38,52 +43,49 @@ impl Reporter {
     }
 
     fn tell(&self, report: impl Fn(&dyn Telemetry)) {
-        self.agent.settings.telemetry.iter().for_each(|telemetry| report(&**telemetry));
+        self.listeners.telemetry.iter().for_each(|telemetry| report(&**telemetry));
     }
 
     fn traces_content(&self) -> bool {
-        self.agent.settings.trace_content
+        self.listeners.trace_content
     }
 }
 
-pub(super) struct TurnWatch {
+pub(crate) struct TurnWatch {
     reporter: Reporter,
-    span: Span,
     /// How many ledger rows were reported before the turn was resumed.
-    pub(super) reported_rows: usize,
+    reported_rows: usize,
     /// When the turn started. Every watch takes this out when it reports, so it reports once.
     started: Option<Instant>,
 }
 
 impl TurnWatch {
-    pub(super) fn start(reporter: Reporter) -> Self {
-        Self {
-            span: spans::turn(&reporter.scope),
-            reporter,
-            reported_rows: 0,
-            started: Some(Instant::now()),
-        }
+    pub(crate) fn start(listeners: Arc<Listeners>, scope: Scope) -> Self {
+        let reporter =
+            Reporter { listeners, turn_span: spans::turn(&scope), scope: Arc::new(scope) };
+        Self { reporter, reported_rows: 0, started: Some(Instant::now()) }
     }
 
-    /// Notes what is known once the turn has its number and model, and returns its span.
-    pub(super) fn began(
+    /// Notes what is known once the turn has its number and model.
+    pub(crate) fn began(
         &mut self,
-        reporter: Reporter,
+        scope: Arc<Scope>,
         provider: &ProviderInfo,
         model: &str,
-    ) -> Span {
-        spans::turn_began(&self.span, &reporter.scope, provider, model);
-        self.reporter = reporter;
-        self.span.clone()
+        reported_rows: usize,
+    ) -> Reporter {
+        spans::turn_began(&self.reporter.turn_span, &scope, provider, model);
+        (self.reporter.scope, self.reported_rows) = (scope, reported_rows);
+        self.reporter.clone()
     }
 
-    pub(super) fn fail(mut self, error: Error) -> Error {
+    pub(crate) fn fail(mut self, error: Error) -> Error {
         let error = error.with_ledger(self.reporter.scope.ledger());
         self.report(Err(&error));
         error
     }
 
-    pub(super) fn finish(mut self, result: Result<TurnSummary>) -> Result<TurnSummary> {
+    pub(crate) fn finish(mut self, result: Result<TurnSummary>) -> Result<TurnSummary> {
         match result {
             Ok(summary) => {
                 self.report(Ok(&summary));
@@ -107,7 +109,7 @@ impl TurnWatch {
             error: result.err(),
         };
         spans::ended(
-            &self.span,
+            &self.reporter.turn_span,
             self.reporter.traces_content(),
             report.usage,
             report.stop_reason,
@@ -125,33 +127,32 @@ impl Drop for TurnWatch {
     }
 }
 
-pub(super) struct CallWatch {
+pub(crate) struct CallWatch {
     reporter: Reporter,
-    pub(super) span: Span,
-    pub(super) request: Box<Request>,
+    pub(crate) span: Span,
+    pub(crate) request: Box<Request>,
     started: Option<Instant>,
     purpose: Purpose,
     /// The provider, model, usage and content of the present attempt.
     provider: String,
     model: String,
     usage: Option<Box<Usage>>,
-    pub(super) has_content: bool,
+    pub(crate) has_content: bool,
     /// The usage of all attempts that have ended. Both are boxed to keep an open stream small.
     total: Option<Box<Usage>>,
 }
 
 impl CallWatch {
-    pub(super) fn start(
-        reporter: Reporter,
-        parent: &Span,
+    pub(crate) fn start(
+        reporter: &Reporter,
         provider: &ProviderInfo,
         request: Box<Request>,
         purpose: Purpose,
     ) -> Self {
         let (scope, content) = (&reporter.scope, reporter.traces_content());
         Self {
-            span: spans::model_call(parent, scope, content, provider, &request),
-            reporter,
+            span: spans::model_call(&reporter.turn_span, scope, content, provider, &request),
+            reporter: reporter.clone(),
             started: Some(Instant::now()),
             purpose,
             provider: provider.name.clone(),
@@ -164,7 +165,7 @@ impl CallWatch {
     }
 
     /// Adds to what the present attempt has reported.
-    pub(super) fn count(&mut self, usage: Usage) {
+    pub(crate) fn count(&mut self, usage: Usage) {
         self.usage.get_or_insert_default().merge(usage);
     }
 
@@ -175,7 +176,7 @@ impl CallWatch {
         usage
     }
 
-    pub(super) fn retry(&mut self, retry: &Retry) {
+    pub(crate) fn retry(&mut self, retry: &Retry) {
         self.charge_failed(&retry.error);
         if let Some(next) = &retry.next {
             self.provider.clone_from(&next.name);
@@ -183,7 +184,7 @@ impl CallWatch {
         }
     }
 
-    pub(super) fn finish(mut self, mut result: Result<Box<Reply>>) -> Result<Box<Reply>> {
+    pub(crate) fn finish(mut self, mut result: Result<Box<Reply>>) -> Result<Box<Reply>> {
         match &mut result {
             Ok(reply) => {
                 if let Some(origin) = &reply.message.origin {
@@ -256,38 +257,38 @@ impl Drop for CallWatch {
     }
 }
 
-pub(super) struct ToolWatch {
+pub(crate) struct ToolWatch {
     reporter: Reporter,
     context: ToolContext,
     call: ToolUse,
-    pub(super) span: Span,
+    pub(crate) span: Span,
     started: Option<Instant>,
 }
 
 impl ToolWatch {
-    pub(super) fn start(
-        reporter: Reporter,
-        parent: &Span,
-        call: &ToolUse,
-        context: &ToolContext,
-    ) -> Self {
+    pub(crate) fn start(reporter: &Reporter, call: &ToolUse, context: &ToolContext) -> Self {
         Self {
             context: context.clone(),
             call: call.clone(),
-            span: spans::tool_call(parent, &reporter.scope, reporter.traces_content(), call),
-            reporter,
+            span: spans::tool_call(
+                &reporter.turn_span,
+                &reporter.scope,
+                reporter.traces_content(),
+                call,
+            ),
+            reporter: reporter.clone(),
             started: Some(Instant::now()),
         }
     }
 
     /// A deferred call is reported once, when its result comes. Only its span ends here.
-    pub(super) fn defer(mut self) {
+    pub(crate) fn defer(mut self) {
         self.started = None;
         self.context.0.ended.cancel();
     }
 
     /// `kind` is the kind of error to report if the result is an error.
-    pub(super) fn finish(mut self, result: &ToolResult, kind: ErrorKind) {
+    pub(crate) fn finish(mut self, result: &ToolResult, kind: ErrorKind) {
         spans::tool_returned(&self.span, self.reporter.traces_content(), result);
         self.report(result.is_error.then(|| Error::new(kind, result.text())).as_ref());
     }

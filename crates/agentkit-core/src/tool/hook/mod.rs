@@ -19,27 +19,27 @@
 //! # Ok(()) }
 //! ```
 
-pub(crate) mod call;
 pub(crate) mod chain;
 pub(crate) mod closures;
-pub(crate) mod offer;
 pub(crate) mod step;
 
-use std::sync::Arc;
+use std::{future::poll_fn, path::Path, sync::Arc, task::Poll};
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 
-use self::call::ApprovalRequest;
 pub use self::closures::{
     after_model, after_tool, before_model, before_tool, edit_progress, tools,
 };
-pub use self::{offer::ToolOffer, step::ModelStep, step::TurnContext};
-use crate::data::{approval::Decision, error::Result, message::ToolResult};
+use self::step::ApprovalRequest;
+pub use self::{step::ModelStep, step::ToolOffer, step::TurnContext};
+use crate::data::{approval::Decision, error::Result, message::Message, message::ToolResult};
 use crate::provider::Reply;
-use crate::tool::context::ToolContext;
+use crate::tool::{context::ToolContext, set::ToolSet};
 
 /// Code that takes part in each turn of an agent; see
 /// [`AgentBuilder::hook`](crate::AgentBuilder::hook). Every method has a default that changes nothing.
+/// Write each one that returns a future as an `async fn`, under `#[async_trait]`.
 ///
 /// Hooks run in the order in which they were added, and each sees the edits of those before it.
 /// What a hook decides is stored with the turn, so a resumed turn does not ask it again.
@@ -76,14 +76,34 @@ pub trait Hook: Send + Sync + 'static {
     ///
     /// Tools are code and cannot be stored, so this is asked again when a turn is resumed with open
     /// calls. It then sees the messages before their reply, and should give the same answer.
-    async fn tools(&self, offer: &mut ToolOffer, turn: &TurnContext) -> Result<()> {
-        Ok(())
+    fn tools<'s, 'a, 'b, 'f>(
+        &'s self,
+        offer: &'a mut ToolOffer,
+        turn: &'b TurnContext,
+    ) -> BoxFuture<'f, Result<()>>
+    where
+        's: 'f,
+        'a: 'f,
+        'b: 'f,
+        Self: 'f,
+    {
+        inherited(|| ())
     }
 
     /// Judges a reply before it is stored and before its calls run. The reader has already seen its
     /// deltas. A reply that the server paused is judged once, when it is whole.
-    async fn after_model(&self, reply: &Reply, turn: &TurnContext) -> Result<Verdict> {
-        Ok(Verdict::Accept)
+    fn after_model<'s, 'a, 'b, 'f>(
+        &'s self,
+        reply: &'a Reply,
+        turn: &'b TurnContext,
+    ) -> BoxFuture<'f, Result<Verdict>>
+    where
+        's: 'f,
+        'a: 'f,
+        'b: 'f,
+        Self: 'f,
+    {
+        inherited(|| Verdict::Accept)
     }
 
     /// Decides on a call that is about to run. `Deny` ends the chain of hooks, `Suspend` outranks
@@ -94,12 +114,28 @@ pub trait Hook: Send + Sync + 'static {
 
     /// Rewrites a call's result before it is stored, traced or emitted. It also sees the error
     /// results of calls that were denied, and the results that a resume supplies.
-    async fn after_tool(&self, call: &ApprovalRequest, result: &mut ToolResult) -> Result<()> {
-        Ok(())
+    fn after_tool<'s, 'a, 'b, 'f>(
+        &'s self,
+        call: &'a ApprovalRequest,
+        result: &'b mut ToolResult,
+    ) -> BoxFuture<'f, Result<()>>
+    where
+        's: 'f,
+        'a: 'f,
+        'b: 'f,
+        Self: 'f,
+    {
+        inherited(|| ())
     }
 
     /// Rewrites a tool's progress note before it is emitted. A note that it empties is dropped.
     fn edit_progress(&self, text: &mut String, context: &ToolContext) {}
+
+    /// Whether the model must not be shown `file`, which `tool` came upon below `start`. Both paths
+    /// are absolute. A tool that searches asks this, since its input does not name its files.
+    fn hides_file(&self, tool: &str, start: &Path, file: &Path) -> bool {
+        false
+    }
 }
 
 #[async_trait]
@@ -108,24 +144,87 @@ impl<H: Hook + ?Sized> Hook for Arc<H> {
         (**self).before_model(step, turn).await
     }
 
-    async fn tools(&self, offer: &mut ToolOffer, turn: &TurnContext) -> Result<()> {
-        (**self).tools(offer, turn).await
+    fn tools<'s, 'a, 'b, 'f>(
+        &'s self,
+        offer: &'a mut ToolOffer,
+        turn: &'b TurnContext,
+    ) -> BoxFuture<'f, Result<()>>
+    where
+        's: 'f,
+        'a: 'f,
+        'b: 'f,
+        Self: 'f,
+    {
+        (**self).tools(offer, turn)
     }
 
-    async fn after_model(&self, reply: &Reply, turn: &TurnContext) -> Result<Verdict> {
-        (**self).after_model(reply, turn).await
+    fn after_model<'s, 'a, 'b, 'f>(
+        &'s self,
+        reply: &'a Reply,
+        turn: &'b TurnContext,
+    ) -> BoxFuture<'f, Result<Verdict>>
+    where
+        's: 'f,
+        'a: 'f,
+        'b: 'f,
+        Self: 'f,
+    {
+        (**self).after_model(reply, turn)
     }
 
     async fn before_tool(&self, call: &ApprovalRequest) -> Result<Decision> {
         (**self).before_tool(call).await
     }
 
-    async fn after_tool(&self, call: &ApprovalRequest, result: &mut ToolResult) -> Result<()> {
-        (**self).after_tool(call, result).await
+    fn after_tool<'s, 'a, 'b, 'f>(
+        &'s self,
+        call: &'a ApprovalRequest,
+        result: &'b mut ToolResult,
+    ) -> BoxFuture<'f, Result<()>>
+    where
+        's: 'f,
+        'a: 'f,
+        'b: 'f,
+        Self: 'f,
+    {
+        (**self).after_tool(call, result)
     }
 
     fn edit_progress(&self, text: &mut String, context: &ToolContext) {
         (**self).edit_progress(text, context);
+    }
+
+    fn hides_file(&self, tool: &str, start: &Path, file: &Path) -> bool {
+        (**self).hides_file(tool, start, file)
+    }
+}
+
+/// The future of a default method. It has no size, which that of an `async fn` always has.
+fn inherited<T>(value: impl Fn() -> T + Send + 'static) -> BoxFuture<'static, Result<T>> {
+    Box::pin(poll_fn(move |_| Poll::Ready(Ok(value()))))
+}
+
+/// The methods that a hook has of its own, of those whose mere presence changes what is safe.
+#[derive(Clone, Copy)]
+pub(crate) struct Methods {
+    pub(crate) tools: bool,
+}
+
+impl Methods {
+    /// Makes each method's future, and drops it unpolled. So none of the hook's code runs, and no hook
+    /// has to declare its methods, which one could forget.
+    pub(crate) fn of(hook: &dyn Hook) -> Self {
+        let prompt = Arc::new(Message::user(""));
+        let turn = TurnContext {
+            scope: Arc::default(),
+            messages: [].into(),
+            prompt,
+            step: 0,
+            hidden_messages: 0,
+        };
+        let mut offer = ToolOffer::new(ToolSet::default(), Arc::default());
+        let tools = size_of_val(&*hook.tools(&mut offer, &turn)) > 0;
+        Self { tools }
     }
 }
 

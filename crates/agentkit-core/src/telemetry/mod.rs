@@ -1,5 +1,8 @@
 //! Callbacks for metrics and logs.
 
+mod spans;
+pub(crate) mod watch;
+
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::data::{

@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{
-    open_call::OpenCall, open_call::Started, step::Answered, step::Decided, step::Start, step::Step,
-};
+use super::{open_call::OpenCall, open_call::Started, step::Decided, step::Start, step::Step};
 use crate::context::compaction::Summary;
 use crate::data::{
     approval::Decision, approval::DeferredCall, approval::PendingApproval, error::Error,
     error::Result, history::History, message::Block, message::Message, message::Role,
-    message::StopReason, message::ToolResult, message::ToolUse,
+    message::StopReason, message::ToolUse,
 };
-use crate::tool::answers::Answers;
+use crate::tool::Answers;
 
 pub(crate) const OUTCOME_UNKNOWN: &str = "This call was interrupted after it started, so its \
     outcome is unknown. It was not run again. Check what it did before you repeat it.";
@@ -22,9 +20,9 @@ pub(crate) struct TurnState {
     /// The messages of earlier turns and of this one.
     pub(crate) history: History,
     pub(crate) start: Arc<Start>,
-    pub(super) input_at: usize,
+    input_at: usize,
     pub(crate) summary: Option<Summary>,
-    pub(super) summary_is_new: bool,
+    summary_is_new: bool,
     /// The latest reply's calls, until all are answered.
     pub(crate) calls: Vec<OpenCall>,
     pub(crate) stop_reason: Option<StopReason>,
@@ -33,8 +31,8 @@ pub(crate) struct TurnState {
     /// Whether the server refused the request that followed the latest reply.
     was_refused: bool,
     pub(crate) replies: u32,
-    /// The positions in the history of the prompts that sent a reply back.
-    pub(super) retry_prompts: Vec<usize>,
+    /// How many replies have been sent back.
+    pub(super) retries: u32,
     /// Whether hooks have added messages since the latest reply.
     pub(crate) has_hook_input: bool,
 }
@@ -54,7 +52,7 @@ impl TurnState {
             is_answered: false,
             was_refused: false,
             replies: 0,
-            retry_prompts: Vec::new(),
+            retries: 0,
             has_hook_input: false,
         }
     }
@@ -75,8 +73,8 @@ impl TurnState {
             }
             Step::Prompt(prompt) => {
                 self.is_answered = false;
-                self.retry_prompts.push(self.history.len());
-                self.history.push(prompt);
+                self.retries = self.retries.saturating_add(1);
+                self.history.push(prompt.message);
                 between_calls
             }
             Step::Input(input) => {
@@ -103,7 +101,7 @@ impl TurnState {
             Step::Decide(done) => {
                 self.update(done.call, |call| call.decision = Some(done.decision))
             }
-            Step::Defer(wait) => self.update(wait.call, |call| call.deferred = Some(wait)),
+            Step::Defer(wait) => self.update(wait.call, |call| call.defer(wait)),
             Step::ToolResult(done) => self.update(done.call, |call| {
                 (call.result, call.deferred, call.answers) = (Some(done.result), None, None);
             }),
@@ -120,15 +118,21 @@ impl TurnState {
         found
     }
 
-    /// Gives each open call an error result and drops a paused reply, so that the history is valid
-    /// to send.
-    pub(crate) fn interrupt(&mut self) {
-        for (index, call) in self.calls.clone().iter().enumerate() {
+    /// An error result for each open call, which says whether it may have had an effect.
+    pub(crate) fn interrupted_results(&self) -> Vec<Step> {
+        let open = self.calls.iter().enumerate().filter(|(_, call)| call.result.is_none());
+        let results = open.map(|(index, call)| {
             let has_effect =
                 call.started == Some(Started::WithSideEffects) || call.deferred.is_some();
-            let why = if has_effect { OUTCOME_UNKNOWN } else { NOT_RUN };
-            let result = ToolResult::error(&call.tool_use, why);
-            self.apply(Step::ToolResult(Box::new(Answered { call: index, result })));
+            Step::unrun(index, &call.tool_use, if has_effect { OUTCOME_UNKNOWN } else { NOT_RUN })
+        });
+        results.collect()
+    }
+
+    /// Gives each open call its result and drops a paused reply, so that the history is valid to send.
+    pub(crate) fn interrupt(&mut self) {
+        for result in self.interrupted_results() {
+            self.apply(result);
         }
         // A paused reply can hold a server tool's call without its result.
         self.history = self.history.first(self.history.len() - self.paused_reply().count());

@@ -4,7 +4,7 @@
 use async_trait::async_trait;
 
 use super::{
-    Hook, Verdict, call::ApprovalRequest, offer::ToolOffer, step::ModelStep, step::TurnContext,
+    Hook, Verdict, step::ApprovalRequest, step::ModelStep, step::ToolOffer, step::TurnContext,
 };
 use crate::data::{approval::Decision, error::Result, message::ToolResult};
 use crate::provider::Reply;

@@ -2,18 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{
-    overflow::MAX_OVERFLOW_RETRIES, overflow::is_too_large, overflow::window_filled, running::Turn,
-    view_state::SummaryFailure, watch::Purpose,
-};
-use crate::context::{compaction::Compaction, compaction::transcript, view::View};
+use futures::future::BoxFuture;
+
+use super::{MAX_OVERFLOW_RETRIES, compaction::Compaction, is_too_large, window_filled};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, estimate::BYTES_PER_TOKEN, message::Message,
     message::StopReason, options::QueryOptions,
 };
-use crate::event::Event;
-use crate::provider::{Reply, Request};
-use crate::state::step::Step;
+use crate::provider::{ProviderInfo, Reply, Request};
 use crate::util::text;
 
 /// A transcript that needs more pieces than this loses its middle.
@@ -22,46 +18,26 @@ const SMALLEST_PIECE_BYTES: usize = 256;
 /// How often a piece is asked for again after an empty answer, as reasoning models sometimes give.
 const MAX_EMPTY_RETRIES: u32 = 2;
 
-impl Turn {
-    /// Records a summary of `view` up to `cut`, unless the turn can go on without one that failed.
-    pub(super) async fn compact(
-        &mut self,
-        view: &View,
-        cut: usize,
-        token_budget: u64,
-    ) -> Result<()> {
-        let Some(compaction) = self.agent.settings.compaction.clone() else { return Ok(()) };
-        let fits = view.tokens <= token_budget;
-        match self.view.summary_failure {
-            Some(SummaryFailure::Refused) => return Ok(()),
-            Some(SummaryFailure::Unusable) if fits => return Ok(()),
-            _ => {}
-        }
-        let transcript = transcript(view.before(cut).map(|(_, message)| message));
-        let so_far = view.summary.as_ref().map(|summary| summary.text.to_string());
-        let summary = match self.summarise(&compaction, so_far, &transcript, token_budget).await {
-            Ok(summary) => summary,
-            Err(error) => {
-                self.view.summary_failure = Some(match error.kind() {
-                    ErrorKind::Refused => SummaryFailure::Refused,
-                    ErrorKind::InvalidOutput if fits => SummaryFailure::Unusable,
-                    _ => return Err(error),
-                });
-                tracing::warn!(parent: &self.span, kind = %error.kind(), "compaction got no summary; the turn goes on without it");
-                return Ok(());
-            }
-        };
-        self.view.summary_failure = None;
-        self.record([Step::Compaction(view.summary_up_to(cut, &summary))]).await?;
-        let turn_id = self.scope.turn_id;
-        self.slot.emit(Event::Compaction { turn_id, summarized_messages: cut, summary }).await;
-        Ok(())
-    }
+/// The model that a view is for.
+pub(crate) trait Model: Sync {
+    fn info(&self) -> &ProviderInfo;
 
+    /// The next request, without its messages.
+    fn request(&self) -> &Request;
+
+    /// Makes a call that the turn pays for and its reader does not see.
+    fn call_aside(&self, request: Box<Request>) -> BoxFuture<'_, Result<Box<Reply>>>;
+}
+
+pub(super) struct Summarizer<'a> {
+    pub(super) compaction: &'a Compaction,
+    pub(super) model: &'a dyn Model,
+}
+
+impl Summarizer<'_> {
     /// Reads the transcript in pieces that fit, each with the summary of all before it.
-    async fn summarise(
+    pub(super) async fn summarize(
         &self,
-        compaction: &Compaction,
         mut so_far: Option<String>,
         transcript: &str,
         token_budget: u64,
@@ -76,7 +52,7 @@ impl Turn {
             let end =
                 if pieces_left == 1 { rest.len() } else { rest.floor_char_boundary(piece_bytes) };
             let (piece, later) = rest.split_at_checked(end).unwrap_or((&rest, ""));
-            let request = self.summary_request(compaction, so_far.as_deref(), piece, summary_bytes);
+            let request = self.summary_request(so_far.as_deref(), piece, summary_bytes);
             so_far = match self.ask_for_summary(request, summary_bytes).await {
                 Err(error)
                     if (error.kind() == ErrorKind::ContextOverflow || is_too_large(&error))
@@ -99,7 +75,7 @@ impl Turn {
     async fn ask_for_summary(&self, request: Box<Request>, bytes: usize) -> Result<String> {
         let mut retries = 0;
         loop {
-            let reply = self.call_model(request.clone(), Purpose::Summary).await;
+            let reply = self.model.call_aside(request.clone()).await;
             let is_empty = reply.as_ref().is_ok_and(|reply| reply.message.text().trim().is_empty());
             match reply.and_then(|reply| summary_of(&reply, bytes)) {
                 Err(error)
@@ -116,7 +92,6 @@ impl Turn {
 
     fn summary_request(
         &self,
-        compaction: &Compaction,
         so_far: Option<&str>,
         piece: &str,
         summary_bytes: usize,
@@ -130,21 +105,21 @@ impl Turn {
             earlier.unwrap_or_default(),
             summary_words(summary_bytes)
         );
-        let ours = &self.request.options;
+        let ours = &self.model.request().options;
         // A limit that suits the turn's replies may be too low for a summary.
         let needed = (3 * summary_words(summary_bytes))
-            .min(self.provider.max_output_tokens.unwrap_or(u32::MAX));
+            .min(self.model.info().max_output_tokens.unwrap_or(u32::MAX));
         let mut options = QueryOptions {
             max_tokens: ours.max_tokens.map(|limit| limit.max(needed)),
             tags: ours.tags.clone(),
             ..QueryOptions::new()
         };
-        if compaction.model.is_none() {
+        if self.compaction.model.is_none() {
             (options.effort, options.vendor) = (ours.effort, ours.vendor.clone());
         }
-        let model = compaction.model.as_ref().unwrap_or(&self.request.model);
+        let model = self.compaction.model.as_ref().unwrap_or(&self.model.request().model);
         let mut request = Request::new(model, [Message::user(prompt)]);
-        request.instructions = Some(compaction.summariser_instructions());
+        request.instructions = Some(self.compaction.summariser_instructions());
         request.options = Arc::new(options);
         Box::new(request)
     }

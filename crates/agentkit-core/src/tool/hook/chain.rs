@@ -1,18 +1,18 @@
 //! Runs a turn's hooks in order, each within its time limit and with its panics caught.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{panic::AssertUnwindSafe, path::Path, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 
 use super::{
-    Hook, Verdict, call::ApprovalRequest, offer::ToolOffer, step::ModelStep, step::TurnContext,
+    Hook, Verdict, step::ApprovalRequest, step::ModelStep, step::ToolOffer, step::TurnContext,
 };
 use crate::data::{
     approval::Decision, error::Error, error::ErrorKind, error::Result, message::Block,
     message::Message, message::ToolResult,
 };
 use crate::provider::Reply;
-use crate::tool::{context::ToolContext, scope::Scope};
+use crate::tool::context::ToolContext;
 use crate::util::text::panic_message;
 
 /// The hooks of one turn.
@@ -40,10 +40,6 @@ impl Hooks {
         let reviews_calls =
             !of_agent.is_empty() || of_caller.is_some_and(|caller| caller.reviews_calls);
         (!all.is_empty()).then(|| Arc::new(Self { all, own, reviews_calls, timeout }))
-    }
-
-    pub(crate) fn of(scope: &Scope) -> Option<&Self> {
-        scope.hooks.as_deref()?.downcast_ref()
     }
 
     /// Later hooks see the messages that earlier ones added, unless those are going to be ignored.
@@ -126,6 +122,10 @@ impl Hooks {
         })
     }
 
+    pub(crate) fn hides_file(&self, tool: &str, start: &Path, file: &Path) -> bool {
+        self.all.iter().any(|hook| hook.hides_file(tool, start, file))
+    }
+
     fn own(&self) -> &[Arc<dyn Hook>] {
         self.all.get(..self.own).unwrap_or_default()
     }
@@ -148,14 +148,6 @@ impl Hooks {
 
 /// Long enough for an approver that waits for a person.
 pub(crate) const DEFAULT_HOOK_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
-
-impl ApprovalRequest {
-    pub(crate) fn set_input(&mut self, input: serde_json::Value) {
-        if input != self.input {
-            (self.tool_use.arguments, self.input) = (input.to_string(), input);
-        }
-    }
-}
 
 async fn caught<T>(method: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
     AssertUnwindSafe(call).catch_unwind().await.map_err(|panic| panicked(method, &*panic))?

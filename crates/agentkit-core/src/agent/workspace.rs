@@ -1,14 +1,28 @@
 //! Reads a workspace's instruction files.
 
-use std::{fs, fs::File, io, io::Read, path::Path, path::PathBuf};
+use std::{fs, fs::File, io, io::Read, path::Path, path::PathBuf, sync::Arc};
+
+use futures::FutureExt;
 
 use crate::data::{error::Error, error::Result};
+use crate::tool::hook::Hook;
+use crate::turn::config::ReadWorkspace;
 
 const FILES: [&str; 2] = ["CLAUDE.md", "AGENTS.md"];
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
+/// Checks the root, and returns what reads its files for a turn or a new session.
+pub(super) fn reader(root: &Path, _hooks: &[Arc<dyn Hook>]) -> Result<Box<ReadWorkspace>> {
+    let root = resolve(root)?;
+    Ok(Box::new(move || {
+        let root = root.clone();
+        let files = tokio::task::spawn_blocking(move || read(&root));
+        files.map(|files| files.map_err(|_| Error::cancelled())?).boxed()
+    }))
+}
+
 /// The root with its links resolved, so that a later change of directory cannot move it.
-pub(crate) fn resolve(root: &Path) -> Result<PathBuf> {
+fn resolve(root: &Path) -> Result<PathBuf> {
     let fault = match root.canonicalize() {
         Ok(resolved) if resolved.is_dir() => return Ok(resolved),
         Ok(_) => "it is not a directory".to_owned(),
@@ -21,7 +35,7 @@ pub(crate) fn resolve(root: &Path) -> Result<PathBuf> {
 }
 
 /// The text of each file that exists. One is often a link to the other, and then counts once.
-pub(crate) fn read(root: &Path) -> Result<Vec<String>> {
+fn read(root: &Path) -> Result<Vec<String>> {
     let root = resolve(root)?;
     let mut texts = Vec::new();
     for path in FILES.iter().flat_map(|name| paths_for(&root, name)) {

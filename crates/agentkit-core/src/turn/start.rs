@@ -1,0 +1,410 @@
+//! Starts a turn: checks its input, settles its options, takes the session's lease, and builds it.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::model::{Client, ModelCaller};
+use super::recorder::{Destination, Journaling, Recorder};
+use super::{Turn, config::AgentConfig, control::EventSlot, resume::Resume, tools::ToolRunner};
+use crate::context::{learned::Learned, manager::ContextManager};
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
+    query::Query, usage::ModelCall,
+};
+use crate::event::TurnSummary;
+use crate::output::OutputCheck;
+use crate::persist::stored_session::{Base, LeasedSession, StoredSession};
+use crate::persist::{
+    export::recover_child, format::to_entries, journal::Recovered, lease_writer::Steps,
+};
+use crate::provider::{Provider, ProviderInfo, Request};
+use crate::state::{next::Rules, step::Start, step::Step, step::require_turn, turn::TurnState};
+use crate::telemetry::watch::TurnWatch;
+use crate::tool::{
+    context::ToolContext, hook::Hook, hook::chain::Hooks, scope::Scope, set::ToolSet,
+};
+use crate::util::{clock::LONGEST_WAIT, ids, sync::lock};
+
+/// How often a resume that waits for a lease looks whether it was given back early.
+const LEASE_POLL: Duration = Duration::from_millis(250);
+const OWNER_TAG: &str = "owner";
+
+#[allow(clippy::large_enum_variant, reason = "its `Launch` is boxed")]
+pub(crate) enum Input {
+    New(Query),
+    Resume(Resume),
+}
+
+/// Is told that a session's turn holds the lease, before its first event.
+pub(super) type OnLease = dyn FnOnce(&LeasedSession, &TurnState) + Send + Sync;
+
+/// A turn that has not started.
+pub(crate) struct Launch {
+    agent: Arc<AgentConfig>,
+    /// The agent's provider, unless a caller puts another in its place.
+    pub(crate) provider: Arc<dyn Provider>,
+    pub(super) session: Option<Arc<StoredSession>>,
+    input: Input,
+    owners: Vec<String>,
+    pub(super) slot: Arc<EventSlot>,
+    pub(super) output_check: Option<OutputCheck>,
+    /// A hook of this turn alone, which checks its typed output.
+    pub(super) validator: Option<Arc<dyn Hook>>,
+    /// The call that runs this turn as a sub-agent.
+    caller: Option<ToolContext>,
+    is_guarded_by_caller: bool,
+    pub(super) on_lease: Option<Box<OnLease>>,
+}
+
+/// A turn that has passed every check. Making one changes nothing, so a refused turn leaves no trace.
+struct Plan {
+    state: TurnState,
+    options: QueryOptions,
+    tools: ToolSet,
+    info: ProviderInfo,
+    model: String,
+    /// The steps of the state that no journal has yet.
+    unsaved: Vec<Step>,
+    ledger: Vec<ModelCall>,
+    /// How many of those rows an earlier attempt has reported to telemetry.
+    reported_rows: usize,
+}
+
+impl Launch {
+    pub(crate) fn new(
+        agent: Arc<AgentConfig>,
+        owners: Vec<String>,
+        session: Option<Arc<StoredSession>>,
+        input: Input,
+    ) -> Self {
+        Self {
+            provider: agent.provider.clone(),
+            agent,
+            session,
+            input,
+            owners,
+            slot: Arc::default(),
+            output_check: None,
+            validator: None,
+            caller: None,
+            is_guarded_by_caller: false,
+            on_lease: None,
+        }
+    }
+
+    /// The turn of a sub-agent. If `caller` carries a suspended one, it goes on with that.
+    pub(crate) fn child(
+        agent: Arc<AgentConfig>,
+        prompt: &str,
+        caller: ToolContext,
+        is_guarded_by_caller: bool,
+    ) -> Self {
+        let scope = &caller.0.scope;
+        let query = Query { extensions: scope.extensions.clone(), ..prompt.into() };
+        let launch = Self::new(agent, scope.owners.clone(), None, Input::New(query));
+        Self { caller: Some(caller), is_guarded_by_caller, ..launch }
+    }
+
+    /// Runs the turn from its lease to its commit.
+    pub(super) async fn run(self: Box<Self>) -> Result<TurnSummary> {
+        // The turn is declared last, so a drop ends its model and tool calls before it is reported.
+        let mut watch = self.watch();
+        let mut turn = match Box::pin(self.begin(&mut watch)).await {
+            Ok(turn) => turn,
+            Err(error) => return Err(watch.fail(error)),
+        };
+        let outcome = turn.run().await;
+        Box::pin(turn.conclude(outcome, watch)).await
+    }
+
+    /// Starts reporting the turn, so that one which is refused before it begins is reported too.
+    fn watch(&self) -> TurnWatch {
+        let mut tags = self.agent.settings.options.tags.clone();
+        if let Input::New(query) = &self.input {
+            tags.extend(query.options.tags.clone());
+        }
+        let scope = self.scope(0, &QueryOptions { tags, ..QueryOptions::new() });
+        TurnWatch::start(self.agent.settings.listeners.clone(), scope)
+    }
+
+    async fn begin(mut self: Box<Self>, watch: &mut TurnWatch) -> Result<Box<Turn>> {
+        let (plan, destination) = match (&self.session, &self.input) {
+            (Some(session), Input::New(query)) => self.on_session(session, query).await?,
+            (Some(session), Input::Resume(resume)) => self.resumed(session, resume).await?,
+            (None, Input::New(query)) => self.stateless(query)?,
+            (None, Input::Resume(_)) => Err(Error::config("only a session can resume a turn"))?,
+        };
+        let instructions = match &destination {
+            Destination::Session(leased, _) => leased.base.settings.instructions.clone(),
+            _ => self.agent.read_instructions().await?,
+        };
+        if let (Some(on_lease), Destination::Session(leased, _)) =
+            (self.on_lease.take(), &destination)
+        {
+            on_lease(leased, &plan.state);
+        }
+        Ok(self.build(plan, instructions, destination, watch))
+    }
+
+    fn start(&self, query: &Query) -> Result<Start> {
+        Ok(Start {
+            input: query.checked_input()?,
+            options: Arc::new(query.options.clone()),
+            output: self.output_check.as_ref().map(|check| check.format.clone()),
+            resumable: self.agent.settings.sessions.resumable,
+            reviewed: !self.agent.settings.hooks.is_empty() || self.callers_hooks().is_some(),
+            key: self.session.is_some().then(ids::ulid),
+        })
+    }
+
+    fn stateless(&self, query: &Query) -> Result<(Plan, Destination)> {
+        let resumed = self.caller.as_ref().and_then(|caller| lock(&caller.0.resumes).take());
+        let (state, first_step) = if let Some(child) = &resumed {
+            let mut state = recover_child(&self.agent.settings.id, &child.suspensions)?;
+            let decided = state.take_answers(&child.answers)?;
+            (state, decided)
+        } else {
+            let mut start = self.start(query)?;
+            let before_results = query.continues.as_ref().map(|all| all.first(all.len() - 1));
+            let given = std::mem::take(&mut Arc::make_mut(&mut start.options).history);
+            let start = Arc::new(start);
+            let state = TurnState::new(before_results.unwrap_or(given), None, start.clone());
+            (state, self.caller.is_some().then_some(Step::Start(start)))
+        };
+        let destination = match self.caller.clone() {
+            Some(call) => Destination::Caller { call, is_resumed: resumed.is_some() },
+            None => Destination::Nowhere,
+        };
+        Ok((Plan { unsaved: Vec::from_iter(first_step), ..self.plan(state, None)? }, destination))
+    }
+
+    async fn on_session(
+        &self,
+        session: &Arc<StoredSession>,
+        query: &Query,
+    ) -> Result<(Plan, Destination)> {
+        let start = Arc::new(self.start(query)?);
+        if !start.options.history.is_empty() || query.continues.is_some() {
+            return Err(history_is_the_sessions());
+        }
+        let journaling =
+            if start.resumable { Journaling::EachStep } else { Journaling::AroundSideEffects };
+        let check = |base: &Base, ()| {
+            let state = TurnState::new(base.history.clone(), base.summary.clone(), start.clone());
+            let mut plan = self.plan(state, Some(base))?;
+            plan.unsaved.push(Step::Start(start.clone()));
+            let first_steps =
+                if start.resumable { std::mem::take(&mut plan.unsaved) } else { Vec::new() };
+            Ok((plan, Steps { entries: to_entries(&first_steps)?, provisional: false }))
+        };
+        let (plan, leased) = session.lease_for_new_turn(check).await?;
+        Ok((plan, Destination::Session(leased, journaling)))
+    }
+
+    async fn resumed(
+        &self,
+        session: &Arc<StoredSession>,
+        resume: &Resume,
+    ) -> Result<(Plan, Destination)> {
+        let check = |base: &Base, Recovered { mut state, ledger, reported_rows }| {
+            require_turn(resume.meant.as_deref(), state.start.key())?;
+            let decided = state.take_answers(&resume.answers)?;
+            let still_waits = decided.is_none() && state.is_waiting();
+            let journaling = match (state.start.resumable, still_waits) {
+                (true, _) => Journaling::EachStep,
+                (false, true) => Journaling::WhileSuspended,
+                // A turn that is not resumable stops being pending once its call is decided.
+                (false, false) => Journaling::AroundSideEffects,
+            };
+            let only_asks_again =
+                still_waits && state.calls.iter().all(|call| call.answers.is_none());
+            let reported = (state.start.resumable && reported_rows > 0 && !only_asks_again)
+                .then_some(Step::Reported(reported_rows));
+            let entries = to_entries(decided.iter().chain(&reported))?;
+            let plan = Plan { ledger, reported_rows, ..self.plan(state, Some(base))? };
+            let provisional = journaling == Journaling::AroundSideEffects;
+            Ok(((plan, journaling), Steps { entries, provisional }))
+        };
+        let deadline = Instant::now() + resume.wait.min(LONGEST_WAIT);
+        loop {
+            match session.lease_for_pending_turn(check).await {
+                Ok(((plan, journaling), leased)) => {
+                    return Ok((plan, Destination::Session(leased, journaling)));
+                }
+                Err(busy)
+                    if busy.kind() == ErrorKind::TurnInProgress && Instant::now() < deadline =>
+                {
+                    let pause = busy.retry_after().unwrap_or(LEASE_POLL).min(LEASE_POLL);
+                    tokio::time::sleep_until(deadline.min(Instant::now() + pause)).await;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Settles the options: the turn's win over the session's, which win over the agent's.
+    fn plan(&self, state: TurnState, base: Option<&Base>) -> Result<Plan> {
+        let mut options = QueryOptions::clone(&state.start.options);
+        if let Some((session, base)) = self.session.as_ref().zip(base) {
+            options =
+                options.over(&session.options(&base.settings, &self.provider.describe(None).name));
+        }
+        let options = options.over(&self.agent.settings.options);
+        let tools = self.agent.tools.allowed_by(&options, self.agent.tools_may_grow)?;
+        let info = self.provider.describe(options.model.as_deref());
+        let Some(model) = options.model.clone().or_else(|| info.model.clone()) else {
+            let (name, cure) = (&info.name, "set `model` or AGENTKIT_MODEL");
+            return Err(Error::config(format!("`{name}` has no default model here; {cure}")));
+        };
+        Ok(Plan {
+            state,
+            options,
+            tools,
+            info,
+            model,
+            unsaved: Vec::new(),
+            ledger: Vec::new(),
+            reported_rows: 0,
+        })
+    }
+
+    fn build(
+        &self,
+        plan: Plan,
+        instructions: Option<Arc<str>>,
+        destination: Destination,
+        watch: &mut TurnWatch,
+    ) -> Box<Turn> {
+        let Plan { state, options, tools, info, model, unsaved, ledger, reported_rows } = plan;
+        let (settings, slot) = (&self.agent.settings, self.slot.clone());
+        let leased =
+            if let Destination::Session(leased, _) = &destination { Some(leased) } else { None };
+        let turn_id =
+            leased.map(|leased| leased.base.turn_id).or(self.parent().map(|parent| parent.turn_id));
+        let scope = Arc::new(Scope {
+            hooks: Hooks::new(
+                &settings.hooks,
+                self.validator.as_ref(),
+                self.callers_hooks(),
+                settings.hook_timeout,
+            ),
+            ledger: ledger.into(),
+            ..self.scope(turn_id.unwrap_or(1), &options)
+        });
+        let _ = slot.scope.set(scope.clone());
+        let reporter = watch.began(scope.clone(), &info, &model, reported_rows);
+
+        let stored_check = || state.start.output.clone().map(OutputCheck::stored);
+        let output_check = self.output_check.clone().or_else(stored_check);
+        let mut request = Request::new(model, History::new());
+        request.instructions = instructions;
+        request.tools = tools.definitions().clone();
+        request.output = output_check.as_ref().map(|check| check.format.clone());
+        request.cache_key = Some(self.cache_key(&request));
+        let rules = Rules::new(&state, &options, tools, output_check);
+        request.options = Arc::new(QueryOptions { tags: scope.tags.clone(), ..options });
+
+        let context = ContextManager::new(
+            settings.compaction.clone(),
+            leased.map(|leased| leased.session.context_cache()).unwrap_or_default(),
+            leased.map_or(&Learned::default(), |leased| &leased.base.learned),
+            scope.hooks.is_some(),
+        );
+        let client = Client {
+            provider: self.provider.clone(),
+            info,
+            request,
+            reporter: reporter.clone(),
+            slot: slot.clone(),
+        };
+        Box::new(Turn {
+            model: ModelCaller::new(client, context, &rules.tools),
+            tools: ToolRunner::new(
+                reporter,
+                slot.clone(),
+                settings.tool_timeout,
+                settings.max_parallel_tools,
+            ),
+            recorder: Recorder::new(scope.clone(), slot.clone(), destination, unsaved),
+            state,
+            rules,
+            scope,
+            slot,
+            is_concluded: false,
+        })
+    }
+
+    fn parent(&self) -> Option<&Arc<Scope>> {
+        self.caller.as_ref().map(|caller| &caller.0.scope)
+    }
+
+    fn callers_hooks(&self) -> Option<&Hooks> {
+        self.parent()?
+            .hooks
+            .as_deref()
+            .filter(|hooks| self.is_guarded_by_caller && hooks.reviews_calls)
+    }
+
+    fn scope(&self, turn_id: u64, options: &QueryOptions) -> Scope {
+        let parent = self.parent();
+        let own_session = self.session.as_ref().map(|session| session.key.session_id.clone());
+        let inherited_tags = parent.into_iter().flat_map(|parent| parent.tags.clone());
+        let owner = self.owners.first().map(|owner| (OWNER_TAG.to_owned(), owner.clone()));
+        let callers = parent.map_or(&[][..], |parent| &parent.agent_path);
+        let extensions = match &self.input {
+            Input::New(query) => &query.extensions,
+            Input::Resume(resume) => &resume.extensions,
+        };
+        Scope {
+            agent_id: self.agent.settings.id.clone(),
+            agent_path: [callers, &[self.agent.name().to_owned()]].concat(),
+            session_id: own_session.or_else(|| parent?.session_id.clone()),
+            turn_id,
+            tags: options.tags.clone().into_iter().chain(inherited_tags).chain(owner).collect(),
+            extensions: extensions.clone(),
+            owners: self.owners.clone(),
+            provider: Some(self.provider.clone()),
+            callers_clock: self.caller.as_ref().map(|caller| caller.0.clock.clone()),
+            parent: parent.cloned(),
+            ..Scope::default()
+        }
+    }
+
+    /// The prompt cache key. A session has one of its own. Stateless turns share one while their
+    /// requests start alike. It is a hash, since an id can be long or private.
+    fn cache_key(&self, request: &Request) -> Arc<str> {
+        let add = |hash, text: &str| ids::stable_hash(hash, text.as_bytes());
+        let hash = match &self.session {
+            Some(session) => add(add(0, &session.key.agent_id), &session.key.session_id),
+            None => {
+                let tools = request.tools.iter().map(|tool| tool.name.as_str());
+                request
+                    .instructions
+                    .as_deref()
+                    .into_iter()
+                    .chain(tools)
+                    .fold(add(0, &self.agent.settings.id), add)
+            }
+        };
+        format!("{hash:016x}").into()
+    }
+}
+
+pub(crate) fn history_is_the_sessions() -> Error {
+    Error::config("a session has its own history; `history` can only be given when it is created")
+}
+
+#[cfg(test)]
+mod tests {
+    fn size_of_result<A, F>(_: fn(A) -> F) -> usize {
+        size_of::<F>()
+    }
+
+    /// Every open stream pays for the turn's future.
+    #[test]
+    fn a_running_turn_stays_small() {
+        let size = size_of_result(super::Launch::run);
+        assert!(size <= 1024, "{size}");
+    }
+}
