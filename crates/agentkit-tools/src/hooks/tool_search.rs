@@ -9,6 +9,7 @@ use agentkit_core::{
     History, Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait,
     hook::{Hook, ToolOffer, TurnContext},
 };
+use rust_stemmers::{Algorithm, Stemmer};
 
 use crate::{
     hooks::bookmarks::{Bookmarks, messages_from},
@@ -138,16 +139,21 @@ impl Search {
         let texts: Vec<_> = (self.catalog.iter())
             .map(|entry| (words(&entry.name), words(&entry.description)))
             .collect();
+        let query = words(query);
         let mut scores = vec![0.0; texts.len()];
-        for word in words(query) {
-            let fits: Vec<f64> = texts
-                .iter()
-                .map(|(name, text)| 2.0 * fit(name, &word) + fit(text, &word))
-                .collect();
+        for word in &query {
+            let fits: Vec<f64> =
+                texts.iter().map(|(name, text)| 2.0 * fit(name, word) + fit(text, word)).collect();
             // A word that few tools have says more than one that many have.
             let holders = fits.iter().filter(|fit| **fit > 0.0).count().max(1);
             let rarity = (1.0 + texts.len() as f64 / holders as f64).ln();
             scores.iter_mut().zip(fits).for_each(|(score, fit)| *score += fit * rarity);
+        }
+        // A name that says only what the query says outranks a longer one with the same words.
+        for (score, entry) in scores.iter_mut().zip(&self.catalog) {
+            let name = words(entry.name.rsplit("__").next().unwrap_or_default());
+            let asked_for = name.iter().filter(|word| query.contains(word)).count();
+            *score *= 1.0 + asked_for as f64 / name.len().max(1) as f64;
         }
         let mut ranked: Vec<_> =
             self.catalog.iter().zip(scores).filter(|(_, score)| *score > 0.0).collect();
@@ -172,22 +178,42 @@ impl Search {
     }
 }
 
-/// The words of a text or a name such as `listOpen_issues`, in lower case.
+/// The stems of the words in a text or a name such as `listOpen_issues`, in lower case. In a script
+/// without spaces, each pair of characters counts as a word.
 fn words(text: &str) -> Vec<String> {
     let mut spaced = String::new();
     let mut previous = ' ';
     for character in text.chars() {
-        if previous.is_lowercase() && character.is_uppercase() {
+        if previous.is_lowercase() && character.is_uppercase()
+            || is_unspaced(previous) != is_unspaced(character)
+        {
             spaced.push(' ');
         }
         spaced.extend(character.to_lowercase());
         previous = character;
     }
-    let words = spaced.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
-    words.map(str::to_owned).collect()
+    let (stemmer, mut words) = (Stemmer::create(Algorithm::English), Vec::new());
+    let is_separator = |c: char| !c.is_alphanumeric() && !is_unspaced(c);
+    for word in spaced.split(is_separator).filter(|word| !word.is_empty()) {
+        if word.starts_with(is_unspaced) {
+            let characters: Vec<_> = word.chars().collect();
+            words.extend(characters.windows(characters.len().min(2)).map(String::from_iter));
+        } else {
+            words.push(stemmer.stem(word).into_owned());
+        }
+    }
+    words
 }
 
-/// 1 if `words` has `wanted`, and a half if one holds the other, as a plural or a compound does.
+/// Thai, Lao, Burmese, Khmer, kana, Chinese, and Korean, which joins its particles to words.
+fn is_unspaced(character: char) -> bool {
+    matches!(
+        u32::from(character),
+        0x0E00..=0x0EFF | 0x1000..=0x109F | 0x1780..=0x17FF | 0x3040..=0x9FFF | 0xAC00..=0xD7AF
+    )
+}
+
+/// 1 if `words` has `wanted`, and a half if one holds the other, as a compound does.
 fn fit(words: &[String], wanted: &str) -> f64 {
     let is_related = |word: &String| {
         wanted.len() > 2 && word.contains(wanted) || word.len() > 3 && wanted.starts_with(&**word)

@@ -108,3 +108,28 @@ async fn a_few_tools_are_offered_as_they_are() {
     run(&session(builder(&provider).tools(tools(30)).hook(ToolSearch::new())).await, &[]).await;
     assert_eq!(offers(&provider)[0].len(), 30);
 }
+
+#[tokio::test]
+async fn a_search_finds_other_forms_of_a_word_and_text_without_spaces() {
+    let tool = |name: String, description: &str| {
+        FunctionTool::raw(name, description, json!({"type": "object"}), |_, _| async { Ok("") })
+    };
+    let mut tools = vec![
+        tool("mcp__s__list_order".into(), ""),
+        tool("mcp__s__seikyu".into(), "顧客の請求書を検索します。"),
+        tool("mcp__s__kokyaku".into(), "顧客を登録します。"),
+        tool("mcp__s__create_entry".into(), ""),
+    ];
+    let mappings = (0..5).map(|n| format!("mcp__s__delete_archived_orders_mapping{n}"));
+    tools.extend(mappings.map(|name| tool(name, "Deletes a mapping of archived orders.")));
+    tools.extend((0..40).map(|n| tool(format!("mcp__s__list_thing{n}"), "Lists things.")));
+    let session = session(builder(&obedient()).tools(tools).hook(ToolSearch::new())).await;
+    for (query, name) in [
+        ("list orders", "list_order"),
+        ("請求書を探して", "seikyu"),
+        ("creating entries", "create_entry"),
+    ] {
+        let found = run(&session, &[("ToolSearch", json!({"query": query}))]).await.remove(0);
+        assert_has(&found, &format!("tools:\n- mcp__s__{name}:"));
+    }
+}
