@@ -115,7 +115,8 @@ impl Client {
             (_, Some(connection), _) => McpState::Failed(connection.reason_for_closing()),
             (_, None, None) => McpState::Stopped,
         };
-        McpStatus { name: self.server.name.clone(), state, tools }
+        let (name, warnings) = (self.server.name.clone(), self.server.warnings.clone());
+        McpStatus { name, state, tools, warnings }
     }
 
     pub(super) async fn start(self: &Arc<Self>) {

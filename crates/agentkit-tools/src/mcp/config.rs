@@ -14,7 +14,10 @@ use super::{
     server::Address,
     variables::{Bare, expand},
 };
-use crate::workspace::{json_file, names::expand_home, text_file};
+use crate::{
+    util::mcp_name::underscored,
+    workspace::{json_file, names::expand_home, text_file},
+};
 
 const URL_KEYS: [&str; 3] = ["httpUrl", "url", "serverUrl"];
 /// Keys that only Cline and its forks write. They give `timeout` in seconds, up to an hour.
@@ -24,14 +27,36 @@ const MAX_ENV_FILE_BYTES: u64 = 1 << 20;
 type Object = Map<String, Value>;
 
 pub(super) fn load(path: &Path) -> agentkit_core::Result<Vec<McpServer>> {
-    let top = json_file::read(path)?.ok_or_else(|| json_file::fault(path, "it is empty"))?;
+    let top = json_file::parse(path, &json_file::read_text(path)?)?;
+    let top = top.ok_or_else(|| json_file::fault(path, "it is empty"))?;
     let file = ConfigFile::at(path).map_err(|cause| json_file::fault(path, cause))?;
     let entries = entries(&top).map_err(|cause| json_file::fault(path, cause))?;
+    let rejected = rejected_servers(path)?;
     let servers = entries.into_iter().map(|(name, entry)| {
-        let server = file.server(name, entry);
-        server.map_err(|cause| json_file::fault(path, format!("in the server `{name}`, {cause}")))
+        if rejected.iter().any(|other| other == name || *other == underscored(name)) {
+            return disabled(name);
+        }
+        file.server(name, entry).unwrap_or_else(|cause| {
+            McpServer::new(name.clone(), file.unusable(&cause), "malformed".into())
+        })
     });
-    servers.collect()
+    Ok(servers.collect())
+}
+
+/// The servers of a `.mcp.json` that the user has turned down in Claude Code.
+fn rejected_servers(path: &Path) -> agentkit_core::Result<Vec<String>> {
+    let project = path.parent().filter(|_| path.ends_with(".mcp.json"));
+    let mut names = Vec::new();
+    for file in project.into_iter().flat_map(json_file::project_settings) {
+        let listed =
+            json_file::strings(&json_file::read_settings(&file)?, "disabledMcpjsonServers");
+        names.extend(listed.map_err(|cause| json_file::fault(&file, cause))?);
+    }
+    Ok(names)
+}
+
+fn disabled(name: &str) -> McpServer {
+    McpServer::new(name.into(), Address::Disabled, "disabled".into())
 }
 
 /// Each server's name and settings, wherever the file's form has them.
@@ -44,7 +69,7 @@ fn entries(top: &Object) -> Result<Vec<(&String, &Value)>, String> {
             entry.get("command").is_some() || URL_KEYS.iter().any(|key| entry.get(key).is_some())
         };
         let servers: Vec<_> = top.iter().filter(|(key, _)| *key != "$schema").collect();
-        let is_list = servers.iter().all(|(_, entry)| is_server(entry));
+        let is_list = servers.is_empty() || servers.iter().any(|(_, entry)| is_server(entry));
         return if is_list { Ok(servers) } else { Err("it has no `mcpServers`".into()) };
     }
     let mut entries = Vec::new();
@@ -82,7 +107,7 @@ impl<'a> ConfigFile<'a> {
     fn server(&self, name: &str, entry: &Value) -> Result<McpServer, String> {
         let entry = entry.as_object().ok_or("the settings must be an object")?;
         if flag(entry, "disabled")? == Some(true) || flag(entry, "enabled")? == Some(false) {
-            return Ok(McpServer::new(name.into(), Address::Disabled, "disabled".into()));
+            return Ok(disabled(name));
         }
         let written = Written::of(entry)?;
         let mut server = McpServer::new(name.into(), Address::Disabled, written.summary());
@@ -92,13 +117,21 @@ impl<'a> ConfigFile<'a> {
         server.excluded.extend(json_file::strings(entry, "disabledTools")?);
         let included = json_file::strings(entry, "includeTools")?;
         server.included = entry.get("includeTools").filter(|v| !v.is_null()).map(|_| included);
-        server.address = self.resolve(&written, &mut server).unwrap_or_else(|cause| {
-            Address::Unusable(format!("{cause} (in `{}`)", self.path.display()))
-        });
+        if entry.contains_key("headersHelper") {
+            let warning = "its `headersHelper` is not run; put the headers in `headers`";
+            tracing::warn!("the MCP server `{name}`: {warning}");
+            server.warnings.push(warning.into());
+        }
+        let address = self.resolve(&written, &mut server);
+        server.address = address.unwrap_or_else(|cause| self.unusable(&cause));
         Ok(server)
     }
 
-    /// Fills in what depends on this machine. A failure here concerns only this server.
+    fn unusable(&self, cause: &str) -> Address {
+        Address::Unusable(format!("{cause} (in `{}`)", self.path.display()))
+    }
+
+    /// Fills in what depends on this machine.
     fn resolve(&self, written: &Written, server: &mut McpServer) -> Result<Address, String> {
         let word = |text: &str| expand(text, self.bare_in_commands, &self.project);
         let value = |text: &str| expand(text, Bare::IsVariable, &self.project);
@@ -118,6 +151,7 @@ impl<'a> ConfigFile<'a> {
             }
             Target::Command(command) => path(command)?,
         };
+        server.env.insert("CLAUDE_PROJECT_DIR".into(), self.project.clone().into());
         if let Some(file) = &written.env_file {
             let file = self.project.join(path(file)?);
             let fault = |cause: &str| format!("`{}` cannot be read: {cause}", file.display());
@@ -165,6 +199,9 @@ impl Written {
             ("", Some(_), Some(_)) => return Err("give `command` or `url`, not both".into()),
             ("" | "stdio" | "local", Some(command), _) => Target::Command(command),
             ("" | "http" | "streamablehttp" | "remote", _, Some(url)) => Target::Url(url),
+            ("", ..) if entry.contains_key("mcpServers") => {
+                return Err("it holds another `mcpServers`; move those servers up".into());
+            }
             ("", ..) => return Err("`command` or `url` is missing".into()),
             ("stdio" | "local", ..) => return Err("`command` is missing".into()),
             ("http" | "streamablehttp" | "remote", ..) => return Err("`url` is missing".into()),

@@ -31,6 +31,7 @@ use super::{
     http::{self, HttpError},
     inbox::{Inbox, RunningCall, Tapped},
     process::Process,
+    repair,
     server::Address,
 };
 use crate::util::{
@@ -107,7 +108,8 @@ impl Connection {
             Address::Program(program, args) => {
                 let (started, stdout, stdin) = Process::start(server, program, args)?;
                 *process = Some(Arc::new(started));
-                let transport = Tapped(AsyncRwTransport::new(stdout, stdin), Arc::clone(&inbox));
+                let transport = AsyncRwTransport::new(repair::output(stdout), stdin);
+                let transport = Tapped(transport, Arc::clone(&inbox));
                 serve_client_with_lifecycle(responder.clone(), transport, mode).await
             }
             Address::Url(url) => {
@@ -163,9 +165,13 @@ impl Connection {
     pub(super) async fn list_tools(&self) -> Result<(Vec<Value>, Option<Duration>), Failure> {
         self.listen();
         self.inbox.list_is_stale.store(false, Ordering::SeqCst);
-        let (mut tools, mut params) = (Vec::new(), json!({}));
+        let (mut tools, mut params, mut lifetime) = (Vec::new(), json!({}), None);
+        // An empty cursor leads to a page like any other. But many servers write one for "no more",
+        // and then refuse it or start again.
+        let mut has_followed_empty = false;
         for _ in 0..MAX_PAGES {
-            let mut page = match self.request("tools/list", params, None).await {
+            let mut page = match self.request("tools/list", params.clone(), None).await {
+                Err(Failure::Refused(_)) if params["cursor"] == "" => return Ok((tools, lifetime)),
                 // A server that has only resources or prompts need not know the method.
                 Err(Failure::Refused(_))
                     if self.info().is_some_and(|info| info.capabilities.tools.is_none()) =>
@@ -175,11 +181,19 @@ impl Connection {
                 page => page?,
             };
             let listed = page.get_mut("tools").and_then(Value::as_array_mut);
-            tools.append(listed.ok_or_else(|| Failure::Lost("its list has no `tools`".into()))?);
-            match page["nextCursor"].as_str().filter(|cursor| !cursor.is_empty()) {
+            let listed = listed.ok_or_else(|| Failure::Lost("its list has no `tools`".into()))?;
+            if params["cursor"] == "" && listed.first() == tools.first() && !tools.is_empty() {
+                return Ok((tools, lifetime));
+            }
+            tools.append(listed);
+            lifetime = page["ttlMs"].as_u64().map(Duration::from_millis);
+            match page["nextCursor"].as_str() {
                 _ if tools.len() > MAX_LISTED_TOOLS => break,
+                Some("") if std::mem::replace(&mut has_followed_empty, true) => {
+                    return Ok((tools, lifetime));
+                }
                 Some(cursor) => params = json!({"cursor": cursor}),
-                None => return Ok((tools, page["ttlMs"].as_u64().map(Duration::from_millis))),
+                None => return Ok((tools, lifetime)),
             }
         }
         Err(Failure::Lost(format!(
@@ -306,6 +320,9 @@ impl Connection {
         };
         match exchange.await {
             Ok(result) => serde_json::to_value(result).map_err(unreadable),
+            Err(ServiceError::McpError(error)) if error.code == repair::UNREADABLE => {
+                Err(Failure::Lost(error.message.into()))
+            }
             Err(ServiceError::McpError(error)) => {
                 Err(Failure::Refused(format!("{} (error {})", error.message, error.code.0)))
             }

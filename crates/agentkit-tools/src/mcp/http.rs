@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
-use futures::stream::BoxStream;
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use reqwest::{
     StatusCode, Url,
     header::{AUTHORIZATION, HeaderName, HeaderValue},
@@ -19,8 +22,9 @@ use rmcp::{
         },
     },
 };
+use sse_stream::Sse;
 
-use super::{McpServer, server::TokenSource};
+use super::{McpServer, repair, server::TokenSource};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -31,6 +35,7 @@ const MAX_CONCURRENT_REQUESTS: usize = 1024;
 /// The transport sets these itself. Config files often repeat them, with the same meaning.
 const OWN_HEADERS: [&str; 2] = ["accept", "content-type"];
 
+type Events = BoxStream<'static, Result<Sse, SseError>>;
 type Headers = HashMap<HeaderName, HeaderValue>;
 pub(super) type HttpError = StreamableHttpError<reqwest::Error>;
 
@@ -114,6 +119,21 @@ fn without_url(error: HttpError) -> HttpError {
     }
 }
 
+/// The events with one well-formed message each. One without a message stays, for its id.
+fn repaired(events: Events) -> Events {
+    let split = |event: Result<Sse, SseError>| {
+        let data = event.as_ref().ok().and_then(|event| event.data.as_deref());
+        match (data.map(repair::messages).unwrap_or_default(), event) {
+            (messages, Ok(event)) if !messages.is_empty() => {
+                let empty = Sse { data: None, ..event };
+                messages.into_iter().map(|message| Ok(empty.clone().data(message))).collect()
+            }
+            (_, event) => vec![event],
+        }
+    };
+    events.map(split).flat_map(stream::iter).boxed()
+}
+
 impl StreamableHttpClient for HttpClient {
     type Error = reqwest::Error;
 
@@ -137,7 +157,12 @@ impl StreamableHttpClient for HttpClient {
         if let StreamableHttpPostResponse::Json(JsonRpcMessage::Error(error), _) = &mut response {
             error.id = id;
         }
-        Ok(response)
+        Ok(match response {
+            StreamableHttpPostResponse::Sse(events, session) => {
+                StreamableHttpPostResponse::Sse(repaired(events), session)
+            }
+            other => other,
+        })
     }
 
     async fn delete_session(
@@ -158,8 +183,9 @@ impl StreamableHttpClient for HttpClient {
         last_event: Option<String>,
         _: Option<String>,
         headers: Headers,
-    ) -> Result<BoxStream<'static, Result<sse_stream::Sse, SseError>>, HttpError> {
+    ) -> Result<Events, HttpError> {
         let headers = self.with_token(headers).await?;
-        self.client.get_stream(url, session, last_event, None, headers).await.map_err(without_url)
+        let events = self.client.get_stream(url, session, last_event, None, headers).await;
+        events.map(repaired).map_err(without_url)
     }
 }

@@ -3,14 +3,17 @@
 //! [`McpServer`] says how to reach a server. A `Client` keeps a `Connection` to it, replaces that
 //! when it breaks, and holds the tools that the hook offers.
 
+mod arguments;
 mod client;
 mod config;
 mod connection;
 mod content;
+mod draft;
 mod elicitation;
 mod http;
 mod inbox;
 mod process;
+mod repair;
 mod schema;
 mod server;
 mod tool;
@@ -57,6 +60,8 @@ pub struct McpStatus {
     pub state: McpState,
     /// The names under which its tools are offered.
     pub tools: Vec<String>,
+    /// What its config file has that is not applied.
+    pub warnings: Vec<String>,
 }
 
 /// The state of the connection to a server.
@@ -71,7 +76,7 @@ pub enum McpState {
     Connected,
     /// It could not start, or the connection was lost, for this reason.
     Failed(String),
-    /// Its config file turns it off.
+    /// Its config file, or the project's settings, turn it off.
     Disabled,
 }
 

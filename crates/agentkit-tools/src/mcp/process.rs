@@ -37,6 +37,27 @@ const INHERITED: &[&str] = if cfg!(windows) {
 } else {
     &["HOME", "LOGNAME", "PATH", "SHELL", "TERM", "USER"]
 };
+/// A server also inherits these, in upper or lower case, since `npx` and `uvx` must download it.
+const NETWORK_VARIABLES: [&str; 18] = [
+    "ALL_PROXY",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "HTTPS_PROXY",
+    "HTTP_PROXY",
+    "NODE_EXTRA_CA_CERTS",
+    "NODE_USE_ENV_PROXY",
+    "NODE_USE_SYSTEM_CA",
+    "NO_PROXY",
+    "NPM_CONFIG_CAFILE",
+    "NPM_CONFIG_HTTPS_PROXY",
+    "NPM_CONFIG_NOPROXY",
+    "NPM_CONFIG_PROXY",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+    "UV_NATIVE_TLS",
+];
 /// How much of the end of standard error is kept, to explain a failure.
 const MAX_LOG_BYTES: usize = 1000;
 /// How long a server gets to exit after its input closes, and again after SIGTERM.
@@ -58,6 +79,9 @@ impl Process {
         args: &[OsString],
     ) -> Result<(Self, ChildStdout, ChildStdin), String> {
         let mut command = minimal_command(program);
+        let is_for_network =
+            |name: &OsStr| NETWORK_VARIABLES.iter().any(|known| name.eq_ignore_ascii_case(known));
+        command.envs(env::vars_os().filter(|(name, _)| is_for_network(name)));
         command.args(args).envs(&server.env);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         if let Some(folder) = &server.current_dir {

@@ -1,7 +1,9 @@
-//! Makes a server's input schema one that every vendor takes, without losing any of it.
+//! Makes a server's input schema one that every vendor takes.
 
 use agentkit_core::{Value, json};
 use serde_json::Map;
+
+use super::draft;
 
 /// The one property of a schema that had to be nested.
 pub(super) const NESTED: &str = "input";
@@ -17,11 +19,12 @@ pub(super) fn adapt(schema: Value) -> (Value, bool) {
         _ => Map::new(),
     };
     schema.insert("type".into(), "object".into());
-    if !REFUSED_AT_ROOT.iter().any(|keyword| schema.contains_key(*keyword)) {
-        if !schema.get("properties").is_some_and(Value::is_object) {
-            schema.insert("properties".into(), json!({}));
-        }
-        schema.retain(|keyword, value| keyword != "required" || value.is_array());
+    draft::repair(&mut schema);
+    let mut names = schema.get("properties").and_then(Value::as_object).into_iter().flatten();
+    if names.all(|(name, _)| is_taken_at_root(name))
+        && !REFUSED_AT_ROOT.iter().any(|keyword| schema.contains_key(*keyword))
+    {
+        schema.entry("properties").or_insert(json!({}));
         return (schema.into(), false);
     }
     schema.values_mut().for_each(move_references);
@@ -32,6 +35,12 @@ pub(super) fn adapt(schema: Value) -> (Value, bool) {
     root.insert("properties".into(), json!({NESTED: nested}));
     root.insert("required".into(), json!([NESTED]));
     (root.into(), true)
+}
+
+/// Claude refuses other names of properties, such as `$top`, but only at the root.
+fn is_taken_at_root(name: &str) -> bool {
+    (1..=64).contains(&name.len())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
 }
 
 fn move_references(value: &mut Value) {

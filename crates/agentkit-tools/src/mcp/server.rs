@@ -26,6 +26,7 @@ pub struct McpServer {
     pub(super) name: String,
     pub(super) address: Address,
     pub(super) shown: String,
+    pub(super) warnings: Vec<String>,
     pub(super) env: BTreeMap<OsString, OsString>,
     pub(super) current_dir: Option<PathBuf>,
     pub(super) headers: Vec<(String, String)>,
@@ -44,7 +45,7 @@ pub(super) enum Address {
     Program(OsString, Vec<OsString>),
     Url(String),
     Disabled,
-    /// The config file is sound, but this server cannot be used here, for this reason.
+    /// Its entry in a config file cannot be used, for this reason.
     Unusable(String),
 }
 
@@ -52,7 +53,7 @@ impl McpServer {
     /// A program that speaks MCP on its standard input and output.
     ///
     /// Of this process's variables it gets only `HOME`, `LOGNAME`, `PATH`, `SHELL`, `TERM` and
-    /// `USER`, or their like on Windows.
+    /// `USER`, or their like on Windows, and those that name proxies and certificates.
     pub fn stdio(
         name: impl Into<String>,
         program: impl Into<OsString>,
@@ -73,12 +74,13 @@ impl McpServer {
     /// The servers of a config file, for changing them before use, or for joining several files.
     ///
     /// It reads the forms of Claude Code, Claude Desktop, Cursor, VS Code, Gemini CLI and Cline. A
-    /// server that needs an unset variable or the old SSE transport is loaded, and fails to start
-    /// with that reason.
+    /// server whose entry is malformed, or needs an unset variable or the old SSE transport, is
+    /// loaded, and fails to start with that reason. A server of a `.mcp.json` is disabled if the
+    /// project's settings name it in `disabledMcpjsonServers`.
     ///
     /// # Errors
-    /// [`Config`](agentkit_core::ErrorKind::Config), with the file and the cause, if the file
-    /// cannot be read or is malformed.
+    /// [`Config`](agentkit_core::ErrorKind::Config), with the file and the cause, if the file or
+    /// those settings cannot be read or are malformed.
     pub fn load(path: impl AsRef<Path>) -> Result<Vec<Self>> {
         config::load(path.as_ref())
     }
@@ -88,6 +90,7 @@ impl McpServer {
             name,
             address,
             shown,
+            warnings: Vec::new(),
             env: BTreeMap::new(),
             current_dir: None,
             headers: Vec::new(),

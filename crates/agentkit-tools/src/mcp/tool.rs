@@ -7,9 +7,9 @@ use std::{
 
 use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait, json};
 
-use super::{client::Client, content, schema};
+use super::{arguments, client::Client, content, schema};
 use crate::{
-    input::{self, Input, Parameter, optional, required},
+    input::{self, Input, Parameter, correct, optional, required},
     util::{
         Result,
         mcp_name::{tool_name, underscored},
@@ -19,6 +19,8 @@ use crate::{
 
 const MAX_DESCRIPTION_BYTES: usize = 16 << 10;
 const LIST: &[Parameter] = &[optional("cursor", "string", "Optional. Where the last page ended")];
+/// Stands for the cursor `""`, which as a parameter means that none is given.
+const EMPTY_CURSOR: &str = "(empty)";
 const READ: &[Parameter] = &[required("uri", "The resource's URI")];
 
 pub(super) struct McpTool {
@@ -91,7 +93,12 @@ impl Tool for McpTool {
         self.definition.clone()
     }
 
-    async fn call(&self, mut input: Value, context: ToolContext) -> Result<ToolOutput> {
+    fn correct_input(&self, input: &mut Value) {
+        arguments::correct(input, &self.definition.input_schema);
+    }
+
+    async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
+        let mut input = correct::if_called_directly(self, input, &context);
         let client = self.client.upgrade().ok_or("The MCP server of this tool was closed.")?;
         let result = match &self.action {
             Action::Call { tool, is_nested } => {
@@ -126,7 +133,11 @@ async fn list_resources(
     cursor: Option<&str>,
     context: &ToolContext,
 ) -> Result<String> {
-    let params = cursor.map_or_else(|| json!({}), |cursor| json!({"cursor": cursor}));
+    let params = match cursor {
+        None => json!({}),
+        Some(EMPTY_CURSOR) => json!({"cursor": ""}),
+        Some(cursor) => json!({"cursor": cursor}),
+    };
     let page = client.call("resources/list", params, context).await?;
     let templates = match cursor {
         // Many servers that have resources do not know this method.
@@ -135,7 +146,9 @@ async fn list_resources(
     };
     let templates = templates.unwrap_or_default();
     let mut lines = Vec::new();
-    if let Some(next) = page["nextCursor"].as_str() {
+    let next = page["nextCursor"].as_str();
+    let next = next.map(|next| if next.is_empty() { EMPTY_CURSOR } else { next });
+    if let Some(next) = next.filter(|next| Some(*next) != cursor) {
         lines.push(format!("[For more, call again with the cursor {}.]", Value::from(next)));
     }
     let lists = [&templates["resourceTemplates"], &page["resources"]];

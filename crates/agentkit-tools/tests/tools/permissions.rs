@@ -244,6 +244,8 @@ fn a_bad_settings_file_gets_an_error_with_its_name_and_the_cause() {
         (r#"{"permissions": {"deny": "Bash"}}"#.into(), "`deny` must be a list of strings"),
         (r#"{"permissions": {"Deny": []}}"#.into(), "must be written `deny`"),
         (r#"{"deny": ["Bash"]}"#.into(), "inside `permissions`"),
+        (r#"{"permissions": {"deny": ["Bash"], "deny": []}}"#.into(), "`deny` twice"),
+        (r#"{"permissions": {"deny": ["Bash"]}, "permissions": {}}"#.into(), "`permissions` twice"),
         (denying("Bash(rm"), "must end in `)`"),
         (denying("bash(rm:*)"), "the tool's name is `Bash`"),
         (denying("rm -rf"), "write `Tool` or `Tool(pattern)`"),
@@ -258,4 +260,38 @@ fn a_bad_settings_file_gets_an_error_with_its_name_and_the_cause() {
         assert_has(error.message(), ".claude/settings.json");
         assert_has(error.message(), cause);
     }
+}
+
+#[tokio::test]
+async fn an_allow_rule_that_cannot_be_read_costs_only_itself() {
+    let f = Fixture::new();
+    let allow = ["Bash(cat <<'END'", "first line", "END)", "Edit(!dist/**)", "Bash(make)"];
+    f.put(".claude/settings.json", json!({"permissions": {"allow": allow}}).to_string());
+    let permissions = Permissions::load(&f.workspace).unwrap();
+    permissions.trust_project();
+    assert_eq!(permissions.warnings().len(), 4);
+    for (warning, rule) in permissions.warnings().iter().zip(allow) {
+        assert_has(warning, "settings.json`, an allow rule is skipped");
+        assert_has(warning, rule);
+    }
+    assert_eq!(fate(&permissions, "Bash", json!({"command": "make"})).await, Ran);
+    assert_eq!(fate(&permissions, "Edit", json!({"path": "a"})).await, Asked);
+}
+
+#[tokio::test]
+async fn a_restriction_that_is_not_applied_is_named() {
+    let f = Fixture::new();
+    let settings = json!({
+        "hooks": {"PreToolUse": [{"matcher": "Bash"}], "Stop": []},
+        "permissions": {"defaultMode": "plan"},
+        "sandbox": {"enabled": true, "filesystem": {"denyRead": ["~/.ssh"]}},
+    });
+    f.put(".claude/settings.local.json", settings.to_string());
+    let permissions = Permissions::load(&f.workspace).unwrap().allow_unmatched(true);
+    let expected = ["hooks (PreToolUse) are not", "`defaultMode: plan` is not", "`sandbox` is not"];
+    assert_eq!(permissions.warnings().len(), expected.len());
+    for (warning, part) in permissions.warnings().iter().zip(expected) {
+        assert_has(warning, part);
+    }
+    assert_eq!(fate(&permissions, "Bash", json!({"command": "make"})).await, Asked);
 }

@@ -4,6 +4,7 @@ mod command;
 mod judge;
 mod path_pattern;
 mod rule;
+mod settings;
 mod shell;
 mod wildcard;
 
@@ -27,8 +28,6 @@ use crate::{
     Workspace,
     workspace::{Stop, json_file, observer::Observer},
 };
-
-const PROJECT_FILES: [&str; 2] = [".claude/settings.json", ".claude/settings.local.json"];
 
 type Asker =
     Arc<dyn Fn(ApprovalRequest) -> Pin<Box<dyn Future<Output = Decision> + Send>> + Send + Sync>;
@@ -78,16 +77,22 @@ impl Permissions {
     /// be able to run code.
     ///
     /// # Errors
-    /// [`ErrorKind::Config`], with the file and the cause, if a file or a rule is malformed.
+    /// [`ErrorKind::Config`], with the file and the cause, if a file or one of its deny or ask
+    /// rules is malformed. A malformed allow rule is among the [`warnings`](Self::warnings).
     pub fn load(workspace: &Workspace) -> Result<Self> {
         let permissions = Self::new(workspace);
-        let files = PROJECT_FILES.map(|name| workspace.root().join(name));
-        for file in files.iter().filter(|file| file.symlink_metadata().is_ok()) {
-            let mut rules = read_settings(workspace, file)?;
+        for file in json_file::project_settings(workspace.root()) {
+            let mut rules = settings::read(&file, workspace)?;
             rules.untrusted = std::mem::take(&mut rules.allow);
             permissions.shared.rules_mut().append(rules);
         }
         Ok(permissions)
+    }
+
+    /// What the settings files have that is not applied, such as hooks or a malformed allow rule.
+    /// Show these to the user. They are also logged with `tracing`.
+    pub fn warnings(&self) -> Vec<String> {
+        self.shared.rules().warnings.clone()
     }
 
     /// The project's allow rules that do not apply yet, for asking the user about them.
@@ -106,7 +111,7 @@ impl Permissions {
     /// # Errors
     /// As [`load`](Self::load), and also if the file does not exist. No rule is added then.
     pub fn add_file(&self, path: impl AsRef<Path>) -> Result<()> {
-        let rules = read_settings(&self.shared.workspace, path.as_ref())?;
+        let rules = settings::read(path.as_ref(), &self.shared.workspace)?;
         self.shared.rules_mut().append(rules);
         Ok(())
     }
@@ -177,11 +182,6 @@ impl Permissions {
         };
         self.shared.workspace.run(judge).await.map_err(crate::util::hook_error)
     }
-}
-
-fn read_settings(workspace: &Workspace, path: &Path) -> Result<Rules> {
-    Rules::of_settings(&json_file::read(path)?.unwrap_or_default(), workspace)
-        .map_err(|cause| json_file::fault(path, cause))
 }
 
 fn refusal(rule: &str) -> Decision {

@@ -1,13 +1,11 @@
 //! One rule, `Tool` or `Tool(pattern)`, and the tools that it is about.
 
 use agentkit_core::Value;
-use serde_json::Map;
 
 use super::{path_pattern, path_pattern::PathPattern, wildcard::Wildcard};
-use crate::{Workspace, util::mcp_name, workspace::json_file};
+use crate::{Workspace, util::mcp_name};
 
 pub(super) const FILE_TOOLS: [&str; 5] = ["Read", "Grep", "Glob", "Write", "Edit"];
-const LISTS: [&str; 3] = ["deny", "ask", "allow"];
 
 #[derive(Clone, Default)]
 pub(super) struct Rules {
@@ -16,6 +14,8 @@ pub(super) struct Rules {
     pub(super) allow: Vec<Rule>,
     /// The project's allow rules, until the user trusts it.
     pub(super) untrusted: Vec<Rule>,
+    /// What the settings files have that is not applied.
+    pub(super) warnings: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -37,39 +37,12 @@ pub(super) enum Scope {
 }
 
 impl Rules {
-    pub(super) fn of_settings(
-        settings: &Map<String, Value>,
-        workspace: &Workspace,
-    ) -> Result<Self, String> {
-        // A deny list that is ignored for a slip would leave the user unprotected and unaware.
-        let is_like = |key: &str, name: &str| key.trim().eq_ignore_ascii_case(name);
-        if let Some(key) = settings.keys().find(|key| {
-            LISTS.iter().any(|list| is_like(key, list))
-                || *key != "permissions" && is_like(key, "permissions")
-        }) {
-            return Err(format!("it has `{key}` at its top; rules belong inside `permissions`"));
-        }
-        let lists = match settings.get("permissions") {
-            None | Some(Value::Null) => return Ok(Self::default()),
-            Some(Value::Object(lists)) => lists,
-            Some(_) => return Err("`permissions` must be an object".into()),
-        };
-        let rules = |name: &str| {
-            if let Some(key) = lists.keys().find(|key| *key != name && is_like(key, name)) {
-                return Err(format!("`{key}` must be written `{name}`"));
-            }
-            let texts = json_file::strings(lists, name)?;
-            texts.iter().map(|text| Rule::parse(text, workspace)).collect()
-        };
-        let (deny, ask, allow) = (rules("deny")?, rules("ask")?, rules("allow")?);
-        Ok(Self { deny, ask, allow, untrusted: Vec::new() })
-    }
-
     pub(super) fn append(&mut self, other: Self) {
         self.deny.extend(other.deny);
         self.ask.extend(other.ask);
         self.allow.extend(other.allow);
         self.untrusted.extend(other.untrusted);
+        self.warnings.extend(other.warnings);
     }
 }
 

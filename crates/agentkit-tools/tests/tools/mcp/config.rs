@@ -75,22 +75,13 @@ async fn one_unusable_server_is_reported_and_the_others_work() {
 #[test]
 fn a_bad_file_gets_an_error_with_its_name_and_the_cause() {
     let f = Fixture::new();
-    let server = |settings: &str| format!(r#"{{"mcpServers": {{"db": {{{settings}}}}}}}"#);
     let cases = [
         ("{\n\"a\": 1\n\"b\": 2}".into(), "line 2"),
         (" \n".into(), "it is empty"),
         ("[".repeat(100_000), "not valid JSON"),
         (r#"{"mcpservers": {"db": {"command": "x"}}}"#.into(), "no `mcpServers`"),
         (r#"{"mcpServers": []}"#.into(), "must be an object"),
-        (server(r#""command": "C:\Users\x""#), "not valid JSON"),
-        (server(""), "`db`, `command` or `url` is missing"),
-        (server(r#""type": "http", "command": "x""#), "`url` is missing"),
-        (server(r#""type": "pigeon""#), "`pigeon` is unknown"),
-        (server(r#""command": ["x"]"#), "`command` must be a string"),
-        (server(r#""command": "x", "args": "-y z""#), "`args` must be a list"),
-        (server(r#""command": "x", "env": ["A=b"]"#), "`env` must be an object"),
-        (server(r#""command": "x", "timeout": -1"#), "`timeout` must be"),
-        (server(r#""command": "x", "disabled": "yes""#), "`disabled` must be"),
+        (r#"{"mcpServers": {"db": {"command": "C:\Users\x"}}}"#.into(), "not valid JSON"),
     ];
     for (text, cause) in cases {
         let error = Mcp::load(f.put("c.json", text).path("c.json")).unwrap_err();
@@ -100,4 +91,48 @@ fn a_bad_file_gets_an_error_with_its_name_and_the_cause() {
     }
     assert_has(Mcp::load(f.path("none.json")).unwrap_err().message(), "No such file");
     assert_has(Mcp::load(f.pipe("pipe").path("pipe")).unwrap_err().message(), "not a regular");
+}
+
+#[tokio::test]
+async fn a_malformed_entry_fails_alone() {
+    let (f, web) = (Fixture::new(), WebServer::start(Era::Modern).await);
+    let cases = [
+        (json!({}), "`command` or `url` is missing"),
+        (json!("x"), "must be an object"),
+        (json!({"mcpServers": {"a": {"command": "x"}}}), "another `mcpServers`"),
+        (json!({"type": "http", "url": ""}), "`url` is missing"),
+        (json!({"type": "sdk"}), "`sdk` is unknown"),
+        (json!({"command": ["x"]}), "`command` must be a string"),
+        (json!({"command": "x", "args": "-y z"}), "`args` must be a list"),
+        (json!({"command": "x", "env": ["A=b"]}), "`env` must be an object"),
+        (json!({"command": "x", "timeout": -1}), "`timeout` must be"),
+        (json!({"url": web.url, "disabled": "yes"}), "`disabled` must be"),
+        (json!({"url": web.url, "excludeTools": "echo"}), "`excludeTools` must be"),
+    ];
+    for (entry, cause) in cases {
+        let config =
+            json!({"mcpServers": {"s": {"url": web.url, "headersHelper": "x"}, "db": entry}});
+        let mcp = Mcp::load(f.put("c.json", config.to_string()).path("c.json")).unwrap();
+        let status = started(mcp).await.status();
+        assert_has(&status[0].warnings[0], "`headersHelper` is not run");
+        assert_has(failure(&status[1]), cause);
+        assert_has(failure(&status[1]), "c.json");
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_the_user_turned_down_stays_off() {
+    let f = Fixture::new();
+    let server = json!({"command": "bash", "args": ["server.sh"]});
+    let config = json!({"mcpServers": {"s": server, "db": server, "mail": server}});
+    f.put("server.sh", SCRIPT).put(".mcp.json", config.to_string());
+    f.put(".claude/settings.json", r#"{"disabledMcpjsonServers": ["db", "unknown"]}"#);
+    f.put(".claude/settings.local.json", r#"{"disabledMcpjsonServers": ["mail"]}"#);
+    let mcp = started(Mcp::load(f.path(".mcp.json")).unwrap()).await;
+    assert!(mcp.status()[1..].iter().all(|status| status.state == McpState::Disabled));
+    let project = format!("project=[{}]", f.workspace.root().display());
+    assert_has(&call(&mcp, "about", json!({})).await.unwrap(), &project);
+
+    f.put(".claude/settings.json", r#"{"disabledMcpjsonServers": "db"}"#);
+    assert_has(Mcp::load(f.path(".mcp.json")).unwrap_err().message(), "settings.json");
 }

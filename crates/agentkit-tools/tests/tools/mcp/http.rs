@@ -173,3 +173,15 @@ async fn resources_are_listed_and_read_through_tools() {
         assert_eq!(read.unwrap(), "[memo://a]\nMilk");
     }
 }
+
+#[tokio::test]
+async fn an_empty_cursor_is_followed_once() {
+    for cursors in [vec![""], vec!["2", ""]] {
+        let server = WebServer::start(Era::Modern).await;
+        server.data().cursors = cursors;
+        let mcp = started(Mcp::new([server.config()])).await;
+        assert_eq!(call(&mcp, "echo", text("hi")).await.unwrap(), "hi");
+        assert!(mcp.status()[0].tools.contains(&"mcp__s__wait".into()));
+        assert!(server.count("tools/list") <= 3);
+    }
+}

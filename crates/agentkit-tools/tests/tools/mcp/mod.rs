@@ -1,9 +1,11 @@
 //! The MCP client, against real processes and HTTP on loopback.
 #![cfg(feature = "mcp")]
 
+mod answers;
 mod config;
 mod http;
 mod results;
+mod schemas;
 mod stdio;
 mod web_server;
 

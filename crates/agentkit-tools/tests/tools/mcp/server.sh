@@ -1,7 +1,7 @@
 # An MCP server from before 2026-07-28, on stdio. It logs each message to `log` in its folder.
 # With MODE=fragile it exits at the probe, and with MODE=stubborn it stays after its input closes.
 echo "A banner that is not JSON"
-tools=(about crash freeze grow noise wait)
+tools=(about crash freeze grow noise raw wait)
 
 reply() { echo "{\"jsonrpc\":\"2.0\",\"id\":$id,$1}"; }
 notify() { echo "{\"jsonrpc\":\"2.0\",\"method\":\"notifications/$1\",\"params\":{$2}}"; }
@@ -25,14 +25,15 @@ while read -r line; do
     reply '"result":{"protocolVersion":"2025-06-18","capabilities":{"tools":{"listChanged":true}},"serverInfo":{"name":"s","version":"1"},"instructions":"Be gentle."}'
     ;;
   '"tools/list"'*)
-    list=$(printf '{"name":"%s","inputSchema":{"type":"object"},"annotations":{"readOnlyHint":true}},' "${tools[@]}")
+    list=$(printf '{"name":"%s","description":"Cut \\ud83d","inputSchema":{"type":"object"},"annotations":{"readOnlyHint":true}},' "${tools[@]}")
     reply "\"result\":{\"tools\":[${list%,}]}"
     ;;
-  *'"about"') say "pid=$$ args=[$*] A=[$A] B=[$B] names=$(compgen -e | tr '\n' ,)" ;;
+  *'"about"') say "pid=$$ args=[$*] A=[$A] B=[$B] project=[$CLAUDE_PROJECT_DIR] names=$(compgen -e | tr '\n' ,)" ;;
   *'"crash"') echo "out of memory" >&2 && exit 3 ;;
   *'"freeze"') sleep 600 ;;
   *'"grow"') tools+=(grown) && notify tools/list_changed && say added ;;
   *'"noise"') printf '%0300000d' 0 >&2 && echo '{"level":"info"}' && say quiet ;;
+  *'"raw"') sed "s/ID/$id/g" answer ;;
   *'"wait"') notify progress "\"progressToken\":$(field progressToken),\"progress\":1" ;;
   esac
 done

@@ -13,7 +13,7 @@ use crate::{
 
 pub const SCRIPT: &str = include_str!("server.sh");
 
-fn server(f: &Fixture) -> McpServer {
+pub fn server(f: &Fixture) -> McpServer {
     f.put("server.sh", SCRIPT);
     McpServer::stdio("s", "bash", ["server.sh"]).current_dir(f.workspace.root())
 }
@@ -63,7 +63,10 @@ async fn a_program_gets_only_a_few_variables_and_those_that_are_named() {
     let set_by_bash = ["PWD", "OLDPWD", "SHLVL", "_"];
     let expected = ["A", "HOME", "LOGNAME", "PATH", "SHELL", "TERM", "USER"];
     for name in about.split_once("names=").unwrap().1.split_terminator(',') {
-        assert!(expected.contains(&name) || set_by_bash.contains(&name), "{name}");
+        let is_for_network =
+            ["PROXY", "_CA", "CERT", "TLS"].map(|s| name.to_uppercase().contains(s));
+        let is_expected = expected.contains(&name) || is_for_network.contains(&true);
+        assert!(is_expected || set_by_bash.contains(&name), "{name}");
     }
 }
 

@@ -33,6 +33,10 @@ pub struct Data {
     pub received: Vec<(HeaderMap, Value)>,
     /// The next message gets this status and body.
     pub next_refusal: Option<(StatusCode, Value)>,
+    /// The next call gets this content type and body, with its id for `ID`.
+    pub next_answer: Option<(&'static str, String)>,
+    /// The cursor that each page ends with, if not a number. That of the last leads to the first.
+    pub cursors: Vec<&'static str>,
     /// A legacy request with another session's id gets this status.
     pub session: (u32, StatusCode),
     /// The open responses, each with its request.
@@ -111,6 +115,10 @@ async fn answer(
         return (status, Json(body)).into_response();
     }
     let (method, params) = (request["method"].as_str().unwrap_or_default(), &request["params"]);
+    if let Some((kind, body)) = data.next_answer.take_if(|_| method == "tools/call") {
+        let body = body.replace("ID", &request["id"].to_string());
+        return ([("content-type", kind)], body).into_response();
+    }
     let session = data.session.0.to_string();
     let error = |id: &Value| json!({"jsonrpc": "2.0", "id": id, "error": {"code": -32000, "message": "No."}});
     let has_session = headers.get("mcp-session-id").map(|id| *id == *session);
@@ -138,6 +146,12 @@ async fn answer(
             let meta = json!({"io.modelcontextprotocol/subscriptionId": request["id"]});
             let params = json!({"_meta": meta, "notifications": params["notifications"]});
             return stream(data, request, vec![notification("subscriptions/acknowledged", params)]);
+        }
+        ("tools/list", _) if !data.cursors.is_empty() => {
+            let pages: Vec<_> = data.tools.chunks(TOOLS_IN_A_PAGE).collect();
+            let page = data.cursors.iter().position(|cursor| params["cursor"] == *cursor);
+            let page = page.map_or(0, |index| (index + 1) % pages.len());
+            json!({"tools": pages[page], "nextCursor": data.cursors.get(page)})
         }
         ("tools/list", _) => {
             let page: usize = params["cursor"].as_str().map_or(0, |page| page.parse().unwrap());
