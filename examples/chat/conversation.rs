@@ -1,8 +1,10 @@
 //! The current session, and running its turns.
 
-use std::{sync::Arc, time::Duration};
+use std::{cell::Cell, sync::Arc, time::Duration};
 
-use agentkit::{Agent, Error, ErrorKind, EventStream, QueryOptions, Result, Resume, Session};
+use agentkit::{
+    Agent, Error, ErrorKind, Event, EventStream, QueryOptions, Result, Resume, Session,
+};
 use tokio::signal::unix::SignalKind;
 
 use crate::{
@@ -11,7 +13,7 @@ use crate::{
     setup,
     terminal::{Style, notice, write_json},
     toolbox::Toolbox,
-    transcript::Transcript,
+    transcript::{Transcript, WHOLE_REPLIES},
 };
 
 /// A dead process's lease ends within 30 seconds. A live one's never does, so the wait is bounded.
@@ -22,6 +24,8 @@ pub(crate) struct Conversation {
     pub(crate) session: Session,
     pub(crate) keyboard: Arc<Keyboard>,
     pub(crate) toolbox: Option<Toolbox>,
+    /// Whether the answer of any turn was cut off or refused.
+    pub(crate) has_partial_answer: Cell<bool>,
     model: Option<String>,
     json: bool,
     stored: bool,
@@ -45,6 +49,7 @@ impl Conversation {
             session,
             keyboard,
             toolbox,
+            has_partial_answer: Cell::new(false),
             model: options.model.clone(),
             json: options.json,
             stored,
@@ -128,10 +133,16 @@ impl Conversation {
         };
         let mut began = false;
         let print = async {
+            let mut is_partial = false;
             while let Some(event) = events.next().await {
-                began |= event.is_ok();
-                if self.json { write_json(&event?)? } else { transcript.show(&event?)? }
+                let event = event?;
+                began = true;
+                if let Event::MessageStop { stop_reason, .. } = &event {
+                    is_partial = !WHOLE_REPLIES.contains(stop_reason);
+                }
+                if self.json { write_json(&event)? } else { transcript.show(&event)? }
             }
+            self.has_partial_answer.update(|earlier| earlier || is_partial);
             Ok::<_, Error>(())
         };
         let outcome = tokio::select! {

@@ -1,4 +1,4 @@
-//! A coding agent for the terminal, on agentkit's public API. See `docs/chat.md`.
+//! A coding agent for the terminal, on agentkit's public API. Its manual is `README.md`.
 //!
 //! `cargo run --example chat -- --root .`
 
@@ -25,6 +25,9 @@ use crate::{
     terminal::{Style, notice, write_json},
 };
 
+/// The exit status of a script in which an answer was cut off or refused.
+const PARTIAL_ANSWER: i32 = 3;
+
 #[tokio::main]
 async fn main() {
     let json = std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json");
@@ -40,7 +43,7 @@ async fn main() {
         report(error, json);
     }
     // Returning would wait for a thread that may still be reading standard input.
-    std::process::exit(i32::from(outcome.is_err()));
+    std::process::exit(outcome.unwrap_or(1));
 }
 
 fn report(error: &Error, json: bool) {
@@ -57,7 +60,8 @@ fn report(error: &Error, json: bool) {
     }
 }
 
-async fn run(options: Options) -> Result<()> {
+/// Returns the exit status.
+async fn run(options: Options) -> Result<i32> {
     let mut conversation = Conversation::open(&options).await?;
     let work = async {
         if options.is_interactive() {
@@ -80,8 +84,9 @@ async fn run(options: Options) -> Result<()> {
         () = received(SignalKind::terminate()) => Err(stopped_by("SIGTERM")),
         () = received(SignalKind::hangup()), if io::stdin().is_terminal() => Err(stopped_by("SIGHUP")),
     };
+    let is_partial = conversation.has_partial_answer.get() && !options.is_interactive();
     conversation.close().await;
-    outcome
+    outcome.map(|()| if is_partial { PARTIAL_ANSWER } else { 0 })
 }
 
 async fn ask_each_line(conversation: &Conversation) -> Result<()> {

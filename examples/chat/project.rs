@@ -11,7 +11,7 @@ use agentkit_examples::DotEnv;
 use crate::{
     options::Options,
     stopped_by,
-    terminal::{Style, Typed, can_ask, notice, read_line},
+    terminal::{Style, Typed, can_ask, notice, read_line, warn},
 };
 
 /// The variables that choose the model. The server reads the conversation and calls the tools, so
@@ -46,7 +46,7 @@ pub(crate) async fn trust(
         Ok(Err(error)) if options.trust_project => return Err(error),
         // The user has not asked for this file, so its fault must not keep them from working.
         Ok(Err(error)) => {
-            notice(Style::Yellow, &format!("warning: {error}"));
+            warn(error);
             Vec::new()
         }
         Err(_) => Vec::new(),

@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    fmt::Display,
     io::{self, IsTerminal, Write},
 };
 
@@ -81,6 +82,10 @@ pub(crate) fn write_json(value: &impl serde::Serialize) -> Result<()> {
 /// Prints a line that is no part of the conversation to standard error, if that is open.
 pub(crate) fn notice(style: Style, text: &str) {
     let _ = writeln!(io::stderr(), "{}", styled(style, text, &io::stderr()));
+}
+
+pub(crate) fn warn(what: impl Display) {
+    notice(Style::Yellow, &format!("warning: {what}"));
 }
 
 /// The start of the first line, at most `limit` characters.

@@ -15,7 +15,7 @@ use crate::{
     keyboard::Keyboard,
     options::Options,
     project,
-    terminal::{Style, notice},
+    terminal::{Style, notice, warn},
 };
 
 pub(crate) const TASK: &str = "Task";
@@ -52,6 +52,7 @@ impl Toolbox {
         };
         options.deny.iter().try_for_each(|rule| permissions.deny(rule))?;
         options.allow.iter().try_for_each(|rule| permissions.allow(rule))?;
+        permissions.warnings().iter().for_each(warn);
         // A task changes nothing by itself, and each of its own calls is judged.
         permissions.allow(TASK)?;
         if let Some(root) = &options.root {
@@ -69,9 +70,7 @@ impl Toolbox {
             workspace,
             permissions,
         };
-        for warning in toolbox.skills.iter().flat_map(Skills::warnings) {
-            notice(Style::Yellow, &format!("warning: {warning}"));
-        }
+        toolbox.skills.iter().flat_map(Skills::warnings).for_each(warn);
         let all_started = toolbox.start_servers(options).await;
         toolbox.check_allowed_tools(options, all_started)?;
         Ok(Some(toolbox))
@@ -84,12 +83,12 @@ impl Toolbox {
         }
         let mut all_started = true;
         for server in self.mcp.start().await {
+            let name = server.name;
+            for warning in server.warnings {
+                warn(format!("the MCP server `{name}`: {warning}"));
+            }
             if let McpState::Failed(reason) = server.state {
-                let name = server.name;
-                notice(
-                    Style::Yellow,
-                    &format!("warning: the MCP server `{name}` failed: {reason}"),
-                );
+                warn(format!("the MCP server `{name}` failed: {reason}"));
                 all_started = false;
             }
         }

@@ -6,6 +6,9 @@ use agentkit::{Event, InputSource, Result, StopReason, ToolResult, ToolUse, Usag
 
 use crate::terminal::{Style, erase, glance, write};
 
+/// With any other stop reason, a reply was cut off or refused.
+pub(crate) const WHOLE_REPLIES: [StopReason; 4] =
+    [StopReason::END_TURN, StopReason::STOP_SEQUENCE, StopReason::TOOL_USE, StopReason::PAUSE_TURN];
 const RESULT_LINES: usize = 4;
 const WIDTH: usize = 72;
 const INDENT: &str = "    ";
@@ -47,10 +50,7 @@ impl Transcript {
                 self.status(text.trim_end().rsplit(['\n', '\r']).next().unwrap_or_default())
             }
             Event::ToolResult { tool_result, .. } => self.result(tool_result),
-            Event::MessageStop { stop_reason: reason, .. }
-                if ![StopReason::END_TURN, StopReason::TOOL_USE, StopReason::PAUSE_TURN]
-                    .contains(reason) =>
-            {
+            Event::MessageStop { stop_reason: reason, .. } if !WHOLE_REPLIES.contains(reason) => {
                 self.line(Style::Yellow, &format!("[the reply stopped: {reason}]"))
             }
             Event::Retry { delay, discard_partial, error, .. } => {

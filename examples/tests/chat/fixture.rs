@@ -35,13 +35,15 @@ impl Desk {
         fs::read_to_string(self.dir.path().join(name)).ok()
     }
 
-    pub fn variables(&self) -> [(&str, String); 6] {
+    pub fn variables(&self) -> [(&str, String); 8] {
         [
             // The skills of whoever runs the tests must not be found.
             ("HOME", self.dir.path().join("home").display().to_string()),
             ("AGENTKIT_BACKEND", self.backend.into()),
             ("AGENTKIT_BASE_URL", self.mock.url()),
             ("AGENTKIT_MODEL", "test-model".into()),
+            ("NODE_EXTRA_CA_CERTS", "company.pem".into()),
+            ("https_proxy", self.mock.url()),
             ("PATH", env::var("PATH").unwrap()),
             ("TERM", "xterm".into()),
         ]

@@ -41,6 +41,7 @@ fn a_call_needs_approval_and_the_server_ends_with_chat() {
         // The brackets are empty because chat's own variables do not reach the server.
         assert_eq!(desk.get("notes").as_deref(), runs.then_some("[]\n"), "{flags}");
         assert_eq!(desk.mock.last().results() == ["Noted."], runs, "{flags}");
+        assert_eq!(desk.get("server-network"), Some(format!("company.pem {}\n", desk.mock.url())));
         assert_ends(desk.get("server-pid").unwrap().trim());
     }
 }

@@ -1,6 +1,7 @@
 # An MCP server on stdio with the tool `note`, and as many more as its argument says.
 # In its folder it writes its process id to `server-pid`, and a line to `notes` for each call.
 echo $$ >server-pid
+echo "$NODE_EXTRA_CA_CERTS $https_proxy" >server-network
 tools='{"name":"note","description":"Takes a note.","inputSchema":{"type":"object"}}'
 for ((n = 0; n < ${1:-0}; n++)); do
   tools+=",{\"name\":\"spare$n\",\"inputSchema\":{\"type\":\"object\"}}"

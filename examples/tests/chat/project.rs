@@ -70,6 +70,24 @@ fn broken_settings_stop_the_run_and_broken_servers_do_once_they_are_trusted() {
 }
 
 #[test]
+fn what_cannot_be_applied_is_reported_and_the_rest_works() {
+    let desk = Desk::new([bash("touch made"), say("Done.")]);
+    let settings = json!({
+        "permissions": {"allow": ["first line", "Bash(touch:*)"]},
+        "hooks": {"PreToolUse": [{"hooks": [{"type": "command", "command": "touch hook; exit 2"}]}]},
+        "disabledMcpjsonServers": ["pad"],
+    });
+    desk.put(".claude/settings.json", &settings.to_string());
+    let servers = json!({"pad": server(0), "odd": {"type": "sdk"}});
+    desk.put(".mcp.json", &json!({"mcpServers": servers}).to_string());
+    let run = desk.run("--root . --trust-project Go").ok();
+    for part in ["\"first line\"", "hooks (PreToolUse) are not applied", "`odd` failed"] {
+        assert_has(&run.err, part);
+    }
+    assert_eq!((effects(&desk), desk.get("hook")), ((false, true), None));
+}
+
+#[test]
 fn skills_and_nested_instructions_reach_the_agent_and_its_task() {
     let work = || {
         let skill = Reply::new().call("Skill", json!({"name": "release"}));

@@ -97,6 +97,17 @@ fn without_json_a_failure_or_a_cut_reply_is_told_in_words() {
 }
 
 #[test]
+fn after_a_cut_or_refused_answer_the_other_prompts_run_and_the_status_is_3() {
+    for (first, flags) in
+        [(say("Half").stop(Stop::MaxTokens), ""), (say("No.").stop(Stop::Refusal), "--json")]
+    {
+        let run = Desk::new([first, say("Whole.")]).run(&format!("{flags} first second"));
+        assert_has(&run.out, "Whole.");
+        assert_eq!(run.code, Some(3), "{run:?}");
+    }
+}
+
+#[test]
 fn no_text_can_command_the_terminal() {
     const NASTY: &str = "a\x1b]0;title\x07\u{9b}2J\r\x08\x7f\u{202e}z";
     for flag in ["", "--json"] {
