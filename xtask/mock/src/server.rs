@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use crate::batch::{self, Batches};
 use crate::render::{self, Scene};
-use crate::reply::{Body, End, Fault, Reply};
+use crate::reply::{Body, End, Fault, Reply, Usage};
 use crate::request::{Protocol, Request};
 use crate::rules::{self, Dialect, Violation};
 use crate::wire;
@@ -247,15 +247,20 @@ impl Shared {
         {
             return refuse(violation);
         }
-        if let Some(limit) = context_limit.filter(|&limit| request.tokens() > limit) {
-            self.state().overflows += 1;
+        let passed_limit = context_limit.filter(|&limit| request.tokens() > limit);
+        self.state().overflows += usize::from(passed_limit.is_some());
+        if let Some(limit) = passed_limit.filter(|_| dialect != Dialect::Ollama) {
             let body = render::errors::overflow(request.protocol, request.tokens(), limit);
             return Reply::raw(400, body.to_string());
         }
         let scripted = self.state().script.pop_front();
-        scripted
+        let reply = scripted
             .or_else(|| self.answer.as_ref().map(|answer| answer(request)))
-            .unwrap_or_else(|| refuse(Violation::new(0, "the script has no reply left".into())))
+            .unwrap_or_else(|| refuse(Violation::new(0, "the script has no reply left".into())));
+        match passed_limit {
+            Some(input) => reply.usage(Usage { input, output: 10, ..Usage::default() }),
+            None => reply,
+        }
     }
 
     pub(crate) fn events(&self, request: &Request, reply: &Reply) -> Vec<String> {

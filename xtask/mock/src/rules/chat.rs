@@ -37,7 +37,7 @@ pub(super) fn check(request: &Request, dialect: Dialect) -> Verdict {
     );
     require!(37, !request.messages().is_empty(), "Invalid 'messages': empty array.");
     for (index, each) in request.messages().iter().enumerate() {
-        message(each, index, dialect)?;
+        message(each, index, request.model(), dialect)?;
     }
     pairs(request.messages(), dialect)?;
     match dialect {
@@ -45,13 +45,14 @@ pub(super) fn check(request: &Request, dialect: Dialect) -> Verdict {
         Dialect::DeepSeek => deepseek(request),
         Dialect::Gemini => gemini(request),
         Dialect::Mistral => mistral(request),
-        Dialect::Groq => Ok(()),
+        Dialect::Groq | Dialect::Ollama => Ok(()),
     }
 }
 
-fn message(message: &Value, index: usize, dialect: Dialect) -> Verdict {
+fn message(message: &Value, index: usize, model: &str, dialect: Dialect) -> Verdict {
     let (role, content) = (string(&message["role"]), &message["content"]);
     let kinds = match (role, dialect) {
+        ("user", Dialect::DeepSeek) if model == "deepseek-flash" => "text image_url",
         (_, Dialect::DeepSeek) => "text",
         ("user", Dialect::Mistral) => "text image_url document_url",
         ("user", Dialect::Gemini | Dialect::Groq) => "text image_url",
@@ -135,6 +136,11 @@ fn pairs(messages: &[Value], dialect: Dialect) -> Verdict {
 
 fn openai_model(body: &Value, model: Model) -> Verdict {
     no_unknown(body, &format!("{FIELDS} {OPENAI_FIELDS}"), "")?;
+    require!(
+        33,
+        body["reasoning_effort"] != "max",
+        "Unsupported value: 'max' is not supported here."
+    );
     require!(
         34,
         !(has(body, "tools")

@@ -9,7 +9,8 @@ use crate::request::{Request, list, string};
 
 const FIELDS: &str = "model messages max_tokens system tools tool_choice thinking output_config \
     stop_sequences cache_control metadata service_tier stream temperature top_p top_k container";
-const BETA_FIELDS: [(&str, &str); 3] = [
+const BETA_FIELDS: [(&str, &str); 4] = [
+    ("fallbacks", "server-side-fallback"),
     ("context_management", "compact-2026-01-12"),
     ("compaction", "compact-2026-09-04"),
     ("output_format", "structured-outputs"),
@@ -75,7 +76,7 @@ pub(super) fn check(request: &Request) -> Verdict {
         !has(&body["thinking"], "block_binding") || betas.contains("thinking-binding-controls"),
         "thinking.block_binding: Extra inputs are not permitted"
     );
-    tools(body)?;
+    tools(request)?;
     thinking(request)?;
     sampling(request)?;
     cache_marks(request)?;
@@ -95,7 +96,8 @@ pub(super) fn is_new_version(request: &Request) -> bool {
     request.header("anthropic-version") >= Some("2026-10-21")
 }
 
-fn tools(body: &Value) -> Verdict {
+fn tools(request: &Request) -> Verdict {
+    let body = &request.json;
     let mut names = HashSet::new();
     let mut strict = Vec::new();
     for (index, tool) in list(&body["tools"]).iter().enumerate() {
@@ -118,14 +120,30 @@ fn tools(body: &Value) -> Verdict {
             "tools.{index}.custom.input_schema: does not support oneOf, allOf, or anyOf \
              at the top level"
         );
+        for key in schema["properties"].as_object().into_iter().flat_map(|named| named.keys()) {
+            require!(
+                7,
+                is_name(&key.replace('.', "_"), 64),
+                "tools.{index}.custom.input_schema.properties: Property keys should match pattern"
+            );
+        }
+        require!(
+            7,
+            schema::is_draft_2020_12(schema),
+            "tools.{index}.custom.input_schema: JSON schema is invalid. It must match JSON Schema \
+             draft 2020-12"
+        );
         strict.extend((tool["strict"] == true).then_some(schema));
     }
     if let Some(name) = body["tool_choice"]["name"].as_str() {
         require!(6, names.contains(name), "Tool '{name}' not found in provided tools");
     }
-    require!(16, strict.len() <= 20, "Too many strict tools ({})", strict.len());
+    let is_large = request.target == request.protocol.path()
+        && among(request.model(), "claude-opus-5-6 claude-sonnet-5-6");
+    let most = if is_large { 256 } else { 20 };
+    require!(16, strict.len() <= most, "Too many strict tools ({})", strict.len());
     strict.extend(body["output_config"]["format"].get("schema"));
-    schema::claude(&strict)
+    schema::claude(&strict, !is_large)
 }
 
 fn container(request: &Request) -> Verdict {

@@ -47,6 +47,14 @@ pub(super) fn check(request: &Request) -> Verdict {
             !content.is_empty() || (role == "assistant" && next.is_none()),
             "messages.{index}: all messages must have non-empty content"
         );
+        let declined = content.iter().rposition(|block| block["type"] == "fallback").unwrap_or(0);
+        require!(
+            42,
+            !content[..declined]
+                .iter()
+                .any(|block| is_thinking(block) || block["type"] == "tool_use"),
+            "messages.{index}: thinking and `tool_use` blocks cannot precede a `fallback` block"
+        );
         for (position, each) in content.iter().enumerate() {
             block(request, role, each, &format!("messages.{index}.content.{position}"))?;
         }
@@ -69,7 +77,9 @@ fn block(request: &Request, role: &str, block: &Value, path: &str) -> Verdict {
         "tool_result" => ("tool_use_id content is_error", "user"),
         "thinking" => ("thinking signature", "assistant"),
         "redacted_thinking" => ("data", "assistant"),
-        "server_tool_use" | "mcp_tool_use" | "search_result" | "compaction" => return Ok(()),
+        "server_tool_use" | "mcp_tool_use" | "search_result" | "compaction" | "fallback" => {
+            return Ok(());
+        }
         _ => {
             require!(
                 2,

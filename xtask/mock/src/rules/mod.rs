@@ -2,7 +2,8 @@
 //!
 //! Each rule has a number, by which the tests tell that the right one refused a request: 1 to 18
 //! are Claude's, 19 to 29 those of Responses, 30 to 33 those of both OpenAI protocols, and 34 to 40
-//! those of Chat Completions. 41 is Claude's rule for containers. 0 is a request that this server cannot answer at all.
+//! those of Chat Completions. 41 and 42 are Claude's rules for containers and for its own fallback.
+//! 0 is a request that this server cannot answer at all.
 
 /// Refuses the request under a rule unless the condition holds.
 macro_rules! require {
@@ -41,6 +42,9 @@ pub enum Dialect {
     Mistral,
     /// Groq's: no PDFs.
     Groq,
+    /// Ollama's. On all three protocols, it cuts a prompt that is over the context limit to that
+    /// size, and says so only by its count.
+    Ollama,
 }
 
 /// A rule that a request broke.

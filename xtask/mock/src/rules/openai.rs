@@ -99,7 +99,13 @@ pub(super) fn declaration(declared: &Value, key: &str) -> Verdict {
     let schema = &declared[key];
     let object = schema["type"] == "object" || schema.as_object().is_none_or(|map| map.is_empty());
     require!(31, object, "Invalid schema for '{name}': schema must be of 'type: \"object\"'.");
-    if declared["strict"] == true { schema::openai(schema) } else { Ok(()) }
+    if declared["strict"] == true {
+        schema::openai(schema)
+    } else if key == "parameters" {
+        schema::has_items(schema)
+    } else {
+        Ok(())
+    }
 }
 
 pub(super) fn no_unknown(object: &Value, known: &str, path: &str) -> Verdict {

@@ -14,7 +14,9 @@ const FIELDS: &str = "model input instructions store include tools tool_choice p
     prompt_cache_options context_management service_tier stream metadata moderation user \
     previous_response_id safety_identifier max_tool_calls";
 const NEED_AN_ID: &str = "web_search_call file_search_call code_interpreter_call \
-    image_generation_call mcp_call mcp_list_tools mcp_approval_request";
+    image_generation_call mcp_call mcp_list_tools mcp_approval_request program program_output \
+    clock_call clock_call_output video_metadata_call video_read_call";
+const NEED_AN_OUTPUT: &str = "function_call apply_patch_call computer_call shell_call";
 
 pub(super) fn check(request: &Request) -> Verdict {
     let body = &request.json;
@@ -61,6 +63,7 @@ pub(super) fn check(request: &Request) -> Verdict {
 fn item(request: &Request, item: &Value, index: usize) -> Verdict {
     let kind = item["type"].as_str().unwrap_or("message");
     let stateless = request.json["store"] == false;
+    require!(19, !has(item, "created_by"), "Unknown parameter: 'input[{index}].created_by'.");
     let (fields, id_prefix) = match kind {
         "message" => ("role content status phase", "msg"),
         "reasoning" => ("summary content encrypted_content", "rs"),
@@ -76,7 +79,7 @@ fn item(request: &Request, item: &Value, index: usize) -> Verdict {
                 kind.ends_with("_call") || kind.ends_with("_output") || kind.starts_with("mcp_");
             require!(
                 19,
-                hosted || among(kind, "compaction item_reference"),
+                hosted || among(kind, "compaction item_reference program"),
                 "Invalid value: '{kind}' at 'input[{index}]'."
             );
             require!(
@@ -170,9 +173,10 @@ fn pairs(items: &[Value]) -> Verdict {
     let mut awaited = Vec::new();
     for item in items {
         let id = string(&item["call_id"]);
-        if item["type"] == "function_call" {
+        let kind = string(&item["type"]);
+        if among(kind, NEED_AN_OUTPUT) {
             awaited.push(id);
-        } else if item["type"] == "function_call_output" {
+        } else if kind.strip_suffix("_output").is_some_and(|call| among(call, NEED_AN_OUTPUT)) {
             require!(
                 21,
                 awaited.contains(&id),

@@ -1,5 +1,9 @@
-//! The schemas that strict mode takes.
+//! The schemas that the vendors take, with strict mode and without.
 
+use std::collections::BTreeSet;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use boon::{Compiler, SchemaIndex, Schemas};
 use serde_json::Value;
 
 use super::{Verdict, among, has};
@@ -35,6 +39,30 @@ fn optional(node: &Value) -> impl Iterator<Item = &String> {
 
 fn resolve<'a>(root: &'a Value, node: &Value) -> Option<&'a Value> {
     root.pointer(node["$ref"].as_str()?.strip_prefix('#')?)
+}
+
+/// OpenAI asks this of any tool.
+pub(super) fn has_items(root: &Value) -> Verdict {
+    let is_whole = |node: &&Value| !is(node, "array") || has(node, "items");
+    require!(31, nodes(root).iter().all(is_whole), "Invalid schema: array schema missing items.");
+    Ok(())
+}
+
+/// Claude asks this of any tool, whatever draft its schema names.
+pub(super) fn is_draft_2020_12(schema: &Value) -> bool {
+    static METASCHEMA: LazyLock<(Schemas, Option<SchemaIndex>)> = LazyLock::new(|| {
+        let (mut schemas, url) = (Schemas::new(), "https://json-schema.org/draft/2020-12/schema");
+        let index = Compiler::new().compile(url, &mut schemas).ok();
+        (schemas, index)
+    });
+    // Each request of a turn has the same tools, and the check is slow in a debug build.
+    static VALID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let valid = || VALID.lock().unwrap_or_else(PoisonError::into_inner);
+    let ((schemas, index), text) = (&*METASCHEMA, schema.to_string());
+    let is_known = valid().contains(&text);
+    let is_valid = is_known || index.is_some_and(|index| schemas.validate(schema, index).is_ok());
+    valid().extend(is_valid.then_some(text));
+    is_valid
 }
 
 /// What both vendors ask of each node.
@@ -121,7 +149,7 @@ fn openai_size(root: &Value) -> Verdict {
 }
 
 /// Judges all the strict schemas of one request, since the limits are on their sum.
-pub(super) fn claude(roots: &[&Value]) -> Verdict {
+pub(super) fn claude(roots: &[&Value], limits_sums: bool) -> Verdict {
     const REFUSED: &str = "oneOf not minimum maximum exclusiveMinimum exclusiveMaximum multipleOf \
         minLength maxLength maxItems uniqueItems contains prefixItems";
     let (mut optionals, mut unions) = (0, 0);
@@ -156,8 +184,16 @@ pub(super) fn claude(roots: &[&Value]) -> Verdict {
             "Invalid schema: Circular reference detected"
         );
     }
-    require!(16, optionals <= 24, "Schemas contains too many optional parameters ({optionals})");
-    require!(16, unions <= 16, "Schemas contains too many parameters with union types ({unions})");
+    require!(
+        16,
+        !limits_sums || optionals <= 24,
+        "Schemas contains too many optional parameters ({optionals})"
+    );
+    require!(
+        16,
+        !limits_sums || unions <= 16,
+        "Schemas contains too many parameters with union types ({unions})"
+    );
     Ok(())
 }
 
