@@ -10,10 +10,14 @@ use crate::{DEFAULT_MODEL, VENDOR_HOST};
 
 const RUNTIME_URL: &str = "ANTHROPIC_BEDROCK_BASE_URL";
 const MANTLE_URL: &str = "ANTHROPIC_BEDROCK_MANTLE_BASE_URL";
+const TOKEN: &str = "ANTHROPIC_AUTH_TOKEN";
 const FOUNDRY_TOKEN: &str = "ANTHROPIC_FOUNDRY_AUTH_TOKEN";
 
-const ANTHROPIC: Preset =
-    Preset { keys: &["ANTHROPIC_API_KEY"], urls: &["ANTHROPIC_BASE_URL"], domains: &[VENDOR_HOST] };
+const ANTHROPIC: Preset = Preset {
+    keys: &["ANTHROPIC_API_KEY", TOKEN],
+    urls: &["ANTHROPIC_BASE_URL"],
+    domains: &[VENDOR_HOST],
+};
 const FOUNDRY: Preset = Preset {
     keys: &[FOUNDRY_TOKEN, "ANTHROPIC_FOUNDRY_API_KEY"],
     urls: &["ANTHROPIC_FOUNDRY_BASE_URL"],
@@ -46,10 +50,12 @@ pub(crate) struct Target {
 impl Target {
     /// Also completes `settings` with the key or a signer, and with the model.
     pub(crate) fn resolve(host: Option<Host>, settings: &mut Settings) -> Result<Self> {
+        settings.add_headers("ANTHROPIC_CUSTOM_HEADERS", &[])?;
         let Some(host) = host else {
             let base = settings.resolve(ANTHROPIC, |_| Ok(format!("https://{VENDOR_HOST}")))?;
             let url = messages_url(&base, "");
-            return Ok(Self { url, bearer: false, default_model: DEFAULT_MODEL.into() });
+            let bearer = settings.key_variable == Some(TOKEN);
+            return Ok(Self { url, bearer, default_model: DEFAULT_MODEL.into() });
         };
         let target = match host {
             Host::Bedrock => Self::bedrock(settings),

@@ -173,8 +173,9 @@ impl ClaudeBuilder {
         self
     }
 
-    /// Fills what is left unset from `AGENTKIT_API_KEY` or else `ANTHROPIC_API_KEY`,
-    /// `AGENTKIT_BASE_URL` or else `ANTHROPIC_BASE_URL`, and `AGENTKIT_MODEL`.
+    /// Fills what is left unset from `AGENTKIT_API_KEY`, else `ANTHROPIC_API_KEY`, else the bearer
+    /// token `ANTHROPIC_AUTH_TOKEN`; from `AGENTKIT_BASE_URL` or else `ANTHROPIC_BASE_URL`; and from
+    /// `AGENTKIT_MODEL` and `ANTHROPIC_CUSTOM_HEADERS`.
     pub fn environment(mut self, environment: Environment) -> Self {
         self.settings.environment = environment;
         self

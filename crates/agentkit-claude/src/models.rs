@@ -19,6 +19,8 @@ pub(crate) struct Model {
     pub(crate) prefill: bool,
     /// Whether thinking is valid only after the very prefix that it followed.
     pub(crate) binds_thinking: bool,
+    /// Whether Anthropic's own API takes 256 strict tools, and any number of optional properties.
+    pub(crate) large_strict_limits: bool,
     pub(crate) output_cap: u32,
     pub(crate) context_window: u64,
 }
@@ -33,6 +35,7 @@ const LATEST: Model = Model {
     temperature: false,
     prefill: false,
     binds_thinking: true,
+    large_strict_limits: false,
     output_cap: 128_000,
     context_window: 1_000_000,
 };
@@ -51,7 +54,7 @@ const V4_5: Model = Model {
 };
 
 const MODELS: &[(&[&str], Model)] = &[
-    (&["sonnet-5-6", "opus-5-6"], LATEST),
+    (&["sonnet-5-6", "opus-5-6"], Model { large_strict_limits: true, ..LATEST }),
     (&["fable-5-2", "mythos-5-2", "opus-5-5", "sonnet-5-5", "fable-5-1", "mythos-5-1"], LATEST),
     (&["haiku-5-5"], Model { can_stop_thinking: true, forced_choice: true, ..LATEST }),
     (&["fable-5", "mythos-5"], FABLE_5),
@@ -59,7 +62,7 @@ const MODELS: &[(&[&str], Model)] = &[
     (&["opus-4-8", "opus-4-7"], V4_7),
     (&["opus-4-6", "sonnet-4-6"], V4_6),
     (&["opus-4-5"], Model { efforts: &[Low, Medium, High], ..V4_5 }),
-    (&["haiku-4-5"], V4_5),
+    (&["haiku-4-5", "sonnet-4-5"], V4_5),
 ];
 
 impl Model {

@@ -45,11 +45,11 @@ impl Protocol for Messages {
         let caching = self.prompt_caching
             && vendor.get("cache_control").is_null()
             && vendor_tools.iter().all(|tool| tool["cache_control"].is_null());
-        let (mut preamble, mark) = self.preamble(request, vendor_tools, &mut fields);
+        let (mut preamble, mark) = self.preamble(request, model, vendor_tools, &mut fields);
 
         kit::check_prompt(request, |block| messages::check_attachment(block, self.cloud))?;
         let mut replay = Replay::of(&request.messages, &self.host);
-        let restarted = rejected.is_some_and(refuses_thinking);
+        let restarted = rejected.is_some_and(kit::refuses_reasoning);
         let container_lost = rejected.is_some_and(refuses_container);
         if container_lost {
             replay.lose_container();
@@ -122,15 +122,8 @@ impl Protocol for Messages {
     }
 
     fn can_recover(&self, error: &Error) -> bool {
-        refuses_thinking(error) || refuses_container(error)
+        kit::refuses_reasoning(error) || refuses_container(error)
     }
-}
-
-fn refuses_thinking(error: &Error) -> bool {
-    let says = |text| error.message().contains(text);
-    error.kind() == ErrorKind::InvalidRequest
-        && says("thinking")
-        && (says("signature") || says("Invalid `data`") || says("cannot be modified"))
 }
 
 /// Whether the server wants a container that is gone, or does not take the one that was named.
@@ -159,10 +152,12 @@ impl Messages {
     fn preamble(
         &self,
         request: &Request,
+        model: Option<Model>,
         vendor_tools: &[Value],
         fields: &mut Value,
     ) -> (Vec<u8>, Option<usize>) {
-        let mut room = StrictRoom::new(self.strict_schemas);
+        let is_large = self.cloud.is_none() && model.is_some_and(|model| model.large_strict_limits);
+        let mut room = StrictRoom::new(self.strict_schemas, is_large);
         let mut shown = request.output.as_deref();
         if let Some(schema) =
             shown.and_then(|output| room.take(request, &output.name, &output.schema))

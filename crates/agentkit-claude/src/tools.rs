@@ -33,8 +33,12 @@ pub(crate) struct StrictRoom {
 }
 
 impl StrictRoom {
-    pub(crate) fn new(enabled: bool) -> Self {
-        Self { enabled, schemas: 20, optional: 24, unions: 16 }
+    pub(crate) fn new(enabled: bool, is_large: bool) -> Self {
+        if is_large {
+            Self { enabled, schemas: 256, optional: usize::MAX, unions: usize::MAX }
+        } else {
+            Self { enabled, schemas: 20, optional: 24, unions: 16 }
+        }
     }
 
     /// The strict form of the schema called `name`, if it has one and that still fits.
@@ -43,8 +47,8 @@ impl StrictRoom {
     }
 
     fn try_take(&mut self, schema: &Value) -> Result<Value, NotStrict> {
-        const FULL: NotStrict = "the request is at Claude's limit of 20 strict schemas, 24 \
-                                 optional properties or 16 unions";
+        const FULL: NotStrict =
+            "the request is at the model's limit on strict schemas, optional properties or unions";
         if !self.enabled {
             return Err("the provider's `strict_schemas` is off");
         }

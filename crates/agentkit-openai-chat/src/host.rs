@@ -10,8 +10,19 @@ use agentkit_core::{
 use crate::Server;
 
 const OLLAMA_PORT: u16 = 11434;
-const GEMINI_INPUT_TOKENS: u64 = 1_048_576;
-const GEMINI_OUTPUT_TOKENS: u32 = 65_536;
+/// The window and the longest reply, in tokens.
+type Limits = (u64, Option<u32>);
+const GEMINI: Limits = (1_048_576, Some(65_536));
+const LIMITS: &[(&[&str], Limits)] = &[
+    (&["gemini-flash-latest", "gemini-flash-lite-latest", "gemini-pro-latest"], GEMINI),
+    (&["deepseek-flash", "deepseek-v4-flash", "deepseek-v4-pro"], (1_000_000, Some(393_216))),
+    (&["mistral-large-latest"], (1_048_576, None)),
+    (&["mistral-medium-latest", "mistral-small-latest"], (262_144, None)),
+    (&["magistral-medium-latest", "magistral-small-latest"], (262_144, None)),
+    (&["ministral-14b-latest", "ministral-8b-latest", "ministral-3b-latest"], (262_144, None)),
+    (&["devstral-latest", "devstral-medium-latest", "devstral-small-latest"], (256_000, None)),
+    (&["codestral-latest", "pixtral-large-latest"], (128_000, None)),
+];
 
 /// A service that speaks Chat Completions. It brings its address and its [`Server`]. Its variables
 /// come from the builder's [`environment`](crate::OpenAiChatBuilder::environment), and those of
@@ -85,16 +96,35 @@ fn ollama_url(environment: &Environment) -> Result<String> {
     Ok(url)
 }
 
-/// Adds the limits of Gemini's text models from 2.5 to 4.
-pub(crate) fn describe_gemini(id: &str, info: &mut ProviderInfo) {
-    let Some((version, kind)) = id.strip_prefix("gemini-").and_then(|id| id.split_once('-')) else {
-        return;
-    };
-    let is_text = !["image", "tts", "audio", "live"].iter().any(|other| kind.contains(other));
-    if let Ok(version @ 2.5..5.0) = version.parse::<f32>()
-        && is_text
+/// Adds the limits of the services' models that are not OpenAI's.
+pub(crate) fn describe(id: &str, info: &mut ProviderInfo) {
+    // After a colon, OpenRouter's ids say how to route.
+    let id = id.split_once(':').map_or(id, |(model, _)| model);
+    let listed = LIMITS.iter().find(|(names, _)| names.contains(&id)).map(|(_, limits)| *limits);
+    if let Some((window, output)) =
+        listed.or_else(|| gemini_limits(id)).or_else(|| claude_limits(id))
     {
-        info.context_window.get_or_insert(GEMINI_INPUT_TOKENS);
-        info.max_output_tokens = (version < 4.0).then_some(GEMINI_OUTPUT_TOKENS);
+        info.context_window.get_or_insert(window);
+        info.max_output_tokens = output;
+    }
+}
+
+/// For the text models from 2.5 to 4.
+fn gemini_limits(id: &str) -> Option<Limits> {
+    let (version, kind) = id.strip_prefix("gemini-")?.split_once('-')?;
+    let is_text = !["image", "tts", "audio", "live"].iter().any(|other| kind.contains(other));
+    match version.parse::<f32>().ok().filter(|_| is_text)? {
+        2.5..4.0 => Some(GEMINI),
+        4.0..5.0 => Some((GEMINI.0, None)),
+        _ => None,
+    }
+}
+
+/// For OpenRouter's ids from 4.5 to 5, such as `claude-opus-5.5`.
+fn claude_limits(id: &str) -> Option<Limits> {
+    match id.strip_prefix("claude-")?.split('-').nth(1)?.parse::<f32>().ok()? {
+        4.5..4.6 => Some((200_000, Some(64_000))),
+        4.6..6.0 => Some((1_000_000, Some(128_000))),
+        _ => None,
     }
 }

@@ -55,6 +55,8 @@ const DEFAULT_MODEL: &str = "gpt-6.1-terra";
 /// A thinking block's native slot names the `field` that its text came in, and holds the
 /// `reasoning_details`. A call's holds its `extra_content`, and a text's its `annotations`.
 const BLOCK_FORMAT: &str = "openai-chat.block";
+/// Marks a reply before which the server refused a signature, so that none is sent again.
+const RESTART_FORMAT: &str = "openai-chat.restart";
 
 /// The provider named `openai-chat`. Clones share their connections.
 #[derive(Clone, Debug)]
@@ -63,6 +65,8 @@ pub struct OpenAiChat {
     model: Option<String>,
     ids: ModelIds,
     host: Option<Host>,
+    /// Whether the server is a known service, whose ids tell their models.
+    is_service: bool,
     span_name: &'static str,
     context_window: Option<u64>,
 }
@@ -86,8 +90,8 @@ impl Provider for OpenAiChat {
     fn describe(&self, model: Option<&str>) -> ProviderInfo {
         let model = model.or(self.model.as_deref());
         let mut info = openai::describe(NAME, model, &self.ids, self.context_window);
-        if let Some(model) = model.filter(|_| self.host.is_some()) {
-            host::describe_gemini(self.ids.vendor_id(model), &mut info);
+        if let Some(model) = model.filter(|_| self.is_service) {
+            host::describe(self.ids.vendor_id(model), &mut info);
         }
         info.span_name = Some(self.span_name.into());
         info
@@ -154,7 +158,8 @@ impl OpenAiChatBuilder {
     }
 
     /// Fills what is left unset from `AGENTKIT_API_KEY` or else `OPENAI_API_KEY`,
-    /// `AGENTKIT_BASE_URL` or else `OPENAI_BASE_URL`, and `AGENTKIT_MODEL`.
+    /// `AGENTKIT_BASE_URL` or else `OPENAI_BASE_URL`, and `AGENTKIT_MODEL`. `OPENAI_ORG_ID`,
+    /// `OPENAI_PROJECT_ID` and `OPENAI_CUSTOM_HEADERS` become headers.
     pub fn environment(mut self, environment: Environment) -> Self {
         self.settings.environment = environment;
         self
@@ -186,11 +191,18 @@ impl OpenAiChatBuilder {
         let local = server.is_none() && base.is_loopback();
         let default_model = table.default_model.or(local.then_some(server::ANY_MODEL));
         let auth = settings.api_key.take().map(|key| (&*table.key_header, key));
-        let protocol = Completions { host: base.host(), server };
+        if table.cuts_prompts {
+            settings.expect_cut_prompts();
+        }
+        // A service has its own rules for the models that it passes on.
+        let is_service = host.is_some() || table.is_service;
+        let ids = if is_service { ModelIds::default() } else { ModelIds::new(&settings, false) };
+        let protocol = Completions { host: base.host(), server, ids };
         Ok(OpenAiChat {
             endpoint: Endpoint::new(url, auth, settings.http(), protocol)?,
-            ids: ModelIds::new(&settings, host.is_some()),
+            ids: ModelIds::new(&settings, is_service),
             host,
+            is_service,
             model: settings.model.or(default_model.map(str::to_owned)),
             span_name: table.span_name.or(openai::span_name(&base.host())).unwrap_or("openai"),
             context_window: settings.context_window,
@@ -202,5 +214,5 @@ impl OpenAiChatBuilder {
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub fn decoder() -> impl agentkit_core::http::Decoder {
-    decode::Reply::new(agentkit_core::Origin::new(NAME, openai::HOST, DEFAULT_MODEL))
+    decode::Reply::new(agentkit_core::Origin::new(NAME, openai::HOST, DEFAULT_MODEL), false)
 }

@@ -21,26 +21,40 @@ pub(crate) struct Encoder {
     server: Server,
     ids: CallIds,
     after_tool: bool,
+    /// Messages before this position lose their reasoning and signatures.
+    reasoning_from: usize,
+    position: usize,
 }
 
 impl MessageEncoder for Encoder {
     fn same_settings(&self, fresh: &Self) -> bool {
-        self.target == fresh.target && self.server == fresh.server
+        self.target == fresh.target
+            && self.server == fresh.server
+            && self.reasoning_from == fresh.reasoning_from
     }
 
     fn encode(&mut self, message: &Message, out: &mut Vec<u8>) -> Result<()> {
         match message.role {
-            Role::Assistant => self.reply(message, &mut Writer(out)),
-            _ => self.user(message, &mut Writer(out)),
+            Role::Assistant => self.reply(message, &mut Writer(out))?,
+            _ => self.user(message, &mut Writer(out))?,
         }
+        self.position += 1;
+        Ok(())
     }
 }
 
 impl Encoder {
-    pub(crate) fn new(target: Origin, server: Server) -> Self {
+    pub(crate) fn new(target: Origin, server: Server, reasoning_from: usize) -> Self {
         let ids =
             if server.short_call_ids { IdFormat::NineAlphanumerics } else { IdFormat::UpTo(40) };
-        Self { target, server, ids: CallIds::new(ids), after_tool: false }
+        Self {
+            target,
+            server,
+            ids: CallIds::new(ids),
+            after_tool: false,
+            reasoning_from,
+            position: 0,
+        }
     }
 
     /// A tool message holds only text, so the results' images and documents follow in the user's.
@@ -133,7 +147,16 @@ impl Encoder {
 
     fn reply(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<()> {
         // Behind a gateway, another model can be another vendor.
-        let own = message.origin.as_ref() == Some(&self.target);
+        let same_model = message.origin.as_ref() == Some(&self.target);
+        let own = same_model && self.position >= self.reasoning_from;
+        // A model that has signed a call wants a signature, whatever server is in front of it.
+        let is_signed = |block: &Block| {
+            let native = kit::native(block, BLOCK_FORMAT).filter(|_| same_model);
+            native.is_some_and(|json| json.contains("\"thought_signature\""))
+        };
+        let needs_stand_in = !own
+            && (self.server.reasoning == Reasoning::Signed
+                || message.content.iter().any(is_signed));
         let native = |block| {
             let native = kit::native(block, BLOCK_FORMAT).filter(|_| own);
             native.map(kit::replay_data::<Members<'_>>).transpose().map(Option::unwrap_or_default)
@@ -177,7 +200,7 @@ impl Encoder {
             json.object().field("id", self.ids.call(call)).field("type", "function");
             json.key("function").object().field("name", kit::call_name(call));
             json.field("arguments", kit::call_arguments(call)).end().members(extra);
-            if self.server.reasoning == Reasoning::Signed && !own && position == 0 {
+            if needs_stand_in && position == 0 {
                 json.key("extra_content").raw(NO_SIGNATURE);
             }
             json.end();

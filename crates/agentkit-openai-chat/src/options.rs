@@ -15,15 +15,16 @@ use crate::{
 
 const MAX_OPENAI_STOPS: usize = 4;
 
-/// `choice` and `has_tools` describe the tools as they are sent.
+/// `id` is the vendor's for the model. `choice` and `has_tools` describe the tools as they are sent.
 pub(crate) fn fields(
     request: &Request,
+    id: &str,
     server: &Server,
     vendor: Vendor<'_>,
     choice: Option<&ToolChoice>,
     has_tools: bool,
 ) -> Result<Value> {
-    let (options, model) = (&request.options, Model::find(&request.model));
+    let (options, model) = (&request.options, Model::find(id));
     let mut fields = json!({ "model": request.model, "stream": true });
     if server.stream_options {
         fields["stream_options"] = json!({ "include_usage": true });
@@ -47,13 +48,16 @@ pub(crate) fn fields(
         fields["temperature"] = temperature.into();
     }
     if let Some(stops) = options.stop_sequences.as_ref().filter(|stops| !stops.is_empty()) {
-        check_stops(&request.model, model, stops.len())?;
+        check_stops(id, model, stops.len())?;
         fields["stop"] = json!(stops);
     }
     let effort = match model {
         Some(model) => known_effort(request, model, vendor, has_tools)?,
         None => options.effort,
     };
+    let lacks_max = !server.max_effort || openai::is_own_model(id);
+    let effort =
+        effort.map(|asked| if asked == Effort::Max && lacks_max { Effort::XHigh } else { asked });
     reasoning(&mut fields, server, effort, options.budget_tokens)?;
     if let Some(choice) = choice {
         let stopped = [&fields["thinking"], vendor.get("thinking")];

@@ -5,25 +5,28 @@ use std::borrow::Cow;
 use agentkit_core::{
     Error, Origin, Result, ToolChoice, ToolDefinition,
     http::{Attempt, Protocol},
-    kit::{self, Vendor, Writer},
+    kit::{self, ModelIds, Vendor, Writer},
     provider::{OutputFormat, Request},
 };
 use agentkit_openai::kit as openai;
 use serde_json::{Value, json};
 
-use crate::{NAME, Server, decode::Reply, messages::Encoder, options};
+use crate::{NAME, RESTART_FORMAT, Server, decode::Reply, messages::Encoder, options};
 
 pub(crate) struct Completions {
     pub(crate) host: String,
     /// `None` for a server that is neither named nor recognised.
     pub(crate) server: Option<Server>,
+    pub(crate) ids: ModelIds,
 }
 
 impl Protocol for Completions {
-    fn prepare(&self, request: &Request, _: Option<&Error>) -> Result<Attempt> {
-        let server = self.server.clone().unwrap_or_else(|| {
-            if openai::is_own_model(&request.model) { Server::openai() } else { Server::generic() }
+    fn prepare(&self, request: &Request, rejected: Option<&Error>) -> Result<Attempt> {
+        let id = self.ids.vendor_id(&request.model);
+        let mut server = self.server.clone().unwrap_or_else(|| {
+            if openai::is_own_model(id) { Server::openai() } else { Server::generic() }
         });
+        server.images |= server.image_models.contains(&id);
         let vendor = Vendor::of(request, NAME);
         let choice = kit::tool_choice(request, vendor)?;
         // A server that ignores the choice is given nothing else to choose.
@@ -38,7 +41,7 @@ impl Protocol for Completions {
         let has_tools = tools.clone().next().is_some() || vendor_tools.clone().next().is_some();
 
         let choice = choice.filter(|_| has_tools);
-        let mut fields = options::fields(request, &server, vendor, choice, has_tools)?;
+        let mut fields = options::fields(request, id, &server, vendor, choice, has_tools)?;
         let mut shown = request.output.as_deref();
         if let Some(output) = shown.filter(|_| server.json_with_tools || !has_tools) {
             fields["response_format"] = response_format(request, output, &server);
@@ -64,13 +67,19 @@ impl Protocol for Completions {
         }
 
         let origin = Origin::new(NAME, &self.host, &request.model);
-        let fresh = Encoder::new(origin.clone(), server.clone());
+        let restarts = rejected.is_some();
+        let reasoning_from = openai::reasoning_from(request, RESTART_FORMAT, restarts);
+        let fresh = Encoder::new(origin.clone(), server.clone(), reasoning_from);
         kit::check_prompt(request, |block| fresh.check(block))?;
         let messages = request.encode_messages(fresh, |_, bytes| bytes)?;
         if messages.is_empty() {
             return Err(kit::no_messages());
         }
-        Ok(Attempt::new([head.into(), messages, "]}".into()], Reply::new(origin)))
+        Ok(Attempt::new([head.into(), messages, "]}".into()], Reply::new(origin, restarts)))
+    }
+
+    fn can_recover(&self, error: &Error) -> bool {
+        kit::refuses_reasoning(error)
     }
 }
 
@@ -99,7 +108,7 @@ fn write_tool(json: &mut Writer<'_>, request: &Request, tool: &ToolDefinition, s
     if !server.schema_references {
         schema = Cow::Owned(kit::inline_references(&schema));
     }
-    json.field("parameters", kit::tool_schema(&schema));
+    json.field("parameters", openai::plain_parameters(&schema));
     json.optional("strict", is_strict.then_some(true));
     json.end().end();
 }

@@ -21,6 +21,14 @@ pub struct Server {
     pub(crate) default_model: Option<&'static str>,
     /// The vendor's name in spans, if it is not `openai`.
     pub(crate) span_name: Option<&'static str>,
+    /// Whether it is a service with its own ids for models.
+    pub(crate) is_service: bool,
+    /// Whether it cuts a prompt that is too long, in place of refusing it.
+    pub(crate) cuts_prompts: bool,
+    /// Whether it takes the effort `max`. If not, that goes as `xhigh`.
+    pub(crate) max_effort: bool,
+    /// The models that take images although `images` is off.
+    pub(crate) image_models: &'static [&'static str],
     pub(crate) key_header: Cow<'static, str>,
     pub(crate) required_choice: Cow<'static, str>,
     pub(crate) reasoning: Reasoning,
@@ -88,6 +96,10 @@ impl Server {
             path: "/v1",
             default_model: None,
             span_name: None,
+            is_service: false,
+            cuts_prompts: false,
+            max_effort: true,
+            image_models: &[],
             key_header: "authorization".into(),
             required_choice: "required".into(),
             reasoning: Reasoning::Effort,
@@ -113,7 +125,7 @@ impl Server {
 
     /// OpenAI; chosen for `api.openai.com`.
     pub fn openai() -> Self {
-        Self { default_model: Some(DEFAULT_MODEL), ..Self::generic() }
+        Self { default_model: Some(DEFAULT_MODEL), max_effort: false, ..Self::generic() }
             .max_completion_tokens(true)
             .prompt_cache_key(true)
             .schema_in_instructions(false)
@@ -144,7 +156,7 @@ impl Server {
 
     /// Ollama; chosen for port 11434 and for `ollama.com`.
     pub fn ollama() -> Self {
-        Self::vllm()
+        Self { cuts_prompts: true, ..Self::vllm() }
             .gifs(false)
             .image_urls(false)
             .strict_tools(false)
@@ -158,16 +170,18 @@ impl Server {
         Self {
             reasoning: Reasoning::Switched,
             span_name: Some(openai::DEEPSEEK),
+            is_service: true,
+            images: false,
+            image_models: &["deepseek-flash"],
             ..Self::generic()
         }
-        .images(false)
         .pdfs(false)
         .json_schema(false)
     }
 
     /// OpenRouter; chosen for `openrouter.ai`.
     pub fn openrouter() -> Self {
-        Self { path: "/api/v1", reasoning: Reasoning::Object, ..Self::generic() }
+        Self { path: "/api/v1", reasoning: Reasoning::Object, is_service: true, ..Self::generic() }
     }
 
     /// Groq; chosen for `api.groq.com`.
@@ -182,6 +196,7 @@ impl Server {
         Self {
             required_choice: "any".into(),
             span_name: Some(openai::MISTRAL),
+            is_service: true,
             pdf_part: PdfPart::DocumentUrl,
             ..Self::generic()
         }
@@ -197,6 +212,7 @@ impl Server {
             path: "/v1beta/openai",
             reasoning: Reasoning::Signed,
             span_name: Some(openai::GEMINI),
+            is_service: true,
             pdf_part: PdfPart::ImageUrl,
             ..Self::generic()
         }
@@ -213,6 +229,11 @@ impl Server {
         Self { required_choice: word.into().into(), ..self }
     }
 
+    /// Sets whether the server takes images, for all its models.
+    pub fn images(self, yes: bool) -> Self {
+        Self { images: yes, image_models: &[], ..self }
+    }
+
     switches! {
         /// Sets whether the output limit is sent as `max_completion_tokens` or as `max_tokens`.
         max_completion_tokens,
@@ -220,8 +241,6 @@ impl Server {
         stream_options,
         /// Sets whether the session's cache key is sent as `prompt_cache_key`.
         prompt_cache_key,
-        /// Sets whether the server takes images.
-        images,
         /// Sets whether the server takes GIF images.
         gifs,
         /// Sets whether the server fetches an image from its URL.

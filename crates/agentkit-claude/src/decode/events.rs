@@ -2,7 +2,7 @@
 
 use agentkit_core::{
     Usage,
-    kit::{Count, Lenient, List, Members, Text},
+    kit::{Count, Lenient, List, Members, Name, Text},
 };
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -44,6 +44,10 @@ pub(super) struct Outline<'a> {
 
 #[derive(Deserialize)]
 pub(super) struct Snapshot<'a> {
+    #[serde(default)]
+    pub(super) id: Name,
+    #[serde(default)]
+    pub(super) model: Name,
     #[serde(borrow)]
     pub(super) content: Option<List<Members<'a>>>,
     pub(super) container: Option<&'a RawValue>,
@@ -57,6 +61,9 @@ pub(super) struct Snapshot<'a> {
 pub(super) struct Counts {
     /// The counts of each pass that the server made over the conversation.
     iterations: Option<Box<RawValue>>,
+    /// A pass has a type, and can name its model.
+    r#type: Name,
+    model: Name,
     input_tokens: Count,
     output_tokens: Count,
     cache_read_input_tokens: Count,
@@ -101,20 +108,39 @@ impl Counts {
         usage
     }
 
-    /// The counts of the server's own compactions, which the other counts leave out.
-    pub(super) fn compactions(&self) -> Option<Usage> {
-        let passes: List<&RawValue> = serde_json::from_str(self.iterations.as_ref()?.get()).ok()?;
-        let is_compaction = |pass: &&str| {
-            let outline = serde_json::from_str::<Outline<'_>>(pass).ok();
-            outline.and_then(|outline| outline.kind).as_deref() == Some("compaction")
-        };
-        let compactions = passes.0.into_iter().map(RawValue::get).filter(is_compaction);
-        let counts = compactions.filter_map(|pass| serde_json::from_str::<Self>(pass).ok());
-        counts.map(|counts| counts.reported()).reduce(|mut sum, more| {
-            sum.accumulate(more);
-            sum
-        })
+    /// What the other counts leave out, if the passes are listed.
+    pub(super) fn passes(&self) -> Option<Passes> {
+        let listed: List<&RawValue> = serde_json::from_str(self.iterations.as_ref()?.get()).ok()?;
+        let read = |pass: &RawValue| serde_json::from_str::<Self>(pass.get()).ok();
+        let listed: Vec<Self> = listed.0.into_iter().filter_map(read).collect();
+        let last = listed.iter().rfind(|pass| pass.r#type.0.as_deref() == Some("fallback_message"));
+        let mut passes =
+            Passes { served_by: last.and_then(|pass| pass.model.0.clone()), ..Passes::default() };
+        for pass in listed {
+            let usage = pass.reported();
+            let was_declined = passes.served_by.is_some() && pass.model.0 != passes.served_by;
+            match pass.r#type.0.as_deref() {
+                Some("compaction") => passes.compactions.accumulate(usage),
+                // An attempt that is declined before any output is not billed.
+                Some("message") if !was_declined || usage.output_tokens == Some(0) => {}
+                Some("message" | "advisor_message") => {
+                    passes.by_others.push((pass.model.0, with_cache(usage)));
+                }
+                _ => {}
+            }
+        }
+        Some(passes)
     }
+}
+
+/// What the server did for a reply besides the passes of the model that answered.
+#[derive(Default)]
+pub(super) struct Passes {
+    /// The model that answered, if the one that was asked had declined.
+    pub(super) served_by: Option<String>,
+    pub(super) compactions: Usage,
+    /// The billed passes of advisors and of models that declined, with the model if it was named.
+    pub(super) by_others: Vec<(Option<String>, Usage)>,
 }
 
 /// Reported counts in agentkit's terms, where the input is the whole prompt.

@@ -9,13 +9,13 @@ use agentkit_core::{
     Block, Error, ErrorKind, Message, Origin, Result, Role, StopReason, Usage,
     http::{Decoder, error_from_body, malformed_event},
     kit::{self, Members, Repeats},
-    provider::ProviderEvent,
+    provider::{self, ProviderEvent},
 };
 use serde_json::value::RawValue;
 
 use self::{
     block::{Kind, Open},
-    events::{Counts, Delta, Event, Outline},
+    events::{Counts, Delta, Event, Outline, Passes},
 };
 use crate::replay::Note;
 
@@ -27,8 +27,10 @@ pub(crate) struct Reply {
     blocks: Vec<Open>,
     repeats: Repeats,
     reported: Usage,
-    /// What the server's own compactions cost. It is boxed, since few replies have any.
-    compactions: Option<Box<Usage>>,
+    /// Boxed, since few replies list any.
+    passes: Option<Box<Passes>>,
+    id: Option<String>,
+    model: Option<String>,
     stop_reason: Option<Box<str>>,
     /// The server's explanation of a refusal.
     explanation: Option<Box<str>>,
@@ -68,6 +70,7 @@ impl Reply {
                 if !self.blocks.is_empty() {
                     return Err(malformed_event("a second message in one stream", data));
                 }
+                (self.id, self.model) = (message.id.0, message.model.0);
                 self.count(message.usage.0, out);
                 self.keep_container(message.container);
                 self.stop_reason = message.stop_reason;
@@ -127,7 +130,9 @@ impl Reply {
             blocks: Vec::with_capacity(1),
             repeats: Repeats::default(),
             reported: Usage::default(),
-            compactions: None,
+            passes: None,
+            id: None,
+            model: None,
             stop_reason: None,
             explanation: None,
         }
@@ -136,15 +141,49 @@ impl Reply {
     fn count(&mut self, counts: Option<Counts>, out: &mut Events) {
         if let Some(counts) = counts {
             self.reported.merge(counts.reported());
-            self.compactions = counts.compactions().map(Box::new).or(self.compactions.take());
+            self.passes = counts.passes().map(Box::new).or(self.passes.take());
             out.push_back(ProviderEvent::usage(self.usage()));
         }
     }
 
-    fn usage(&self) -> Usage {
+    /// The usage of the model that answered.
+    fn own_usage(&self) -> Usage {
         let mut usage = self.reported;
-        self.compactions.iter().for_each(|compactions| usage.accumulate(**compactions));
+        self.passes.iter().for_each(|passes| usage.accumulate(passes.compactions));
         events::with_cache(usage)
+    }
+
+    fn usage(&self) -> Usage {
+        let mut usage = self.own_usage();
+        let others = self.passes.iter().flat_map(|passes| &passes.by_others);
+        others.for_each(|(_, other)| usage.accumulate(*other));
+        usage
+    }
+
+    /// Each model's part of the usage, or nothing if `asked` did it all.
+    fn usage_by_model(&self, asked: &str) -> Vec<(String, Usage)> {
+        let Some(Passes { served_by, by_others, .. }) = self.passes.as_deref() else {
+            return Vec::new();
+        };
+        if served_by.is_none() && by_others.is_empty() {
+            return Vec::new();
+        }
+        let parts = by_others.iter().cloned().chain([(served_by.clone(), self.own_usage())]);
+        parts.map(|(model, usage)| (model.unwrap_or_else(|| asked.into()), usage)).collect()
+    }
+
+    /// The model that was writing has declined, and `to` goes on from its text. Its thinking and
+    /// the calls that have not run are void, and the server refuses them in a later request.
+    #[cold]
+    fn fall_back(&mut self, to: Members<'_>) {
+        self.model = to.text("model").map(String::from).or(self.model.take());
+        let results = self.blocks.iter().filter(|block| block.kind == Kind::Other);
+        let answered: Vec<String> = results.map(|result| result.id().to_owned()).collect();
+        self.blocks.retain(|block| match block.kind {
+            Kind::Thinking | Kind::Redacted | Kind::Call => false,
+            Kind::ServerCall => answered.iter().any(|id| id == block.id()),
+            Kind::Text | Kind::Other => true,
+        });
     }
 
     fn keep_container(&mut self, container: Option<&RawValue>) {
@@ -162,6 +201,9 @@ impl Reply {
         // A second block for a call that a gateway sends again would run the tool twice.
         if self.blocks.iter().any(|b| index == Some(b.index) && b.is_repeated_by(&start)) {
             return Ok(());
+        }
+        if start.text("type").is_some_and(|kind| kind == "fallback") {
+            self.fall_back(start.parse("to").unwrap_or_default());
         }
         let position = self.blocks.len();
         kit::room_for_block(position)?;
@@ -240,9 +282,13 @@ impl Reply {
             self.blocks.drain(..).map(|block| block.finish(out)).collect();
         let blocks = blocks.map_err(|fault| malformed_event(fault, data))?;
         let mut message = Message::new(Role::Assistant, blocks.into_iter().chain(explanation));
+        let parts = self.origin.as_ref().map(|asked| self.usage_by_model(&asked.model));
         message.origin = self.origin.take();
         message.native = self.note.to_native();
-        out.push_back(ProviderEvent::done(message, self.usage(), stop_reason));
+        let mut reply = provider::Reply::new(message, self.usage(), stop_reason);
+        (reply.id, reply.model) = (self.id.take(), self.model.take());
+        reply.usage_by_model = parts.unwrap_or_default();
+        out.push_back(ProviderEvent::Done(reply.into()));
         Ok(())
     }
 

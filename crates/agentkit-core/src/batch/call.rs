@@ -118,7 +118,12 @@ impl Call {
                     usage.merge(**reported);
                     **reported = usage;
                 }
-                ProviderEvent::Done(reply) => reply.usage.batch_requests = Some(1),
+                ProviderEvent::Done(reply) => {
+                    let parts = reply.usage_by_model.iter_mut().map(|(_, part)| part);
+                    parts
+                        .chain([&mut reply.usage])
+                        .for_each(|usage| usage.batch_requests = Some(1));
+                }
                 _ => {}
             }
         }

@@ -298,7 +298,7 @@ impl ProviderEvent {
 
     /// A [`Done`](Self::Done) event.
     pub fn done(message: Message, usage: Usage, stop_reason: StopReason) -> Self {
-        Self::Done(Box::new(Reply { message, usage, stop_reason }))
+        Self::Done(Box::new(Reply::new(message, usage, stop_reason)))
     }
 
     /// The size of the content that this event shows to the reader, if it shows any.
@@ -345,4 +345,21 @@ pub struct Reply {
     pub usage: Usage,
     /// Why the model stopped.
     pub stop_reason: StopReason,
+    /// The server's id for the reply.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// The model that answered, as the server names it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    /// Each model's part of `usage`, if the server used another than the one that was asked, as
+    /// after a fallback of its own. Otherwise it is empty.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub usage_by_model: Vec<(String, Usage)>,
+}
+
+impl Reply {
+    /// A reply for which the server has named no id and no model.
+    pub fn new(message: Message, usage: Usage, stop_reason: StopReason) -> Self {
+        Self { message, usage, stop_reason, id: None, model: None, usage_by_model: Vec::new() }
+    }
 }

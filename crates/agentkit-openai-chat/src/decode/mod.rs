@@ -10,7 +10,7 @@ use agentkit_core::{
     Block, Error, ErrorKind, Message, Native, Origin, Result, Role, StopReason, Usage,
     http::{Decoder, error_from_body, malformed_event},
     kit::{self, List, Members, Repeats},
-    provider::ProviderEvent,
+    provider::{self, ProviderEvent},
 };
 use serde::de::IgnoredAny;
 
@@ -19,12 +19,16 @@ use self::{
     chunk::{Chunk, Content, Delta},
     reasoning::Reasoning,
 };
-use crate::BLOCK_FORMAT;
+use crate::{BLOCK_FORMAT, RESTART_FORMAT};
 
 type Events = VecDeque<ProviderEvent>;
 
 pub(crate) struct Reply {
     origin: Option<Origin>,
+    /// Whether the request had to leave out all earlier reasoning.
+    restarted: bool,
+    id: Option<String>,
+    model: Option<String>,
     text: String,
     /// The elements of a JSON array.
     annotations: String,
@@ -80,7 +84,10 @@ impl Reply {
         if let Some(error) = choice.error {
             return Err(error_from_body(200, error.get()));
         }
-        self.started = true;
+        if !std::mem::replace(&mut self.started, true) {
+            let first: Members<'_> = serde_json::from_str(data).unwrap_or_default();
+            [self.id, self.model] = ["id", "model"].map(|name| first.text(name).map(String::from));
+        }
         if let Some(delta) = choice.delta {
             self.extend(delta, data, out)?;
         }
@@ -99,9 +106,12 @@ fn is_flat_error(data: &str) -> bool {
 }
 
 impl Reply {
-    pub(crate) fn new(origin: Origin) -> Self {
+    pub(crate) fn new(origin: Origin, restarted: bool) -> Self {
         Self {
             origin: Some(origin),
+            restarted,
+            id: None,
+            model: None,
             text: String::new(),
             annotations: String::new(),
             reasoning: None,
@@ -225,14 +235,26 @@ impl Reply {
             // Whether there are calls is told by the calls: servers get this word wrong.
             "stop" | "tool_calls" | "function_call" | "tool_use" | "end_turn" | "eos"
             | "eos_token" => return Ok(()),
-            "length" | "max_tokens" => StopReason::MAX_TOKENS,
+            "length" | "max_tokens" | "continuation" => StopReason::MAX_TOKENS,
             "model_length" | "model_context_window_exceeded" => StopReason::CONTEXT_WINDOW_EXCEEDED,
             // Gateways pass on Gemini's own reasons without the prefix.
-            "content_filter" | "safety" | "recitation" | "prohibited_content" | "blocklist"
-            | "spii" => StopReason::REFUSAL,
-            "function_call_filter" | "malformed_function_call" => {
+            "content_filter"
+            | "safety"
+            | "recitation"
+            | "prohibited_content"
+            | "blocklist"
+            | "spii"
+            | "model_armor"
+            | "escalation"
+            | "image_safety"
+            | "image_recitation"
+            | "image_prohibited_content" => StopReason::REFUSAL,
+            "function_call_filter"
+            | "malformed_function_call"
+            | "malformed_response"
+            | "unexpected_tool_call" => {
                 let message = format!(
-                    "the server could not read the model's tool call (finish reason `{reason}`)"
+                    "the server could not use the model's reply (finish reason `{reason}`)"
                 );
                 return Err(Error::new(ErrorKind::InvalidOutput, message).with_retryable(true));
             }
@@ -258,8 +280,11 @@ impl Reply {
         let mut message =
             Message::new(Role::Assistant, thinking.into_iter().chain(text).chain(calls));
         message.origin = self.origin.take();
+        message.native = self.restarted.then(|| Native::new(RESTART_FORMAT, "{}"));
         let natural = kit::natural_stop(message.tool_uses().next().is_some());
         let usage = self.usage.take().map(|usage| *usage).unwrap_or_default();
-        out.push_back(ProviderEvent::done(message, usage, self.cut_by.take().unwrap_or(natural)));
+        let mut reply = provider::Reply::new(message, usage, self.cut_by.take().unwrap_or(natural));
+        (reply.id, reply.model) = (self.id.take(), self.model.take());
+        out.push_back(ProviderEvent::Done(reply.into()));
     }
 }

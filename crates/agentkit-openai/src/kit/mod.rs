@@ -9,12 +9,12 @@ mod models;
 mod strict;
 
 use agentkit_core::kit::{Preset, Settings, is_within};
-use agentkit_core::{Result, http::BaseUrl};
+use agentkit_core::{Message, Result, http::BaseUrl, provider::Request};
 
 #[cfg(feature = "batch")]
 pub use self::batch::OpenAiBatches;
 pub use self::models::{Model, describe, is_own_model};
-pub use self::strict::{strict_parameters, strict_schema};
+pub use self::strict::{plain_parameters, strict_parameters, strict_schema};
 
 /// OpenAI's own server.
 pub const HOST: &str = "api.openai.com";
@@ -50,7 +50,20 @@ const VENDORS: [(&str, &str); 9] = [
 /// # Errors
 /// As [`Settings::resolve`].
 pub fn resolve(settings: &mut Settings) -> Result<BaseUrl> {
+    let scope = [("openai-organization", "OPENAI_ORG_ID"), ("openai-project", "OPENAI_PROJECT_ID")];
+    settings.add_headers("OPENAI_CUSTOM_HEADERS", &scope)?;
     settings.resolve(OPENAI, |_| Ok(format!("https://{HOST}")))
+}
+
+/// The position of the first message whose reasoning may go back. A reply has native data in the
+/// format `mark` if the server had refused the reasoning before it, as it just has if `restarts`.
+pub fn reasoning_from(request: &Request, mark: &str, restarts: bool) -> usize {
+    let restarted = |m: &Message| m.native.as_ref().is_some_and(|native| native.format == mark);
+    let count = request.messages.len();
+    if restarts {
+        return count;
+    }
+    request.messages.iter().rev().position(|m| restarted(m)).map_or(0, |i| count - 1 - i)
 }
 
 /// The value of `gen_ai.provider.name` for a host of another vendor than OpenAI.

@@ -73,6 +73,18 @@ const MODELS: &[(&[&str], Model)] = &[
     (&["4o", "4o-mini"], Model { limits: limits(128_000, None, 16_384), ..V4_1 }),
 ];
 
+/// Models that have the limits of a listed one, and whose options are not known.
+const SAME_LIMITS: &[(&[&str], Model)] = &[
+    (&["5.5-pro", "5.4-pro"], V5_5),
+    (&["5.2-pro", "5.3-codex", "5.2-codex", "5.1-codex", "5-codex"], V5_2),
+];
+
+fn find_in(table: &[(&[&str], Model)], id: &str) -> Option<Model> {
+    let id = id.strip_prefix("gpt-").or(id.starts_with('o').then_some(id))?;
+    let listed = table.iter().find(|(names, _)| names.iter().any(|name| is_model(id, name)));
+    listed.map(|(_, model)| *model)
+}
+
 /// Whether this names a model that only OpenAI serves, listed or not.
 pub fn is_own_model(id: &str) -> bool {
     let version = id.strip_prefix("gpt-").or_else(|| id.strip_prefix('o'));
@@ -87,7 +99,8 @@ pub fn describe(
     ids: &ModelIds,
     window: Option<u64>,
 ) -> ProviderInfo {
-    let limits = model.and_then(|id| Model::find(ids.vendor_id(id))).and_then(|known| known.limits);
+    let id = model.map(|id| ids.vendor_id(id)).unwrap_or_default();
+    let limits = Model::find(id).or(find_in(SAME_LIMITS, id)).and_then(|known| known.limits);
     let mut info = ProviderInfo::new(provider, model);
     info.context_window = window.or(limits.map(|limits| limits.window));
     info.max_input_tokens = limits.and_then(|limits| limits.input).filter(|_| window.is_none());
@@ -98,9 +111,7 @@ pub fn describe(
 impl Model {
     /// The listed model of this id, or of which this is a dated snapshot.
     pub fn find(id: &str) -> Option<Self> {
-        let id = id.strip_prefix("gpt-").or(id.starts_with('o').then_some(id))?;
-        let listed = MODELS.iter().find(|(names, _)| names.iter().any(|name| is_model(id, name)));
-        listed.map(|(_, model)| *model)
+        find_in(MODELS, id)
     }
 
     /// Checks an effort, and a temperature if the request is `sampled`.

@@ -1,6 +1,8 @@
 //! The schemas that OpenAI's strict mode takes.
 
-use agentkit_core::kit::{NotStrict, Subset, is_simple_pattern, log_not_strict};
+use std::borrow::Cow;
+
+use agentkit_core::kit::{NotStrict, Subset, is_simple_pattern, log_not_strict, tool_schema};
 use agentkit_core::{ToolDefinition, provider::Request};
 use serde_json::Value;
 
@@ -33,6 +35,53 @@ pub fn strict_schema(request: &Request, name: &str, schema: &Value) -> Option<Va
 /// The strict form of a tool's input, if the tool asks for strict mode and has one.
 pub fn strict_parameters(request: &Request, tool: &ToolDefinition) -> Option<Value> {
     tool.strict.then(|| strict_schema(request, &tool.name, &tool.input_schema)).flatten()
+}
+
+/// A tool's schema as OpenAI takes it without strict mode. It wants `items` in every array's
+/// schema, which a tuple's lacks.
+pub fn plain_parameters(schema: &Value) -> Cow<'_, Value> {
+    let mut schema = tool_schema(schema);
+    if lacks_items(&schema) {
+        add_items(schema.to_mut());
+    }
+    schema
+}
+
+/// The keywords whose values are data, and hold no schema.
+const DATA: [&str; 4] = ["const", "default", "enum", "examples"];
+
+fn is_bare_array(schema: &Value) -> bool {
+    let kinds =
+        schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
+    kinds.iter().any(|kind| kind == "array") && schema.get("items").is_none()
+}
+
+/// It looks into data too, and so can be true where [`add_items`] changes nothing.
+fn lacks_items(value: &Value) -> bool {
+    match value {
+        Value::Object(members) => is_bare_array(value) || members.values().any(lacks_items),
+        Value::Array(elements) => elements.iter().any(lacks_items),
+        _ => false,
+    }
+}
+
+fn add_items(schema: &mut Value) {
+    if is_bare_array(schema) {
+        schema["items"] = Value::Object(Default::default());
+    }
+    for (keyword, held) in schema.as_object_mut().into_iter().flatten() {
+        match (keyword.as_str(), held) {
+            (keyword, _) if DATA.contains(&keyword) => {}
+            (
+                "properties" | "patternProperties" | "$defs" | "definitions",
+                Value::Object(named),
+            ) => {
+                named.values_mut().for_each(add_items);
+            }
+            (_, Value::Array(listed)) => listed.iter_mut().for_each(add_items),
+            (_, held) => add_items(held),
+        }
+    }
 }
 
 /// The totals of a schema that OpenAI limits.

@@ -4,14 +4,14 @@ use agentkit_core::Result;
 use agentkit_core::kit::{List, Members, batch::BatchApi, batch::refuse_host};
 use serde_json::value::RawValue;
 
-use super::OpenAi;
+use super::{OpenAi, host::BEDROCK};
 use crate::kit::{self as openai, OpenAiBatches};
 
 pub(crate) fn api(provider: &OpenAi) -> Result<BatchApi> {
     // Only the hosts of other vendors have a span name.
     match provider.span_name {
         Some(openai::AZURE) => Err(refuse_host("azure")),
-        Some("aws.bedrock") => Err(refuse_host("bedrock-openai")),
+        Some(BEDROCK) => Err(refuse_host("bedrock-openai")),
         Some(vendor) => Err(refuse_host(vendor)),
         None => {
             let batches = OpenAiBatches { endpoint: "/v1/responses", events };

@@ -10,6 +10,8 @@ use serde_json::Value;
 use super::DEFAULT_MODEL;
 use crate::kit as openai;
 
+/// Bedrock's name in spans.
+pub(crate) const BEDROCK: &str = "aws.bedrock";
 const AZURE: Preset = Preset {
     keys: &["AZURE_OPENAI_AD_TOKEN", "AZURE_OPENAI_API_KEY"],
     urls: &["AZURE_OPENAI_ENDPOINT"],
@@ -59,7 +61,7 @@ impl Target {
                 let bedrock = settings.resolve_bedrock(&["AWS_BEDROCK_BASE_URL"], false)?;
                 default_model = format!("{}openai.{DEFAULT_MODEL}", bedrock.id_prefix);
                 has_server_tools = bedrock.is_mantle;
-                (bedrock.url, Some("aws.bedrock"))
+                (bedrock.url, Some(BEDROCK))
             }
         };
         let url = base.join(match base.path() {

@@ -13,7 +13,7 @@ use crate::kit::HOST;
 
 const MAX_ID_BYTES: usize = 64;
 /// The hosted tools' items that the server refuses without an id.
-const NEED_AN_ID: [&str; 7] = [
+const NEED_AN_ID: [&str; 15] = [
     "web_search_call",
     "file_search_call",
     "code_interpreter_call",
@@ -21,7 +21,20 @@ const NEED_AN_ID: [&str; 7] = [
     "mcp_call",
     "mcp_list_tools",
     "mcp_approval_request",
+    "program",
+    "program_output",
+    "clock_call",
+    "clock_call_output",
+    "current_time_reminder",
+    "reasoning_deadline",
+    "video_metadata_call",
+    "video_read_call",
 ];
+/// Members that the server writes, and refuses in a request.
+const OUTPUT_ONLY: [&str; 1] = ["created_by"];
+/// The items that the client has to answer, unless the same reply has their output.
+const FOR_THE_CLIENT: [&str; 5] =
+    ["apply_patch_call", "computer_call", "local_shell_call", "mcp_approval_request", "shell_call"];
 
 pub(crate) struct Encoder {
     target: Origin,
@@ -107,9 +120,11 @@ impl Encoder {
         self.sends_ids = true;
         // The server refuses reasoning that no item follows.
         let mut last_item_end = json.0.len();
-        for block in &message.content {
+        let unanswered = waiting_for_client(&message.content);
+        for (position, block) in message.content.iter().enumerate() {
             let native = kit::native(block, ITEM_FORMAT).filter(|_| origin.is_some());
             let item: Members<'_> = native.map(kit::replay_data).transpose()?.unwrap_or_default();
+            let item = item.without(&OUTPUT_ONLY);
             match &block.kind {
                 BlockKind::Thinking { .. } | BlockKind::RedactedThinking { .. } => {
                     self.reasoning(if keeps_reasoning { item } else { Members::default() }, json);
@@ -127,7 +142,7 @@ impl Encoder {
                     json.members(&item.without(&["id"])).end();
                 }
                 BlockKind::ServerToolUse { .. } | BlockKind::Opaque { .. } => {
-                    if item.is_empty() {
+                    if item.is_empty() || unanswered.iter().any(|(at, _)| *at == position) {
                         continue;
                     }
                     let start = json.0.len();
@@ -193,6 +208,30 @@ impl Encoder {
         json.optional("id", id.as_ref());
         id.is_some()
     }
+}
+
+/// The position and the type of each item of a reply that waits for the client. Nothing answers
+/// such an item, and the server refuses it in a request without its answer.
+pub(super) fn waiting_for_client(blocks: &[Block]) -> Vec<(usize, String)> {
+    let (mut waiting, mut answered, mut text_follows) = (Vec::new(), HashSet::new(), false);
+    for (position, block) in blocks.iter().enumerate().rev() {
+        text_follows |= block.as_text().is_some();
+        let is_hosted =
+            matches!(block.kind, BlockKind::ServerToolUse { .. } | BlockKind::Opaque { .. });
+        let Some(json) = kit::native(block, ITEM_FORMAT).filter(|_| is_hosted) else { continue };
+        let item: Members<'_> = serde_json::from_str(json).unwrap_or_default();
+        let (kind, call_id) = (item.text("type").unwrap_or_default(), item.text("call_id"));
+        // xAI reports the searches that it runs itself as custom calls, and then answers.
+        let is_for_client = FOR_THE_CLIENT.contains(&&*kind)
+            || item.text("execution").is_some_and(|side| side == "client")
+            || kind == "custom_tool_call" && !text_follows;
+        if kind.ends_with("_output") {
+            answered.extend(call_id);
+        } else if is_for_client && call_id.is_none_or(|id| !answered.contains(&id)) {
+            waiting.push((position, kind.into_owned()));
+        }
+    }
+    waiting
 }
 
 fn part_or_note(block: &Block, json: &mut Writer<'_>) {

@@ -54,6 +54,13 @@ impl Provider for OpenAi {
     fn describe(&self, model: Option<&str>) -> ProviderInfo {
         let model = model.unwrap_or(&self.model);
         let mut info = openai::describe(NAME, Some(model), &self.ids, self.context_window);
+        // Bedrock caps the input of every model with the largest window.
+        if self.span_name == Some(host::BEDROCK)
+            && self.context_window.is_none()
+            && info.context_window == Some(1_050_000)
+        {
+            info.max_input_tokens.get_or_insert(922_000);
+        }
         info.span_name = self.span_name.map(str::to_owned);
         info
     }
@@ -123,7 +130,8 @@ impl OpenAiBuilder {
     }
 
     /// Fills what is left unset from `AGENTKIT_API_KEY` or else `OPENAI_API_KEY`,
-    /// `AGENTKIT_BASE_URL` or else `OPENAI_BASE_URL`, and `AGENTKIT_MODEL`.
+    /// `AGENTKIT_BASE_URL` or else `OPENAI_BASE_URL`, and `AGENTKIT_MODEL`. `OPENAI_ORG_ID`,
+    /// `OPENAI_PROJECT_ID` and `OPENAI_CUSTOM_HEADERS` become headers.
     pub fn environment(mut self, environment: Environment) -> Self {
         self.settings.environment = environment;
         self

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use agentkit_core::{
-    Error, ErrorKind, Message, Origin, Result, ToolChoice, ToolDefinition,
+    Error, ErrorKind, Origin, Result, ToolChoice, ToolDefinition,
     http::{Attempt, BaseUrl, Protocol, error_from_body},
     kit::{self, Bedrock, ModelIds, Vendor, Writer, unsupported},
     provider::Request,
@@ -88,9 +88,10 @@ impl Protocol for Responses {
         }
 
         kit::check_prompt(request, input::check_attachment)?;
-        let restarts = rejected.is_some_and(refuses_reasoning);
+        let restarts = rejected.is_some_and(kit::refuses_reasoning);
         let origin = Origin::new(NAME, &self.host, &request.model);
-        let fresh = Encoder::new(origin.clone(), reasoning_from(request, restarts));
+        let fresh =
+            Encoder::new(origin.clone(), openai::reasoning_from(request, RESTART_FORMAT, restarts));
         let input = request.encode_messages(fresh, |_, bytes| bytes)?;
         if input.is_empty() {
             return Err(kit::no_messages());
@@ -104,29 +105,13 @@ impl Protocol for Responses {
     }
 
     fn can_recover(&self, error: &Error) -> bool {
-        refuses_reasoning(error) || refuses_include(error)
+        kit::refuses_reasoning(error) || refuses_include(error)
     }
-}
-
-/// Encrypted reasoning is bound to an account, so a session can outlive it.
-fn refuses_reasoning(error: &Error) -> bool {
-    error.kind() == ErrorKind::InvalidRequest
-        && error.message().contains("invalid_encrypted_content")
 }
 
 fn refuses_include(error: &Error) -> bool {
     error.kind() == ErrorKind::InvalidRequest
         && error.message().contains("Encrypted content is not supported")
-}
-
-/// The position of the first message whose reasoning may go back.
-fn reasoning_from(request: &Request, restarts: bool) -> usize {
-    let restarted = |m: &Message| m.native.as_ref().is_some_and(|n| n.format == RESTART_FORMAT);
-    let count = request.messages.len();
-    if restarts {
-        return count;
-    }
-    request.messages.iter().rev().position(|m| restarted(m)).map_or(0, |i| count - 1 - i)
 }
 
 fn fields(
@@ -202,9 +187,9 @@ fn write_tool(json: &mut Writer<'_>, request: &Request, tool: &ToolDefinition) {
     json.optional("description", Some(&tool.description).filter(|text| !text.is_empty()));
     match openai::strict_parameters(request, tool) {
         Some(schema) => json.field("parameters", schema).field("strict", true),
-        None => {
-            json.field("parameters", kit::tool_schema(&tool.input_schema)).field("strict", false)
-        }
+        None => json
+            .field("parameters", openai::plain_parameters(&tool.input_schema))
+            .field("strict", false),
     };
     json.end();
 }

@@ -193,3 +193,19 @@ async fn missing_credentials_are_named_and_a_broken_source_is_not_passed_over() 
     }
     assert_eq!((bedrock.connections(), roles.requests().len()), (0, 1));
 }
+
+#[tokio::test]
+async fn the_region_is_the_profiles_unless_a_variable_names_one() {
+    let (bedrock, home, environment) = setup();
+    let file = "[profile work]\nregion = us-gov-west-1\n[profile odd]\nregion = a.example/\n";
+    std::fs::create_dir(home.path().join(".aws")).unwrap();
+    std::fs::write(home.path().join(".aws/config"), file).unwrap();
+    let environment = with_keys(environment).with("AWS_PROFILE", "work");
+    for (variable, region) in [("", "/us-gov-west-1/"), ("eu-west-1", "/eu-west-1/")] {
+        call(&claude(environment.clone().with("AWS_REGION", variable))).await.unwrap();
+        assert!(bedrock.last().header("authorization").unwrap().contains(region));
+    }
+    let odd = environment.with("AWS_REGION", "").with("AWS_PROFILE", "odd");
+    let error = OpenAi::builder().host(Host::Bedrock).environment(odd).build().unwrap_err();
+    assert!(error.message().contains("the AWS profile's `region`"), "{error}");
+}

@@ -166,3 +166,39 @@ async fn an_environments_http_options_reach_every_backend() {
         assert_eq!(request_of(&agent, &mock).await.header("x-team"), Some("blue"));
     }
 }
+
+#[tokio::test]
+async fn anthropics_token_goes_as_a_bearer_unless_there_is_a_key() {
+    let mock = server();
+    let environment = pointing_at(&mock, "claude").with("ANTHROPIC_AUTH_TOKEN", "token");
+    let request = request_of(&agent_in(environment.clone()), &mock).await;
+    assert_eq!(
+        [request.header("authorization"), request.header("x-api-key")],
+        [Some("Bearer token"), None]
+    );
+    let request = request_of(&agent_in(environment.with("ANTHROPIC_API_KEY", "key")), &mock).await;
+    assert_eq!(key_of(&request), Some("key"));
+}
+
+#[tokio::test]
+async fn the_vendors_variables_add_headers_below_those_of_the_program() {
+    let mock = server();
+    for protocol in Protocol::ALL {
+        let [own, other] = variables(protocol, "CUSTOM_HEADERS");
+        let environment = pointing_at(&mock, protocol.backend())
+            .with("AGENTKIT_API_KEY", "key")
+            .with(&own, "X-Team: a:b\r\n\nX-Tenant: variable")
+            .with(other, "X-Foreign: 1")
+            .with("OPENAI_ORG_ID", "org")
+            .with("OPENAI_PROJECT_ID", "project")
+            .with_http(agentkit::http::HttpOptions::new().header("x-tenant", "program"));
+        let request = request_of(&agent_in(environment.clone()), &mock).await;
+        let names = ["x-team", "x-tenant", "x-foreign", "openai-organization", "openai-project"];
+        let scope = |value| (protocol != Protocol::Claude).then_some(value);
+        let expected = [Some("a:b"), Some("program"), None, scope("org"), scope("project")];
+        assert_eq!(names.map(|name| request.header(name)), expected);
+        assert!(!format!("{request:?}").contains("variable"));
+        let error = load_provider(&environment.with(&own, "secret")).err().unwrap();
+        assert!(error.message().contains(&own) && !error.message().contains("secret"), "{error}");
+    }
+}

@@ -2,12 +2,12 @@
 //! every provider that is called has a key, so none looks for a cloud's credentials.
 
 use agentkit::{
-    Block, Environment, Error, ErrorKind, Message, OpenAiChat, Provider, QueryOptions, json,
-    load_provider,
+    Block, Effort, Environment, Error, ErrorKind, Message, OpenAiChat, Provider, QueryOptions,
+    json, load_provider,
     openai_chat::Host,
     provider::{OutputFormat, Request},
 };
-use agentkit_mock::{Mock, Reply};
+use agentkit_mock::{Dialect, Mock, Options, Protocol, Reply};
 use futures::StreamExt;
 
 use crate::support::{agent_in, agent_with_clock, assert_has, quick, request_of, say, server};
@@ -179,6 +179,12 @@ async fn a_models_limits_and_rules_follow_it_to_a_host() {
         ("openrouter", Some("openai/gpt-4o"), Some(128_000)),
         ("openrouter", Some("google/gemini-2.5-pro"), Some(1_048_576)),
         ("gemini", Some("gemini-3.8-flash"), Some(1_048_576)),
+        ("gemini", Some("gemini-flash-latest"), Some(1_048_576)),
+        ("bedrock", Some("us.anthropic.claude-sonnet-4-5-20250929-v1:0"), Some(200_000)),
+        ("openrouter", Some("anthropic/claude-opus-5.5:nitro"), Some(1_000_000)),
+        ("openrouter", Some("anthropic/claude-haiku-4.5"), Some(200_000)),
+        ("deepseek", Some("deepseek-v4-pro"), Some(1_000_000)),
+        ("mistral", Some("mistral-medium-latest"), Some(262_144)),
     ] {
         let described = load_provider(&at(&mock, backend)).unwrap().describe(model);
         assert_eq!(described.context_window, window, "{backend} {model:?}");
@@ -276,4 +282,80 @@ async fn a_hosts_errors_have_our_kinds() {
         assert_eq!(error.kind(), kind, "{error}");
         assert!(error.message().ends_with("): Why."), "{error}");
     }
+}
+
+#[test]
+fn bedrock_caps_the_input_and_has_its_own_ids_in_gov_cloud() {
+    let mock = server();
+    let on_bedrock = load_provider(&at(&mock, "bedrock-openai")).unwrap();
+    assert_eq!(on_bedrock.describe(Some("global.openai.gpt-5.5")).max_input_tokens, Some(922_000));
+    for (backend, id) in [
+        ("bedrock", "us-gov.anthropic.claude-sonnet-5-6"),
+        ("bedrock-openai", "us-gov.openai.gpt-6.2-sol"),
+    ] {
+        let provider = load_provider(&at(&mock, backend).with("AWS_REGION", "us-gov-west-1"));
+        assert_eq!(provider.unwrap().describe(None).model.unwrap(), id);
+    }
+}
+
+#[tokio::test]
+async fn a_deployment_on_chat_completions_has_the_rules_of_its_model() {
+    let mock = server();
+    let deployed = at(&mock, "openai-chat")
+        .with("AGENTKIT_MODEL", "support")
+        .with("AGENTKIT_BASE_MODEL", "gpt-6-luna");
+    let request = request_of(&agent_with_clock(load_provider(&deployed).unwrap()), &mock).await;
+    assert_eq!((request.model(), &request.json["reasoning_effort"]), ("support", &json!("none")));
+    for (model, sent) in [("support", "xhigh"), ("gpt-6.2-sol", "xhigh"), ("local", "max")] {
+        let mut request = hello(model);
+        request.options = QueryOptions::new().effort(Effort::Max).into();
+        call(&deployed, request).await.unwrap();
+        assert_eq!(mock.last().json["reasoning_effort"], sent, "{model}");
+    }
+}
+
+#[tokio::test]
+async fn only_deepseek_flash_gets_images() {
+    let mock = Options::default().dialect(Dialect::DeepSeek).answer(|_| say("Hello."));
+    let image = Block::image_data("image/png", agentkit_mock::png(1, 1));
+    let ask = async |model| {
+        let prompt = Message::new(agentkit::Role::User, [image.clone()]);
+        call(&at(&mock, "deepseek"), Request::new(model, vec![prompt])).await
+    };
+    ask("deepseek-flash").await.unwrap();
+    assert_eq!(mock.last().messages()[0]["content"][0]["type"], "image_url");
+    assert_eq!(ask("deepseek-v4-pro").await.unwrap_err().kind(), ErrorKind::Unsupported);
+}
+
+#[tokio::test]
+async fn a_prompt_that_ollama_cuts_is_an_overflow_on_every_protocol() {
+    let mock =
+        Options::default().dialect(Dialect::Ollama).context_limit(4096).answer(|_| say("Hello."));
+    // The loopback server acts as the proxy, so this name is never looked up.
+    let by_port = Protocol::ALL.map(|protocol| {
+        let environment = at(&mock, protocol.backend()).with_http(quick().proxy(mock.url()));
+        environment.with("AGENTKIT_BASE_URL", "http://ollama.invalid:11434")
+    });
+    let ask = async |environment: &Environment, text: String| {
+        call(environment, Request::new("m", vec![Message::user(text)]))
+            .await
+            .err()
+            .map(|error| error.kind())
+    };
+    for environment in by_port.iter().chain([&at(&mock, "ollama")]) {
+        for (text, expected) in [
+            ("Invoice total ".repeat(1000), None),
+            ("Invoice total ".repeat(1600), Some(ErrorKind::ContextOverflow)),
+            ("Invoice total ".repeat(18_000), Some(ErrorKind::ContextOverflow)),
+        ] {
+            assert_eq!(ask(environment, text).await, expected);
+        }
+    }
+    // Old messages are dropped whole, which leaves any count. A rule of dashes has few tokens.
+    let counted = |input| say("Hello.").usage(agentkit_mock::Usage { input, ..Default::default() });
+    let mock = Mock::script([counted(1500), counted(1500), counted(1500)]);
+    let long = "Invoice total ".repeat(1000);
+    assert_eq!(ask(&at(&mock, "ollama"), long.clone()).await, Some(ErrorKind::ContextOverflow));
+    assert_eq!(ask(&at(&mock, "ollama"), "-".repeat(50_000)).await, None);
+    assert_eq!(ask(&at(&mock, "groq"), long).await, None);
 }

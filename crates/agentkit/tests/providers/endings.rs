@@ -116,15 +116,23 @@ async fn a_finish_reason_is_known_by_the_part_before_its_colon() {
     for (reason, stop) in [
         ("content_filter: PROHIBITED_CONTENT", StopReason::REFUSAL),
         ("RECITATION", StopReason::REFUSAL),
+        ("MODEL_ARMOR", StopReason::REFUSAL),
+        ("ESCALATION", StopReason::REFUSAL),
+        ("CONTINUATION", StopReason::MAX_TOKENS),
         ("novel: REASON", StopReason::new("novel: reason")),
     ] {
         assert_eq!(chat_ending(finish(reason)).await.end.unwrap().stop_reason, stop);
     }
-    let malformed = finish("function_call_filter: MALFORMED_FUNCTION_CALL");
-    let error = chat_ending(malformed).await.end.unwrap_err();
-    assert_eq!((error.kind(), error.is_retryable()), (ErrorKind::InvalidOutput, true));
-    assert!(error.message().contains("MALFORMED_FUNCTION_CALL"), "{error}");
-    assert_eq!(error.usage().unwrap().input_tokens, Some(3));
+    for reason in [
+        "function_call_filter: MALFORMED_FUNCTION_CALL",
+        "MALFORMED_RESPONSE",
+        "UNEXPECTED_TOOL_CALL",
+    ] {
+        let error = chat_ending(finish(reason)).await.end.unwrap_err();
+        assert_eq!((error.kind(), error.is_retryable()), (ErrorKind::InvalidOutput, true));
+        assert!(error.message().contains(reason), "{error}");
+        assert_eq!(error.usage().unwrap().input_tokens, Some(3));
+    }
 }
 
 #[tokio::test]
@@ -159,5 +167,24 @@ async fn the_explanation_of_a_refusal_is_shown_and_never_sent_as_the_models_word
         let body = rig::sent(&rig::provider(protocol, &mock), &mock, request).await.unwrap();
         let body = body.to_string();
         assert!(body.contains("Well,") && !body.contains("flagged"), "{body}");
+    }
+}
+
+#[tokio::test]
+async fn a_reply_has_the_servers_own_id_and_model() {
+    for protocol in Protocol::ALL {
+        let dated = |event: &mut String| *event = event.replace(rig::MODEL, "snapshot-2027");
+        let mock =
+            Mock::script([Reply::new().text("Hi").edit(move |all| all.iter_mut().for_each(dated))]);
+        let reply = rig::call(&rig::provider(protocol, &mock), rig::prompt()).await.end.unwrap();
+        let start = if protocol == Protocol::Claude {
+            "msg_"
+        } else if protocol == Protocol::Chat {
+            "chatcmpl_"
+        } else {
+            "resp_"
+        };
+        assert!(reply.id.unwrap().starts_with(start), "{protocol:?}");
+        assert_eq!((reply.model.as_deref(), reply.usage_by_model), (Some("snapshot-2027"), vec![]));
     }
 }

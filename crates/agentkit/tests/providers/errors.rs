@@ -1,5 +1,7 @@
 //! Error bodies get their kinds, and keep the server's words.
 
+use std::time::{Duration, SystemTime};
+
 use agentkit::{ErrorKind, ErrorKind::*, http::error_from_body};
 use agentkit_mock::{Protocol, Reply};
 use serde_json::{Value, json};
@@ -79,4 +81,117 @@ fn each_layout_and_wording_gets_its_kind() {
     }
     let page = error_from_body(502, "<html>Bad Gateway</html>");
     assert_eq!(page.message(), "the server answered 502: <html>Bad Gateway</html>");
+}
+
+fn kind_of(status: u16, message: &str) -> ErrorKind {
+    error_from_body(status, &json!({"error": {"message": message}}).to_string()).kind()
+}
+
+#[test]
+fn an_overflow_is_known_in_any_words() {
+    for message in [
+        "This model's maximum prompt length is 8192 but the request contains 9000 tokens.",
+        "The number of tokens to keep from the initial prompt is greater than the context length.",
+        "invalid params, context window exceeds limit (2013)",
+        "Invalid request: Your request exceeded model token limit: 262144",
+        "Your input exceeds the context window of this model.",
+        "input length and `max_tokens` exceed context limit: 9 + 8 > 10",
+        "This model's maximum context length is 8192 tokens.",
+        "Please reduce the length of the messages or completion.",
+        "prompt too long; exceeded max context length by 9 tokens",
+        "the request exceeds the available context size, try increasing it",
+        "The decoder prompt (length 9) is longer than the maximum model length of 8.",
+        "The input (9 tokens) is longer than the model's context length (8 tokens).",
+        "Input is too long for requested model.",
+        "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096.",
+        "Input validation error: `inputs` must have less than 4096 tokens. Given: 5000",
+        "Range of input length should be [1, 30720]",
+        "Prompt exceeds max length",
+        "prompt token count of 9000 exceeds the limit of 8192",
+        "too many tokens: the total cannot exceed 4081",
+        "The conversation is too long.",
+        "Requested 9000 tokens, which is more than n_ctx (8192)",
+    ] {
+        assert_eq!(kind_of(400, message), ContextOverflow, "{message}");
+    }
+}
+
+#[test]
+fn a_limit_on_the_pace_or_on_something_else_is_no_overflow() {
+    for message in [
+        "This request would exceed the rate limit of 30,000 input tokens per minute.",
+        "Too many tokens, please wait before trying again.",
+        "You have exceeded your daily token limit.",
+        "max_tokens: 200000 > 128000, which is the maximum allowed number of output tokens",
+        "max_tokens exceeds the model token limit for a completion",
+        "Input validation error: `max_new_tokens` must be <= 1024",
+        "Invalid 'input[3].call_id': string too long. Expected a string with maximum length 64.",
+        "Invalid 'prompt_cache_key': string too long.",
+        "Invalid 'messages': array too long. Expected an array with maximum length 16384.",
+        "Invalid 'tools[0].function.description': string too long.",
+        "messages.0.content.1.image.source.base64: image exceeds 5 MB maximum",
+        "The stop sequence length exceeds the limit.",
+        "context deadline exceeded",
+        "Unknown parameter: 'context_length'.",
+    ] {
+        assert_eq!(kind_of(400, message), InvalidRequest, "{message}");
+    }
+    let groq = "Request too large on tokens per minute (TPM): Limit 6000, please reduce the length";
+    assert_eq!(kind_of(413, groq), LimitExceeded);
+}
+
+#[test]
+fn a_gateways_metadata_and_a_flagged_prompt_tell_the_kind() {
+    let with = |code: u16, metadata: Value| {
+        (code, json!({"error": {"code": code, "message": "No.", "metadata": metadata}}))
+    };
+    let flagged =
+        "Invalid prompt: your prompt was flagged as potentially violating our usage policy.";
+    let flagged = json!({"error": {"code": "invalid_prompt", "message": flagged}});
+    for ((status, body), kind) in [
+        (with(402, json!({"limit_source": "openrouter_in_flight_budget"})), RateLimited),
+        (with(402, json!({"limit_source": "openrouter_credits"})), Quota),
+        (with(400, json!({"error_type": "context_length_exceeded"})), ContextOverflow),
+        (with(403, json!({"error_type": "content_policy_violation"})), Refused),
+        (with(403, json!({"error_type": "permission_denied"})), Auth),
+        ((400, flagged), Refused),
+    ] {
+        for status in [status, 200] {
+            assert_eq!(error_from_body(status, &body.to_string()).kind(), kind, "{status} {body}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn googles_details_give_the_wait_or_a_spent_quota() {
+    for (quota, expected) in [
+        ("GenerateRequestsPerMinutePerProject", (RateLimited, Some(Duration::from_millis(3500)))),
+        ("GenerateRequestsPerDayPerProject", (Quota, None)),
+    ] {
+        let details = json!([
+            {"@type": "type.googleapis.com/google.rpc.QuotaFailure", "violations": [{"quotaId": quota}]},
+            {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "3.5s"},
+        ]);
+        let body = json!([{"error": {"code": 429, "message": "No.", "details": details}}]);
+        let mock = agentkit_mock::Mock::script([Reply::raw(429, body.to_string())]);
+        let error =
+            rig::call(&rig::provider(Protocol::Chat, &mock), rig::prompt()).await.end.unwrap_err();
+        assert_eq!((error.kind(), error.retry_after()), expected);
+    }
+}
+
+#[tokio::test]
+async fn each_form_of_an_http_date_is_a_wait() {
+    let year_2060 = SystemTime::UNIX_EPOCH + Duration::from_secs(2_840_140_800);
+    for date in [
+        "Thu, 01 Jan 2060 00:00:00 GMT",
+        "Thursday, 01-Jan-60 00:00:00 GMT",
+        "Thu Jan  1 00:00:00 2060",
+    ] {
+        let mock = agentkit_mock::Mock::script([Reply::raw(429, "{}").header("retry-after", date)]);
+        let error =
+            rig::call(&rig::provider(Protocol::Chat, &mock), rig::prompt()).await.end.unwrap_err();
+        let due = SystemTime::now() + error.retry_after().unwrap();
+        assert!(due.duration_since(year_2060).unwrap() < Duration::from_secs(30), "{date}");
+    }
 }

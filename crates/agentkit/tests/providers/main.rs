@@ -5,6 +5,7 @@
 mod endings;
 mod errors;
 mod fragments;
+mod handovers;
 mod recordings;
 mod requests;
 mod rig;

@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 use crate::rig::{self, Outcome, call, strings};
 
 const SPLITS: u64 = 3;
+/// These replies end with a call of a vendor's tool that the client has to run.
+const WAIT_FOR_THE_CLIENT: [&str; 2] =
+    ["openai-local-shell-tool-1-7625-1", "openai-client-tool-search-streaming-2494-1"];
 
 #[tokio::test]
 #[ignore = "needs recordings"]
@@ -35,7 +38,11 @@ async fn replay_all(protocol: Protocol) {
         println!("{}", case.display());
         let mut expected = rig::read_json(case.join("expected.json")).unwrap();
         let body = std::fs::read(case.join("response.sse")).unwrap();
-        add_compactions(&mut expected["usage"], &body);
+        add_passes(&mut expected["usage"], &body);
+        if WAIT_FOR_THE_CLIENT.iter().any(|name| case.ends_with(name)) {
+            expected["outcome"] = "error".into();
+            expected["error_message"] = "waits for the client".into();
+        }
         let mock = rig::agreeable();
         let provider = rig::provider(protocol, &mock);
         mock.push([Answer::raw(200, body.clone())]);
@@ -65,10 +72,11 @@ fn events(body: &[u8]) -> impl Iterator<Item = Value> {
     lines.filter_map(|line| serde_json::from_str(line.strip_prefix("data:")?).ok())
 }
 
-/// A recording's expected usage is the top-level counts, which leave out Claude's own compactions.
-fn add_compactions(usage: &mut Value, body: &[u8]) {
+/// A recording's expected usage is the top-level counts, which leave out Claude's own compactions
+/// and its advisor.
+fn add_passes(usage: &mut Value, body: &[u8]) {
     let passes = events(body).filter_map(|event| event["usage"]["iterations"].as_array().cloned());
-    for pass in passes.last().unwrap_or_default().iter().filter(|p| p["type"] == "compaction") {
+    for pass in passes.last().unwrap_or_default().iter().filter(|p| p["type"] != "message") {
         for name in ["input_tokens", "output_tokens"] {
             usage[name] = (usage[name].as_u64().unwrap() + pass[name].as_u64().unwrap()).into();
         }
@@ -87,6 +95,7 @@ fn check(outcome: &Outcome, expected: &Value) {
             let kind = match text("error_message") {
                 said if said.contains("quota") => ErrorKind::Quota,
                 said if said.starts_with("Tool call validation") => ErrorKind::InvalidOutput,
+                "waits for the client" => ErrorKind::Unsupported,
                 _ => ErrorKind::InvalidRequest,
             };
             assert_eq!((error.kind(), error.status()), (kind, Some(200)));

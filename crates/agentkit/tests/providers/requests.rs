@@ -261,3 +261,48 @@ async fn an_effort_that_only_later_models_have_is_refused_on_both_openai_protoco
         body(protocol, asking("gpt-5.2")).await.unwrap();
     }
 }
+
+#[tokio::test]
+async fn claude_5_6_takes_larger_strict_schemas() {
+    let fields: serde_json::Map<_, _> =
+        (0..40).map(|n| (format!("p{n}"), json!({"type": "string"}))).collect();
+    let schema = json!({"type": "object", "properties": fields});
+    let mock = rig::agreeable();
+    for (model, strict_tools, has_format) in
+        [("claude-sonnet-5-6", 30, true), ("claude-sonnet-5-5", 20, false)]
+    {
+        let mut request = rig::with_options(model, QueryOptions::new());
+        request.output = Some(agentkit::provider::OutputFormat::new("wide", schema.clone()).into());
+        request.tools = (0..30)
+            .map(|n| rig::tool(&format!("t{n}")))
+            .map(|mut tool| {
+                tool.strict = true;
+                tool
+            })
+            .collect();
+        let body =
+            rig::sent(&rig::provider(Protocol::Claude, &mock), &mock, request).await.unwrap();
+        let strict = body["tools"].as_array().unwrap().iter().filter(|tool| tool["strict"] == true);
+        assert_eq!(
+            (strict.count(), body["output_config"]["format"].is_object()),
+            (strict_tools, has_format)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_tuple_gets_the_items_that_openai_wants() {
+    let pair = json!({"type": "array", "prefixItems": [{"type": "number"}]});
+    let schema =
+        json!({"type": "object", "properties": {"default": pair, "shape": {"const": pair}}});
+    let mock = rig::agreeable();
+    for protocol in [Protocol::Responses, Protocol::Chat] {
+        let mut request = rig::prompt();
+        request.tools = [agentkit::ToolDefinition::new("plot", "", schema.clone())].into();
+        let body = rig::sent(&rig::provider(protocol, &mock), &mock, request).await.unwrap();
+        let mut expected = schema.clone();
+        expected["properties"]["default"]["items"] = json!({});
+        let tool = &body["tools"][0];
+        assert_eq!(tool.get("function").unwrap_or(tool)["parameters"], expected);
+    }
+}

@@ -111,6 +111,7 @@ fn listed_models_have_their_windows() {
     for (model, window) in [
         ("claude-opus-4-5-20251101", 200_000),
         ("claude-haiku-4-5", 200_000),
+        ("claude-sonnet-4-5", 200_000),
         ("claude-sonnet-4-6", 1_000_000),
         ("claude-mythos-5-1", 1_000_000),
     ] {
@@ -119,6 +120,9 @@ fn listed_models_have_their_windows() {
     for (model, expected) in [
         ("gpt-6.1-terra", (1_050_000, Some(922_000))),
         ("gpt-5.4", (1_050_000, None)),
+        ("gpt-5.5-pro", (1_050_000, None)),
+        ("gpt-5.2-pro", (400_000, Some(272_000))),
+        ("gpt-5.3-codex", (400_000, Some(272_000))),
         ("gpt-5.4-mini", (400_000, Some(272_000))),
         ("gpt-4.1", (1_047_576, None)),
         ("gpt-4o", (128_000, None)),

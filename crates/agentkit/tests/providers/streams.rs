@@ -27,7 +27,7 @@ fn calls(outcome: &Outcome) -> Vec<(&str, &str)> {
     calls.iter().map(|call| (&*call.name, &*call.arguments)).collect()
 }
 
-fn claude(blocks: Vec<Value>, stop: Value) -> Vec<Value> {
+pub fn claude(blocks: Vec<Value>, stop: Value) -> Vec<Value> {
     let usage = json!({"input_tokens": 7, "output_tokens": 1});
     let starts = blocks.into_iter().enumerate().map(|(index, block)| {
         json!({"type": "content_block_start", "index": index, "content_block": block})

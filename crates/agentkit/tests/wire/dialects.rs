@@ -3,7 +3,7 @@
 use agentkit::{Query, QueryOptions, StopReason, ToolChoice, Value, json};
 use agentkit_mock::{Dialect, Options, Protocol, Reply, Stop};
 
-use crate::rig::{Rig, chat_stream, drain, echoes, finish, says, shown};
+use crate::rig::{Rig, chat_stream, drain, echoes, finish, open, says, shown};
 
 fn rig(dialect: Dialect, replies: impl IntoIterator<Item = Reply>) -> Rig {
     let mut rig = Rig::on(Protocol::Chat, Options::default().dialect(dialect).script(replies));
@@ -112,4 +112,51 @@ async fn deepseek_is_never_forced_while_it_thinks() {
 
     let error = rig.agent().stream(Query::new("Go").options(forced)).finish().await.unwrap_err();
     assert!(error.message().contains("tool_choice"), "{error}");
+}
+
+#[tokio::test]
+async fn a_refused_signature_is_left_out_from_then_on() {
+    let detail = json!({"type": "reasoning.text", "text": "Hm.", "signature": "stale"});
+    let call = json!({"index": 0, "id": "a", "function": {"name": "echo", "arguments": "{}"}});
+    let mut signed = call.clone();
+    signed["extra_content"] = json!({"google": {"thought_signature": "stale"}});
+    for (delta, refusal, stand_ins) in [
+        (
+            json!({"reasoning_details": [detail], "tool_calls": [call]}),
+            "Invalid `signature` in `thinking` block",
+            0,
+        ),
+        (json!({"tool_calls": [signed]}), "Thought signature is not valid", 1),
+    ] {
+        let mock = agentkit_mock::Options::default().unchecked().answer(move |request| {
+            let error = json!({"error": {"message": "Provider returned error", "metadata": {"raw": refusal}}});
+            match request.body.contains("stale") {
+                true => agentkit_mock::Reply::raw(400, error.to_string()),
+                false => says("Done."),
+            }
+        });
+        mock.push([chat_stream(&[delta], Some("tool_calls"))]);
+        let rig = Rig::on(Protocol::Chat, mock);
+        for requests in [3, 4] {
+            assert_eq!(finish(rig.session().await.stream("Go")).await.text, "Done.");
+            assert_eq!(rig.request_count(), requests);
+            assert_eq!(rig.mock.last().body.matches("skip_thought_signature").count(), stand_ins);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_session_makes_room_when_ollama_cuts_its_prompt() {
+    let options = agentkit_mock::Options::default().dialect(Dialect::Ollama).context_limit(4096);
+    let mock =
+        options.answer(|request| says(if request.tokens() > 4096 { "Cut." } else { "Whole." }));
+    let ollama = agentkit::OpenAiChat::builder().host(agentkit::openai_chat::Host::Ollama);
+    let provider = ollama.base_url(mock.url()).api_key("dummy").model("m").build().unwrap();
+    let agent =
+        agentkit::Agent::builder().provider(provider).compaction(agentkit::Compaction::new());
+    let session = open(agent).await;
+    for _ in 0..3 {
+        assert_eq!(finish(session.stream("Invoice total ".repeat(800))).await.text, "Whole.");
+    }
+    assert!(mock.overflows() > 0);
 }

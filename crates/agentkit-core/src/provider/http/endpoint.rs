@@ -6,7 +6,7 @@ use futures::{FutureExt, Stream, future::BoxFuture};
 use tokio::time::{Instant, timeout_at};
 
 use super::options::{BaseUrl, HttpOptions};
-use super::{Protocol, credentials::ApiKey, reader::Reader, transport::Transport};
+use super::{Protocol, credentials::ApiKey, overflow, reader::Reader, transport::Transport};
 use crate::data::{error::Error, error::Result, usage::Usage};
 use crate::provider::{ProviderEvent, ProviderStream, Request};
 
@@ -159,16 +159,20 @@ impl HttpCall {
         Ok(ProviderEvent::retry(error, delay))
     }
 
-    fn note(&mut self, event: &ProviderEvent) {
+    fn note(&mut self, event: &ProviderEvent) -> Result<()> {
         match event {
             ProviderEvent::Usage(usage) => self.usage.get_or_insert_default().merge(**usage),
-            ProviderEvent::Done(_) => {
+            ProviderEvent::Done(reply) => {
                 if let State::Reading(reader) = std::mem::replace(&mut self.state, State::Ended) {
                     self.transport.recycle(reader);
+                }
+                if self.transport.options.cuts_prompts {
+                    return overflow::check_uncut(&self.request, reply.usage);
                 }
             }
             _ => self.delivered = true,
         }
+        Ok(())
     }
 }
 
@@ -183,10 +187,10 @@ impl Stream for HttpCall {
             match &mut call.state {
                 State::Reading(reader) => {
                     match ready!(reader.poll_event(cx, &call.transport.options, deadline)) {
-                        Ok(event) => {
-                            call.note(&event);
-                            return Poll::Ready(Some(Ok(event)));
-                        }
+                        Ok(event) => match call.note(&event) {
+                            Ok(()) => return Poll::Ready(Some(Ok(event))),
+                            Err(error) => break error,
+                        },
                         Err(error) => break error,
                     }
                 }

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use reqwest::{Response, header::HeaderMap};
 use serde_json::Value;
 
+use super::overflow;
 use crate::data::{error::Error, error::ErrorKind};
 use crate::util::clock::LONGEST_WAIT;
 
@@ -29,24 +30,9 @@ const QUOTA_CODES: &[&str] = &[
 ];
 const QUOTA_PHRASES: &[&str] = &["credit balance is too low", "you have reached your specified"];
 const OVERFLOW_CODES: &[&str] = &["context_length_exceeded", "exceed_context_size_error"];
-const OVERFLOW_PHRASES: &[&str] = &[
-    "prompt is too long",
-    "exceeds the context window",
-    "exceed context limit",
-    "maximum context length",
-    "reduce the length of the messages",
-    "exceeded max context length",
-    "exceeds the available context size",
-    "input token count",
-    "is longer than the maximum model length",    // vLLM
-    "is longer than the model's context length",  // SGLang
-    "is longer than the context length",          // Ollama
-    "exceeds the context length",                 // Ollama
-    "input is too long",                          // Bedrock
-    "`inputs` tokens + `max_new_tokens` must be", // TGI
-    "`inputs` must have less than",               // TGI
-];
-const REFUSAL_CODES: &[&str] = &["content_filter", "policy"];
+const REFUSAL_CODES: &[&str] = &["content_filter", "policy", "refusal"];
+/// OpenAI's code for a flagged prompt also stands for other faults.
+const REFUSAL_PHRASES: &[&str] = &["violating our usage polic"];
 /// Some servers answer a bad key with a 400.
 const BAD_KEY_PHRASES: &[&str] = &["api key not valid", "valid api key", "incorrect api key"];
 /// An error inside a stream has no HTTP status, so one is inferred from a part of its code.
@@ -79,7 +65,9 @@ pub fn error_from_body(status: u16, body: &str) -> Error {
     let lead = if in_stream { "reported an error".into() } else { format!("answered {status}") };
     let text = if report.message.is_empty() { "no message" } else { &report.message };
     let message = format!("the server {lead}{code}: {}", start(text, MAX_QUOTED_BYTES));
-    Error::new(report.kind(meant, in_stream), message).with_status(status)
+    let error = Error::new(report.kind(meant, in_stream), message).with_status(status);
+    let delay = report.retry_delay.filter(|_| error.is_retryable());
+    delay.into_iter().fold(error, Error::with_retry_after)
 }
 
 /// The `Protocol` error for an event whose `data` could not be parsed.
@@ -102,6 +90,12 @@ struct Report<'a> {
     status: Option<u64>,
     /// Whether it lists a moderator's reasons, as OpenRouter's 403 for flagged input does.
     is_flagged: bool,
+    /// OpenRouter answers 402 while the calls in flight hold the balance, which waiting cures.
+    is_over_in_flight_budget: bool,
+    /// Google answers 429 for this too, with a wait that is far too short.
+    is_over_daily_quota: bool,
+    /// The wait that Google names in the body.
+    retry_delay: Option<Duration>,
 }
 
 impl<'a> Report<'a> {
@@ -113,12 +107,17 @@ impl<'a> Report<'a> {
         let said = texts.into_iter().filter_map(Value::as_str).find(|text| !text.is_empty());
         let said = said.unwrap_or(body.trim());
         let codes = [
+            &error["metadata"]["error_type"],
             &error["details"]["error_code"],
             &error["code"],
             &error["type"],
             &error["status"],
             &outer["__type"],
         ];
+        let details = || error["details"].as_array().into_iter().flatten();
+        let mut quotas = details().filter_map(|detail| detail["violations"].as_array()).flatten();
+        let is_daily =
+            |quota: &Value| quota["quotaId"].as_str().is_some_and(|id| id.contains("PerDay"));
         let number = |value: &Value| value.as_u64().or_else(|| value.as_str()?.parse().ok());
         Self {
             // A gateway's own message says little, so that of the server behind it is added.
@@ -134,6 +133,11 @@ impl<'a> Report<'a> {
                 .filter_map(number)
                 .find(|status| (400..600).contains(status)),
             is_flagged: error["metadata"]["reasons"].is_array(),
+            is_over_in_flight_budget: error["metadata"]["limit_source"]
+                == "openrouter_in_flight_budget",
+            is_over_daily_quota: quotas.any(is_daily),
+            retry_delay: details()
+                .find_map(|detail| wait(detail["retryDelay"].as_str()?.strip_suffix('s')?, 1.0)),
         }
     }
 
@@ -154,13 +158,19 @@ impl<'a> Report<'a> {
         let message = start(&self.message, MAX_QUOTED_BYTES).to_ascii_lowercase();
         let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
         match status {
+            _ if self.is_over_in_flight_budget => ErrorKind::RateLimited,
             _ if self.has_code(QUOTA_CODES) || says(QUOTA_PHRASES) => ErrorKind::Quota,
+            _ if self.is_over_daily_quota => ErrorKind::Quota,
             402 => ErrorKind::Quota,
             _ if self.has_code(OVERFLOW_CODES) => ErrorKind::ContextOverflow,
-            _ if self.has_code(REFUSAL_CODES) || self.is_flagged => ErrorKind::Refused,
+            _ if self.has_code(REFUSAL_CODES) || says(REFUSAL_PHRASES) || self.is_flagged => {
+                ErrorKind::Refused
+            }
             401 | 403 => ErrorKind::Auth,
             429 => ErrorKind::RateLimited,
-            _ if says(OVERFLOW_PHRASES) => ErrorKind::ContextOverflow,
+            _ if overflow::is_described_by(&message) && !self.has_code(&["rate_limit"]) => {
+                ErrorKind::ContextOverflow
+            }
             _ if self.has_code(&["tool_use_failed", "json_validate_failed"]) => {
                 ErrorKind::InvalidOutput
             }
@@ -207,13 +217,16 @@ pub(super) fn with_head(error: Error, response: &Response) -> Error {
 }
 
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    let number = |name: &str| header(headers, name)?.parse::<f64>().ok().filter(|n| *n > 0.0);
-    let seconds = number("retry-after-ms").map(|ms| ms / 1000.0).or_else(|| number("retry-after"));
-    if let Some(seconds) = seconds {
-        return Some(
-            Duration::try_from_secs_f64(seconds).unwrap_or(LONGEST_WAIT).min(LONGEST_WAIT),
-        );
-    }
-    let date = httpdate::parse_http_date(header(headers, "retry-after")?).ok()?;
-    date.duration_since(SystemTime::now()).ok()
+    let precise = header(headers, "retry-after-ms").and_then(|number| wait(number, 1000.0));
+    precise.or_else(|| {
+        let text = header(headers, "retry-after")?;
+        let until = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
+        wait(text, 1.0).or_else(until)
+    })
+}
+
+/// A positive `number` of units, of which `per_second` make a second.
+fn wait(number: &str, per_second: f64) -> Option<Duration> {
+    let seconds = number.parse::<f64>().ok().filter(|number| *number > 0.0)? / per_second;
+    Some(Duration::try_from_secs_f64(seconds).unwrap_or(LONGEST_WAIT).min(LONGEST_WAIT))
 }

@@ -8,6 +8,7 @@ pub(crate) mod endpoint;
 pub(crate) mod exchange;
 pub(crate) mod failure;
 pub(crate) mod options;
+mod overflow;
 mod read_ahead;
 mod reader;
 mod sse;

@@ -32,6 +32,8 @@ pub struct HttpOptions {
     pub(crate) signer: Option<Arc<AssertUnwindSafe<Box<dyn Signer>>>>,
     /// A second header that carries the key.
     pub(crate) key_copy: Option<&'static str>,
+    /// Whether the server cuts a prompt that is too long, in place of refusing it.
+    pub(crate) cuts_prompts: bool,
     pub(super) proxy: Option<String>,
     pub(super) http2: bool,
     pub(super) root_certificates: Vec<Vec<u8>>,
@@ -53,6 +55,7 @@ impl Default for HttpOptions {
             headers: Vec::new(),
             signer: None,
             key_copy: None,
+            cuts_prompts: false,
             proxy: None,
             http2: false,
             root_certificates: Vec::new(),

@@ -181,6 +181,17 @@ impl<'de> Deserialize<'de> for Count {
     }
 }
 
+/// A name that a server gives, such as a reply's id. A value that is no string, or is empty, is `None`.
+#[derive(Debug, Default)]
+pub struct Name(pub Option<String>);
+
+impl<'de> Deserialize<'de> for Name {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let name = serde_json::from_str::<String>(<&RawValue>::deserialize(input)?.get());
+        Ok(Self(name.ok().filter(|name| !name.is_empty())))
+    }
+}
+
 /// An object of counts. A value that is no object is `None`.
 #[derive(Clone, Copy, Debug)]
 pub struct Lenient<T>(pub Option<T>);

@@ -17,7 +17,7 @@ pub use self::calls::{
     Arguments, CallIds, IdFormat, call_arguments, call_name, canonical_arguments, result_text,
     unique_call_id,
 };
-pub use self::json::{Count, Lenient, List, Members, Text, Writer, room_for_block};
+pub use self::json::{Count, Lenient, List, Members, Name, Text, Writer, room_for_block};
 pub use self::repeats::Repeats;
 pub use self::settings::{ModelIds, Preset, Settings, is_model, is_within};
 pub use self::strict::{
@@ -50,6 +50,17 @@ pub fn misplaced_block(role: &str) -> Error {
 /// The error for a request in which no message is left to send.
 pub fn no_messages() -> Error {
     Error::invalid_request("the request has no message with content; give a prompt")
+}
+
+/// Whether a server has refused the signed or encrypted reasoning of an earlier reply. That is bound
+/// to an account or a prefix, so a session can outlive it. Gateways pass on any vendor's words.
+pub fn refuses_reasoning(error: &Error) -> bool {
+    let message = error.message().to_ascii_lowercase();
+    let says = |text| message.contains(text);
+    let is_altered = says("signature") || says("invalid `data`") || says("cannot be modified");
+    error.kind() == ErrorKind::InvalidRequest
+        && (says("invalid_encrypted_content")
+            || is_altered && (says("thinking") || says("thought")))
 }
 
 /// The stop reason of a reply that nothing cut short. Servers disagree on what they call it.

@@ -8,6 +8,9 @@ use crate::provider::http::{
     cloud::Bedrock, credentials::ApiKey, options::BaseUrl, options::HttpOptions,
 };
 
+/// Ollama speaks all three protocols, and is known by this.
+const OLLAMA_PORT: &str = ":11434";
+
 /// The variables and servers of a vendor or a host.
 #[derive(Clone, Copy, Debug)]
 pub struct Preset {
@@ -75,7 +78,7 @@ impl Settings {
         let preset = Preset { keys: &["AWS_BEARER_TOKEN_BEDROCK"], urls, domains };
         let region = Bedrock::region(&self.environment);
         let url = self.fill(preset, |_| Ok(Bedrock::origin(&region.clone()?, mantle)))?;
-        let bedrock = Bedrock::at(url, mantle);
+        let bedrock = Bedrock::at(url, mantle, region.as_deref().ok());
         #[cfg(feature = "aws")]
         if !self.has_credentials() {
             let Bedrock { url, is_mantle, .. } = &bedrock;
@@ -107,9 +110,40 @@ impl Settings {
 
     /// Sends the key in this header too.
     pub fn repeat_key_in(&mut self, header: &'static str) {
+        self.http_mut().key_copy = Some(header);
+    }
+
+    /// Fails a reply whose count of tokens shows that the server has cut the prompt.
+    pub fn expect_cut_prompts(&mut self) {
+        self.http_mut().cuts_prompts = true;
+    }
+
+    /// Adds the headers that `variable` lists as lines of `Name: value`, and then each header of
+    /// `single` whose variable is set. A header that is there already stays.
+    ///
+    /// # Errors
+    /// `Config` for a line that is no header.
+    pub fn add_headers(&mut self, variable: &str, single: &[(&str, &str)]) -> Result<()> {
+        let lines = self.environment.get(variable).unwrap_or_default().lines();
+        let listed = lines.filter(|line| !line.trim().is_empty()).map(|line| line.split_once(':'));
+        let mut headers = listed.collect::<Option<Vec<_>>>().ok_or_else(|| {
+            Error::config(format!("{variable} has a line that is not written as `Name: value`"))
+        })?;
+        headers.extend(
+            single.iter().filter_map(|(name, from)| Some((*name, self.environment.get(from)?))),
+        );
         let mut http = self.http();
-        http.key_copy = Some(header);
+        for (name, value) in headers {
+            if !http.headers.iter().any(|(given, _)| given.eq_ignore_ascii_case(name.trim())) {
+                http = http.header(name.trim(), value.trim());
+            }
+        }
         self.http = Some(http);
+        Ok(())
+    }
+
+    fn http_mut(&mut self) -> &mut HttpOptions {
+        self.http.get_or_insert_with(|| self.environment.http().clone())
     }
 
     fn has_credentials(&self) -> bool {
@@ -145,6 +179,9 @@ impl Settings {
         if self.api_key.is_none() {
             let set = variable("AGENTKIT_API_KEY", preset.keys);
             (self.key_variable, self.api_key) = set.map(|(name, key)| (name, key.into())).unzip();
+        }
+        if url.host().ends_with(OLLAMA_PORT) {
+            self.expect_cut_prompts();
         }
         let model = self.model.as_deref().or(self.environment.get("AGENTKIT_MODEL"));
         self.model = model.map(|model| model.trim().to_owned());

@@ -2,7 +2,7 @@
 
 use agentkit_core::{
     Usage,
-    kit::{Count, Lenient, List, Members, Text},
+    kit::{Count, Lenient, List, Members, Name, Text},
 };
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -31,6 +31,10 @@ pub(super) struct Outline<'a> {
 
 #[derive(Deserialize)]
 pub(super) struct Response<'a> {
+    #[serde(default)]
+    pub(super) id: Name,
+    #[serde(default)]
+    pub(super) model: Name,
     #[serde(borrow)]
     pub(super) status: Option<Text<'a>>,
     pub(super) output: Option<List<&'a RawValue>>,

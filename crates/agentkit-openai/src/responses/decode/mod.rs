@@ -9,14 +9,14 @@ use agentkit_core::{
     Message, Native, Origin, Result, Role, StopReason, ToolUse, Usage,
     http::{Decoder, error_from_body, malformed_event},
     kit::{self, Members, Repeats},
-    provider::ProviderEvent,
+    provider::{self, ProviderEvent},
 };
 
 use self::{
     events::{Event, Outline, Response},
     item::{Item, Kind},
 };
-use super::RESTART_FORMAT;
+use super::{RESTART_FORMAT, input::waiting_for_client};
 
 type Events = VecDeque<ProviderEvent>;
 
@@ -282,9 +282,19 @@ impl Reply {
         };
         let mut message =
             Message::new(Role::Assistant, self.items.drain(..).flat_map(Item::into_blocks));
+        if matches!(stop_reason.as_str(), "end_turn" | "tool_use")
+            && let Some((_, kind)) = waiting_for_client(&message.content).pop()
+        {
+            return Err(kit::unsupported(format!(
+                "the model's `{kind}` waits for the client, and agentkit answers only its own tools; \
+                 remove that tool from the vendor options, or let the server run it without approval"
+            )));
+        }
         message.origin = self.origin.take();
         message.native = self.restarted.then(|| Native::new(RESTART_FORMAT, "{}"));
-        out.push_back(ProviderEvent::done(message, usage, stop_reason));
+        let mut reply = provider::Reply::new(message, usage, stop_reason);
+        (reply.id, reply.model) = (response.id.0, response.model.0);
+        out.push_back(ProviderEvent::Done(reply.into()));
         Ok(())
     }
 

@@ -4,12 +4,13 @@ use std::time::SystemTime;
 
 use async_trait::async_trait;
 use aws_lc_rs::digest;
+use futures::FutureExt;
 use reqsign_aws_v4::{
     AssumeRoleWithWebIdentityCredentialProvider, Credential, DefaultCredentialProvider,
     ECSCredentialProvider, IMDSv2CredentialProvider, PercentEncodingMode,
     ProcessCredentialProvider, RequestSigner, SharedConfig,
 };
-use reqsign_core::{Context, ProvideCredentialDyn, SignRequest};
+use reqsign_core::{Context, FileRead, ProvideCredentialDyn, SignRequest};
 
 use super::context::{self, expiry, failure};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
@@ -36,6 +37,24 @@ struct SigV4 {
     signer: RequestSigner,
     credential: Expiring<Credential>,
     asks_instance: bool,
+}
+
+/// The region of the profile, if it has one.
+pub(super) fn profile_region(environment: &Environment) -> Result<Option<String>> {
+    let context = context::new(environment.clone(), HttpOptions::new()).with_file_read(Blocking);
+    let profile = SharedConfig::new().load(&context).now_or_never().transpose();
+    let profile = profile.map_err(|fault| Error::config(format!("the AWS profile: {fault}")))?;
+    Ok(profile.and_then(|profile| profile.region().map(str::to_owned)))
+}
+
+/// Reads files at once, since a provider is built outside any runtime.
+#[derive(Debug)]
+struct Blocking;
+
+impl FileRead for Blocking {
+    async fn file_read(&self, path: &str) -> reqsign_core::Result<Vec<u8>> {
+        context::file_content(path, std::fs::read(path))
+    }
 }
 
 /// `http` with a signer for Bedrock at `url`.

@@ -57,12 +57,17 @@ struct System;
 
 impl FileRead for System {
     async fn file_read(&self, path: &str) -> SignResult<Vec<u8>> {
-        let unreadable = |fault: std::io::Error| {
-            SignError::config_invalid(format!("cannot read {path}: {fault}")).with_source(fault)
-        };
-        let bytes = tokio::fs::read(path).await.map_err(unreadable)?;
-        Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+        file_content(path, tokio::fs::read(path).await)
     }
+}
+
+/// What was `read` from `path`, without a byte order mark.
+pub(super) fn file_content(path: &str, read: std::io::Result<Vec<u8>>) -> SignResult<Vec<u8>> {
+    let unreadable = |fault: std::io::Error| {
+        SignError::config_invalid(format!("cannot read {path}: {fault}")).with_source(fault)
+    };
+    let bytes = read.map_err(unreadable)?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
 }
 
 impl CommandExecute for System {

@@ -25,13 +25,28 @@ pub struct Bedrock {
 impl Bedrock {
     /// The endpoint at `url`, which is Mantle if `mantle` or its name says so. That name is also in
     /// the address of a VPC endpoint.
-    pub(crate) fn at(url: BaseUrl, mantle: bool) -> Self {
-        let is_mantle = mantle || url.host().split('.').any(|label| label == "bedrock-mantle");
-        Self { url, is_mantle, id_prefix: if is_mantle { "" } else { "global." } }
+    pub(crate) fn at(url: BaseUrl, mantle: bool, region: Option<&str>) -> Self {
+        let host = url.host();
+        let is_mantle = mantle || host.split('.').any(|label| label == "bedrock-mantle");
+        let is_gov_cloud = host.split('.').chain(region).any(|name| name.starts_with("us-gov-"));
+        let id_prefix = match (is_mantle, is_gov_cloud) {
+            (true, _) => "",
+            (false, true) => "us-gov.",
+            (false, false) => "global.",
+        };
+        Self { url, is_mantle, id_prefix }
     }
 
+    /// The region of the variables, else with the feature `aws` that of the profile.
     pub(crate) fn region(environment: &Environment) -> Result<String> {
-        url_part(environment, "region", &["AWS_REGION", "AWS_DEFAULT_REGION"], "-").map(Into::into)
+        const VARIABLES: &[&str] = &["AWS_REGION", "AWS_DEFAULT_REGION"];
+        #[cfg(feature = "aws")]
+        if environment.first_set(VARIABLES).is_none()
+            && let Some(region) = aws::profile_region(environment)?
+        {
+            return checked("the AWS profile's `region`", &region, "region", "-").map(Into::into);
+        }
+        url_part(environment, "region", VARIABLES, "-").map(Into::into)
     }
 
     pub(crate) fn origin(region: &str, mantle: bool) -> String {
@@ -66,6 +81,10 @@ pub fn url_part<'a>(
     let Some((name, value)) = environment.first_set(variables) else {
         return Err(Error::config(format!("there is no {what}; set {}", variables.join(" or "))));
     };
+    checked(name, value, what, punctuation)
+}
+
+fn checked<'a>(name: &str, value: &'a str, what: &str, punctuation: &str) -> Result<&'a str> {
     let is_plain = |c: char| c.is_ascii_alphanumeric();
     if value.starts_with(is_plain) && value.chars().all(|c| is_plain(c) || punctuation.contains(c))
     {
