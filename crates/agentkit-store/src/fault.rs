@@ -1,6 +1,6 @@
 //! Turning whatever goes wrong inside a store into an agentkit error.
 
-use std::{fmt::Display, iter, time::Duration};
+use std::{fmt::Display, iter, sync::Mutex, sync::MutexGuard, sync::PoisonError, time::Duration};
 
 use agentkit_core::{Error, ErrorKind, Result};
 
@@ -32,4 +32,9 @@ pub(crate) fn explain(fault: Fault, action: impl Display, place: &str) -> Error 
         }
     }
     Error::new(ErrorKind::Store, message).with_source(fault)
+}
+
+/// A panic under one of the store's locks leaves its data whole.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

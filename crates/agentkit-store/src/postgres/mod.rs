@@ -14,16 +14,14 @@ use agentkit_core::{
     store::{Fork, ListedSession, Revision, SessionKey, Snapshot, Write},
 };
 use tokio::{task::spawn_blocking, time::timeout};
+use tokio_postgres::Client;
 
 use self::{
-    pool::{Lock, Pool},
+    pool::{Access, Lock, Pool, Work},
     thread::StoreThread,
     url::Target,
 };
-use crate::{
-    config,
-    fault::{self, Outcome},
-};
+use crate::{config, fault};
 
 const DEFAULT_CONNECTIONS: usize = 10;
 const MOST_CONNECTIONS: usize = 10_000;
@@ -75,15 +73,16 @@ impl PostgresStore {
         }
     }
 
-    async fn run<T, F>(&self, action: String, work: impl FnOnce(Arc<Pool>) -> F) -> Result<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = Outcome<T>> + Send + 'static,
-    {
-        let (limit, work) = (self.timeout, work(Arc::clone(&self.pool)));
+    async fn run<T: Send + 'static>(
+        &self,
+        access: Access,
+        action: String,
+        work: impl FnOnce(&Client) -> Work<'_, T> + Send + 'static,
+    ) -> Result<T> {
+        let (limit, pool) = (self.timeout, Arc::clone(&self.pool));
         let timed = async move {
             let silent = |_| format!("the server gave no answer within {limit:?}");
-            timeout(limit, work).await.map_err(silent)?
+            timeout(limit, pool.transact(access, work)).await.map_err(silent)?
         };
         self.thread.run(timed).await.map_err(|fault| fault::explain(fault, action, &self.place))
     }
@@ -126,12 +125,8 @@ impl PostgresStoreBuilder {
         let thread = StoreThread::start().await;
         let thread = thread.map_err(|fault| fault::explain(fault, "start a thread", &place))?;
         let store = PostgresStore { pool, thread: thread.into(), place: place.into(), timeout };
-        let prepare = |pool: Arc<Pool>| async move {
-            let db = pool.begin(Lock::SCHEMA).await?;
-            let outcome = queries::prepare_schema(&db).await;
-            db.end(outcome).await
-        };
-        store.run("open the store".to_owned(), prepare).await?;
+        let (access, action) = (Access::Write(Lock::SCHEMA), "open the store".to_owned());
+        store.run(access, action, |db| Box::pin(queries::prepare_schema(db))).await?;
         Ok(store)
     }
 }
@@ -140,41 +135,34 @@ impl PostgresStoreBuilder {
 impl SessionStore for PostgresStore {
     async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
         let key = key.clone();
-        self.run(format!("write {key}"), |pool| async move {
-            let db = pool.begin(Lock::session(&key)).await?;
-            let outcome = queries::write(&db, &key, &write).await;
-            db.end(outcome).await
+        let (access, action) = (Access::Write(Lock::session(&key)), format!("write {key}"));
+        self.run(access, action, move |db| {
+            Box::pin(async move { queries::write(db, &key, &write).await })
         })
         .await
     }
 
     async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
         let key = key.clone();
-        self.run(format!("read {key}"), |pool| async move {
-            let db = pool.after_writers(Lock::session(&key)).await?;
-            let outcome = queries::read(&db, &key, since).await;
-            db.end(outcome).await
+        let (access, action) = (Access::Read(Lock::session(&key)), format!("read {key}"));
+        self.run(access, action, move |db| {
+            Box::pin(async move { queries::read(db, &key, since).await })
         })
         .await
     }
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
         let key = key.clone();
-        self.run(format!("delete {key}"), |pool| async move {
-            let db = pool.begin(Lock::session(&key)).await?;
-            let outcome = queries::delete(&db, &key).await;
-            db.end(outcome).await
-        })
-        .await
+        let (access, action) = (Access::Write(Lock::session(&key)), format!("delete {key}"));
+        self.run(access, action, move |db| Box::pin(async move { queries::delete(db, &key).await }))
+            .await
     }
 
     async fn fork(&self, fork: Fork) -> Result<Revision> {
-        self.run(format!("fork {}", fork.from), |pool| async move {
-            let db = pool.begin(Lock::session(&fork.to)).await?;
-            let outcome = queries::fork(&db, &fork).await;
-            db.end(outcome).await
-        })
-        .await
+        let (access, action) =
+            (Access::Write(Lock::session(&fork.to)), format!("fork {}", fork.from));
+        self.run(access, action, move |db| Box::pin(async move { queries::fork(db, &fork).await }))
+            .await
     }
 
     async fn list(
@@ -184,10 +172,10 @@ impl SessionStore for PostgresStore {
         limit: usize,
     ) -> Result<Vec<ListedSession>> {
         let (agent_id, after) = (agent_id.to_owned(), after.cloned());
-        self.run(format!("list the sessions of agent {agent_id:?}"), |pool| async move {
-            let db = pool.after_writers(Lock::SCHEMA).await?;
-            let outcome = queries::list(&db, &agent_id, after.as_ref(), limit).await;
-            db.end(outcome).await
+        let (access, action) =
+            (Access::Read(Lock::SCHEMA), format!("list the sessions of agent {agent_id:?}"));
+        self.run(access, action, move |db| {
+            Box::pin(async move { queries::list(db, &agent_id, after.as_ref(), limit).await })
         })
         .await
     }

@@ -5,21 +5,21 @@
 //! transaction.
 
 use std::{
-    ops::Deref,
-    sync::{Mutex, PoisonError},
+    pin::Pin,
+    sync::Mutex,
     time::{Duration, Instant},
 };
 
 use agentkit_core::store::SessionKey;
 use tokio::{
-    sync::{Semaphore, SemaphorePermit, oneshot},
+    sync::{Semaphore, oneshot},
     time::timeout,
 };
 use tokio_postgres::{Client, Config, config::SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::tls;
-use crate::fault::Outcome;
+use crate::fault::{self, Outcome};
 
 /// Routers forget idle connections without telling either end, some after four minutes.
 const LONGEST_IDLE: Duration = Duration::from_secs(180);
@@ -41,6 +41,17 @@ impl Lock {
         Self(i64::from_be_bytes(*b"agkt\0\0\0\0") | i64::from(hash.finalize()))
     }
 }
+
+pub(super) enum Access {
+    /// Holds the lock.
+    Write(Lock),
+    /// Waits until no other holds the lock, without keeping it. A read after a write that lost its
+    /// connection thus sees that write's final outcome.
+    Read(Lock),
+}
+
+/// What a transaction does. It is boxed, since the future of an async closure cannot be named `Send`.
+pub(super) type Work<'a, T> = Pin<Box<dyn Future<Output = Outcome<T>> + Send + 'a>>;
 
 struct Connection {
     client: Client,
@@ -81,28 +92,26 @@ impl Pool {
         Self { driver, tls_after_refusal, tls, permits, idle: Mutex::default(), begin }
     }
 
-    /// Begins a transaction that holds `lock`.
-    pub(super) async fn begin(&self, Lock(lock): Lock) -> Outcome<Call<'_>> {
+    /// Runs `work` in a transaction. Commits a success, rolls a failure back, and returns a sound
+    /// connection to the pool. Dropping the future closes the connection, which rolls back too.
+    pub(super) async fn transact<T>(
+        &self,
+        access: Access,
+        work: impl FnOnce(&Client) -> Work<'_, T>,
+    ) -> Outcome<T> {
         let begin = &self.begin;
-        self.call(&format!(
-            "{begin}; SELECT pg_advisory_xact_lock({lock});
-             SELECT set_config('synchronous_commit', 'on', true)
-                 WHERE current_setting('synchronous_commit') = 'off'"
-        ))
-        .await
-    }
-
-    /// Begins a transaction once no other holds `lock`, without keeping it. A read after a write
-    /// that lost its connection thus sees that write's final outcome.
-    pub(super) async fn after_writers(&self, Lock(lock): Lock) -> Outcome<Call<'_>> {
-        let begin = &self.begin;
-        self.call(&format!("{begin}; SELECT pg_advisory_xact_lock_shared({lock}); COMMIT; {begin}"))
-            .await
-    }
-
-    /// `opening` changes no data, so it can be sent again when a pooled connection proves dead.
-    async fn call(&self, opening: &str) -> Outcome<Call<'_>> {
-        let permit = self.permits.acquire().await?;
+        let opening = &match access {
+            Access::Write(Lock(lock)) => format!(
+                "{begin}; SELECT pg_advisory_xact_lock({lock});
+                 SELECT set_config('synchronous_commit', 'on', true)
+                     WHERE current_setting('synchronous_commit') = 'off'"
+            ),
+            Access::Read(Lock(lock)) => {
+                format!("{begin}; SELECT pg_advisory_xact_lock_shared({lock}); COMMIT; {begin}")
+            }
+        };
+        let _permit = self.permits.acquire().await?;
+        // The opening changes no data, so it can be sent again when a pooled connection proves dead.
         let connection = match self.take_idle() {
             Some(old) if old.client.batch_execute(opening).await.is_ok() => old,
             _ => {
@@ -111,11 +120,19 @@ impl Pool {
                 new
             }
         };
-        Ok(Call { pool: self, connection, _permit: permit })
+        let outcome = work(&connection.client).await;
+        match &outcome {
+            Err(fault) if fault.is::<tokio_postgres::Error>() => return outcome,
+            Ok(_) => connection.client.batch_execute("COMMIT").await?,
+            Err(_) if connection.client.batch_execute("ROLLBACK").await.is_ok() => {}
+            Err(_) => return outcome,
+        }
+        fault::lock(&self.idle).push((connection, Instant::now()));
+        outcome
     }
 
     fn take_idle(&self) -> Option<Connection> {
-        let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut idle = fault::lock(&self.idle);
         idle.retain(|(old, since)| !old.client.is_closed() && since.elapsed() < LONGEST_IDLE);
         idle.pop().map(|(connection, _)| connection)
     }
@@ -143,34 +160,4 @@ impl Pool {
 
 fn is_refusal(error: &tokio_postgres::Error) -> bool {
     error.as_db_error().is_some()
-}
-
-/// A connection in use. Dropping it closes the connection, which rolls its transaction back.
-pub(super) struct Call<'a> {
-    pool: &'a Pool,
-    connection: Connection,
-    _permit: SemaphorePermit<'a>,
-}
-
-impl Call<'_> {
-    /// Commits a success, rolls a failure back, and returns a sound connection to the pool.
-    pub(super) async fn end<T>(self, outcome: Outcome<T>) -> Outcome<T> {
-        match &outcome {
-            Err(fault) if fault.is::<tokio_postgres::Error>() => return outcome,
-            Ok(_) => self.batch_execute("COMMIT").await?,
-            Err(_) if self.batch_execute("ROLLBACK").await.is_ok() => {}
-            Err(_) => return outcome,
-        }
-        let mut idle = self.pool.idle.lock().unwrap_or_else(PoisonError::into_inner);
-        idle.push((self.connection, Instant::now()));
-        outcome
-    }
-}
-
-impl Deref for Call<'_> {
-    type Target = Client;
-
-    fn deref(&self) -> &Client {
-        &self.connection.client
-    }
 }

@@ -1,11 +1,12 @@
 //! Opening the file: nothing is written until it is known to be ours or empty.
 //!
-//! Only SQLite may open it. Closing any other descriptor of the file would drop the POSIX locks of
-//! every connection in this process.
+//! Once it exists, only SQLite may open it. Closing any other descriptor of the file would drop the
+//! POSIX locks of every connection in this process.
 
 use std::{
     fs,
     path::{self, Path},
+    sync::Mutex,
     thread,
     time::{Duration, Instant},
 };
@@ -33,6 +34,7 @@ pub(super) fn open(path: &Path, timeout: Duration) -> Outcome<[Connection; 2]> {
     if fs::metadata(&path).is_ok_and(|file| (1..SMALLEST_DATABASE).contains(&file.len())) {
         return Err("file is not a database; choose another path".into());
     }
+    create_private(&path)?;
 
     let mut wal = path.clone().into_os_string();
     wal.push("-wal");
@@ -49,6 +51,20 @@ pub(super) fn open(path: &Path, timeout: Duration) -> Outcome<[Connection; 2]> {
     // Without this, deleted rows stay readable in the file's free space.
     writer.pragma_update(None, "secure_delete", true)?;
     Ok([writer, connect(&path, timeout)?])
+}
+
+/// Makes an absent file that only its owner can read. SQLite gives `-wal` and `-shm` the same mode.
+fn create_private(path: &Path) -> Outcome<()> {
+    // No other store of this process may lock the new file before this descriptor is closed.
+    static CREATING: Mutex<()> = Mutex::new(());
+    let _creating = CREATING.lock();
+    if !path.exists() {
+        let mut options = fs::File::options();
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        options.append(true).create(true).open(path)?;
+    }
+    Ok(())
 }
 
 fn connect(path: &Path, timeout: Duration) -> Outcome<Connection> {

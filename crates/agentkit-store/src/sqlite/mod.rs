@@ -77,8 +77,8 @@ impl SqliteStoreBuilder {
         Self { timeout, ..self }
     }
 
-    /// Opens the file, and creates it if it is absent or empty. Its folder must exist. Dropping the
-    /// future leaves the schema whole or absent.
+    /// Opens the file, and creates it if it is absent or empty. Its folder must exist, and only its
+    /// owner can read a new one. Dropping the future leaves the schema whole or absent.
     ///
     /// # Errors
     /// `Config` if a setting is not valid. `Store` if the file cannot be opened, is not a session

@@ -5,19 +5,20 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use rusqlite::{Connection, TransactionBehavior};
 use tokio::{sync::oneshot, task::spawn_blocking};
 
-use crate::fault::{Fault, Outcome};
+use crate::fault::{Outcome, lock};
 
 /// The most writes in one transaction.
 const MOST_WRITES: usize = 256;
 /// How long a deletion waits for readers that keep the write-ahead log from being emptied.
 const ERASE_WAIT: Duration = Duration::from_secs(1);
+const LOST: &str = "the call was lost before it had an outcome";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Access {
@@ -54,21 +55,21 @@ impl Queue {
         work: impl Fn(&Connection) -> Outcome<T> + Send + 'static,
     ) -> Outcome<T> {
         let (reply, answer) = oneshot::channel();
-        let call = Box::new(TypedCall { work, outcome: None, reply });
+        let value = Arc::new(Mutex::new(None));
+        let slot = Arc::clone(&value);
+        let work: Work = Box::new(move |db| work(db).map(|done| *lock(&slot) = Some(done)));
+        let deadline = Instant::now() + self.timeout;
         let runner = {
-            let mut state = self.state();
-            state.jobs.push_back(Job { access, deadline: Instant::now() + self.timeout, call });
+            let mut state = lock(&self.state);
+            state.jobs.push_back(Job { access, deadline, work, outcome: Ok(()), reply });
             state.idle.take()
         };
         if let Some(runner) = runner {
             let mut shift = Shift(Some((Arc::clone(self), runner)));
             spawn_blocking(move || shift.run());
         }
-        answer.await.map_err(|_| "the call was lost before it had an outcome")?
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        answer.await.map_err(|_| LOST)??;
+        lock(&value).take().ok_or(LOST.into())
     }
 }
 
@@ -80,7 +81,7 @@ impl Shift {
         let Some((queue, mut runner)) = self.0.take() else { return };
         let mut batch = Vec::new();
         loop {
-            let mut state = queue.state();
+            let mut state = lock(&queue.state);
             let Some(first) = state.jobs.front() else {
                 state.idle = Some(runner);
                 break;
@@ -89,12 +90,12 @@ impl Shift {
             let count = state.jobs.len().min(most);
             let finished = std::mem::replace(&mut batch, state.jobs.drain(..count).collect());
             drop(state);
-            finished.into_iter().for_each(|job| job.call.answer());
+            finished.into_iter().for_each(Job::answer);
             runner.run(&mut batch);
         }
         // The last answers go out after this, so that a caller's drop of the store closes the file.
         drop(queue);
-        batch.into_iter().for_each(|job| job.call.answer());
+        batch.into_iter().for_each(Job::answer);
     }
 }
 
@@ -125,9 +126,10 @@ impl Runner {
 
     fn commit(&mut self, batch: &mut Vec<Job>) {
         let now = Instant::now();
-        for mut job in batch.extract_if(.., |job| job.deadline < now || job.call.is_abandoned()) {
-            job.call.fail(format!("the database was still busy after {:?}", self.timeout).into());
-            job.call.answer();
+        for mut job in batch.extract_if(.., |job| job.deadline < now || job.reply.is_closed()) {
+            job.outcome =
+                Err(format!("the database was still busy after {:?}", self.timeout).into());
+            job.answer();
         }
         let behavior = match batch.first() {
             None => return,
@@ -138,13 +140,13 @@ impl Runner {
             Ok(transaction) => transaction,
             Err(error) => {
                 let error = Arc::new(error);
-                return batch.iter_mut().for_each(|job| job.call.fail(Box::new(error.clone())));
+                return batch.iter_mut().for_each(|job| job.outcome = Err(error.clone().into()));
             }
         };
-        let attempted = batch.iter_mut().try_for_each(|job| job.call.attempt(&transaction));
+        let attempted = batch.iter_mut().try_for_each(|job| job.attempt(&transaction));
         let Err(fault) = attempted.and_then(|()| Ok(transaction.commit()?)) else { return };
         if let [only] = &mut batch[..] {
-            return only.call.fail(fault);
+            return only.outcome = Err(fault);
         }
         // One write, such as one that is too large for the disk, must not fail its neighbours.
         for job in std::mem::take(batch) {
@@ -168,44 +170,26 @@ struct Job {
     access: Access,
     /// A job that has not started by then fails.
     deadline: Instant,
-    call: Box<dyn Call>,
+    work: Work,
+    /// That of the latest attempt.
+    outcome: Outcome<()>,
+    reply: oneshot::Sender<Outcome<()>>,
 }
 
-/// A [`TypedCall`] without its types.
-trait Call: Send {
+/// A call's work, which hands its value to the caller by itself.
+type Work = Box<dyn Fn(&Connection) -> Outcome<()> + Send>;
+
+impl Job {
     /// Does the work and keeps its outcome. An error means that the transaction must be undone.
-    fn attempt(&mut self, db: &Connection) -> Outcome<()>;
-    fn fail(&mut self, fault: Fault);
-    fn is_abandoned(&self) -> bool;
-    fn answer(self: Box<Self>);
-}
-
-struct TypedCall<T, F> {
-    work: F,
-    outcome: Option<Outcome<T>>,
-    reply: oneshot::Sender<Outcome<T>>,
-}
-
-impl<T: Send, F: Fn(&Connection) -> Outcome<T> + Send> Call for TypedCall<T, F> {
     fn attempt(&mut self, db: &Connection) -> Outcome<()> {
         match (self.work)(db) {
             Err(fault) if !fault.is::<agentkit_core::Error>() => return Err(fault),
-            outcome => self.outcome = Some(outcome),
+            outcome => self.outcome = outcome,
         }
         Ok(())
     }
 
-    fn fail(&mut self, fault: Fault) {
-        self.outcome = Some(Err(fault));
-    }
-
-    fn is_abandoned(&self) -> bool {
-        self.reply.is_closed()
-    }
-
-    fn answer(self: Box<Self>) {
-        if let Some(outcome) = self.outcome {
-            let _ = self.reply.send(outcome);
-        }
+    fn answer(self) {
+        let _ = self.reply.send(self.outcome);
     }
 }

@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fs, os::unix::fs::PermissionsExt, path::PathBuf, time::Duration};
 
 use agentkit_core::{
     ErrorKind, SessionStore,
@@ -72,6 +72,21 @@ async fn paths_are_taken_as_written() {
 
     fails(SqliteStore::open(folder.join("no/a.db")).await, ErrorKind::Store, "there is no folder");
     fails(SqliteStore::open(folder).await, ErrorKind::Store, "cannot open");
+}
+
+#[tokio::test]
+async fn only_the_owner_can_read_new_files_and_a_chosen_mode_stays() {
+    let database = Database::sqlite();
+    for mode in [0o600, 0o660] {
+        let store = database.open().await;
+        store.write(&key("s"), append(&["x"])).await.unwrap();
+        let files = fs::read_dir(database.folder.path()).unwrap();
+        let modes =
+            files.map(|file| file.unwrap().metadata().unwrap().permissions().mode() & 0o777);
+        assert_eq!(modes.collect::<Vec<_>>(), [mode; 3]);
+        drop(store);
+        fs::set_permissions(database.file(), PermissionsExt::from_mode(0o660)).unwrap();
+    }
 }
 
 /// On this single thread, a write that blocked would never let the lock's holder go on.
