@@ -1,8 +1,14 @@
 //! The JSON and SSE routes of sessions.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    task::{Context, Poll, ready},
+    time::Duration,
+};
 
-use agentkit::{Decision, Error, ErrorKind, EventStream, Resume, Value, store::ListedSession};
+use agentkit::{
+    Agent, Decision, Error, ErrorKind, Event, EventStream, QueryOptions, Resume, Session, Value,
+    store::ListedSession,
+};
 use axum::{
     Json, Router,
     extract::{Path, State},
@@ -22,17 +28,47 @@ use crate::{
     detached,
     failure::{self, Failure},
     request::{Body, Meant, OptionalBody},
-    sessions::{InUse, Sessions},
     transcript,
 };
 
 const LISTED_SESSIONS: usize = 50;
+const MAX_ID_BYTES: usize = 512;
 
 #[derive(Clone)]
 pub(crate) struct Api {
-    pub(crate) sessions: Arc<Sessions>,
+    pub(crate) agent: Agent,
     pub(crate) stage: watch::Receiver<Stage>,
     pub(crate) client_timeout: Duration,
+    /// It has a receiver for each turn that a response owns, until that turn's lease is given back.
+    pub(crate) leases: watch::Sender<()>,
+}
+
+impl Api {
+    /// The session, which is created if there is none.
+    pub(crate) async fn open(&self, id: &str) -> Result<Session, Error> {
+        self.agent.open_session(checked(id)?, QueryOptions::new()).await
+    }
+
+    pub(crate) async fn resume(&self, id: &str) -> Result<Session, Error> {
+        self.agent.resume_session(checked(id)?).await
+    }
+
+    /// The session, if there is one. A page looks at a new chat before its first message makes it.
+    pub(crate) async fn find(&self, id: &str) -> Result<Option<Session>, Error> {
+        match self.resume(id).await {
+            Err(error) if error.kind() == ErrorKind::SessionNotFound => Ok(None),
+            found => found.map(Some),
+        }
+    }
+}
+
+/// To the library a bad id is a fault of the program; here it is the client's.
+fn checked(id: &str) -> Result<&str, Error> {
+    if id.is_empty() || id.len() > MAX_ID_BYTES {
+        let message = format!("a session id has from 1 to {MAX_ID_BYTES} bytes");
+        return Err(Error::new(ErrorKind::InvalidRequest, message));
+    }
+    Ok(id)
 }
 
 pub(crate) fn routes() -> Router<Api> {
@@ -49,15 +85,15 @@ pub(crate) fn routes() -> Router<Api> {
 }
 
 async fn list(State(api): State<Api>) -> Result<Json<Vec<ListedSession>>, Failure> {
-    Ok(Json(api.sessions.agent.list_sessions(None, LISTED_SESSIONS).await?))
+    Ok(Json(api.agent.list_sessions(None, LISTED_SESSIONS).await?))
 }
 
 async fn show(State(api): State<Api>, Path(id): Path<String>) -> Result<Json<Value>, Failure> {
-    Ok(Json(transcript::of(&api.sessions.resume(&id).await?.session).await?))
+    Ok(Json(transcript::of(&api.resume(&id).await?).await?))
 }
 
 async fn remove(State(api): State<Api>, Path(id): Path<String>) -> Result<StatusCode, Failure> {
-    api.sessions.delete(&id).await?;
+    api.agent.delete_session(checked(&id)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -81,8 +117,8 @@ async fn start_turn(
     Body(Prompt { text, detach }): Body<Prompt>,
 ) -> Result<Response, Failure> {
     let text = not_empty(text)?;
-    let in_use = api.sessions.open(&id).await?;
-    events(&api, in_use.session.stream(text), in_use, detach).await
+    let session = api.open(&id).await?;
+    events(&api, session.stream(text), session, detach).await
 }
 
 #[derive(Deserialize)]
@@ -98,9 +134,9 @@ async fn decide(
     Body(Answer { allow, detach }): Body<Answer>,
 ) -> Result<Response, Failure> {
     let decision = if allow { Decision::Allow } else { Decision::Deny("the user said no".into()) };
-    let in_use = api.sessions.resume(&id).await?;
-    let turn = in_use.session.resume_turn(Resume::new().decide(approval, decision));
-    events(&api, turn, in_use, detach).await
+    let session = api.resume(&id).await?;
+    let turn = session.resume_turn(Resume::new().decide(approval, decision));
+    events(&api, turn, session, detach).await
 }
 
 #[derive(Default, Deserialize)]
@@ -115,8 +151,8 @@ async fn resume(
     meant: Meant,
     OptionalBody(Resumption { detach }): OptionalBody<Resumption>,
 ) -> Result<Response, Failure> {
-    let in_use = api.sessions.resume(&id).await?;
-    events(&api, meant.of(&in_use.session).resume_turn(Resume::new()), in_use, detach).await
+    let session = api.resume(&id).await?;
+    events(&api, meant.of(&session).resume_turn(Resume::new()), session, detach).await
 }
 
 async fn discard(
@@ -124,7 +160,7 @@ async fn discard(
     Path(id): Path<String>,
     meant: Meant,
 ) -> Result<StatusCode, Failure> {
-    meant.of(&api.sessions.resume(&id).await?.session).discard_pending().await?;
+    meant.of(&api.resume(&id).await?).discard_pending().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -138,7 +174,7 @@ async fn follow(
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
     let after = last_seen.map(|id| id.to_str().unwrap_or_default().parse()).transpose()?;
-    let follower = api.sessions.resume(&id).await?.session.follow(after).await?;
+    let follower = api.resume(&id).await?.follow(after).await?;
     // An `EventSource` reconnects until it gets a 204.
     Ok(follower.map_or_else(|| StatusCode::NO_CONTENT.into_response(), detached::respond))
 }
@@ -150,7 +186,7 @@ async fn steer(
     Body(Prompt { text, .. }): Body<Prompt>,
 ) -> Result<StatusCode, Failure> {
     let text = not_empty(text)?;
-    meant.of(&api.sessions.resume(&id).await?.session).steer(text).await.map_err(no_turn)?;
+    meant.of(&api.resume(&id).await?).steer(text).await.map_err(no_turn)?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -159,7 +195,7 @@ async fn cancel(
     Path(id): Path<String>,
     meant: Meant,
 ) -> Result<StatusCode, Failure> {
-    let session = meant.of(&api.sessions.resume(&id).await?.session);
+    let session = meant.of(&api.resume(&id).await?);
     match session.cancel_turn().await {
         // A turn that is suspended or interrupted has stopped already, and only needs keeping.
         Err(error) if error.kind() == ErrorKind::InvalidRequest => session.keep_pending().await,
@@ -180,21 +216,21 @@ fn no_turn(error: Error) -> Failure {
 /// Unless the turn is detached the response owns it, and a client that goes away cancels it.
 async fn events(
     api: &Api,
-    mut turn: EventStream,
-    in_use: InUse,
+    turn: EventStream,
+    session: Session,
     detach: bool,
 ) -> Result<Response, Failure> {
     if detach {
-        return Ok(detached::respond(detached::start(turn, in_use).await?));
+        return Ok(detached::respond(detached::start(turn, session).await?));
     }
     let mut stopping = reached(Stage::Cancelling, api.stage.clone()).boxed().fuse();
+    let lease = Lease { session: Some(session), counted: api.leases.subscribe() };
+    let mut owned = OwnedTurn { turn, lease };
     let mut turn = stream::poll_fn(move |context| {
-        // The stream keeps the session in the cache, whose sessions are closed before the exit.
-        let _in_use = &in_use;
         if stopping.poll_unpin(context).is_ready() {
-            turn.cancel_handle().cancel();
+            owned.turn.cancel_handle().cancel();
         }
-        turn.poll_next_unpin(context)
+        owned.poll_next(context)
     });
     // A turn that cannot start says so in its first item, in time for the status.
     let first = turn.next().await.transpose()?;
@@ -203,4 +239,38 @@ async fn events(
         Err(error) => sse::Event::default().json_data(failure::as_event(&error)),
     });
     Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
+}
+
+/// The turn is dropped first, which begins to give back its lease.
+struct OwnedTurn {
+    turn: EventStream,
+    lease: Lease,
+}
+
+impl OwnedTurn {
+    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event, Error>>> {
+        let item = ready!(self.turn.poll_next_unpin(context));
+        if matches!(item, Some(Ok(Event::TurnEnd { .. }))) {
+            self.lease.session = None;
+        }
+        Poll::Ready(item)
+    }
+}
+
+/// Keeps the process from exiting until a turn that was cut short has given back its lease.
+struct Lease {
+    /// `None` once the turn has ended by itself.
+    session: Option<Session>,
+    counted: watch::Receiver<()>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let Some(session) = self.session.take() else { return };
+        let counted = self.counted.clone();
+        tokio::spawn(async move {
+            session.close().await;
+            drop(counted);
+        });
+    }
 }

@@ -1,13 +1,13 @@
 //! Turns that outlive their request: starting one, following one, and recording why one failed.
 
-use agentkit::{Error, ErrorKind, EventStream, Follower, Result, Value, json, ui};
+use agentkit::{Error, ErrorKind, EventStream, Follower, Result, Session, Value, json, ui};
 use axum::response::{
     IntoResponse, Response, Sse,
     sse::{self, KeepAlive},
 };
 use futures::StreamExt;
 
-use crate::{failure, sessions::InUse};
+use crate::failure;
 
 /// The key in a session's metadata of `{"turn": KEY, "reason": SENTENCE}`.
 pub(crate) const FAILURE: &str = "failure";
@@ -15,7 +15,7 @@ pub(crate) const FAILURE: &str = "failure";
 pub(crate) const AFTER_FAILURE: &str = "failed";
 
 /// Returns a follower of the turn, once it holds the lease.
-pub(crate) async fn start(turn: EventStream, in_use: InUse) -> Result<Follower> {
+pub(crate) async fn start(turn: EventStream, session: Session) -> Result<Follower> {
     let stopping = || Error::new(ErrorKind::Cancelled, "the server is stopping");
     // On a task of its own, so that a failure is recorded even if the client leaves at once.
     let starting = tokio::spawn(async move {
@@ -23,8 +23,8 @@ pub(crate) async fn start(turn: EventStream, in_use: InUse) -> Result<Follower> 
         let follow = || handle.follow().ok_or_else(stopping);
         let watched = follow()?;
         tokio::spawn(async move {
-            if let Err(error) = record_failure(watched, &in_use).await {
-                eprintln!("cannot record how a turn of {:?} ended: {error}", in_use.session.id());
+            if let Err(error) = record_failure(watched, &session).await {
+                eprintln!("cannot record how a turn of {:?} ended: {error}", session.id());
             }
         });
         follow()
@@ -33,7 +33,7 @@ pub(crate) async fn start(turn: EventStream, in_use: InUse) -> Result<Follower> 
 }
 
 /// A turn's events are kept for only a minute, and the page must give the reason at any later time.
-async fn record_failure(mut follower: Follower, InUse { session, .. }: &InUse) -> Result<()> {
+async fn record_failure(mut follower: Follower, session: &Session) -> Result<()> {
     if session.metadata().await?.contains_key(FAILURE) {
         session.set_metadata(FAILURE, Value::Null).await?;
     }

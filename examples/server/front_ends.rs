@@ -37,7 +37,7 @@ async fn chat(
     body: Result<Body<ai_sdk::Request>, Failure>,
 ) -> Result<Response, Explained> {
     let request = body?.0.options(QueryOptions::new().tag(FRONT_END, AI_SDK));
-    let session = api.sessions.open(request.id()).await?.session;
+    let session = api.open(request.id()).await?;
     let events = request.respond(&session).await?;
     Ok((ai_sdk::HEADERS, Stream::from_stream(events)).into_response())
 }
@@ -46,15 +46,15 @@ async fn history(
     State(api): State<Api>,
     Path(id): Path<String>,
 ) -> Result<Json<Vec<Value>>, Explained> {
-    Ok(Json(match api.sessions.find(&id).await? {
-        Some(in_use) => ai_sdk::messages(&in_use.session).await?,
+    Ok(Json(match api.find(&id).await? {
+        Some(session) => ai_sdk::messages(&session).await?,
         None => Vec::new(),
     }))
 }
 
 async fn resume(State(api): State<Api>, Path(id): Path<String>) -> Result<Response, Explained> {
-    if let Some(in_use) = api.sessions.find(&id).await?
-        && let Some(events) = ai_sdk::follow(&in_use.session).await?
+    if let Some(session) = api.find(&id).await?
+        && let Some(events) = ai_sdk::follow(&session).await?
     {
         return Ok((ai_sdk::HEADERS, Stream::from_stream(events)).into_response());
     }
@@ -66,7 +66,7 @@ async fn run(
     body: Result<Body<ag_ui::Request>, Failure>,
 ) -> Result<Response, Explained> {
     let request = body?.0.options(QueryOptions::new().tag(FRONT_END, AG_UI));
-    let session = api.sessions.open(request.id()).await?.session;
+    let session = api.open(request.id()).await?;
     let events = request.respond(&session).await?;
     Ok((ag_ui::HEADERS, Stream::from_stream(events)).into_response())
 }

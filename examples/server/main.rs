@@ -1,4 +1,4 @@
-//! A chat backend and its page: `cargo run --example server`. See `docs/server.md`.
+//! A chat backend and its page: `cargo run --example server`. See `README.md` beside this file.
 //!
 //! All state is in the store, so any replica can answer any request.
 
@@ -13,7 +13,6 @@ mod markdown;
 mod notes;
 mod page;
 mod request;
-mod sessions;
 mod transcript;
 
 use std::{net::Ipv4Addr, num::NonZeroU16, path::PathBuf, sync::Arc, time::Duration};
@@ -27,7 +26,6 @@ use tokio::{net::TcpListener, sync::watch, time::timeout};
 use self::{
     api::Api,
     connections::{Server, Stage, reached},
-    sessions::Sessions,
 };
 
 const MAX_BODY_BYTES: usize = 1 << 20;
@@ -75,10 +73,10 @@ async fn main() -> anyhow::Result<()> {
     let manager = SessionManager::new(store).resumable(true);
     let agent = agent::build(provider, &options.notes, manager.clone())?;
 
-    let sessions = Arc::new(Sessions::new(agent));
+    let leases = watch::Sender::new(());
     let stage = watch::Sender::new(Stage::Serving);
     let client_timeout = Duration::from_secs(options.client_timeout.get().into());
-    let api = Api { sessions: sessions.clone(), stage: stage.subscribe(), client_timeout };
+    let api = Api { agent, stage: stage.subscribe(), client_timeout, leases: leases.clone() };
 
     let routes = api::routes().merge(front_ends::routes()).nest("/page", page::routes());
     let app = page::files()
@@ -98,7 +96,7 @@ async fn main() -> anyhow::Result<()> {
         draining.await;
         manager.drain(grace).await;
     });
-    let closed = timeout(TIME_FOR_LEASES, sessions.close()).await;
+    let closed = timeout(TIME_FOR_LEASES, leases.closed()).await;
     closed
         .context("the store did not answer, so some sessions stay busy until their leases end")?;
     if let Some(budget) = budget {

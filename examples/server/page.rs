@@ -71,7 +71,7 @@ async fn list(
     };
     let invalid = || Error::new(ErrorKind::InvalidRequest, "`after` is not the `next` of a page");
     let after = paging?.0.after.map(|after| parse(after).ok_or_else(invalid)).transpose()?;
-    let agent = &api.sessions.agent;
+    let agent = &api.agent;
     let mut rows = agent.list_sessions(after.as_ref(), CHATS_PER_PAGE + 1).await?;
     let has_more = rows.len() > CHATS_PER_PAGE;
     rows.truncate(CHATS_PER_PAGE);
@@ -98,7 +98,7 @@ async fn title(api: &Api, id: &str, metadata: &Map<String, Value>) -> Result<Str
     if let Some(title) = [TITLE, OPENING].iter().find_map(|key| metadata.get(*key)?.as_str()) {
         return Ok(title.to_owned());
     }
-    let session = api.sessions.resume(id).await?.session;
+    let session = api.resume(id).await?;
     let (turns, pending) = transcript::turns(&session).await?;
     let Some(first) =
         turns.first().map(|turn| &turn.input).or_else(|| pending.as_ref()?.messages.get(0))
@@ -130,7 +130,7 @@ async fn rename(
     Body(Title { title }): Body<Title>,
 ) -> Result<StatusCode, Failure> {
     let title = Some(as_title(&title)).filter(|title| !title.is_empty());
-    api.sessions.resume(&id).await?.session.set_metadata(TITLE, title).await?;
+    api.resume(&id).await?.set_metadata(TITLE, title).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -146,11 +146,10 @@ async fn view(
     Path(id): Path<String>,
     known: Result<Query<Known>, QueryRejection>,
 ) -> Result<Response, Failure> {
-    let Some(in_use) = api.sessions.find(&id).await? else {
+    let Some(session) = api.find(&id).await? else {
         return Ok(Json(json!({"state": "idle", "turns": []})).into_response());
     };
-    let session = &in_use.session;
-    let (turns, pending) = transcript::turns(session).await?;
+    let (turns, pending) = transcript::turns(&session).await?;
     let state = transcript::state(pending.as_ref());
     let follower = if state == "running" { session.follow(None).await? } else { None };
     let key = pending.as_ref().map(|turn| turn.key.as_str());
@@ -213,7 +212,7 @@ async fn settle(
     Path(id): Path<String>,
     Body(Settlement { turn, discard }): Body<Settlement>,
 ) -> Result<StatusCode, Failure> {
-    let session = api.sessions.resume(&id).await?.session.for_turn(turn);
+    let session = api.resume(&id).await?.for_turn(turn);
     match session.pending().await? {
         Some(turn) if discard && !has_calls(turn.messages.iter()) => {
             session.discard_pending().await?
@@ -235,14 +234,14 @@ async fn regenerate(
     Path(id): Path<String>,
     Body(Regeneration { turn_id }): Body<Regeneration>,
 ) -> Result<StatusCode, Failure> {
-    let in_use = api.sessions.resume(&id).await?;
-    let (mut turns, _) = transcript::turns(&in_use.session).await?;
+    let session = api.resume(&id).await?;
+    let (mut turns, _) = transcript::turns(&session).await?;
     let outdated = || Error::new(ErrorKind::Conflict, format!("turn {turn_id} is not the last"));
     let last = turns.pop().filter(|last| last.turn_id == turn_id).ok_or_else(outdated)?;
     if !has_calls(last.output.iter()) {
-        in_use.session.rewind(turns.last().map_or(0, |turn| turn.turn_id)).await?;
+        session.rewind(turns.last().map_or(0, |turn| turn.turn_id)).await?;
     }
-    drop(detached::start(in_use.session.stream(Message::clone(&last.input)), in_use).await?);
+    drop(detached::start(session.stream(Message::clone(&last.input)), session).await?);
     Ok(StatusCode::ACCEPTED)
 }
 
