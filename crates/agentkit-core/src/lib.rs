@@ -110,16 +110,17 @@ pub use self::agent::{
 pub use self::batch::{Batch, BatchProgress};
 pub use self::context::compaction::Compaction;
 pub use self::context::truncate::{SlidingWindowTruncator, TokenTruncator};
-pub use self::data::approval::{Decision, DeferredCall, PendingApproval};
+pub use self::data::approval::{Decision, DecisionRecord, DeferredCall, PendingApproval};
 pub use self::data::error::{Error, ErrorKind, Result};
 pub use self::data::message::{
     Block, BlockKind, Media, Message, Native, Origin, Role, StopReason, ToolResult, ToolUse,
 };
 pub use self::data::options::{Effort, QueryOptions, ToolChoice};
+pub use self::data::summary::{Outcome, TurnSummary};
 pub use self::data::truncator::{ContextLimits, ContextTruncator};
 pub use self::data::usage::{ModelCall, Usage};
 pub use self::data::{definition::ToolDefinition, history::History, query::Query};
-pub use self::event::{Event, InputSource, Outcome, TurnSummary};
+pub use self::event::{Event, InputSource};
 #[cfg(feature = "detached")]
 pub use self::persist::live::follower::{Cursor, Follower};
 pub use self::persist::record::{

@@ -44,6 +44,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
             id: DEFAULT_AGENT_ID.into(),
             name: None,
             instructions: None,
+            pins_instructions: false,
             options: QueryOptions::new(),
             sessions: SessionManager::default(),
             listeners: Arc::default(),
@@ -77,14 +78,21 @@ impl<A: From<Agent>> AgentBuilder<A> {
         self
     }
 
-    /// The system prompt. A session keeps the one that it was created with.
+    /// The system prompt. Stored sessions follow it when you change it.
     pub fn instructions(mut self, text: impl Into<String>) -> Self {
         let text = text.into();
         self.settings.instructions = (!text.trim().is_empty()).then(|| text.into());
         self
     }
 
-    /// The model. By default the provider's.
+    /// Has each session keep the instructions that it was created with, until its
+    /// [`refresh_instructions`](crate::Session::refresh_instructions). Off by default.
+    pub fn pin_instructions(mut self, pin: bool) -> Self {
+        self.settings.pins_instructions = pin;
+        self
+    }
+
+    /// The model, wherever a session or a turn names none. By default the provider's.
     pub fn model(mut self, model: impl Into<String>) -> Self {
         self.model = Some(model.into());
         self
@@ -160,7 +168,8 @@ impl<A: From<Agent>> AgentBuilder<A> {
         self.hook(before_tool(move |call| review(call).map(Ok)))
     }
 
-    /// Summarises the oldest messages when the conversation outgrows the context window.
+    /// Summarises the oldest messages when the conversation outgrows the context window. A session
+    /// with no truncator does that by default, and [`Compaction::off`] stops it.
     pub fn compaction(mut self, compaction: Compaction) -> Self {
         self.settings.compaction = Some(compaction);
         self
@@ -209,13 +218,22 @@ impl<A: From<Agent>> AgentBuilder<A> {
         let workspace =
             self.workspace.map(|root| workspace::reader(&root, &settings.hooks)).transpose()?;
         let tools = ToolSet::new(self.tools)?;
-        let tools_may_grow = settings.hooks.iter().any(|hook| Methods::of(&**hook).tools);
+        let methods: Vec<_> = settings.hooks.iter().map(|hook| Methods::of(&**hook)).collect();
+        let tools_may_grow = methods.iter().any(|has| has.tools);
+        let judges_replies = methods.iter().any(|has| has.after_model);
         tools.allowed_by(&settings.options, tools_may_grow)?;
         let provider = match self.provider {
             Some(provider) => provider,
             None => (self.fallback)(&self.environment.unwrap_or_else(Environment::from_process))?,
         };
-        let config = Arc::new(AgentConfig { workspace, provider, tools, tools_may_grow, settings });
+        let config = Arc::new(AgentConfig {
+            workspace,
+            provider,
+            tools,
+            tools_may_grow,
+            judges_replies,
+            settings,
+        });
         Ok(Agent { config, owner: None }.into())
     }
 }

@@ -98,7 +98,7 @@ impl Agent {
         Self { config: self.config.clone(), owner: Some(Arc::new(owner)) }
     }
 
-    /// Creates a session with a new id. It keeps `options`, the model and the instructions.
+    /// Creates a session with a new id. It keeps `options`, and a snapshot of the workspace's files.
     ///
     /// # Errors
     /// `Config` or `InvalidRequest` for bad options or unreadable workspace files; `Store`.
@@ -121,7 +121,7 @@ impl Agent {
         Ok(session)
     }
 
-    /// Resumes a stored session, with its history, options and instructions.
+    /// Resumes a stored session, with its history and options.
     ///
     /// # Errors
     /// `SessionNotFound`; `Store` if the store fails or the session is damaged; `Unsupported` if a

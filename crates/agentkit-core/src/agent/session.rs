@@ -28,7 +28,7 @@ use crate::{
 /// A handle on a stored conversation. Clones are the same handle.
 ///
 /// **A turn that succeeds commits its history and usage; one that fails or is cancelled commits
-/// nothing.** One turn runs at a time, across handles and processes.
+/// nothing.** The next request tells the model which of its calls with side effects ran. One turn runs at a time, across handles and processes.
 ///
 /// # Errors
 /// Every method that reads the store sees other handles' commits, and can fail with
@@ -147,7 +147,8 @@ impl Session {
             .await
     }
 
-    /// Replaces the session's options for later turns. The model stays unless `options` name one.
+    /// Replaces the session's options for later turns. A model that was named for it stays
+    /// unless `options` name another.
     /// To change one option, start from those of [`state`](Self::state).
     ///
     /// # Errors
@@ -159,19 +160,20 @@ impl Session {
         }
         self.change_settings(|log| {
             let model = options.model.clone().or(self.options_of(log).model);
-            settings(
-                &self.agent,
-                QueryOptions { model, ..options.clone() },
-                log.settings.instructions.clone(),
-            )
+            Settings {
+                changed_at: SystemTime::now(),
+                provider: Some(self.agent.config.provider.describe(None).name),
+                options: QueryOptions { model, context_truncator: None, ..options.clone() },
+                ..log.settings.clone()
+            }
         })
         .await?;
         *lock(&self.stored.truncator) = options.context_truncator;
         Ok(())
     }
 
-    /// Replaces the instructions that the session was created with by the agent's and the
-    /// workspace's present ones. The next request misses the prompt cache.
+    /// Takes a new snapshot of the workspace's files, and of the agent's instructions if they are
+    /// [pinned](crate::AgentBuilder::pin_instructions). If they differ, the next request misses the cache.
     ///
     /// # Errors
     /// `Config` if a workspace file cannot be read; `TurnInProgress`.
@@ -180,6 +182,8 @@ impl Session {
         self.change_settings(|log| Settings {
             changed_at: SystemTime::now(),
             instructions: instructions.clone(),
+            agent_bytes: Some(self.agent.config.own_bytes()),
+            pinned: false,
             ..log.settings.clone()
         })
         .await
@@ -222,7 +226,8 @@ impl Session {
 
     /// Drops the turns after `turn_id` from the history, or for 0 all of them, as "edit" and
     /// "regenerate" need. The dropped turns stay in [`turns`](Self::turns), with their usage and
-    /// their text, and their numbers are not used again. What their tools did is not undone.
+    /// their text, and their numbers are not used again. What their tools did is not undone, and the
+    /// next request tells the model of it.
     ///
     /// # Errors
     /// `InvalidRequest` if there is no such turn, or the history was rewritten after it;
@@ -266,8 +271,9 @@ impl Session {
     /// # Errors
     /// As [`stream`](Self::stream); `InvalidRequest` if no turn is pending, or if a decision or
     /// result names a question that is not open. The turn then stays as it was.
-    pub fn resume_turn(&self, resume: Resume) -> EventStream {
-        self.launch(Input::Resume(Resume { meant: self.meant.clone(), ..resume }))
+    pub fn resume_turn(&self, mut resume: Resume) -> EventStream {
+        resume.meant.clone_from(&self.meant);
+        self.launch(Input::Resume(resume))
     }
 
     /// Commits what the pending turn has finished, with the stop reason `interrupted`. Each call
@@ -279,7 +285,8 @@ impl Session {
         self.stored.keep_pending(self.meant.as_deref()).await
     }
 
-    /// Forgets the pending turn, if there is one. What its tools did is not undone.
+    /// Forgets the pending turn, if there is one. What its tools did is not undone, and the next
+    /// request tells the model of it.
     ///
     /// # Errors
     /// `TurnInProgress`.
@@ -340,25 +347,18 @@ impl Session {
     }
 }
 
-/// The settings to store for `options`, with the model that they would use today.
-fn settings(agent: &Agent, options: QueryOptions, instructions: Option<Arc<str>>) -> Settings {
-    Settings {
-        changed_at: SystemTime::now(),
-        instructions,
-        provider: Some(agent.config.provider.describe(None).name),
-        options: QueryOptions {
-            model: agent.config.model_for(&options),
-            context_truncator: None,
-            ..options
-        },
-    }
-}
-
 async fn new_header(agent: Agent, mut options: QueryOptions) -> Result<Header> {
     agent.check_owner()?;
     agent.config.check_options(&options)?;
     let history = std::mem::take(&mut options.history);
-    let settings = settings(&agent, options, agent.config.read_instructions().await?);
+    let settings = Settings {
+        instructions: agent.config.read_instructions().await?,
+        changed_at: SystemTime::now(),
+        agent_bytes: Some(agent.config.own_bytes()),
+        pinned: false,
+        provider: Some(agent.config.provider.describe(None).name),
+        options: QueryOptions { context_truncator: None, ..options },
+    };
     Ok(Header {
         state_version: SESSION_STATE_VERSION,
         created_at: settings.changed_at,

@@ -6,9 +6,14 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::Agent;
-use crate::data::{definition::ToolDefinition, error::ErrorKind, message::StopReason};
-use crate::event::{Event, Outcome};
+use crate::data::summary::Outcome;
+use crate::data::{
+    definition::ToolDefinition, error, error::ErrorKind, history::History, message::Role,
+    message::StopReason,
+};
+use crate::event::Event;
 use crate::provider::MAX_BATCHED_WAIT;
+use crate::state::side_effects::{Untold, side_effects_in};
 use crate::tool::{Tool, ToolError, ToolOutput, context::ToolContext, scope::Note};
 use crate::turn::{start::Launch, stream::EventStream};
 use crate::util::sync::lock;
@@ -29,7 +34,7 @@ const SUSPENDED: &str = "The agent is suspended.";
 ///
 /// The tool has the agent's name, with `_` for any character that a tool's name cannot hold. It is
 /// read-only if all the agent's tools are and the agent has no hooks. Its failure is an error result
-/// for the calling model, except that a spent budget or a failed hook ends the caller's turn.
+/// for the calling model, which says what it had done, except that a spent budget or a failed hook ends the caller's turn.
 ///
 /// ```
 /// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
@@ -50,7 +55,7 @@ const SUSPENDED: &str = "The agent is suspended.";
 pub struct SubAgent {
     agent: Agent,
     description: String,
-    /// True for [`agent_tool`], which keeps the caller's hooks out and shows only text.
+    /// True for [`agent_tool`], which shows only text.
     is_separate: bool,
 }
 
@@ -86,10 +91,9 @@ impl SubAgent {
     }
 }
 
-/// A [`SubAgent`] that stands apart from its caller. **Only its own hooks and approvers review its
-/// calls**, and the caller's reader gets only its text, as tool progress.
+/// A [`SubAgent`] of which the caller's reader gets only the text, as tool progress.
 ///
-/// It is read-only if all the agent's tools are, and it has no hooks but approvers. If it is suspended
+/// It is read-only if all the agent's tools are, and no hook of its own can add one. If it is suspended
 /// in a stateless turn, the calling model gets an error result and the turn goes on.
 pub fn agent_tool(agent: impl Into<Agent>, description: impl Into<String>) -> impl Tool {
     SubAgent { is_separate: true, ..SubAgent::new(agent, description) }
@@ -130,8 +134,7 @@ impl Tool for SubAgent {
         context.0.children.fetch_add(1, Relaxed);
         let is_resumed = lock(&context.0.resumes).is_some();
         let path = [&context.0.scope.agent_path[..], &[self.agent.name().to_owned()]].concat();
-        let launch =
-            Launch::child(self.agent.config.clone(), prompt, context.clone(), !self.is_separate);
+        let launch = Launch::child(self.agent.config.clone(), prompt, context.clone());
         let mut events = EventStream::new(launch);
         while let Some(Ok(event)) = events.next().await {
             if let Some(note) = self.note(event, &path) {
@@ -139,13 +142,16 @@ impl Tool for SubAgent {
             }
         }
         let whole = [StopReason::END_TURN, StopReason::STOP_SEQUENCE];
-        match events.finish().await {
+        match events.finish_partial().await {
             Ok(turn) if turn.outcome == Outcome::Suspended => Err(self.suspension(&context)),
-            Ok(turn) if whole.contains(&turn.stop_reason) => Ok(turn.text.into()),
-            Ok(turn) => Err(ToolError::new(format!(
-                "The agent stopped early ({}). It had written: {}",
-                turn.stop_reason, turn.text
-            ))),
+            Ok(turn) if !whole.contains(&turn.stop_reason) => Err(unfinished(
+                &format!("The agent stopped early ({}).", turn.stop_reason),
+                &turn.messages,
+            )),
+            Ok(turn) if turn.text.trim().is_empty() => {
+                Err(unfinished("The agent ended without a report.", &turn.messages))
+            }
+            Ok(turn) => Ok(turn.text.into()),
             Err(error) if [ErrorKind::BudgetExceeded, ErrorKind::Hook].contains(&error.kind()) => {
                 Err(ToolError { fatal: Some(error.kind()), ..error.into() })
             }
@@ -153,7 +159,22 @@ impl Tool for SubAgent {
             Err(error) if is_resumed && error.kind() == ErrorKind::Config => {
                 Err(ToolError { fatal: Some(error.kind()), ..error.into() })
             }
-            Err(error) => Err(error.into()),
+            Err(error) => Err(unfinished(&error::chain(&error), &error.messages())),
         }
     }
+}
+
+/// The error for a turn without a whole report. It says what was done, lest the caller order it again.
+fn unfinished(why: &str, messages: &History) -> ToolError {
+    let mut report = why.to_owned();
+    let last_words = messages.iter().rev().filter(|message| message.role == Role::Assistant);
+    if let Some(text) = last_words.map(|reply| reply.text()).find(|text| !text.trim().is_empty()) {
+        report += &format!(" It had written: {text}");
+    }
+    let mut calls = Untold::default();
+    calls.extend(side_effects_in(messages.iter(), None));
+    if !calls.is_empty() {
+        report += &format!("\nIt had made these calls, whose effects stand:{}", calls.list());
+    }
+    ToolError::new(report)
 }

@@ -25,7 +25,8 @@ const INSTRUCTIONS: &str = "You summarise the earlier part of a conversation, so
 /// word. A session stores the summary with the turn and keeps its whole history; the cost is in the
 /// ledger.
 ///
-/// While the context window is not known it waits for the server to report an overflow.
+/// While the context window is not known it waits for the server to report an overflow. A session
+/// that has no truncator compacts by default.
 ///
 /// ```
 /// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
@@ -50,12 +51,18 @@ pub struct Compaction {
     max_message_tokens: Option<u64>,
     pub(crate) model: Option<String>,
     instructions: Option<Arc<str>>,
+    pub(crate) is_off: bool,
 }
 
 impl Compaction {
     /// Compaction that fits the model's window, with summaries by the turn's own model.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// No compaction, so that a session which outgrows the window fails with `ContextOverflow`.
+    pub fn off() -> Self {
+        Self { is_off: true, ..Self::default() }
     }
 
     /// Also keeps the messages under this many estimated tokens.

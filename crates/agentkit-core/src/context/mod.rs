@@ -13,7 +13,8 @@ use std::sync::Arc;
 
 use crate::data::{
     error::Error, error::ErrorKind, estimate::BYTES_PER_TOKEN, estimate::estimate_tokens,
-    history::History, message::BlockKind, message::Message, message::Role,
+    history::History, message::Block, message::BlockKind, message::Mark, message::Message,
+    message::Role,
 };
 use crate::util::text;
 
@@ -48,22 +49,24 @@ fn prompt_of(messages: &History, index: usize) -> Option<usize> {
 }
 
 /// Shortens a message of tool results that takes more than half of the token budget. No cut can
-/// remove the newest results, so they must fit by themselves.
+/// remove the newest results, or the turn's note of side effects, so they must fit by themselves.
 fn fit_results(message: &Arc<Message>, token_budget: u64) -> Arc<Message> {
     let holds_results = message.role == Role::User && !message.is_prompt();
     if !holds_results || estimate_tokens([&**message]) <= token_budget / 2 {
         return message.clone();
     }
     let mut fitted = Message::clone(message);
-    let mut texts: Vec<&mut String> = Vec::new();
-    for block in &mut fitted.content {
-        if let BlockKind::ToolResult { tool_result } = &mut block.kind {
-            texts.extend(tool_result.content.iter_mut().filter_map(|part| match &mut part.kind {
-                BlockKind::Text { text } => Some(text),
-                _ => None,
-            }));
-        }
-    }
+    let is_note = message.has_mark(Mark::SideEffects);
+    let parts = fitted.content.iter_mut().flat_map(|block| match block {
+        Block { kind: BlockKind::ToolResult { tool_result }, .. } => &mut *tool_result.content,
+        block if is_note => std::slice::from_mut(block),
+        _ => &mut [],
+    });
+    let texts = parts.filter_map(|part| match &mut part.kind {
+        BlockKind::Text { text } => Some(text),
+        _ => None,
+    });
+    let mut texts: Vec<&mut String> = texts.collect();
     // Short results leave their unused share to the long ones.
     texts.sort_by_key(|text| text.len());
     let mut bytes = usize::try_from(token_budget / 2 * BYTES_PER_TOKEN).unwrap_or(usize::MAX);

@@ -1,10 +1,10 @@
-//! Finds the turns that a model refused. A server goes on refusing for as long as such a turn is in
-//! the request, so later views leave it out.
+//! Finds the turns that a model refused, and the messages that a hook blocked, so that later views
+//! leave them out. A server goes on refusing for as long as such a turn is in the request.
 //!
 //! The mark is on the refusing reply itself. It therefore travels with the messages through forks,
 //! rewrites, exports and a stateless caller's own history.
 
-use std::{ops::Range, sync::Arc};
+use std::{cmp::Reverse, ops::Range, sync::Arc};
 
 use super::prompt_of;
 use crate::data::{history::History, message::Message, message::Native, message::Role};
@@ -17,10 +17,13 @@ pub(crate) fn cancelled_reply(text: &str) -> Message {
     Message { native: Some(Native::new(CANCELLED_FORMAT, "{}")), ..Message::assistant(text) }
 }
 
-/// The positions of the finished turns that ended in a refusal, in order.
+/// The positions of the finished turns that ended in a refusal, and of blocked messages, in order.
 pub(super) fn refused_turns(history: &History) -> Vec<Range<usize>> {
+    let is_stop = |at: &usize| history.get(*at).is_some_and(|reply| reply.is_stop_marker());
+    let (stops, refusals): (Vec<usize>, Vec<usize>) =
+        history.refusals().iter().copied().partition(is_stop);
     let mut turns: Vec<Range<usize>> = Vec::new();
-    for mut turn in history.refusals().iter().filter_map(|reply| turn_ended_by(history, *reply)) {
+    for mut turn in refusals.into_iter().filter_map(|reply| turn_ended_by(history, reply)) {
         if let Some(previous) = turns.pop_if(|previous| previous.end == turn.start) {
             // Leaving the previous turn out did not help. The cause may be in an interrupted turn
             // right before it, whose last message no model has answered in full.
@@ -34,7 +37,32 @@ pub(super) fn refused_turns(history: &History) -> Vec<Range<usize>> {
         }
         turns.push(turn);
     }
+    turns.extend(stops.into_iter().map(|marker| blocked_by(history, marker)));
+    turns.sort_by_key(|turn| (turn.start, Reverse(turn.end)));
+    turns.dedup_by(|inner, outer| inner.end <= outer.end);
     turns
+}
+
+/// The position from which the next turn's requests leave out all of `history`, if they do.
+pub(crate) fn refused_tail(history: &History) -> Option<usize> {
+    let mut next = history.clone();
+    next.push(Message::user(""));
+    refused_turns(&next).pop().filter(|turn| turn.end == history.len()).map(|turn| turn.start)
+}
+
+/// A stop's marker, and the user messages of its turn that no reply has followed.
+fn blocked_by(history: &History, marker: usize) -> Range<usize> {
+    let mut start = marker;
+    while let Some(before) = start.checked_sub(1).and_then(|at| history.get(at))
+        && before.role == Role::User
+        && before.tool_results().next().is_none()
+    {
+        start -= 1;
+        if before.is_prompt() {
+            break;
+        }
+    }
+    start..marker + 1
 }
 
 /// The turn whose last reply is at `reply`, if another turn follows it.
@@ -47,6 +75,7 @@ fn turn_ended_by(history: &History, reply: usize) -> Option<Range<usize>> {
 /// Whether a turn that ends with this message may hold text that a server would refuse.
 fn is_unjudged(last: &Message) -> bool {
     last.role == Role::User
+        || last.is_stop_marker()
         || last.native.as_ref().is_some_and(|native| native.format == CANCELLED_FORMAT)
 }
 

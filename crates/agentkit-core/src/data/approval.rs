@@ -1,6 +1,6 @@
 //! What a suspended turn waits for: decisions on calls, and results from elsewhere.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
@@ -21,7 +21,32 @@ pub enum Decision {
     Deny(String),
     /// Store the turn and end its stream, so that any process can decide later with
     /// [`Session::resume_turn`](crate::Session::resume_turn). Only a session can do this.
+    /// Only your own code decides: the client of a chat front end cannot.
     Suspend,
+    /// As `Suspend`, but the chat's user may decide too, through the front end.
+    AskUser,
+}
+
+impl Decision {
+    pub(crate) fn suspends(&self) -> bool {
+        matches!(self, Self::Suspend | Self::AskUser)
+    }
+}
+
+/// A decision that a turn was resumed with.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DecisionRecord {
+    /// The question that it answered.
+    pub approval: PendingApproval,
+    /// The answer.
+    pub decision: Decision,
+    /// The name that was given to [`Resume::decided_by`](crate::Resume::decided_by).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by: Option<String>,
+    /// When the turn was resumed with it.
+    #[serde(with = "crate::util::clock")]
+    pub at: SystemTime,
 }
 
 /// A call at which a turn is suspended.
@@ -36,6 +61,9 @@ pub struct PendingApproval {
     /// If a sub-agent made the call, the agents' names from the turn's own down to it. Else empty.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub agent_path: Vec<String>,
+    /// Whether the chat's user may decide, since it came from [`Decision::AskUser`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub user_may_decide: bool,
 }
 
 /// A call that waits for its result; see [`ToolContext::defer`](crate::ToolContext::defer).

@@ -17,6 +17,9 @@ pub struct ToolDefinition {
     /// Whether calls have no side effects. Such calls run beside each other, and run again
     /// after a crash.
     pub read_only: bool,
+    /// Whether the tool's author wants a person to approve each call, whatever a rule allows. It is
+    /// for approvers to honour, and is not sent to the model.
+    pub needs_approval: bool,
     /// Whether the provider is asked to hold the model to the schema.
     pub strict: bool,
     /// The longest that a call may take, in place of the agent's `tool_timeout`.
@@ -35,6 +38,7 @@ impl ToolDefinition {
             description: description.into(),
             input_schema,
             read_only: false,
+            needs_approval: false,
             strict: false,
             timeout: None,
         }

@@ -4,7 +4,9 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{history::History, usage::ModelCall, usage::Usage};
+use super::{
+    history::History, message::StopReason, summary::TurnSummary, usage::ModelCall, usage::Usage,
+};
 
 /// A result whose error is agentkit's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -124,6 +126,7 @@ struct Details {
     ledger: Vec<ModelCall>,
     messages: Option<History>,
     raw_output: Option<String>,
+    summary: Option<TurnSummary>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -142,6 +145,7 @@ impl Error {
             ledger: Vec::new(),
             messages: None,
             raw_output: None,
+            summary: None,
             source: None,
         }))
     }
@@ -187,14 +191,18 @@ impl Error {
         &self.0.ledger
     }
 
-    /// What the failed turn did: its input, its whole replies and a result for each call. Nothing
-    /// was committed, so this is the record of its side effects. It is valid as a `history`, and
-    /// empty if the turn never began.
+    /// What the failed turn did: its input, its whole replies and a result for each call. It is valid
+    /// as a `history`, and empty if the turn never began.
     pub fn messages(&self) -> History {
         self.0.messages.clone().unwrap_or_default()
     }
 
-    /// The model's last answer, when typed output failed.
+    /// The turn, if it ran to its end but its answer was cut off or refused. A session has committed it.
+    pub fn summary(&self) -> Option<&TurnSummary> {
+        self.0.summary.as_ref()
+    }
+
+    /// The model's last answer, if it was cut off or refused, or typed output failed.
     pub fn raw_output(&self) -> Option<&str> {
         self.0.raw_output.as_deref()
     }
@@ -262,6 +270,30 @@ impl Error {
 
     pub(crate) fn cancelled() -> Self {
         Self::new(ErrorKind::Cancelled, "the turn was cancelled")
+    }
+
+    /// The error for a final reply that stopped for this reason, unless its answer is whole.
+    pub(crate) fn partial_answer(stop_reason: &StopReason) -> Option<Self> {
+        let (kind, message) = if *stop_reason == StopReason::REFUSAL {
+            (ErrorKind::Refused, "the model refused to answer")
+        } else if *stop_reason == StopReason::MAX_TOKENS {
+            (ErrorKind::InvalidOutput, "the output limit cut the answer; raise `max_tokens`")
+        } else if *stop_reason == StopReason::CONTEXT_WINDOW_EXCEEDED {
+            (
+                ErrorKind::InvalidOutput,
+                "the context window cut the answer; shorten the input, or turn on compaction",
+            )
+        } else {
+            return None;
+        };
+        Some(Self::new(kind, message))
+    }
+
+    pub(crate) fn with_summary(self, turn: TurnSummary) -> Self {
+        let mut error =
+            self.with_ledger(turn.ledger.clone()).with_messages(Some(turn.messages.clone()));
+        (error.0.raw_output, error.0.summary) = (Some(turn.text.clone()), Some(turn));
+        error
     }
 
     pub(crate) fn with_messages(mut self, messages: Option<History>) -> Self {

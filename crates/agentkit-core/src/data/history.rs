@@ -5,11 +5,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{
-    message::Block, message::BlockKind, message::Message, message::Role, message::ToolResult,
+    message::Block, message::BlockKind, message::Mark, message::Message, message::Native,
+    message::Role, message::SENT_BACK, message::ToolResult,
 };
 
 /// Messages per shared chunk: the most that a push to a shared history copies.
 const CHUNK: usize = 32;
+
+/// Marks a result that the caller added, and that no `after_tool` hook has seen.
+pub(crate) const UNCHECKED_FORMAT: &str = "agentkit.unchecked";
 
 type Chunk = Arc<Vec<Arc<Message>>>;
 
@@ -98,6 +102,7 @@ impl History {
     }
 
     /// Adds the result of one of the last reply's calls, to the message that holds its other results.
+    /// A stateless turn passes it through its `after_tool` hooks each time that it is sent.
     pub fn push_result(&mut self, result: ToolResult) {
         let earlier = self.last().filter(|last| last.tool_results().next().is_some()).cloned();
         let mut results = Message::new(Role::User, []);
@@ -105,7 +110,27 @@ impl History {
             *self = self.first(self.len() - 1);
             results = Arc::unwrap_or_clone(earlier);
         }
-        self.push(results.with(Block::tool_result(result)));
+        self.push(
+            results
+                .with(Block::tool_result(result).with_native(Native::new(UNCHECKED_FORMAT, "{}"))),
+        );
+    }
+
+    /// The positions of the replies that a hook or typed output sent back, in order.
+    pub fn rejected_replies(&self) -> Vec<usize> {
+        let (mut rejected, mut reply) = (Vec::new(), Vec::new());
+        for (at, message) in self.iter().enumerate() {
+            let mut results = message.tool_results().peekable();
+            if message.role == Role::Assistant {
+                reply.push(at);
+            } else if message.has_mark(Mark::Private) {
+                // Only feedback directly follows a reply, or the results that say it was sent back.
+                rejected.append(&mut reply);
+            } else if results.peek().is_none() || results.any(|result| result.text() != SENT_BACK) {
+                reply.clear();
+            }
+        }
+        rejected
     }
 
     /// The first `len` messages. It shares the chunks before the cut, and so is cheap near the end.

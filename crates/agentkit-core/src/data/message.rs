@@ -10,8 +10,33 @@ use super::{arguments, error::Error, error::ErrorKind, error::Result};
 /// How the result of a denied call begins.
 pub(crate) const DENIED: &str = "The call was denied: ";
 const LOOP_FORMAT: &str = "agentkit.loop";
-const STEERED: &str = r#"{"steered":true}"#;
 const REFUSAL_FORMAT: &str = "agentkit.refusal";
+const STOPPED: &str = r#"{"stopped":true}"#;
+/// The result of each call of a reply that a hook rejected.
+pub(crate) const SENT_BACK: &str = "The call was not run: the reply was sent back.";
+
+/// The kinds of user message that begin no turn.
+#[derive(Clone, Copy)]
+pub(crate) enum Mark {
+    /// A hook's message, or the feedback on a reply.
+    Private,
+    /// A hook's message that users may see.
+    Public,
+    Steered,
+    /// The note of the side effects that the history does not show.
+    SideEffects,
+}
+
+impl Mark {
+    fn json(self) -> &'static str {
+        match self {
+            Self::Private => "{}",
+            Self::Public => r#"{"public":true}"#,
+            Self::Steered => r#"{"steered":true}"#,
+            Self::SideEffects => r#"{"side_effects":true}"#,
+        }
+    }
+}
 
 /// Who wrote a message. Tool results are the user's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,9 +108,28 @@ impl Message {
         })
     }
 
-    /// A user message that the loop wrote, marked so that no truncator takes it for the task.
-    pub(crate) fn from_loop(text: String) -> Self {
-        Self { native: Some(Native::new(LOOP_FORMAT, "{}")), ..Self::user(text) }
+    /// Marks a user message as the loop's, so that no truncator takes it for the task.
+    pub(crate) fn marked(self, mark: Mark) -> Self {
+        Self { native: Some(Native::new(LOOP_FORMAT, mark.json())), ..self }
+    }
+
+    pub(crate) fn has_mark(&self, mark: Mark) -> bool {
+        self.native
+            .as_ref()
+            .is_some_and(|native| native.format == LOOP_FORMAT && native.json == mark.json())
+    }
+
+    /// The empty reply that ends a turn which a hook stopped. Later requests leave it out, with the
+    /// user's messages before it, which no model was sent.
+    pub(crate) fn stop_marker() -> Self {
+        Self {
+            native: Some(Native::new(REFUSAL_FORMAT, STOPPED)),
+            ..Self::new(Role::Assistant, [])
+        }
+    }
+
+    pub(crate) fn is_stop_marker(&self) -> bool {
+        self.is_refusal() && self.native.as_ref().is_some_and(|native| native.json == STOPPED)
     }
 
     /// Marks a reply as a refusal, so that later requests leave its turn out. The provider's own
@@ -101,19 +145,16 @@ impl Message {
         self.native.as_ref().is_some_and(|native| native.format == REFUSAL_FORMAT)
     }
 
-    /// Checks a message that a hook or a handle adds to a running turn, and marks it as the loop's.
-    pub(crate) fn into_added_input(self, is_steered: bool) -> Result<Self> {
-        self.check_input()?;
-        let json = if is_steered { STEERED } else { "{}" };
-        Ok(Self { native: Some(Native::new(LOOP_FORMAT, json)), ..self })
-    }
-
     /// Whether the user sent this to a running turn, by steering or queueing. It is then no
     /// [prompt](Self::is_prompt), but it is the user's words and not a hook's.
     pub fn is_steered(&self) -> bool {
-        self.native
-            .as_ref()
-            .is_some_and(|native| native.format == LOOP_FORMAT && native.json == STEERED)
+        self.has_mark(Mark::Steered)
+    }
+
+    /// Whether a chat's user may see this. They may not see what a hook or the loop wrote for the
+    /// model, unless the hook [said so](crate::hook::ModelStep::add_public_message).
+    pub fn is_public(&self) -> bool {
+        !self.has_mark(Mark::Private) && !self.has_mark(Mark::SideEffects)
     }
 
     /// Whether the user wrote this, rather than a model, tools or the loop.
@@ -431,6 +472,9 @@ pub struct ToolResult {
     pub content: Vec<Block>,
     /// Whether the call failed.
     pub is_error: bool,
+    /// Whether a chat's user may see the failure's text; see [`ToolError::public`](crate::ToolError::public).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_public: bool,
 }
 
 impl ToolResult {
@@ -441,6 +485,7 @@ impl ToolResult {
             name: call.name.clone(),
             content: content.into_iter().collect(),
             is_error: false,
+            is_public: false,
         }
     }
 

@@ -10,5 +10,6 @@ pub(crate) mod history;
 pub(crate) mod message;
 pub(crate) mod options;
 pub(crate) mod query;
+pub(crate) mod summary;
 pub(crate) mod truncator;
 pub(crate) mod usage;

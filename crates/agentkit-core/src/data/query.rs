@@ -40,7 +40,7 @@ impl Query {
 
     /// A stateless query that goes on from a history which ends in tool results. Use it after a turn
     /// that was suspended with [deferred](crate::TurnSummary::deferred) calls, once you have added
-    /// their results with [`History::push_result`]. Hooks do not see those results.
+    /// their results with [`History::push_result`].
     pub fn continuing(history: impl Into<History>) -> Self {
         Self { continues: Some(history.into()), ..Message::new(Role::User, []).into() }
     }

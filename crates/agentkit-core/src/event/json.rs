@@ -66,6 +66,8 @@ struct ToolResultJson<'a> {
     name: Cow<'a, str>,
     content: ContentJson<'a>,
     is_error: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_public: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,12 +79,18 @@ enum ContentJson<'a> {
 
 impl<'a> ToolResultJson<'a> {
     fn new(result: &'a ToolResult) -> Self {
-        let ToolResult { tool_use_id, name, content, is_error } = result;
+        let ToolResult { tool_use_id, name, content, is_error, is_public } = result;
         let content = match content.iter().all(|block| block.as_text().is_some()) {
             true => ContentJson::Text(result.text()),
             false => ContentJson::Blocks(content.iter().map(BlockJson::new).collect()),
         };
-        Self { tool_use_id: tool_use_id.into(), name: name.into(), content, is_error: *is_error }
+        Self {
+            tool_use_id: tool_use_id.into(),
+            name: name.into(),
+            content,
+            is_error: *is_error,
+            is_public: *is_public,
+        }
     }
 
     fn into_result(self) -> ToolResult {
@@ -91,7 +99,13 @@ impl<'a> ToolResultJson<'a> {
             ContentJson::Blocks(blocks) => blocks.into_iter().map(BlockJson::into_block).collect(),
         };
         let (tool_use_id, name) = (self.tool_use_id.into(), self.name.into());
-        ToolResult { tool_use_id, name, content, is_error: self.is_error }
+        ToolResult {
+            tool_use_id,
+            name,
+            content,
+            is_error: self.is_error,
+            is_public: self.is_public,
+        }
     }
 }
 

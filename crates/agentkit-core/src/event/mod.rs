@@ -10,9 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::data::{
-    approval::DeferredCall, approval::PendingApproval, error::Error, history::History,
-    message::Message, message::StopReason, message::ToolResult, message::ToolUse, usage::ModelCall,
-    usage::Usage,
+    error::Error, message::Message, message::StopReason, message::ToolResult, message::ToolUse,
+    summary::Outcome, usage::Usage,
 };
 
 /// One step of a turn. Match variants with `..`.
@@ -40,6 +39,9 @@ pub enum Event {
     MessageStart {
         /// The turn's number.
         turn_id: u64,
+        /// Whether a hook or a validator will judge the reply, and may reject it after its deltas.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        awaits_verdict: bool,
     },
     /// More of the answer.
     #[non_exhaustive]
@@ -109,6 +111,9 @@ pub enum Event {
         usage: Usage,
         /// Why the model stopped.
         stop_reason: StopReason,
+        /// Whether the reply does not stand: it is sent back, or the turn fails for it.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_rejected: bool,
     },
     /// The model call failed and is tried again.
     #[non_exhaustive]
@@ -136,6 +141,9 @@ pub enum Event {
         /// If a sub-agent made the call, the agents' names from the turn's own down to it.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         agent_path: Vec<String>,
+        /// Whether the chat's user may decide. Otherwise only the application may.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        user_may_decide: bool,
     },
     /// From here on the model sees a summary in place of the oldest messages.
     #[non_exhaustive]
@@ -184,6 +192,9 @@ pub enum Event {
         message: Arc<Message>,
         /// Where it came from.
         source: InputSource,
+        /// Whether a hook's message is one that a chat's user may see. Their own always is.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_public: bool,
     },
     /// A detached turn is ending without having taken this steered or queued message.
     #[non_exhaustive]
@@ -223,7 +234,7 @@ impl Event {
     /// The turn's number in its session, from 1. A stateless call is turn 1.
     pub fn turn_id(&self) -> u64 {
         match *self {
-            Self::MessageStart { turn_id }
+            Self::MessageStart { turn_id, .. }
             | Self::TextDelta { turn_id, .. }
             | Self::ThinkingDelta { turn_id, .. }
             | Self::ToolInputDelta { turn_id, .. }
@@ -257,41 +268,4 @@ pub enum InputSource {
     Hook,
     /// It is a hook's feedback on the latest reply, which was sent back and does not stand.
     Retry,
-}
-
-/// How a turn that did not fail ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Outcome {
-    /// The model gave its final reply, and a session has committed the turn.
-    Completed,
-    /// The turn waits for a decision on a call, or for the results of deferred calls.
-    Suspended,
-    /// [`cancel_turn`](crate::Session::cancel_turn) ended the turn, and what it had done is committed.
-    Cancelled,
-}
-
-/// A whole turn; see [`EventStream::finish`](crate::EventStream::finish).
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct TurnSummary {
-    /// The turn's number.
-    pub turn_id: u64,
-    /// How it ended.
-    pub outcome: Outcome,
-    /// The text of the last reply. It is empty if a hook stopped the turn.
-    pub text: String,
-    /// The input and all that followed. Append them to a stateless call's history to go on.
-    pub messages: History,
-    /// The sum of the ledger.
-    pub usage: Usage,
-    /// A row for each model call.
-    pub ledger: Vec<ModelCall>,
-    /// Why the last reply stopped. Check it: `max_tokens` and `refusal` complete a turn too.
-    pub stop_reason: StopReason,
-    /// The call that waits for a decision, if the turn is suspended for one.
-    pub approval: Option<PendingApproval>,
-    /// The calls that wait for their results, if the turn is suspended.
-    pub deferred: Vec<DeferredCall>,
 }

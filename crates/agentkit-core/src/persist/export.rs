@@ -76,8 +76,11 @@ pub(super) fn export(
     snapshot: Snapshot,
     metadata: Map<String, Value>,
 ) -> Result<String> {
-    let Snapshot { log, journal, .. } = snapshot;
-    let journal = Journal::new(key, journal);
+    let journal = Journal::new(key, snapshot.journal.clone());
+    let mut log = snapshot.log.clone();
+    if journal.is_provisional() {
+        log.extend(journal.settlement(Log::update(&mut None, key, &snapshot)?)?);
+    }
     let journal = if journal.is_provisional() { Vec::new() } else { journal.into_steps() };
     let export = Export {
         format: FORMAT.into(),

@@ -10,7 +10,7 @@ use crate::context::{compaction::Summary, learned::LearnedLimits};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
 };
-use crate::state::step::Step;
+use crate::state::{side_effects::Untold, step::Step};
 use crate::storage::Entry;
 
 /// serde_json reads 127 levels.
@@ -113,6 +113,7 @@ kinds!(Committed, "log", {
     Limits: "limits", 1, OPTIONAL;
     Fork: "fork", 1, REQUIRED;
     History: "history", 1, REQUIRED;
+    SideEffects: "side_effects", 1, REQUIRED;
 });
 
 kinds!(Step, "journal", {
@@ -122,6 +123,7 @@ kinds!(Step, "journal", {
     ToolResult: "tool_result", 1, REQUIRED;
     Suspend: "approval_request", 2, REQUIRED;
     Decide: "approval_decision", 1, REQUIRED;
+    DecisionRecord: "decision_record", 1, OPTIONAL;
     Defer: "tool_deferred", 2, REQUIRED;
     Input: "input", 1, REQUIRED;
     Prompt: "prompt", 1, REQUIRED;
@@ -166,6 +168,8 @@ pub(crate) enum Committed {
     Fork(Forked),
     /// Replaces the history, when a record's was edited to differ from its turns.
     History(History),
+    /// Replaces the side effects that the next turn must tell the model of.
+    SideEffects(Untold),
 }
 
 /// The journal entry that is no step of the turn. Only the latest one counts.
@@ -188,12 +192,19 @@ pub(crate) struct Header {
     pub(crate) settings: Settings,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Settings {
     #[serde(with = "crate::util::clock")]
     pub(crate) changed_at: SystemTime,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) instructions: Option<Arc<str>>,
+    /// How much of the instructions is the agent's own text, for which its present text stands in.
+    /// The rest is the workspace's. Sessions of earlier releases do not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) agent_bytes: Option<usize>,
+    /// Whether the instructions were written for this session, through its record.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) pinned: bool,
     /// The provider that the options' model belongs to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) provider: Option<String>,
@@ -213,8 +224,8 @@ pub(crate) struct Claim {
     /// 1970 for a lease that was given back.
     #[serde(with = "crate::util::clock")]
     pub(crate) expires_at: SystemTime,
-    /// Whether the journal's steps are void once this claim has ended. They are while a turn that is
-    /// not resumable runs between two suspensions: it keeps them only so as not to write them again.
+    /// Whether the journal's steps are void once this claim has ended, as they are while a turn that
+    /// is not resumable runs. They then only tell which side effects it had.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) provisional: bool,
 }

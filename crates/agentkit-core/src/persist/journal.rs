@@ -2,12 +2,17 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::{format::Claim, format::Lane, format::LeaseEntry, log::Log, log::in_session};
+use super::{
+    format::Claim, format::Committed, format::Lane, format::LeaseEntry, format::to_entries,
+    log::Log, log::in_session,
+};
 use crate::context::compaction::Summary;
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, usage::ModelCall,
 };
-use crate::state::{step::Step, turn::TurnState};
+use crate::state::{
+    side_effects::Untold, side_effects::side_effects_in, step::Step, turn::TurnState,
+};
 use crate::storage::{Entry, SessionKey};
 
 pub(crate) struct Journal<'a> {
@@ -28,12 +33,20 @@ pub(crate) struct Recovered {
 pub(super) struct Counts {
     pub(super) leases: usize,
     pub(super) steps: usize,
+    /// Whether any step may bear on what the session knows of its side effects.
+    pub(super) has_evidence: bool,
 }
 
 impl Counts {
     pub(super) fn plus(self, entries: &[Entry]) -> Self {
         let leases = entries.iter().filter(|entry| is_lease(entry)).count();
-        Self { leases: self.leases + leases, steps: self.steps + entries.len() - leases }
+        let has_evidence = self.has_evidence
+            || entries.iter().any(|entry| ["tool_start", "refusal"].contains(&entry.kind()));
+        Self {
+            leases: self.leases + leases,
+            steps: self.steps + entries.len() - leases,
+            has_evidence,
+        }
     }
 }
 
@@ -90,6 +103,31 @@ impl<'a> Journal<'a> {
             return Ok(None);
         }
         self.fold(&log.history, log.summary.as_ref()).map_err(|error| in_session(self.key, &error))
+    }
+
+    /// The session's untold side effects once this journal is dropped, if it changes them. It reads
+    /// the steps as far as they make sense, since a damaged turn can be discarded too.
+    pub(super) fn untold_if_dropped(&self, log: &Log) -> Option<Untold> {
+        if !self.counts().has_evidence {
+            return None;
+        }
+        let mut steps = self.entries.iter().filter_map(|entry| Step::parse(entry)?.ok());
+        let Step::Start(start) = steps.next()? else { return None };
+        let mut state = TurnState::new(History::new(), None, start);
+        steps.filter(|step| !matches!(step, Step::Compaction(_))).all(|step| state.apply(step));
+        state.interrupt();
+        let mut untold = log.untold.clone();
+        untold.extend(side_effects_in(state.output(), Some(&state.side_effects)));
+        if state.was_refused {
+            untold.forget_details();
+        }
+        (!untold.is_empty() && (state.was_refused || !state.side_effects.is_empty()))
+            .then_some(untold)
+    }
+
+    /// The log's entries that keep what the session must know of this journal.
+    pub(super) fn settlement(&self, log: &Log) -> Result<Vec<Entry>> {
+        to_entries(&self.untold_if_dropped(log).map(Committed::SideEffects))
     }
 
     pub(super) fn fold(

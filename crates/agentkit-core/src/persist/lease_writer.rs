@@ -162,7 +162,7 @@ impl LeaseWriter {
 
     pub(super) async fn release(&mut self) -> Result<()> {
         self.catch_up().await?;
-        match self.counts.steps == 0 || self.provisional {
+        match self.counts.steps == 0 || (self.provisional && !self.counts.has_evidence) {
             true => self.write(Edit::Keep, Edit::Replace(Vec::new())).await?,
             false => self.put_claim(self.claim(SystemTime::UNIX_EPOCH)?).await?,
         }
@@ -172,7 +172,7 @@ impl LeaseWriter {
 
     /// Makes `claim` the latest lease entry, and removes the stale ones once they are many.
     async fn put_claim(&mut self, claim: Entry) -> Result<()> {
-        let Counts { leases, steps } = self.counts;
+        let Counts { leases, steps, .. } = self.counts;
         if steps == 0 {
             return self.write(Edit::Keep, Edit::Replace(vec![claim])).await;
         }

@@ -4,13 +4,14 @@ use std::{sync::Arc, sync::atomic::AtomicBool, time::SystemTime};
 
 use super::{
     format::Committed, format::Header, format::Lane, format::Settings, format::to_entries,
-    manager::check_id, record::SESSION_STATE_VERSION, record::SessionRecord, record::SessionState,
-    record::SessionUsageSummary, record::TurnRecord,
+    journal::Journal, manager::check_id, record::SESSION_STATE_VERSION, record::SessionRecord,
+    record::SessionState, record::SessionUsageSummary, record::TurnRecord,
 };
 use crate::context::{compaction::Summary, learned::Learned, refusal};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, message::StopReason,
 };
+use crate::state::side_effects::{SideEffect, Untold, side_effects_in};
 use crate::storage::{Entry, Revision, SessionKey, Snapshot};
 
 /// A session's committed state at one revision.
@@ -36,14 +37,17 @@ pub(crate) struct Log {
     /// Where the session can be rewound to: 0 and the ids of the turns in the history, with its length then.
     history_ends: Vec<(u64, usize)>,
     last_turn_id: u64,
+    pub(crate) untold: Untold,
+    /// The other side effects, each with the turn that shows it or has the note of it.
+    told: Vec<(u64, SideEffect)>,
     unknown: Vec<Entry>,
 }
 
 /// What a [`SessionRecord`] carries through a rewrite without showing it.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Retained {
-    /// The provider's name, with the model that belongs to it.
-    provider: Option<(String, Option<String>)>,
+    settings: Option<Settings>,
+    untold: Untold,
     /// The summary, with the history that it was written from.
     summary: Option<(Summary, History)>,
     unknown: Vec<Entry>,
@@ -117,6 +121,8 @@ impl Log {
             turns: Vec::new(),
             turn_ends: vec![(0, 1)],
             last_turn_id: header.base_usage.turn_count,
+            untold: Untold::default(),
+            told: Vec::new(),
             unknown: Vec::new(),
         }))
     }
@@ -138,15 +144,18 @@ impl Log {
                     refusal::mark_last_reply(&mut turn.output);
                 }
                 self.updated_at = self.updated_at.max(turn.committed_at);
+                let turn_start = self.history.len();
                 self.history.extend(turn.messages().cloned());
                 self.turn_ends.push((turn.turn_id, self.revision.log_len));
                 self.history_ends.push((turn.turn_id, self.history.len()));
                 self.last_turn_id = turn.turn_id;
+                self.follow_side_effects(&turn, turn_start);
                 self.turns.push(*turn);
             }
             Committed::Compaction(summary) => {
                 self.earlier_summaries.extend(self.summary.replace(summary))
             }
+            Committed::SideEffects(untold) => self.untold = untold,
             Committed::Limits(limits) => self.learned.insert(limits),
             Committed::Fork(fork) => {
                 self.base_usage =
@@ -160,12 +169,38 @@ impl Log {
         }
     }
 
+    /// A turn shows its own side effects, and has the note of the untold ones, unless views leave it out.
+    fn follow_side_effects(&mut self, turn: &TurnRecord, turn_start: usize) {
+        // A rewrite stores the untold side effects of rewound turns by themselves.
+        let positions = if turn.rewound { Some(&[][..]) } else { turn.side_effects.as_deref() };
+        let shown =
+            self.untold.take().into_iter().chain(side_effects_in(turn.output.iter(), positions));
+        self.told.extend(shown.map(|effect| (turn.turn_id, effect)));
+        if self.history.refusals().last().is_some_and(|at| *at >= turn_start)
+            && let Some(hidden_from) = refusal::refused_tail(&self.history)
+            && let Some((last_shown, _)) =
+                self.history_ends.iter().find(|(_, end)| *end >= hidden_from)
+        {
+            self.untell_after(*last_shown);
+            if turn.stop_reason != StopReason::STOPPED {
+                self.untold.forget_details();
+            }
+        }
+    }
+
+    fn untell_after(&mut self, turn_id: u64) {
+        let kept = self.told.partition_point(|(shown_in, _)| *shown_in <= turn_id);
+        let later = self.untold.take();
+        self.untold.extend(self.told.drain(kept..).map(|(_, effect)| effect).chain(later));
+    }
+
     /// A history that ends where an earlier turn did is a rewind. Any other is an edit.
     fn replace_history(&mut self, history: History) {
         let end = self.history_ends.iter().position(|(_, len)| *len == history.len());
         if let Some(kept) = end.filter(|_| self.history.starts_with(&history)) {
             let turn_id = self.history_ends[kept].0;
             self.history_ends.truncate(kept + 1);
+            self.untell_after(turn_id);
             self.turn_ends.retain(|(id, _)| *id <= turn_id);
             self.turns.iter_mut().for_each(|turn| turn.rewound |= turn.turn_id > turn_id);
             self.earlier_summaries.extend(self.summary.take());
@@ -207,7 +242,8 @@ impl Log {
             base_usage: self.base_usage.map(|usage| *usage).unwrap_or_default(),
             turns: self.turns,
             retained: Retained {
-                provider: self.settings.provider.map(|name| (name, self.settings.options.model)),
+                settings: Some(self.settings),
+                untold: self.untold,
                 summary: self.summary.map(|summary| (summary, self.history)),
                 unknown: self.unknown,
             },
@@ -218,7 +254,12 @@ impl Log {
 impl SessionRecord {
     /// Folds a snapshot that holds the whole log.
     pub(crate) fn from_snapshot(key: &SessionKey, snapshot: &Snapshot) -> Result<Self> {
-        let log = Log::fold(None, snapshot).map_err(|error| in_session(key, &error))?;
+        let mut log = Log::fold(None, snapshot).map_err(|error| in_session(key, &error))?;
+        if let Some(untold) = Journal::new(key, snapshot.journal.clone()).untold_if_dropped(&log) {
+            log.untold = untold;
+        }
+        // The record does not show them, so a redaction could not remove a text from them.
+        log.untold.forget_details();
         Ok(log.into_record(key))
     }
 
@@ -232,7 +273,10 @@ impl SessionRecord {
         let before_turns = history.len().saturating_sub(of_turns.len());
         let ends_with_turns = history.iter_from(before_turns).eq(of_turns.iter());
         let in_header = if ends_with_turns { before_turns } else { 0 };
-        let provider = self.retained.provider.clone().filter(|(_, model)| *model == options.model);
+        let read = self.retained.settings.as_ref();
+        let same_model = read.filter(|read| read.options.model == options.model);
+        let same_text =
+            read.filter(|read| read.instructions.as_deref() == self.instructions.as_deref());
         let mut log = vec![Committed::Header(Box::new(Header {
             state_version: SESSION_STATE_VERSION,
             created_at: self.created_at,
@@ -242,11 +286,16 @@ impl SessionRecord {
             settings: Settings {
                 changed_at: self.updated_at,
                 instructions: self.instructions.as_deref().map(Arc::from),
-                provider: provider.map(|(name, _)| name),
+                agent_bytes: same_text.and_then(|read| read.agent_bytes),
+                pinned: same_text.map_or(self.instructions.is_some(), |read| read.pinned),
+                provider: same_model.and_then(|read| read.provider.clone()),
                 options: options.clone(),
             },
         }))];
         log.extend(self.turns.iter().map(|turn| Committed::Turn(Box::new(turn.clone()))));
+        if !self.retained.untold.is_empty() {
+            log.push(Committed::SideEffects(self.retained.untold.clone()));
+        }
         if !ends_with_turns {
             log.push(Committed::History(history.clone()));
         }

@@ -60,7 +60,8 @@ impl SessionManager {
     }
 
     /// Journals each step of a turn, so that one that fails, is dropped or dies with its process
-    /// stays [pending](crate::Session::pending) instead of vanishing. Off by default.
+    /// stays [pending](crate::Session::pending) to be resumed. Off by default: such a turn then
+    /// leaves the session free, which knows only the side effects that it had.
     pub fn resumable(self, resumable: bool) -> Self {
         Self { resumable, ..self }
     }

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::log::Retained;
 use crate::data::{
-    approval::DeferredCall, approval::PendingApproval, history::History, message::Message,
-    message::StopReason, message::ToolUse, options::QueryOptions, usage::ModelCall, usage::Usage,
+    approval::DecisionRecord, approval::DeferredCall, approval::PendingApproval, history::History,
+    message::Message, message::StopReason, message::ToolUse, options::QueryOptions,
+    usage::ModelCall, usage::Usage,
 };
 use crate::storage::SessionKey;
 
@@ -22,7 +23,7 @@ pub struct SessionState {
     pub version: u32,
     /// Every committed message, whatever a truncator or compaction shows the model.
     pub history: History,
-    /// The session's own options, the model among them. The agent's apply beneath them.
+    /// The session's own options, with the model if one was named for it. The agent's apply beneath them.
     pub options: QueryOptions,
 }
 
@@ -49,6 +50,12 @@ pub struct TurnRecord {
     /// usage still counts.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rewound: bool,
+    /// The decisions that it was resumed with, those on a sub-agent's calls included.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub decisions: Vec<Arc<DecisionRecord>>,
+    /// The positions, among its calls, of those that started a side effect. Earlier releases do not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) side_effects: Option<Vec<usize>>,
     /// The ULID of the attempt that committed it, by which a doubtful commit is found again.
     pub(crate) attempt: String,
 }
@@ -130,7 +137,8 @@ pub struct SessionRecord {
     pub updated_at: SystemTime,
     /// Its history and options.
     pub state: SessionState,
-    /// The agent's and the workspace's instructions, as they were at its creation.
+    /// The agent's and the workspace's instructions, as they were at its creation. Turns follow the
+    /// agent's present ones, unless you store another text here.
     pub instructions: Option<String>,
     /// Its parent's total at the fork.
     pub base_usage: SessionUsageSummary,

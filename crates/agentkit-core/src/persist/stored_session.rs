@@ -14,11 +14,12 @@ use super::record::{PendingTurn, TurnRecord};
 use super::{cache::SessionCache, export, log::Log, log::log_end, manager::SessionManager, side};
 use crate::context::{compaction::Summary, learned::Learned, manager::ContextCache};
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, history::History, message::StopReason,
-    options::QueryOptions, truncator::ContextTruncator, usage::ModelCall, usage::Usage,
+    error::Error, error::ErrorKind, error::Result, history::History, message::Message,
+    message::StopReason, options::QueryOptions, truncator::ContextTruncator, usage::ModelCall,
+    usage::Usage,
 };
 use crate::state::{step::Step, step::require_turn, turn::TurnState};
-use crate::storage::{Edit, Expect, Fork, Revision, SessionKey, Snapshot, Write};
+use crate::storage::{Edit, Entry, Expect, Fork, Revision, SessionKey, Snapshot, Write};
 use crate::util::{ids, sync::lock};
 
 /// How often a call that lost a race reads the session again. The winner usually holds the lease by then.
@@ -48,6 +49,9 @@ pub(crate) struct Base {
     pub(crate) summary: Option<Summary>,
     pub(crate) settings: Settings,
     pub(crate) learned: Learned,
+    pub(crate) note: Option<Arc<Message>>,
+    /// What the log must gain before a failed turn's journal is dropped.
+    settlement: Vec<Entry>,
 }
 
 /// A session whose lease this turn holds.
@@ -150,13 +154,19 @@ impl StoredSession {
 
     /// Copies as many log entries as `entries` gives into a new session.
     pub(crate) async fn fork(&self, entries: impl Fn(&Log) -> Result<u64>) -> Result<Self> {
-        let (at, entries, created_at) =
-            self.view(|log, _| Ok((log.revision, entries(log)?, log.created_at))).await?;
+        let found = self.view(|log, journal| {
+            let entries = entries(log)?;
+            // A fork has no journal, but a whole one must know what a broken-off turn has done.
+            let is_whole = entries == log.revision.log_len && journal.held_for()?.is_none();
+            let extra = if is_whole { journal.settlement(log)? } else { Vec::new() };
+            Ok((log.revision, entries, log.created_at, extra))
+        });
+        let (at, entries, created_at, mut extra) = found.await?;
         let metadata = side::metadata(self.manager.store(), &self.key, Some(created_at)).await?;
         let key = SessionKey::new(&self.key.agent_id, ids::ulid());
         let marker =
             Forked { parent_id: self.key.session_id.clone(), created_at: SystemTime::now() };
-        let extra = vec![Committed::Fork(marker).to_entry()?];
+        extra.push(Committed::Fork(marker).to_entry()?);
         let fork =
             Fork { entries, extra, ..Fork::new(SessionKey::clone(&self.key), at, key.clone()) };
         self.manager.store().fork(fork).await?;
@@ -252,7 +262,7 @@ impl StoredSession {
         leased.commit(&state, ledger, StopReason::INTERRUPTED).await
     }
 
-    /// Without `meant` it reads no step, and so can discard a turn that is damaged or too new.
+    /// Without `meant` it can discard a turn that is damaged or too new.
     pub(crate) async fn discard_pending(&self, meant: Option<&str>) -> Result<()> {
         self.change(|log, journal| {
             if meant.is_some()
@@ -260,7 +270,9 @@ impl StoredSession {
             {
                 require_turn(meant, turn.state.start.key())?;
             }
-            Ok((Edit::Keep, Edit::Replace(Vec::new())))
+            let settlement = journal.settlement(log)?;
+            let to_log = if settlement.is_empty() { Edit::Keep } else { Edit::Append(settlement) };
+            Ok((to_log, Edit::Replace(Vec::new())))
         })
         .await
     }
@@ -274,7 +286,8 @@ impl StoredSession {
         let cached =
             lock(&self.cache.log).as_deref().filter(was_idle).map(|log| (Base::of(log, None), ()));
         let read = |log: &Log, journal: &Journal| {
-            journal.require_no_turn().map(|()| (Base::of(log, None), ()))
+            journal.require_no_turn()?;
+            Ok((Base { settlement: journal.settlement(log)?, ..Base::of(log, None) }, ()))
         };
         self.lease(cached, read, check).await
     }
@@ -323,12 +336,18 @@ impl StoredSession {
         self.until_won(attempt).await
     }
 
-    /// Returns `None` if the session has moved on from `base`.
+    /// Returns `None` if the session has moved on from `base`, as it does when it is settled.
     async fn try_lease(
         self: &Arc<Self>,
         base: Base,
         steps: Steps,
     ) -> Result<Option<LeasedSession>> {
+        if !base.settlement.is_empty() {
+            let write = Write::new(Expect::At(base.revision)).log(Edit::Append(base.settlement));
+            let settled =
+                self.manager.store().write(&self.key, write.journal(Edit::Replace(Vec::new())));
+            return unless_lost(settled.await).map(|_| None);
+        }
         let (base, session) = (Box::new(base), self.clone());
         let opening = match base.journal {
             Some(counts) => Opening::Continue(counts, steps),
@@ -370,6 +389,8 @@ impl Base {
             summary: log.summary.clone(),
             settings: log.settings.clone(),
             learned: log.learned.clone(),
+            note: log.untold.note().map(Arc::new),
+            settlement: Vec::new(),
         }
     }
 }
@@ -404,6 +425,11 @@ impl LeasedSession {
             stop_reason,
             committed_at: SystemTime::now(),
             rewound: false,
+            decisions: state.decisions.clone(),
+            side_effects: state
+                .output()
+                .any(|message| message.tool_uses().next().is_some())
+                .then(|| state.side_effects.clone()),
             attempt: lease.owner.clone(),
         };
         let summary = state.new_summary().cloned().map(Committed::Compaction);

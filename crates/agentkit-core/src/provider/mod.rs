@@ -355,11 +355,22 @@ pub struct Reply {
     /// after a fallback of its own. Otherwise it is empty.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub usage_by_model: Vec<(String, Usage)>,
+    /// Whether an earlier run was given this very reply, and so may have run its calls.
+    #[serde(skip)]
+    pub(crate) is_replayed: bool,
 }
 
 impl Reply {
     /// A reply for which the server has named no id and no model.
     pub fn new(message: Message, usage: Usage, stop_reason: StopReason) -> Self {
-        Self { message, usage, stop_reason, id: None, model: None, usage_by_model: Vec::new() }
+        Self {
+            message,
+            usage,
+            stop_reason,
+            id: None,
+            model: None,
+            usage_by_model: Vec::new(),
+            is_replayed: false,
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod next;
 pub(crate) mod open_call;
+pub(crate) mod side_effects;
 pub(crate) mod step;
 pub(crate) mod turn;
 

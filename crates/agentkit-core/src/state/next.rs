@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{open_call::OpenCall, step::Feedback, step::Replied, step::Step, turn::TurnState};
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, message::Message, message::StopReason,
-    options::QueryOptions, options::ToolChoice,
+    error::Error, error::ErrorKind, error::Result, message::Mark, message::Message,
+    message::SENT_BACK, message::StopReason, options::QueryOptions, options::ToolChoice,
 };
 use crate::output::OutputCheck;
 use crate::tool::set::ToolSet;
@@ -94,7 +94,7 @@ impl TurnState {
         let mut steps = vec![Step::Reply(reply.clone())];
         match (feedback, &rules.output_check) {
             (Some(feedback), _) => {
-                steps.extend(unrun_calls(reply, "The call was not run: the reply was sent back."));
+                steps.extend(unrun_calls(reply, SENT_BACK));
                 self.require_retry(reply, feedback, rules)?;
                 let prompt = if feedback.trim().is_empty() { "Try again." } else { feedback };
                 steps.push(ask_again(prompt.into(), true));
@@ -126,6 +126,9 @@ impl TurnState {
                 }
             }
         }
+        if let [Step::Reply(reply), .., Step::Prompt(_)] = &mut steps[..] {
+            reply.is_rejected = true;
+        }
         Ok(steps)
     }
 
@@ -150,19 +153,11 @@ impl TurnState {
 
 /// Asking again for typed output cannot help after a reply that was refused or cut.
 fn require_whole_answer(Replied { message, stop_reason, .. }: &Replied) -> Result<()> {
-    let invalid = |fault: &str| Error::new(ErrorKind::InvalidOutput, fault);
-    let error = if *stop_reason == StopReason::REFUSAL {
-        Error::new(ErrorKind::Refused, "the model refused to answer")
-    } else if *stop_reason == StopReason::MAX_TOKENS {
-        invalid("the output limit cut the answer; raise `max_tokens`")
-    } else if *stop_reason == StopReason::CONTEXT_WINDOW_EXCEEDED {
-        invalid("the context window cut the answer; shorten the input, or turn on compaction")
-    } else if message.tool_uses().next().is_some() {
-        invalid(&format!("the model stopped ({stop_reason}) in a tool call"))
-    } else {
-        return Ok(());
-    };
-    Err(error.with_raw_output(message.text()))
+    let error = Error::partial_answer(stop_reason).or_else(|| {
+        let fault = format!("the model stopped ({stop_reason}) in a tool call");
+        message.tool_uses().next().map(|_| Error::new(ErrorKind::InvalidOutput, fault))
+    });
+    error.map_or(Ok(()), |error| Err(error.with_raw_output(message.text())))
 }
 
 /// Error results for the calls of a reply, none of which may run.
@@ -175,5 +170,8 @@ fn unrun_calls(reply: &Replied, why: &str) -> impl Iterator<Item = Step> {
 }
 
 fn ask_again(prompt: String, from_hook: bool) -> Step {
-    Step::Prompt(Feedback { message: Arc::new(Message::from_loop(prompt)), from_hook })
+    Step::Prompt(Feedback {
+        message: Arc::new(Message::user(prompt).marked(Mark::Private)),
+        from_hook,
+    })
 }

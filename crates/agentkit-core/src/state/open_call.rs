@@ -38,7 +38,7 @@ impl Started {
 }
 
 impl OpenCall {
-    pub(super) fn new(tool_use: ToolUse) -> Self {
+    pub(crate) fn new(tool_use: ToolUse) -> Self {
         Self {
             tool_use,
             asked: None,
@@ -59,6 +59,11 @@ impl OpenCall {
             self.suspensions.push(child.clone());
         }
         self.deferred = Some(deferred);
+    }
+
+    /// Whether it has started, and is not read-only.
+    pub(crate) fn has_side_effect(&self) -> bool {
+        self.started == Some(Started::WithSideEffects)
     }
 
     /// The call as it was last shown or run, and whether a hook had changed its input by then.

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::context::compaction::Summary;
 use crate::data::{
-    approval::Decision, approval::PendingApproval, approval::Wait, error::Error, error::ErrorKind,
-    error::Result, message::Message, message::StopReason, message::ToolResult, message::ToolUse,
-    options::QueryOptions, usage::ModelCall, usage::Usage,
+    approval::Decision, approval::DecisionRecord, approval::PendingApproval, approval::Wait,
+    error::Error, error::ErrorKind, error::Result, message::Message, message::StopReason,
+    message::ToolResult, message::ToolUse, options::QueryOptions, usage::ModelCall, usage::Usage,
 };
 use crate::provider::OutputFormat;
 
@@ -21,6 +21,8 @@ pub(crate) enum Step {
     ToolResult(Box<Answered>),
     Suspend(Box<Suspended>),
     Decide(Box<Decided>),
+    /// Who made a decision, on one of the turn's calls or a sub-agent's.
+    DecisionRecord(Arc<DecisionRecord>),
     Defer(Box<Deferred>),
     Input(Added),
     Prompt(Feedback),
@@ -54,6 +56,9 @@ pub(crate) struct Start {
     /// Names a session's turn through all its resumes. Release 0.1.0 stores none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) key: Option<String>,
+    /// Follows the input, to tell the model of the side effects that its history does not show.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) note: Option<Arc<Message>>,
 }
 
 impl Start {
@@ -80,6 +85,9 @@ pub(crate) struct Replied {
     /// For the reply's event. The journal has it in the ledger.
     #[serde(skip)]
     pub(crate) usage: Box<Usage>,
+    /// For its event too. The journal has the feedback that follows.
+    #[serde(skip)]
+    pub(crate) is_rejected: bool,
 }
 
 impl Replied {

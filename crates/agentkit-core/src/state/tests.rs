@@ -13,8 +13,8 @@ use super::{
 use crate::data::{
     approval::Decision, approval::DeferredCall, approval::PendingApproval,
     approval::SuspendedChild, approval::Wait, definition::ToolDefinition, history::History,
-    message::Block, message::Message, message::Role, message::StopReason, message::ToolResult,
-    message::ToolUse, options::QueryOptions,
+    message::Block, message::Mark, message::Message, message::Role, message::StopReason,
+    message::ToolResult, message::ToolUse, options::QueryOptions,
 };
 use crate::tool::{Answers, Tool, ToolError, ToolOutput, context::ToolContext, set::ToolSet};
 
@@ -41,6 +41,7 @@ fn new_state() -> TurnState {
         resumable: false,
         reviewed: false,
         key: None,
+        note: None,
     };
     TurnState::new(History::new(), None, Arc::new(start))
 }
@@ -57,6 +58,7 @@ fn replied(stop_reason: &str, tools: &[&str]) -> Replied {
         message: Arc::new(message),
         stop_reason: StopReason::new(stop_reason),
         usage: Box::default(),
+        is_rejected: false,
     }
 }
 
@@ -81,7 +83,12 @@ fn result(call: usize) -> Step {
 }
 
 fn question(call: usize) -> PendingApproval {
-    PendingApproval { id: format!("ask {call}"), tool_use: any_call(), agent_path: Vec::new() }
+    PendingApproval {
+        id: format!("ask {call}"),
+        tool_use: any_call(),
+        agent_path: Vec::new(),
+        user_may_decide: false,
+    }
 }
 
 fn ask(call: usize) -> Step {
@@ -119,12 +126,12 @@ fn child(call: usize) -> Step {
 }
 
 fn input(from_hook: bool) -> Step {
-    Step::Input(Added { message: Arc::new(Message::from_loop("more".into())), from_hook })
+    Step::Input(Added { message: Arc::new(Message::user("more").marked(Mark::Private)), from_hook })
 }
 
 fn prompt() -> Step {
     Step::Prompt(Feedback {
-        message: Arc::new(Message::from_loop("again".into())),
+        message: Arc::new(Message::user("again").marked(Mark::Private)),
         from_hook: true,
     })
 }

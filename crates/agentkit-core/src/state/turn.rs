@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{open_call::OpenCall, open_call::Started, step::Decided, step::Start, step::Step};
 use crate::context::compaction::Summary;
 use crate::data::{
-    approval::Decision, approval::DeferredCall, approval::PendingApproval, error::Error,
+    approval::DecisionRecord, approval::DeferredCall, approval::PendingApproval, error::Error,
     error::Result, history::History, message::Block, message::Message, message::Role,
     message::StopReason, message::ToolUse,
 };
@@ -29,18 +29,24 @@ pub(crate) struct TurnState {
     /// Whether the latest reply ends the turn.
     pub(crate) is_answered: bool,
     /// Whether the server refused the request that followed the latest reply.
-    was_refused: bool,
+    pub(crate) was_refused: bool,
     pub(crate) replies: u32,
     /// How many replies have been sent back.
     pub(super) retries: u32,
     /// Whether hooks have added messages since the latest reply.
     pub(crate) has_hook_input: bool,
+    /// How many calls have their results in the history.
+    answered_calls: usize,
+    /// The positions, among those, of the ones that started a side effect.
+    pub(crate) side_effects: Vec<usize>,
+    pub(crate) decisions: Vec<Arc<DecisionRecord>>,
 }
 
 impl TurnState {
     pub(crate) fn new(mut history: History, summary: Option<Summary>, start: Arc<Start>) -> Self {
         let input_at = history.len();
         history.push(start.input.clone());
+        history.extend(start.note.clone());
         Self {
             summary: summary.filter(|summary| summary.fits(&history)),
             history,
@@ -54,6 +60,9 @@ impl TurnState {
             replies: 0,
             retries: 0,
             has_hook_input: false,
+            answered_calls: 0,
+            side_effects: Vec::new(),
+            decisions: Vec::new(),
         }
     }
 
@@ -88,6 +97,10 @@ impl TurnState {
                 (self.summary, self.summary_is_new) = (Some(summary), true);
                 fits
             }
+            Step::DecisionRecord(record) => {
+                self.decisions.push(record);
+                true
+            }
             Step::Refused(_) => {
                 self.was_refused = true;
                 true
@@ -97,7 +110,9 @@ impl TurnState {
                 (call.started, call.deferred, call.answers) =
                     (Some(Started::new(start.read_only)), None, None);
             }),
-            Step::Suspend(asked) => self.update(asked.call, |call| call.asked = Some(asked)),
+            Step::Suspend(asked) => {
+                self.update(asked.call, |call| (call.asked, call.decision) = (Some(asked), None))
+            }
             Step::Decide(done) => {
                 self.update(done.call, |call| call.decision = Some(done.decision))
             }
@@ -112,6 +127,10 @@ impl TurnState {
         let open = self.calls.get_mut(index).filter(|call| call.result.is_none());
         let found = open.map(change).is_some();
         if found && self.calls.iter().all(|call| call.result.is_some()) {
+            let calls = (self.answered_calls..).zip(&self.calls);
+            self.side_effects
+                .extend(calls.filter(|(_, call)| call.has_side_effect()).map(|(at, _)| at));
+            self.answered_calls += self.calls.len();
             let results = self.calls.drain(..).filter_map(|call| call.result);
             self.history.push(Message::new(Role::User, results.map(Block::tool_result)));
         }
@@ -122,8 +141,7 @@ impl TurnState {
     pub(crate) fn interrupted_results(&self) -> Vec<Step> {
         let open = self.calls.iter().enumerate().filter(|(_, call)| call.result.is_none());
         let results = open.map(|(index, call)| {
-            let has_effect =
-                call.started == Some(Started::WithSideEffects) || call.deferred.is_some();
+            let has_effect = call.has_side_effect() || call.deferred.is_some();
             Step::unrun(index, &call.tool_use, if has_effect { OUTCOME_UNKNOWN } else { NOT_RUN })
         });
         results.collect()
@@ -148,6 +166,28 @@ impl TurnState {
         self.was_refused = false;
         self.interrupt();
         (self.is_answered, self.stop_reason) = (true, Some(reason));
+    }
+
+    /// Ends the turn because a hook said so, perhaps for a message that must never reach a model.
+    pub(crate) fn stop_for_hook(&mut self) {
+        self.stop(StopReason::STOPPED);
+        let is_unsent =
+            |last: &Arc<Message>| last.role == Role::User && last.tool_results().next().is_none();
+        if self.history.last().is_some_and(is_unsent) {
+            self.history.push(Message::stop_marker());
+        }
+    }
+
+    /// Whether `step` bears on what the session must know of its side effects, should the turn fail.
+    pub(crate) fn concerns_side_effects(&self, step: &Step) -> bool {
+        match step {
+            Step::ToolStart(start) => !start.read_only,
+            Step::ToolResult(done) => {
+                self.calls.get(done.call).is_some_and(OpenCall::has_side_effect)
+            }
+            Step::Refused(_) => self.start.note.is_some() || !self.side_effects.is_empty(),
+            _ => false,
+        }
     }
 
     /// The parts so far of a reply that the server has paused, the newest first.
@@ -202,8 +242,7 @@ impl TurnState {
     pub(crate) fn unknown_outcomes(&self) -> impl Iterator<Item = &ToolUse> {
         let open =
             self.calls.iter().filter(|call| call.result.is_none() && call.deferred.is_none());
-        open.filter(|call| call.started == Some(Started::WithSideEffects))
-            .map(|call| &call.tool_use)
+        open.filter(|call| call.has_side_effect()).map(|call| &call.tool_use)
     }
 
     /// Hands each answer to the call that waits for it. A decision on one of the turn's own calls is
@@ -231,7 +270,7 @@ impl TurnState {
                 "the approval {id:?} is not open; it may be decided already"
             )));
         };
-        if *decision == Decision::Suspend {
+        if decision.suspends() {
             return Ok(None);
         }
         if call.deferred.is_some() {

@@ -5,10 +5,10 @@ pub(crate) mod watch;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use crate::data::summary::Outcome;
 use crate::data::{
     error::Error, message::StopReason, message::ToolUse, usage::ModelCall, usage::Usage,
 };
-use crate::event::Outcome;
 use crate::provider::Request;
 
 /// Hears of every model call, tool call and turn when it ends, by failure and cancellation too.

@@ -6,11 +6,11 @@ use std::{sync::Arc, time::Instant};
 use tracing::Span;
 
 use super::{ProviderCallReport, Telemetry, ToolExecutionReport, TurnInfo, TurnReport, spans};
+use crate::data::summary::TurnSummary;
 use crate::data::{
     billing::Attempt, error::Error, error::ErrorKind, error::Result, message::ToolResult,
     message::ToolUse, usage::ModelCall, usage::Usage,
 };
-use crate::event::TurnSummary;
 use crate::provider::{ProviderInfo, Reply, Request, Retry};
 use crate::tool::{context::ToolContext, scope::Scope};
 

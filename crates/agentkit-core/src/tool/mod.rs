@@ -156,17 +156,24 @@ pub struct ToolError {
     pub(crate) message: String,
     /// The kind of error that ends the turn.
     pub(crate) fatal: Option<ErrorKind>,
+    pub(crate) is_public: bool,
 }
 
 impl ToolError {
     /// A failure that the model reads and can recover from.
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), fatal: None }
+        Self { message: message.into(), fatal: None, is_public: false }
+    }
+
+    /// As [`new`](Self::new), for a message that a chat's user may see too. Any other failure reaches
+    /// a browser as a fixed sentence, since it can hold an address or a password.
+    pub fn public(message: impl Into<String>) -> Self {
+        Self { is_public: true, ..Self::new(message) }
     }
 
     /// A failure that ends the turn with [`ErrorKind::Tool`].
     pub fn fatal(message: impl Into<String>) -> Self {
-        Self { message: message.into(), fatal: Some(ErrorKind::Tool) }
+        Self { fatal: Some(ErrorKind::Tool), ..Self::new(message) }
     }
 
     /// What went wrong.

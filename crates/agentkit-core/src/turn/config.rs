@@ -6,7 +6,7 @@ use futures::future::BoxFuture;
 
 use crate::context::compaction::Compaction;
 use crate::data::{error::Result, options::QueryOptions};
-use crate::persist::manager::SessionManager;
+use crate::persist::{format::Settings, manager::SessionManager};
 use crate::provider::Provider;
 use crate::telemetry::watch::Listeners;
 use crate::tool::hook::Hook;
@@ -21,6 +21,8 @@ pub(crate) struct AgentConfig {
     pub(crate) tools: ToolSet,
     /// Whether a hook could offer tools of its own.
     pub(crate) tools_may_grow: bool,
+    /// Whether a hook has an `after_model`.
+    pub(crate) judges_replies: bool,
     pub(crate) settings: AgentSettings,
 }
 
@@ -29,6 +31,7 @@ pub(crate) struct AgentSettings {
     pub(crate) id: String,
     pub(crate) name: Option<String>,
     pub(crate) instructions: Option<Arc<str>>,
+    pub(crate) pins_instructions: bool,
     pub(crate) options: QueryOptions,
     pub(crate) sessions: SessionManager,
     pub(crate) listeners: Arc<Listeners>,
@@ -62,9 +65,33 @@ impl AgentConfig {
     pub(crate) async fn read_instructions(&self) -> Result<Option<Arc<str>>> {
         let own = &self.settings.instructions;
         let Some(read_workspace) = &self.workspace else { return Ok(own.clone()) };
-        let files = read_workspace().await?;
-        let parts: Vec<String> =
-            own.as_deref().map(str::to_owned).into_iter().chain(files).collect();
-        Ok((!parts.is_empty()).then(|| parts.join("\n\n").into()))
+        Ok(self.instructions_with(read_workspace().await?))
+    }
+
+    /// The agent's present instructions, followed by the session's snapshot of the workspace's.
+    pub(crate) async fn session_instructions(&self, stored: &Settings) -> Result<Option<Arc<str>>> {
+        let text = stored.instructions.as_deref().unwrap_or_default();
+        let present = self.settings.instructions.as_deref().unwrap_or_default();
+        match stored.agent_bytes.and_then(|bytes| text.split_at_checked(bytes)) {
+            _ if stored.pinned || self.settings.pins_instructions => {
+                Ok(stored.instructions.clone())
+            }
+            Some((own, _)) if own == present => Ok(stored.instructions.clone()),
+            Some((_, "")) => Ok(self.settings.instructions.clone()),
+            Some((_, files)) => Ok(self.instructions_with(vec![files.trim_start().to_owned()])),
+            // An earlier release stored the two as one text.
+            None => self.read_instructions().await,
+        }
+    }
+
+    /// The length of the agent's own part of what `read_instructions` returns.
+    pub(crate) fn own_bytes(&self) -> usize {
+        self.settings.instructions.as_deref().map_or(0, str::len)
+    }
+
+    fn instructions_with(&self, files: Vec<String>) -> Option<Arc<str>> {
+        let own = self.settings.instructions.as_deref().map(str::to_owned);
+        let parts: Vec<String> = own.into_iter().chain(files).collect();
+        (!parts.is_empty()).then(|| parts.join("\n\n").into())
     }
 }

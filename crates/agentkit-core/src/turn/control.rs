@@ -6,10 +6,12 @@ use std::{collections::VecDeque, future::poll_fn, pin::Pin, task::Poll};
 
 use futures::{future::BoxFuture, task::AtomicWaker};
 
+use crate::data::summary::TurnSummary;
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, history::History, message::Message,
+    error::Error, error::ErrorKind, error::Result, history::History, message::Mark,
+    message::Message,
 };
-use crate::event::{Event, TurnSummary};
+use crate::event::Event;
 #[cfg(feature = "detached")]
 use crate::persist::live::{feed::Feed, follower::Follower};
 use crate::tool::scope::Scope;
@@ -185,7 +187,8 @@ impl Inbox {
                 format!("{MAX_WAITING} messages already wait for the turn; send this one later");
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
-        self.waiting.push_back((delivery, Arc::new(message.into_added_input(true)?)));
+        message.check_input()?;
+        self.waiting.push_back((delivery, Arc::new(message.marked(Mark::Steered))));
         Ok(())
     }
 

@@ -17,8 +17,8 @@ use std::{pin::pin, sync::Arc};
 
 use self::{control::EventSlot, model::ModelCaller, recorder::Recorder, tools::ToolRunner};
 use crate::context::refusal::cancelled_reply;
+use crate::data::summary::{Outcome, TurnSummary};
 use crate::data::{error::Result, message::StopReason, usage::Usage};
-use crate::event::{Outcome, TurnSummary};
 use crate::state::{next::Action, next::Rules, step::Replied, step::Step, turn::TurnState};
 use crate::telemetry::watch::TurnWatch;
 use crate::tool::scope::Scope;
@@ -48,6 +48,9 @@ impl Turn {
     // Every open stream pays for the size of this future, so all but the model call is boxed.
     async fn run_to_end(&mut self) -> Result<Outcome> {
         let Self { state, rules, model, tools, recorder, .. } = self;
+        if !recorder.can_suspend() && self.scope.hooks.is_some() {
+            Box::pin(tools.rewrite_given_results(state, rules)).await?;
+        }
         if matches!(state.next(rules), Action::RunTools(_)) {
             // A resumed turn needs the tools that its open reply was offered.
             Box::pin(model.offer_tools(state, rules)).await?;
@@ -78,10 +81,10 @@ impl Turn {
             .slot
             .stop
             .get()
-            .filter(|text| self.model.is_streaming() && !text.trim().is_empty());
+            .filter(|text| self.model.may_keep_partial_text() && !text.trim().is_empty());
         if let Some(text) = text {
             let (message, stop_reason) = (Arc::new(cancelled_reply(text)), StopReason::CANCELLED);
-            let reply = Replied { message, stop_reason, usage: Box::default() };
+            let reply = Replied { message, stop_reason, usage: Box::default(), is_rejected: false };
             self.recorder.apply(&mut self.state, Step::Reply(reply));
         }
         Outcome::Cancelled

@@ -17,7 +17,8 @@ use crate::data::{
 use crate::event::Event;
 use crate::provider::{Provider, ProviderEvent, ProviderInfo, Reply, Request};
 use crate::state::{
-    next::Rules, step::Added, step::Refused, step::Replied, step::Step, turn::TurnState,
+    next::Rules, step::Added, step::Refused, step::Replied, step::Step, turn::OUTCOME_UNKNOWN,
+    turn::TurnState,
 };
 use crate::telemetry::watch::{CallWatch, Purpose, Reporter, ToolWatch};
 use crate::tool::hook::{
@@ -69,8 +70,13 @@ impl ModelCaller {
         Self { client, context, hooked, is_streaming: false }
     }
 
-    pub(super) fn is_streaming(&self) -> bool {
-        self.is_streaming
+    /// Whether a reply is streaming whose text no hook has to judge.
+    pub(super) fn may_keep_partial_text(&self) -> bool {
+        self.is_streaming && !self.awaits_verdict()
+    }
+
+    fn awaits_verdict(&self) -> bool {
+        self.hooked.as_ref().is_some_and(|hooked| hooked.hooks.judges_replies)
     }
 
     /// Records the next reply. It returns without one if a hook stops the turn, or if the step must
@@ -127,7 +133,7 @@ impl ModelCaller {
                 recorder.record(state, inputs(added, true)).await?;
             }
             if step.is_stopped {
-                state.stop(StopReason::STOPPED);
+                state.stop_for_hook();
                 return Ok(None);
             }
             self.offer_tools(state, rules).await?;
@@ -142,7 +148,8 @@ impl ModelCaller {
             return Ok(None);
         }
         self.is_streaming = true;
-        self.client.slot.emit(Event::MessageStart { turn_id: self.client.turn_id() }).await;
+        let (turn_id, awaits_verdict) = (self.client.turn_id(), self.awaits_verdict());
+        self.client.slot.emit(Event::MessageStart { turn_id, awaits_verdict }).await;
         Ok(Some(self.client.request_with(messages)))
     }
 
@@ -272,8 +279,13 @@ impl ModelCaller {
             }
         }
         let feedback = self.feedback_on(&reply, state).await?;
-        let Reply { message, stop_reason, usage, .. } = reply;
-        let reply = Replied { message: Arc::new(message), stop_reason, usage: Box::new(usage) };
+        let Reply { message, stop_reason, usage, is_replayed, .. } = reply;
+        let reply = Replied {
+            message: Arc::new(message),
+            stop_reason,
+            usage: Box::new(usage),
+            is_rejected: false,
+        };
         self.is_streaming = false;
         let mut steps = match state.steps_for(&reply, feedback.as_deref(), rules) {
             Ok(steps) => steps,
@@ -282,6 +294,13 @@ impl ModelCaller {
                 return Err(error);
             }
         };
+        if is_replayed && steps.len() == 1 {
+            let calls = reply.message.tool_uses().enumerate();
+            let may_have_run = calls.filter(|(_, call)| rules.tools.has_side_effects(&call.name));
+            steps.extend(
+                may_have_run.map(|(index, call)| Step::unrun(index, call, OUTCOME_UNKNOWN)),
+            );
+        }
         self.report_unrun_calls(&reply, &steps);
         let is_sent_back = matches!(steps.last(), Some(Step::Prompt(_)));
         if reply.is_final() && !is_sent_back && state.may_go_on_after(&reply, rules) {
@@ -307,8 +326,11 @@ impl ModelCaller {
     /// Telemetry hears of every call, also of one that is answered together with its reply.
     fn report_unrun_calls(&self, reply: &Replied, steps: &[Step]) {
         let reporter = &self.client.reporter;
-        for (call, step) in reply.message.tool_uses().zip(steps.iter().skip(1)) {
-            if let Step::ToolResult(answered) = step {
+        let calls: Vec<_> = reply.message.tool_uses().collect();
+        for step in steps {
+            if let Step::ToolResult(answered) = step
+                && let Some(call) = calls.get(answered.call)
+            {
                 let context =
                     ToolContext::new(reporter.scope.clone(), answered.call, call.id.clone());
                 ToolWatch::start(reporter, call, &context)

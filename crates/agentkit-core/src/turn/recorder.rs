@@ -3,8 +3,9 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use super::control::EventSlot;
+use crate::data::summary::{Outcome, TurnSummary};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::event::{Event, InputSource, Outcome, TurnSummary};
+use crate::event::{Event, InputSource};
 use crate::persist::{
     export::suspend_child, format::to_entries, journal::Recovered, lease_writer::Steps,
     stored_session::LeasedSession,
@@ -31,7 +32,8 @@ pub(super) enum Destination {
 pub(super) enum Journaling {
     /// A resumable turn writes each step before it goes on.
     EachStep,
-    /// Any other writes before a side effect, and marks the journal as provisional.
+    /// Any other writes before and after a side effect. It marks the journal as provisional, so that
+    /// a failure leaves only the knowledge of what ran.
     AroundSideEffects,
     /// Its suspension still stands, because nothing has started since. It writes each answer.
     WhileSuspended,
@@ -92,7 +94,7 @@ impl Recorder {
         let (mut starts, mut has_side_effect) = (false, false);
         for step in steps {
             starts |= matches!(step, Step::ToolStart(_));
-            has_side_effect |= matches!(&step, Step::ToolStart(start) if !start.read_only);
+            has_side_effect |= state.concerns_side_effects(&step);
             self.apply(state, step);
         }
         let Destination::Session(_, journaling) = &mut self.destination else { return Ok(()) };
@@ -133,27 +135,32 @@ impl Recorder {
 
     /// Emits a reply that fails the turn, and so is not recorded.
     pub(super) async fn emit_rejected(&mut self, reply: Replied) {
-        self.queue_events(&Step::Reply(reply));
+        self.queue_events(&Step::Reply(Replied { is_rejected: true, ..reply }));
         self.emit().await;
     }
 
     fn queue_events(&mut self, step: &Step) {
         let turn_id = self.scope.turn_id;
         let event = match step.clone() {
-            Step::Reply(Replied { message, stop_reason, usage }) => {
+            Step::Reply(Replied { message, stop_reason, usage, is_rejected }) => {
                 let calls = message.tool_uses().cloned();
                 self.events.extend(calls.map(|tool_use| Event::ToolUse { turn_id, tool_use }));
-                Event::MessageStop { turn_id, message, usage: *usage, stop_reason }
+                Event::MessageStop { turn_id, message, usage: *usage, stop_reason, is_rejected }
             }
             Step::ToolResult(answered) => {
                 Event::ToolResult { turn_id, tool_result: answered.result }
             }
             Step::Input(Added { message, from_hook }) => {
                 let source = if from_hook { InputSource::Hook } else { InputSource::User };
-                Event::Input { turn_id, message, source }
+                Event::Input {
+                    turn_id,
+                    is_public: from_hook && message.is_public(),
+                    message,
+                    source,
+                }
             }
             Step::Prompt(Feedback { message, from_hook: true }) => {
-                Event::Input { turn_id, message, source: InputSource::Retry }
+                Event::Input { turn_id, message, source: InputSource::Retry, is_public: false }
             }
             Step::Compaction(summary) => Event::Compaction {
                 turn_id,
@@ -259,6 +266,7 @@ impl Recorder {
             approval_id: approval.id,
             tool_use: approval.tool_use,
             agent_path: approval.agent_path,
+            user_may_decide: approval.user_may_decide,
         }));
         self.events.push_back(Event::TurnEnd { turn_id, outcome, usage });
     }

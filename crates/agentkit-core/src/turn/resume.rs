@@ -1,8 +1,9 @@
 //! How a caller goes on with a pending turn.
 
-use std::{any::Any, time::Duration};
+use std::{any::Any, sync::Arc, time::Duration, time::SystemTime};
 
-use crate::data::{approval::Decision, query::Extensions};
+use crate::data::{approval::Decision, approval::DecisionRecord, query::Extensions};
+use crate::state::{step::Step, turn::TurnState};
 use crate::tool::{Answers, ToolError, ToolOutput};
 
 /// How to go on with a pending turn; see [`Session::resume_turn`](crate::Session::resume_turn).
@@ -26,6 +27,7 @@ use crate::tool::{Answers, ToolError, ToolOutput};
 #[must_use]
 pub struct Resume {
     pub(crate) answers: Answers,
+    decided_by: Option<String>,
     pub(crate) wait: Duration,
     /// The key of the turn that the caller means, if they named one.
     pub(crate) meant: Option<String>,
@@ -42,6 +44,20 @@ impl Resume {
     pub fn decide(mut self, approval_id: impl Into<String>, decision: Decision) -> Self {
         self.answers.decision = Some((approval_id.into(), decision));
         self
+    }
+
+    /// Names who made the decision, for the turn's [record](crate::TurnRecord::decisions).
+    pub fn decided_by(self, name: impl Into<String>) -> Self {
+        Self { decided_by: Some(name.into()), ..self }
+    }
+
+    /// The step that records the decision, if it answers the question that `state` shows.
+    pub(super) fn record(&self, state: &TurnState) -> Option<Step> {
+        let (id, decision) =
+            self.answers.decision.clone().filter(|(_, decision)| !decision.suspends())?;
+        let approval = state.approval().filter(|approval| approval.id == id)?.clone();
+        let (by, at) = (self.decided_by.clone(), SystemTime::now());
+        Some(Step::DecisionRecord(Arc::new(DecisionRecord { approval, decision, by, at })))
     }
 
     /// Supplies the result of the deferred call with this [id](crate::DeferredCall). Results may come

@@ -7,12 +7,12 @@ use tokio::time::Instant;
 use super::model::{Client, ModelCaller};
 use super::recorder::{Destination, Journaling, Recorder};
 use super::{Turn, config::AgentConfig, control::EventSlot, resume::Resume, tools::ToolRunner};
-use crate::context::{learned::Learned, manager::ContextManager};
+use crate::context::{compaction::Compaction, learned::Learned, manager::ContextManager};
+use crate::data::summary::TurnSummary;
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
     query::Query, usage::ModelCall,
 };
-use crate::event::TurnSummary;
 use crate::output::OutputCheck;
 use crate::persist::stored_session::{Base, LeasedSession, StoredSession};
 use crate::persist::{
@@ -53,7 +53,6 @@ pub(crate) struct Launch {
     pub(super) validator: Option<Arc<dyn Hook>>,
     /// The call that runs this turn as a sub-agent.
     caller: Option<ToolContext>,
-    is_guarded_by_caller: bool,
     pub(super) on_lease: Option<Box<OnLease>>,
 }
 
@@ -88,22 +87,16 @@ impl Launch {
             output_check: None,
             validator: None,
             caller: None,
-            is_guarded_by_caller: false,
             on_lease: None,
         }
     }
 
     /// The turn of a sub-agent. If `caller` carries a suspended one, it goes on with that.
-    pub(crate) fn child(
-        agent: Arc<AgentConfig>,
-        prompt: &str,
-        caller: ToolContext,
-        is_guarded_by_caller: bool,
-    ) -> Self {
+    pub(crate) fn child(agent: Arc<AgentConfig>, prompt: &str, caller: ToolContext) -> Self {
         let scope = &caller.0.scope;
         let query = Query { extensions: scope.extensions.clone(), ..prompt.into() };
         let launch = Self::new(agent, scope.owners.clone(), None, Input::New(query));
-        Self { caller: Some(caller), is_guarded_by_caller, ..launch }
+        Self { caller: Some(caller), ..launch }
     }
 
     /// Runs the turn from its lease to its commit.
@@ -136,7 +129,9 @@ impl Launch {
             (None, Input::Resume(_)) => Err(Error::config("only a session can resume a turn"))?,
         };
         let instructions = match &destination {
-            Destination::Session(leased, _) => leased.base.settings.instructions.clone(),
+            Destination::Session(leased, _) => {
+                self.agent.session_instructions(&leased.base.settings).await?
+            }
             _ => self.agent.read_instructions().await?,
         };
         if let (Some(on_lease), Destination::Session(leased, _)) =
@@ -155,6 +150,7 @@ impl Launch {
             resumable: self.agent.settings.sessions.resumable,
             reviewed: !self.agent.settings.hooks.is_empty() || self.callers_hooks().is_some(),
             key: self.session.is_some().then(ids::ulid),
+            note: None,
         })
     }
 
@@ -184,13 +180,14 @@ impl Launch {
         session: &Arc<StoredSession>,
         query: &Query,
     ) -> Result<(Plan, Destination)> {
-        let start = Arc::new(self.start(query)?);
+        let start = self.start(query)?;
         if !start.options.history.is_empty() || query.continues.is_some() {
             return Err(history_is_the_sessions());
         }
         let journaling =
             if start.resumable { Journaling::EachStep } else { Journaling::AroundSideEffects };
         let check = |base: &Base, ()| {
+            let start = Arc::new(Start { note: base.note.clone(), ..start.clone() });
             let state = TurnState::new(base.history.clone(), base.summary.clone(), start.clone());
             let mut plan = self.plan(state, Some(base))?;
             plan.unsaved.push(Step::Start(start.clone()));
@@ -209,6 +206,7 @@ impl Launch {
     ) -> Result<(Plan, Destination)> {
         let check = |base: &Base, Recovered { mut state, ledger, reported_rows }| {
             require_turn(resume.meant.as_deref(), state.start.key())?;
+            let record = resume.record(&state).inspect(|record| _ = state.apply(record.clone()));
             let decided = state.take_answers(&resume.answers)?;
             let still_waits = decided.is_none() && state.is_waiting();
             let journaling = match (state.start.resumable, still_waits) {
@@ -221,7 +219,7 @@ impl Launch {
                 still_waits && state.calls.iter().all(|call| call.answers.is_none());
             let reported = (state.start.resumable && reported_rows > 0 && !only_asks_again)
                 .then_some(Step::Reported(reported_rows));
-            let entries = to_entries(decided.iter().chain(&reported))?;
+            let entries = to_entries(record.iter().chain(&decided).chain(&reported))?;
             let plan = Plan { ledger, reported_rows, ..self.plan(state, Some(base))? };
             let provisional = journaling == Journaling::AroundSideEffects;
             Ok(((plan, journaling), Steps { entries, provisional }))
@@ -285,6 +283,7 @@ impl Launch {
         let scope = Arc::new(Scope {
             hooks: Hooks::new(
                 &settings.hooks,
+                self.agent.judges_replies,
                 self.validator.as_ref(),
                 self.callers_hooks(),
                 settings.hook_timeout,
@@ -305,8 +304,12 @@ impl Launch {
         let rules = Rules::new(&state, &options, tools, output_check);
         request.options = Arc::new(QueryOptions { tags: scope.tags.clone(), ..options });
 
+        // A session compacts unless the program has chosen a policy, or none.
+        let is_default = leased.is_some() && request.options.context_truncator.is_none();
+        let compaction = settings.compaction.clone().or_else(|| is_default.then(Compaction::new));
+        let compaction = compaction.filter(|compaction| !compaction.is_off);
         let context = ContextManager::new(
-            settings.compaction.clone(),
+            compaction,
             leased.map(|leased| leased.session.context_cache()).unwrap_or_default(),
             leased.map_or(&Learned::default(), |leased| &leased.base.learned),
             scope.hooks.is_some(),
@@ -340,10 +343,7 @@ impl Launch {
     }
 
     fn callers_hooks(&self) -> Option<&Hooks> {
-        self.parent()?
-            .hooks
-            .as_deref()
-            .filter(|hooks| self.is_guarded_by_caller && hooks.reviews_calls)
+        self.parent()?.hooks.as_deref().filter(|hooks| hooks.reviews_calls)
     }
 
     fn scope(&self, turn_id: u64, options: &QueryOptions) -> Scope {

@@ -8,8 +8,9 @@ use std::{pin::Pin, sync::Arc, task::Context, task::Poll};
 use futures::{FutureExt, Stream, StreamExt};
 
 use super::{control::EventSlot, control::TurnHandle, start::Launch};
+use crate::data::summary::{Outcome, TurnSummary};
 use crate::data::{error::Error, error::Result, message::Role, message::StopReason};
-use crate::event::{Event, TurnSummary};
+use crate::event::Event;
 use crate::util::sync::lock;
 
 /// The events of one turn. It is a [`Stream`], and has [`next`](Self::next) of its own.
@@ -58,8 +59,26 @@ impl EventStream {
     /// Runs the turn to its end, skipping the events that are left, and sums up all of it.
     ///
     /// # Errors
+    /// The turn's error, also if the stream has already yielded it. `InvalidOutput` if the output
+    /// limit or the context window cut the answer, and `Refused` if the model refused. Such a turn is
+    /// committed all the same, and the error has its [text](Error::raw_output) and its
+    /// [summary](Error::summary).
+    pub async fn finish(self) -> Result<TurnSummary> {
+        let turn = self.finish_partial().await?;
+        match Error::partial_answer(&turn.stop_reason)
+            .filter(|_| turn.outcome == Outcome::Completed)
+        {
+            Some(error) => Err(error.with_summary(turn)),
+            None => Ok(turn),
+        }
+    }
+
+    /// As [`finish`](Self::finish), but it accepts an answer that was cut off or refused. The
+    /// summary's `stop_reason` tells which.
+    ///
+    /// # Errors
     /// The turn's error, also if the stream has already yielded it.
-    pub async fn finish(mut self) -> Result<TurnSummary> {
+    pub async fn finish_partial(mut self) -> Result<TurnSummary> {
         loop {
             if let Some(ended) = self.ended.take() {
                 return ended.map(with_text);

@@ -10,8 +10,8 @@ use tracing::Instrument;
 use super::{control::EventSlot, recorder::Recorder};
 use crate::data::{
     approval::Decision, approval::DeferredCall, approval::PendingApproval, approval::Wait,
-    error::Error, error::ErrorKind, error::Result, message::Block, message::DENIED,
-    message::ToolResult, message::ToolUse,
+    error::Error, error::ErrorKind, error::Result, history::History, history::UNCHECKED_FORMAT,
+    message::Block, message::BlockKind, message::DENIED, message::ToolResult, message::ToolUse,
 };
 use crate::event::Event;
 use crate::output::nulls::drop_added_nulls;
@@ -77,16 +77,58 @@ impl ToolRunner {
             let decision = match refusal {
                 _ if job.take_answers(&call) => Decision::Allow,
                 Some(why) => job.refuse(why),
-                None => self.review(&mut job, call.decision, state.start.reviewed).await?,
+                None => self.review(&mut job, call, state.start.reviewed).await?,
             };
-            if decision == Decision::Suspend {
+            if decision.suspends() {
                 self.run_jobs(jobs, state, recorder).await?;
                 require_storage(recorder, "the approver")?;
-                return recorder.record(state, [job.question()]).await;
+                return recorder.record(state, [job.question(decision == Decision::AskUser)]).await;
             }
             jobs.push(job);
         }
         self.run_jobs(jobs, state, recorder).await
+    }
+
+    /// Passes the results that a stateless caller gave through the `after_tool` hooks. The caller
+    /// keeps its own copy, so each turn that is sent them does this again.
+    pub(super) async fn rewrite_given_results(
+        &self,
+        state: &mut TurnState,
+        rules: &Rules,
+    ) -> Result<()> {
+        let Some(hooks) = &self.reporter.scope.hooks else { return Ok(()) };
+        let is_marked = |block: &Block| {
+            block.native.as_ref().is_some_and(|native| native.format == UNCHECKED_FORMAT)
+        };
+        let mut history = History::new();
+        for mut message in state.history.iter().cloned() {
+            // Results that end the history are the caller's even if `push_result` did not add them.
+            let is_by_hand =
+                Arc::ptr_eq(&message, &state.start.input) && !message.content.iter().any(is_marked);
+            let is_given = |block: &Block| {
+                matches!(block.kind, BlockKind::ToolResult { .. })
+                    && (is_by_hand || is_marked(block))
+            };
+            if message.content.iter().any(is_given) {
+                for block in
+                    Arc::make_mut(&mut message).content.iter_mut().filter(|block| is_given(block))
+                {
+                    let BlockKind::ToolResult { tool_result } = &mut block.kind else { continue };
+                    let mut calls =
+                        history.last().into_iter().flat_map(|reply| reply.tool_uses()).enumerate();
+                    let Some((index, call)) =
+                        calls.find(|(_, call)| call.id == tool_result.tool_use_id)
+                    else {
+                        continue;
+                    };
+                    let (job, _) = self.prepare(index, &OpenCall::new(call.clone()), rules);
+                    hooks.after_tool(&job.call, tool_result).await?;
+                }
+            }
+            history.push(message);
+        }
+        state.history = history;
+        Ok(())
     }
 
     /// The job for a call, and the reason for the model if it must not start.
@@ -122,39 +164,39 @@ impl ToolRunner {
             tool_use: tool_use.clone(),
             input: input.unwrap_or_default(),
             read_only: found.is_none_or(|(_, definition)| definition.read_only),
+            needs_approval: found.is_some_and(|(_, definition)| definition.needs_approval),
         };
         (Job { index, reported: tool_use, call, input_changed, work }, refusal)
     }
 
-    /// Asks the hooks about a job, unless a resume has `decided`, and applies the decision to it.
-    async fn review(
-        &self,
-        job: &mut Job,
-        decided: Option<Decision>,
-        needs_review: bool,
-    ) -> Result<Decision> {
+    /// Asks the hooks about a job, unless a resume has decided, and applies the decision to it.
+    async fn review(&self, job: &mut Job, call: OpenCall, needs_review: bool) -> Result<Decision> {
         let scope = &self.reporter.scope;
         // An approver's wait is limited by `hook_timeout`, and is not the calling tool's time.
         let _pause = scope.callers_clock.as_ref().map(|clock| clock.pause());
-        let decision = match (decided, scope.hooks.as_ref().filter(|hooks| hooks.reviews_calls)) {
-            // The hooks have not seen the edited input, so they check it now.
-            (Some(Decision::AllowWith(input)), Some(hooks))
-                if input.is_object() && input != job.call.input =>
-            {
-                job.call.set_input(input);
-                match hooks.before_tool(&mut job.call).await? {
-                    Decision::Suspend => Decision::Allow,
-                    decision => decision,
+        let decision =
+            match (call.decision, scope.hooks.as_ref().filter(|hooks| hooks.reviews_calls)) {
+                // The hooks have not seen the edited input, so they check it now.
+                (Some(Decision::AllowWith(input)), Some(hooks))
+                    if input.is_object() && input != job.call.input =>
+                {
+                    job.call.set_input(input);
+                    let by_user = call.asked.is_some_and(|asked| asked.approval.user_may_decide);
+                    match hooks.before_tool(&mut job.call).await? {
+                        // A user's edit must not stand in for a decision that is not theirs to make.
+                        Decision::Suspend if by_user => Decision::Suspend,
+                        Decision::Suspend | Decision::AskUser => Decision::Allow,
+                        decision => decision,
+                    }
                 }
-            }
-            (Some(decided), _) => decided,
-            (None, Some(hooks)) => hooks.before_tool(&mut job.call).await?,
-            // The turn began with hooks, and this agent has none.
-            (None, None) if needs_review => Decision::Suspend,
-            (None, None) => Decision::Allow,
-        };
+                (Some(decided), _) => decided,
+                (None, Some(hooks)) => hooks.before_tool(&mut job.call).await?,
+                // The turn began with hooks, and this agent has none.
+                (None, None) if needs_review => Decision::Suspend,
+                (None, None) => Decision::Allow,
+            };
         match &decision {
-            Decision::Allow | Decision::Suspend => {}
+            Decision::Allow | Decision::Suspend | Decision::AskUser => {}
             Decision::AllowWith(input) if input.is_object() => job.call.set_input(input.clone()),
             Decision::AllowWith(_) => {
                 return Ok(job.refuse(
@@ -269,10 +311,14 @@ impl Job {
         Decision::Allow
     }
 
-    fn question(self) -> Step {
+    fn question(self, user_may_decide: bool) -> Step {
         let agent_path = self.call.context.0.scope.sub_agent_path();
-        let approval =
-            PendingApproval { id: ids::ulid(), tool_use: self.call.tool_use, agent_path };
+        let approval = PendingApproval {
+            id: ids::ulid(),
+            tool_use: self.call.tool_use,
+            agent_path,
+            user_may_decide,
+        };
         Step::Suspend(Box::new(Suspended {
             call: self.index,
             approval,
@@ -412,6 +458,8 @@ fn result_of(call: &ToolUse, outcome: Result<ToolOutput, ToolError>) -> ToolResu
             call,
             "The tool returned a block that is not text, an image or a document.",
         ),
-        Err(failure) => ToolResult::error(call, failure.message()),
+        Err(failure) => {
+            ToolResult { is_public: failure.is_public, ..ToolResult::error(call, failure.message) }
+        }
     }
 }

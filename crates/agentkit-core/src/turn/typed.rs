@@ -7,11 +7,12 @@ use futures::{Stream, StreamExt};
 use serde_json::Value;
 
 use super::{control::TurnHandle, start::Launch, stream::EventStream};
+use crate::data::summary::{Outcome, TurnSummary};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, message::Message, message::Role,
     message::StopReason,
 };
-use crate::event::{Event, Outcome, TurnSummary};
+use crate::event::Event;
 use crate::output::{OutputCheck, partial::PartialAnswer, schema::OutputSchema, schema::Reader};
 use crate::provider::Reply;
 use crate::tool::hook::{Hook, Verdict, step::TurnContext};
@@ -171,7 +172,7 @@ impl<T: 'static> OutputStream<T> {
     /// As [`EventStream::output_json`], also if the stream has already yielded the error.
     pub async fn finish(self) -> Result<Output<T>> {
         let reader = self.reader?;
-        let turn = self.events.finish().await?;
+        let turn = self.events.finish_partial().await?;
         let failure = match turn.messages.last().map(|reply| reader.read(reply)) {
             _ if turn.outcome == Outcome::Suspended => Error::new(
                 ErrorKind::TurnPending,
@@ -248,9 +249,9 @@ where
 /// Hooks get a paused reply with all its parts, but the value comes from the last part alone. If
 /// the validator read any other text, a value could be returned that it had never seen.
 fn answer(reply: &Reply, turn: &TurnContext) -> Option<Message> {
-    let unfinished =
-        [StopReason::REFUSAL, StopReason::MAX_TOKENS, StopReason::CONTEXT_WINDOW_EXCEEDED];
-    if unfinished.contains(&reply.stop_reason) || reply.message.tool_uses().next().is_some() {
+    if Error::partial_answer(&reply.stop_reason).is_some()
+        || reply.message.tool_uses().next().is_some()
+    {
         return None;
     }
     let paused = turn.messages().iter().rev().take_while(|m| m.role == Role::Assistant);

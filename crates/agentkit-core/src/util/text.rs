@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 
 /// At most `limit` bytes from the start, and a mark if more followed.
-#[cfg(any(feature = "http", feature = "json-schema", feature = "testing"))]
 pub(crate) fn head(text: &str, limit: usize) -> Cow<'_, str> {
     match text.split_at_checked(text.floor_char_boundary(limit)) {
         Some((start, rest)) if !rest.is_empty() => format!("{start}...").into(),

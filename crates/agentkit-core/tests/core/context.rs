@@ -360,3 +360,21 @@ async fn an_input_cap_below_the_window_bounds_the_messages() {
     agent.stream(after_history(3000)).finish().await.unwrap();
     assert!((400..1000).contains(&tokens(&provider.requests()[0].messages)));
 }
+
+#[tokio::test]
+async fn a_session_compacts_by_default_when_the_server_reports_an_overflow() {
+    let model =
+        ScriptedProvider::from_fn(|request| match texts(&request.messages).concat().len() {
+            ..=8000 => Say::text("Noted."),
+            _ => Say::error(Error::new(ErrorKind::ContextOverflow, "too long")),
+        });
+    for (agent, completed) in
+        [(builder(&model), 40), (builder(&model).compaction(Compaction::off()), 19)]
+    {
+        let session = agent.build().unwrap().default_session();
+        for _ in 0..40 {
+            let _ = session.stream("word ".repeat(80)).finish().await;
+        }
+        assert_eq!(session.history().await.unwrap().len(), 2 * completed);
+    }
+}

@@ -361,3 +361,50 @@ async fn only_an_unread_turn_of_a_session_can_be_detached() {
     long.default_session().fork().await.unwrap().export().await.unwrap();
     long.delete_session("default").await.unwrap();
 }
+
+#[tokio::test]
+async fn a_rewind_or_a_rewrite_removes_a_turns_events() {
+    for rewinds in [true, false] {
+        let store = MemoryStore::new();
+        let sessions = SessionManager::new(store.clone());
+        let session =
+            builder(&echo()).session_manager(sessions.clone()).build().unwrap().default_session();
+        session.stream("secret").detach().await.unwrap();
+        sessions.drain(std::time::Duration::from_secs(10)).await;
+        assert!(session.follow(None).await.unwrap().is_some());
+        match rewinds {
+            true => session.rewind(0).await.unwrap(),
+            false => drop(store.atomic_update(&key(&session), |_| Ok(())).await.unwrap()),
+        }
+        assert!(session.follow(None).await.unwrap().is_none());
+        let events = SessionKey::new("agentkit:events:default", "default");
+        assert_eq!(store.read(&events, None).await.unwrap().log, []);
+    }
+}
+
+#[tokio::test]
+async fn events_expire_even_if_their_process_has_exited() {
+    let store = MemoryStore::new();
+    let sessions = SessionManager::new(store.clone());
+    let session =
+        builder(&echo()).session_manager(sessions.clone()).build().unwrap().default_session();
+    session.stream("go").detach().await.unwrap();
+    sessions.drain(std::time::Duration::from_secs(10)).await;
+    let events = SessionKey::new("agentkit:events:default", "default");
+    for (seconds, is_kept) in [(50, true), (20, false)] {
+        let aged = store.read(&events, None).await.unwrap().log.into_iter().map(|entry| {
+            if entry.kind() != "events" {
+                return entry;
+            }
+            let mut batch: Value = serde_json::from_slice(entry.data()).unwrap();
+            batch["at"] = json!(batch["at"].as_u64().unwrap() - seconds);
+            Entry::new("events", 1, true, batch.to_string().into_bytes())
+        });
+        store
+            .write(&events, Write::new(Expect::Any).log(Edit::Replace(aged.collect())))
+            .await
+            .unwrap();
+        assert_eq!(session.follow(None).await.unwrap().is_some(), is_kept);
+    }
+    assert_eq!(store.read(&events, None).await.unwrap().log, []);
+}

@@ -243,3 +243,52 @@ async fn every_call_can_run_on_a_spawned_task() {
     });
     assert_eq!(task.await.unwrap().unwrap(), (1, 3));
 }
+
+#[tokio::test]
+async fn a_session_follows_the_agents_instructions_and_model_unless_it_has_its_own() {
+    let (store, model, root) = (MemoryStore::new(), echo(), tempfile::tempdir().unwrap());
+    let deploy = |rule: &str, name: &str| {
+        std::fs::write(root.path().join("AGENTS.md"), format!("Files of {name}.")).unwrap();
+        let agent = builder(&model).instructions(rule).model(name).workspace(root.path());
+        agent.session_manager(SessionManager::new(store.clone()))
+    };
+    let old = deploy("90 days.", "old").build().unwrap();
+    old.open_session("plain", QueryOptions::new()).await.unwrap();
+    old.open_session("named", QueryOptions::new().model("special")).await.unwrap();
+    let mut written = SessionRecord::new("default", "written");
+    written.instructions = Some("Its own.".into());
+    store.create(&written).await.unwrap();
+
+    for (id, pins, instructions, name) in [
+        ("plain", false, "14 days.\n\nFiles of old.", "new"),
+        ("named", false, "14 days.\n\nFiles of old.", "special"),
+        ("plain", true, "90 days.\n\nFiles of old.", "new"),
+        ("written", false, "Its own.", "new"),
+    ] {
+        let agent = deploy("14 days.", "new").pin_instructions(pins).build().unwrap();
+        agent.resume_session(id).await.unwrap().stream("go").finish().await.unwrap();
+        let request = model.requests().pop().unwrap();
+        assert_eq!((request.instructions.as_deref(), &*request.model), (Some(instructions), name));
+    }
+}
+
+#[tokio::test]
+async fn a_new_handle_reads_only_what_is_new() {
+    let store = FaultyStore::new(|_| Fault::None);
+    let agent =
+        builder(&echo()).session_manager(SessionManager::new(store.clone())).build().unwrap();
+    let entries_read = async |id: &str| {
+        let before = store.entries_read.get();
+        let session = agent.open_session(id, QueryOptions::new()).await.unwrap();
+        session.stream("go").finish().await.unwrap();
+        session.history().await.unwrap();
+        store.entries_read.get() - before
+    };
+    for _ in 0..5 {
+        assert_eq!(entries_read("one").await, 0);
+    }
+    for other in 0..32 {
+        entries_read(&other.to_string()).await;
+    }
+    assert_eq!(entries_read("one").await, 6);
+}

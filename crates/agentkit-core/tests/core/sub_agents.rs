@@ -257,3 +257,55 @@ async fn a_lone_approver_checks_an_edited_input_at_any_depth() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_child_that_ends_without_a_report_says_what_it_did() {
+    let failure = Say::error(Error::new(ErrorKind::InvalidRequest, "a 400"));
+    for (ending, why) in [(Say::text(""), "without a report"), (failure, "a 400")] {
+        let write = Say::tool_call("write", json!({"path": "ledger-fix.txt"}));
+        let child =
+            builder(&script([write, ending])).name("worker").tool(Counter::default().tool("write"));
+        let lead = builder(&delegating("worker")).tool(SubAgent::new(child.build().unwrap(), ""));
+        let turn = lead.build().unwrap().stream("go").finish().await.unwrap();
+        let (report, is_error) = results(&turn.messages).remove(0);
+        assert!(is_error && report.contains(why), "{report}");
+        assert!(report.contains(r#"- write {"path":"ledger-fix.txt"} returned"#), "{report}");
+    }
+}
+
+#[tokio::test]
+async fn a_child_that_is_suspended_again_and_again_stores_each_step_once() {
+    let (store, runs) = (MemoryStore::new(), Counter::default());
+    let replica = || {
+        let worker = builder(&stepper(&["pay"; 5])).tool(runs.tool("pay"));
+        let lead = three_levels(worker).approver(ask_about_pay);
+        lead.session_manager(SessionManager::new(store.clone())).build().unwrap().default_session()
+    };
+    let mut turn = replica().stream("go").finish().await.unwrap();
+    while let Some(approval) = turn.approval {
+        let stored = replica().export().await.unwrap();
+        // The lead and the middle agent have one reply each.
+        assert_eq!(stored.matches(r#""kind":"reply""#).count(), 3 + runs.get());
+        let resume = Resume::new().decide(approval.id, Decision::Allow);
+        turn = replica().resume_turn(resume).finish().await.unwrap();
+    }
+    assert_eq!((turn.text.as_str(), runs.get()), ("<<all done>>", 5));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_approvers_wait_is_not_the_tools_time_on_another_task_either() {
+    let hour = std::time::Duration::from_secs(3600);
+    let worker = builder(&stepper(&["pay"])).tool(Counter::default().tool("pay"));
+    let worker = worker.approver(move |_| async move {
+        tokio::time::sleep(2 * hour).await;
+        Decision::Allow
+    });
+    let worker = SubAgent::new(worker.build().unwrap(), "");
+    let spawning =
+        FunctionTool::raw("worker", "", json!({"type": "object"}), move |input, context| {
+            let worker = worker.clone();
+            async move { tokio::spawn(async move { worker.call(input, context).await }).await? }
+        });
+    let lead = builder(&delegating("worker")).tool(spawning).tool_timeout(hour).build().unwrap();
+    assert_eq!(lead.stream("go").finish().await.unwrap().text, "<all done>");
+}

@@ -156,6 +156,7 @@ pub struct FaultyStore {
     pub inner: MemoryStore,
     plan: Arc<Mutex<Box<Plan>>>,
     down: Counter,
+    pub entries_read: Counter,
 }
 
 impl FaultyStore {
@@ -164,6 +165,7 @@ impl FaultyStore {
             inner: MemoryStore::new(),
             plan: Arc::new(Mutex::new(Box::new(plan))),
             down: Counter::default(),
+            entries_read: Counter::default(),
         }
     }
 
@@ -197,6 +199,7 @@ impl SessionStore for FaultyStore {
     async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
         self.require(true)?;
         let snapshot = self.inner.read(key, since).await;
+        snapshot.iter().flat_map(|read| &read.log).for_each(|_| _ = self.entries_read.add());
         tokio::task::yield_now().await;
         snapshot
     }

@@ -289,3 +289,23 @@ async fn a_sub_agent_that_is_cut_short_is_an_error_result() {
         [("The agent stopped early (max_tokens). It had written: half an ans".into(), true)]
     );
 }
+
+#[tokio::test]
+async fn an_answer_that_is_cut_off_or_refused_is_an_error_that_carries_it() {
+    for (stop_reason, kind, words) in [
+        (StopReason::MAX_TOKENS, ErrorKind::InvalidOutput, "output limit"),
+        (StopReason::CONTEXT_WINDOW_EXCEEDED, ErrorKind::InvalidOutput, "context window"),
+        (StopReason::REFUSAL, ErrorKind::Refused, "refused"),
+    ] {
+        let half =
+            Say::text("The total is 1").stop_reason(stop_reason.clone()).usage(Usage::new(9, 4));
+        let agent =
+            builder(&script([half.clone(), half])).compaction(Compaction::off()).build().unwrap();
+        let session = agent.default_session();
+        let error = fails(session.stream("go").finish().await, kind, words);
+        assert_eq!((error.raw_output(), error.ledger().len()), (Some("The total is 1"), 1));
+        assert_eq!(error.summary().unwrap().stop_reason, stop_reason);
+        assert_eq!(texts(&session.history().await.unwrap()), ["go", "The total is 1"]);
+        assert_eq!(agent.stream("go").finish_partial().await.unwrap().text, "The total is 1");
+    }
+}

@@ -3,6 +3,7 @@
 use std::{panic::AssertUnwindSafe, path::Path, sync::Arc, time::Duration};
 
 use futures::FutureExt;
+use serde_json::Value;
 
 use super::{
     Hook, Verdict, step::ApprovalRequest, step::ModelStep, step::ToolOffer, step::TurnContext,
@@ -23,6 +24,8 @@ pub(crate) struct Hooks {
     own: usize,
     /// Whether any hook is an agent's, and so might review calls. A validator is not.
     pub(crate) reviews_calls: bool,
+    /// Whether any of the turn's own has an `after_model`.
+    pub(crate) judges_replies: bool,
     timeout: Duration,
 }
 
@@ -30,16 +33,19 @@ impl Hooks {
     /// Returns `None` if there are no hooks, so that a turn without them pays nothing.
     pub(crate) fn new(
         of_agent: &[Arc<dyn Hook>],
-        of_turn: Option<&Arc<dyn Hook>>,
+        agent_judges_replies: bool,
+        validator: Option<&Arc<dyn Hook>>,
         of_caller: Option<&Hooks>,
         timeout: Duration,
     ) -> Option<Arc<Self>> {
-        let mut all: Vec<_> = of_agent.iter().chain(of_turn).cloned().collect();
+        let mut all: Vec<_> = of_agent.iter().chain(validator).cloned().collect();
         let own = all.len();
         all.extend(of_caller.into_iter().flat_map(|caller| caller.all.iter().cloned()));
         let reviews_calls =
             !of_agent.is_empty() || of_caller.is_some_and(|caller| caller.reviews_calls);
-        (!all.is_empty()).then(|| Arc::new(Self { all, own, reviews_calls, timeout }))
+        let judges_replies = agent_judges_replies || validator.is_some();
+        (!all.is_empty())
+            .then(|| Arc::new(Self { all, own, reviews_calls, judges_replies, timeout }))
     }
 
     /// Later hooks see the messages that earlier ones added, unless those are going to be ignored.
@@ -53,7 +59,8 @@ impl Hooks {
         for hook in self.own() {
             self.run("before_model", hook.before_model(step, &turn)).await?;
             for message in step.messages.drain(..).filter(|_| takes_messages) {
-                let message = Arc::new(message.into_added_input(false)?);
+                message.check_input()?;
+                let message = Arc::new(message);
                 turn.messages.push(message.clone());
                 added.push(message);
             }
@@ -84,18 +91,39 @@ impl Hooks {
         Ok(None)
     }
 
-    /// Writes a changed input into `call`, and so returns `AllowWith` only for one that is no object.
+    /// Asks the hooks until each has accepted the final input, which it writes into `call`. So it
+    /// returns `AllowWith` only for an input that is no object. Each hook may change the input once.
     pub(crate) async fn before_tool(&self, call: &mut ApprovalRequest) -> Result<Decision> {
-        let mut decision = Decision::Allow;
-        for hook in &self.all {
+        let mut rewrites: Vec<Option<Value>> = vec![None; self.all.len()];
+        // What the hooks have said of the present input, each of them once.
+        let (mut accepted_by, mut decision) = (0, Decision::Allow);
+        for (index, hook) in self.all.iter().enumerate().cycle() {
+            if accepted_by == self.all.len() {
+                break;
+            }
             let asked =
                 tokio::time::timeout(self.timeout, caught("before_tool", hook.before_tool(call)));
             match asked.await.unwrap_or_else(|_| Ok(self.undecided()))? {
                 Decision::Allow => {}
-                Decision::Suspend => decision = Decision::Suspend,
-                Decision::AllowWith(input) if input.is_object() => call.set_input(input),
+                Decision::AskUser if decision == Decision::Suspend => {}
+                question @ (Decision::Suspend | Decision::AskUser) => decision = question,
+                Decision::AllowWith(input) if input == call.input => {}
+                Decision::AllowWith(input) if input.is_object() => match &rewrites[index] {
+                    None => {
+                        rewrites[index] = Some(input.clone());
+                        call.set_input(input);
+                        (accepted_by, decision) = (0, Decision::Allow);
+                    }
+                    Some(own) if only_repeats(own, &call.input, &input) => {}
+                    Some(_) => {
+                        return Ok(Decision::Deny(
+                            "two hooks keep changing the same field of its input".into(),
+                        ));
+                    }
+                },
                 refusal => return Ok(refusal),
             }
+            accepted_by += 1;
         }
         Ok(decision)
     }
@@ -148,6 +176,16 @@ impl Hooks {
 
 /// Long enough for an approver that waits for a person.
 pub(crate) const DEFAULT_HOOK_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+
+/// Whether a hook wants to change only fields that are still as its `own` rewrite left them, as one
+/// that adds a prefix to any path does.
+fn only_repeats(own: &Value, present: &Value, wanted: &Value) -> bool {
+    let mut fields =
+        [present, wanted].into_iter().filter_map(Value::as_object).flat_map(|object| object.keys());
+    fields.all(|field| {
+        wanted.get(field) == present.get(field) || own.get(field) == present.get(field)
+    })
+}
 
 async fn caught<T>(method: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
     AssertUnwindSafe(call).catch_unwind().await.map_err(|panic| panicked(method, &*panic))?

@@ -42,6 +42,7 @@ where
 }
 
 /// A hook that only has [`Hook::after_tool`]. The closure returns the result.
+/// Tools' progress notes are then dropped; to keep them, implement [`Hook::edit_progress`] beside it.
 pub fn after_tool<F>(
     rewrite: impl Fn(ApprovalRequest, ToolResult) -> F + Send + Sync + 'static,
 ) -> impl Hook

@@ -27,18 +27,22 @@ use std::{future::poll_fn, path::Path, sync::Arc, task::Poll};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use serde_json::Value;
 
 pub use self::closures::{
     after_model, after_tool, before_model, before_tool, edit_progress, tools,
 };
 use self::step::ApprovalRequest;
 pub use self::{step::ModelStep, step::ToolOffer, step::TurnContext};
-use crate::data::{approval::Decision, error::Result, message::Message, message::ToolResult};
+use crate::data::{
+    approval::Decision, error::Result, message::Message, message::StopReason, message::ToolResult,
+    message::ToolUse, usage::Usage,
+};
 use crate::provider::Reply;
 use crate::tool::{context::ToolContext, set::ToolSet};
 
 /// Code that takes part in each turn of an agent; see
-/// [`AgentBuilder::hook`](crate::AgentBuilder::hook). Every method has a default that changes nothing.
+/// [`AgentBuilder::hook`](crate::AgentBuilder::hook). Every method has a default.
 /// Write each one that returns a future as an `async fn`, under `#[async_trait]`.
 ///
 /// Hooks run in the order in which they were added, and each sees the edits of those before it.
@@ -91,7 +95,7 @@ pub trait Hook: Send + Sync + 'static {
     }
 
     /// Judges a reply before it is stored and before its calls run. The reader has already seen its
-    /// deltas. A reply that the server paused is judged once, when it is whole.
+    /// deltas, which the front-end protocols hold back. A reply that the server paused is judged once, when it is whole.
     fn after_model<'s, 'a, 'b, 'f>(
         &'s self,
         reply: &'a Reply,
@@ -106,8 +110,10 @@ pub trait Hook: Send + Sync + 'static {
         inherited(|| Verdict::Accept)
     }
 
-    /// Decides on a call that is about to run. `Deny` ends the chain of hooks, `Suspend` outranks
-    /// `Allow`, and later hooks see the input of `AllowWith`. A hook that times out denies the call.
+    /// Decides on a call that is about to run. `Deny` ends the chain of hooks, and `Suspend` outranks
+    /// `AskUser`, which outranks `Allow`. A hook that times out denies the call.
+    ///
+    /// Every hook judges the input that will run: after an `AllowWith`, the earlier ones are asked again.
     async fn before_tool(&self, call: &ApprovalRequest) -> Result<Decision> {
         Ok(Decision::Allow)
     }
@@ -129,7 +135,14 @@ pub trait Hook: Send + Sync + 'static {
     }
 
     /// Rewrites a tool's progress note before it is emitted. A note that it empties is dropped.
-    fn edit_progress(&self, text: &mut String, context: &ToolContext) {}
+    ///
+    /// If the hook has an `after_tool`, the default drops every note, since one can hold what that
+    /// method would redact.
+    fn edit_progress(&self, text: &mut String, context: &ToolContext) {
+        if Methods::of(self).after_tool {
+            text.clear();
+        }
+    }
 
     /// Whether the model must not be shown `file`, which `tool` came upon below `start`. Both paths
     /// are absolute. A tool that searches asks this, since its input does not name its files.
@@ -208,12 +221,14 @@ fn inherited<T>(value: impl Fn() -> T + Send + 'static) -> BoxFuture<'static, Re
 #[derive(Clone, Copy)]
 pub(crate) struct Methods {
     pub(crate) tools: bool,
+    pub(crate) after_model: bool,
+    after_tool: bool,
 }
 
 impl Methods {
     /// Makes each method's future, and drops it unpolled. So none of the hook's code runs, and no hook
     /// has to declare its methods, which one could forget.
-    pub(crate) fn of(hook: &dyn Hook) -> Self {
+    pub(crate) fn of(hook: &(impl Hook + ?Sized)) -> Self {
         let prompt = Arc::new(Message::user(""));
         let turn = TurnContext {
             scope: Arc::default(),
@@ -223,8 +238,21 @@ impl Methods {
             hidden_messages: 0,
         };
         let mut offer = ToolOffer::new(ToolSet::default(), Arc::default());
-        let tools = size_of_val(&*hook.tools(&mut offer, &turn)) > 0;
-        Self { tools }
+        let reply = Reply::new(Message::assistant(""), Usage::default(), StopReason::END_TURN);
+        let (tool_use, context) = (ToolUse::new("", "", ""), ToolContext::default());
+        let mut result = ToolResult::new(&tool_use, []);
+        let call = ApprovalRequest {
+            tool_use,
+            input: Value::Null,
+            read_only: true,
+            needs_approval: false,
+            context,
+        };
+        Self {
+            tools: size_of_val(&*hook.tools(&mut offer, &turn)) > 0,
+            after_model: size_of_val(&*hook.after_model(&reply, &turn)) > 0,
+            after_tool: size_of_val(&*hook.after_tool(&call, &mut result)) > 0,
+        }
     }
 }
 

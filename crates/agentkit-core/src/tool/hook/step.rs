@@ -6,8 +6,8 @@ use serde_json::Value;
 
 use super::chain::catch;
 use crate::data::{
-    definition::ToolDefinition, error::Error, error::Result, history::History, message::Message,
-    message::ToolUse, options::QueryOptions, usage::ModelCall,
+    definition::ToolDefinition, error::Error, error::Result, history::History, message::Mark,
+    message::Message, message::ToolUse, options::QueryOptions, usage::ModelCall,
 };
 use crate::tool::{Tool, context::ToolContext, scope::Scope, set::ToolSet};
 
@@ -119,6 +119,8 @@ pub struct ApprovalRequest {
     pub input: Value,
     /// Whether the tool is free of side effects.
     pub read_only: bool,
+    /// Whether the tool [asks for](ToolDefinition::needs_approval) a person's approval of each call.
+    pub needs_approval: bool,
     /// The turn's ids, tags and context values.
     pub context: ToolContext,
 }
@@ -148,11 +150,17 @@ impl ModelStep {
     /// Adds a user message to the history, such as retrieved text. The reader gets an `input` event.
     /// It is ignored while the server has paused a reply, since no message may interrupt that.
     pub fn add_message(&mut self, message: impl Into<Message>) {
-        self.messages.push(message.into());
+        self.messages.push(message.into().marked(Mark::Private));
     }
 
-    /// Makes no model call, and commits the turn with the stop reason `stopped`. To commit nothing,
-    /// return an error from the hook.
+    /// As [`add_message`](Self::add_message), for a message that a chat's user may see too.
+    pub fn add_public_message(&mut self, message: impl Into<Message>) {
+        self.messages.push(message.into().marked(Mark::Public));
+    }
+
+    /// Makes no model call, and commits the turn with the stop reason `stopped`. Later requests leave
+    /// out the prompt and other user messages that no model has been sent. To commit nothing, return
+    /// an error from the hook.
     pub fn stop(&mut self) {
         self.is_stopped = true;
     }
