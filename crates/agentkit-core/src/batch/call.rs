@@ -59,11 +59,7 @@ pub(super) fn stream(engine: Arc<Engine>, pace: Pace, request: Request) -> Provi
 impl Call {
     async fn next(&mut self) -> Result<ProviderEvent> {
         if self.decoded.is_empty() {
-            let attempt = match self.outcome().await? {
-                Outcome::Reply(reply) => self.decode(&reply),
-                Outcome::Failed(error) => Err(error),
-            };
-            match attempt {
+            match self.attempt().await? {
                 Ok(events) => self.decoded = events,
                 Err(error) => return self.retry(error),
             }
@@ -71,8 +67,8 @@ impl Call {
         self.decoded.pop_front().ok_or_else(task_ended)
     }
 
-    /// Takes a slot and waits for it. An error is one that must not be retried.
-    async fn outcome(&self) -> Result<Outcome> {
+    /// Takes a slot and waits for its reply. The outer error is one that must not be retried.
+    async fn attempt(&self) -> Result<Result<VecDeque<ProviderEvent>>> {
         // The boxes keep these futures out of every waiting call.
         if !self.delay.is_zero() {
             tokio::time::sleep(self.delay).boxed().await;
@@ -85,7 +81,14 @@ impl Call {
             let delivery = (&mut ticket.delivery).await;
             ticket.place = None;
             match delivery.map_err(|_| task_ended())? {
-                Delivery::Outcome(outcome) => return Ok(outcome),
+                Delivery::Outcome(Outcome::Reply(reply)) => {
+                    // Until the reply is handed out, it stays for the next call with this request.
+                    ticket.place = Some(place);
+                    let events = self.hand_out(reply, place).boxed().await?;
+                    ticket.place = None;
+                    return Ok(events);
+                }
+                Delivery::Outcome(Outcome::Failed(error)) => return Ok(Err(error)),
                 Delivery::Unreached(error) => return Err(error),
                 Delivery::Again => {}
             }
@@ -101,6 +104,25 @@ impl Call {
             return Err(Error::invalid_request(message));
         }
         self.engine.enter(prepared, self.pace)
+    }
+
+    /// Decodes a reply. One whose calls have side effects goes on record first, so that a later run
+    /// that gets it again does not repeat them.
+    async fn hand_out(
+        &self,
+        reply: Box<str>,
+        place: Place,
+    ) -> Result<Result<VecDeque<ProviderEvent>>> {
+        let mut events = self.decode(&reply);
+        let tools = &self.source.request.tools;
+        let is_read_only =
+            |name: &str| tools.iter().any(|tool| tool.name == name && tool.read_only);
+        if let Ok(Some(ProviderEvent::Done(reply))) = events.as_mut().map(VecDeque::back_mut)
+            && !reply.message.tool_uses().all(|call| is_read_only(&call.name))
+        {
+            reply.is_replayed = self.engine.note_delivery(place).await?;
+        }
+        Ok(events)
     }
 
     /// The events that the reply would have given as a stream, up to `Done`.

@@ -147,6 +147,33 @@ impl Engine {
         jobs.add(header, Some(draft))
     }
 
+    /// Records that the reply at this place is handed out, and tells whether it was before. A task
+    /// writes, since a call that is not polled would block the rest.
+    pub(super) async fn note_delivery(self: &Arc<Self>, (number, at): Place) -> Result<bool> {
+        match lock(&self.jobs).by_number.get_mut(&number) {
+            Some(job) if !job.delivered.contains(&at) => job.to_deliver.insert(at),
+            known => return Ok(known.is_some()),
+        };
+        let engine = self.clone();
+        let noting = tokio::spawn(async move {
+            let mut record = engine.record.lock().await;
+            let (id, mut positions) = match lock(&engine.jobs).by_number.get_mut(&number) {
+                Some(job) if !job.delivered.contains(&at) => {
+                    (job.header.id.clone(), std::mem::take(&mut job.to_deliver))
+                }
+                _ => return Ok(false),
+            };
+            // An earlier write may have taken this position, and failed.
+            positions.insert(at);
+            record.deliver(id, positions.clone()).await?;
+            if let Some(job) = lock(&engine.jobs).by_number.get_mut(&number) {
+                job.delivered.extend(positions);
+            }
+            Ok(false)
+        });
+        noting.await.unwrap_or_else(|_| Err(task_ended()))
+    }
+
     pub(super) fn connection(&self, header: &Header) -> Connection {
         self.api.http.with_headers(&header.headers)
     }

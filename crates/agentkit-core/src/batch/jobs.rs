@@ -59,6 +59,10 @@ impl Draft {
 pub(super) struct Job {
     pub(super) header: Header,
     slots: Vec<Slot>,
+    /// As [`Submission::delivered`].
+    pub(super) delivered: BTreeSet<usize>,
+    /// The positions that wait to join those, in one write.
+    pub(super) to_deliver: BTreeSet<usize>,
     pub(super) draft: Option<Draft>,
     /// Whether the record lists it, so that it may exist at the vendor.
     pub(super) is_recorded: bool,
@@ -79,7 +83,11 @@ impl Job {
     pub(super) fn submission(&self) -> Submission {
         let is_due = |slot: &Slot| matches!(slot.claim, Claim::Open(_) | Claim::Waiting(_));
         let requests = self.slots.iter().map(|slot| is_due(slot).then_some(slot.fingerprint));
-        Submission { header: self.header.clone(), requests: requests.collect() }
+        Submission {
+            header: self.header.clone(),
+            requests: requests.collect(),
+            delivered: self.delivered.clone(),
+        }
     }
 }
 
@@ -102,6 +110,8 @@ impl Jobs {
         let job = Job {
             header,
             slots: Vec::new(),
+            delivered: BTreeSet::new(),
+            to_deliver: BTreeSet::new(),
             draft,
             is_recorded: is_inherited,
             is_inherited,
@@ -115,7 +125,7 @@ impl Jobs {
         self.next_number
     }
 
-    pub(super) fn inherit(&mut self, Submission { header, requests }: Submission) {
+    pub(super) fn inherit(&mut self, Submission { header, requests, delivered }: Submission) {
         let number = self.add(header, None);
         let listed = requests.iter().enumerate();
         self.open.extend(listed.filter_map(|(at, request)| Some(((*request)?, (number, at)))));
@@ -125,6 +135,7 @@ impl Jobs {
         };
         if let Some(job) = self.by_number.get_mut(&number) {
             job.slots = requests.into_iter().map(slot).collect();
+            job.delivered = delivered;
         }
     }
 

@@ -1,6 +1,6 @@
 //! The stored record of what was submitted. Its layout is a promise, like a session's.
 
-use std::{sync::Arc, time::Duration, time::SystemTime};
+use std::{collections::BTreeSet, sync::Arc, time::Duration, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,12 +17,14 @@ enum BatchEntry {
     Batch(Submission),
     Created(Sequel),
     Void(Sequel),
+    Delivered(Delivered),
 }
 
 kinds!(BatchEntry, "batch record", {
     Batch: "batch", 1, REQUIRED;
     Created: "batch_created", 1, REQUIRED;
     Void: "batch_void", 1, REQUIRED;
+    Delivered: "batch_delivered", 1, REQUIRED;
 });
 
 /// What a request is known by. It is stored as `REQUEST-CALLER`, both in hexadecimal.
@@ -83,6 +85,16 @@ pub(super) struct Submission {
     pub(super) header: Header,
     /// `None` stands for a request that was not sent, or whose result was forgotten.
     pub(super) requests: Vec<Option<Fingerprint>>,
+    /// The positions of the replies that were handed out with a call that has side effects.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) delivered: BTreeSet<usize>,
+}
+
+/// The `batch_delivered` entry, which adds to [`Submission::delivered`].
+#[derive(Serialize, Deserialize)]
+struct Delivered {
+    id: String,
+    positions: BTreeSet<usize>,
 }
 
 /// The `batch_created` entry, and without `vendor_id` the `batch_void` entry.
@@ -123,6 +135,11 @@ impl Record {
                         batch.header.vendor_id = vendor_id;
                     }
                 }
+                Some(BatchEntry::Delivered(Delivered { id, positions })) => {
+                    if let Some(batch) = batches.iter_mut().rfind(|batch| batch.header.id == id) {
+                        batch.delivered.extend(positions);
+                    }
+                }
                 Some(BatchEntry::Void(void)) => batches.retain(|batch| batch.header.id != void.id),
                 None => {}
             }
@@ -141,6 +158,11 @@ impl Record {
         let kind = if vendor_id.is_some() { BatchEntry::Created } else { BatchEntry::Void };
         let sequel = Sequel { id: id.into(), vendor_id: vendor_id.map(str::to_owned) };
         self.write(Edit::Append(vec![kind(sequel).to_entry()?])).await
+    }
+
+    pub(super) async fn deliver(&mut self, id: String, positions: BTreeSet<usize>) -> Result<()> {
+        let entry = BatchEntry::Delivered(Delivered { id, positions }).to_entry()?;
+        self.write(Edit::Append(vec![entry])).await
     }
 
     pub(super) async fn replace(&mut self, batches: Vec<Submission>) -> Result<()> {

@@ -7,6 +7,7 @@ use agentkit::{Error, ErrorKind, MemoryStore, Result, SessionStore, Value, async
 use agentkit_mock::{Mishap, Protocol, Reply};
 
 use super::Job;
+use crate::rig::{echoes, says};
 
 /// Each write takes the next fault: `None` for none, else whether it happens before it fails.
 struct Flaky(MemoryStore, Mutex<std::vec::IntoIter<Option<bool>>>);
@@ -35,6 +36,48 @@ impl SessionStore for Flaky {
 async fn put(job: &Job, entries: Vec<Entry>) {
     let write = Write::new(Expect::Any).log(Edit::Replace(entries));
     job.store.write(&SessionKey::new("agentkit:batch", "job"), write).await.unwrap();
+}
+
+/// A server that asks for one call of `echo`, which has side effects, and then repeats its result.
+fn one_echo() -> Job {
+    let answer = |request: &agentkit_mock::Request| match request.results().first() {
+        None => echoes("ran"),
+        Some(result) => says(result),
+    };
+    Job::on(Protocol::Claude, agentkit_mock::Mock::answer(answer))
+}
+
+#[tokio::test]
+async fn a_side_effect_runs_once_however_often_its_reply_is_collected() {
+    let (job, prompts) = (one_echo(), ["a"; 40]);
+    // These replies were paid for and never handed out, so their calls still run.
+    job.submit_and_leave(&job.batch(), &prompts).await;
+    job.rig.mock.hold_batches(false);
+    assert_eq!(job.texts(&job.batch(), &prompts).await, ["ran"; 40]);
+    let log = job.store.read(&SessionKey::new("agentkit:batch", "job"), None).await.unwrap().log;
+    let writes = log.iter().filter(|entry| entry.kind() == "batch_delivered").count();
+    assert!((1..10).contains(&writes), "{writes} writes");
+
+    // The marks of the other replies outlast a rewrite of the record.
+    for count in [1, 39] {
+        let batch = job.batch();
+        let texts = job.texts(&batch, &prompts[..count]).await;
+        assert!(texts.iter().all(|text| text.contains("outcome is unknown")), "{texts:?}");
+        batch.forget_delivered().await.unwrap();
+    }
+    assert_eq!(job.rig.runs().len(), 40);
+}
+
+#[tokio::test]
+async fn no_side_effect_runs_before_its_reply_is_on_record() {
+    let mut job = one_echo();
+    let faults = vec![None, None, Some(false)];
+    job.store = Arc::new(Flaky(MemoryStore::new(), Mutex::new(faults.into_iter())));
+    let batch = job.batch();
+    assert_eq!(job.ask(&batch, &["a"]).await.remove(0).unwrap_err().kind(), ErrorKind::Store);
+    assert!(job.rig.runs().is_empty());
+    assert_eq!(job.texts(&batch, &["a"]).await, ["ran"]);
+    assert_eq!(job.sizes(), [1, 1]);
 }
 
 #[tokio::test]

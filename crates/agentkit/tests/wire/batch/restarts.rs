@@ -1,16 +1,19 @@
 //! Nothing is paid for twice: after a drop, in the next process, or when a reply is lost.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use agentkit::{Batch, ErrorKind, MemoryStore, Query, QueryOptions};
+use agentkit::{
+    Agent, Batch, ErrorKind, FunctionTool, MemoryStore, Query, QueryOptions, TurnSummary, json,
+};
 use agentkit_mock::{Fault, Mishap, Mock, Protocol, Reply};
 
 use super::Job;
-use crate::rig::{echoes, eventually, finish, says};
+use crate::rig::{echoes, eventually, finish, no_input, says};
 
 on_each_protocol!(
     identical_requests_each_get_a_reply_of_their_own_after_a_restart,
     a_tool_loop_goes_on_from_the_step_that_was_waiting,
+    a_side_effect_of_a_killed_run_is_not_repeated,
     a_dropped_call_is_taken_up_by_the_next_one,
     a_batch_whose_reply_was_lost_is_found,
     a_batch_that_was_not_created_is_sent_again,
@@ -31,25 +34,41 @@ async fn identical_requests_each_get_a_reply_of_their_own_after_a_restart(protoc
 }
 
 async fn a_tool_loop_goes_on_from_the_step_that_was_waiting(protocol: Protocol) {
-    let script = [echoes("one").thinking("Hm."), echoes("two"), says("Done")];
-    let job = Job::on(protocol, Mock::script(script));
-    // Each run has a session with a new id, and so another cache key.
-    let run = async |batch: &Batch| {
-        let session = job.agent(batch).create_session(QueryOptions::new()).await.unwrap();
-        finish(session.stream("Go")).await
-    };
-    let first = job.batch();
+    let look = || Reply::new().call("look", json!({}));
+    let job = Job::on(protocol, Mock::script([look().thinking("Hm."), look(), says("Done")]));
+    let tool = FunctionTool::raw("look", "Looks.", no_input(), |_, _| async { Ok("Nothing.") });
+    let tool = Arc::new(tool.read_only());
+    let start = |batch| job.rig.builder().tool(tool.clone()).provider(batch).build().unwrap();
+    leave_at_the_second_step(&job, start).await;
+    assert_eq!(run(start(job.batch())).await.text, "Done");
+    assert_eq!(job.sizes(), [1, 1, 1]);
+}
+
+async fn a_side_effect_of_a_killed_run_is_not_repeated(protocol: Protocol) {
+    let job = Job::on(protocol, Mock::script([echoes("one"), says("Done"), says("Done")]));
+    leave_at_the_second_step(&job, |batch| job.agent(&batch)).await;
+    assert_eq!(run(job.agent(&job.batch())).await.text, "Done");
+    assert!(job.rig.mock.last().results()[0].contains("outcome is unknown"));
+    assert_eq!(job.rig.runs().len(), 1);
+}
+
+/// Each run has a session with a new id, and so another cache key.
+async fn run(agent: Agent) -> TurnSummary {
+    finish(agent.create_session(QueryOptions::new()).await.unwrap().stream("Go")).await
+}
+
+/// Drops a turn while its second batch runs.
+async fn leave_at_the_second_step(job: &Job, start: impl Fn(Batch) -> Agent) {
+    let batch = job.batch();
     let second_step_waits = async {
-        eventually(|| job.rig.runs().len() == 1).await;
+        eventually(|| job.rig.request_count() == 1).await;
         job.rig.mock.hold_batches(true);
-        eventually(|| first.progress().submitted == 1).await;
+        eventually(|| job.sizes().len() == 2 && batch.progress().submitted == 1).await;
     };
     tokio::select! {
-        _ = run(&first) => panic!("the batch is held"),
+        _ = run(start(batch.clone())) => panic!("the batch is held"),
         () = second_step_waits => job.rig.mock.hold_batches(false),
     }
-    assert_eq!(run(&job.batch()).await.text, "Done");
-    assert_eq!(job.sizes(), [1, 1, 1]);
 }
 
 async fn a_dropped_call_is_taken_up_by_the_next_one(protocol: Protocol) {
