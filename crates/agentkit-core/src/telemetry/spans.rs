@@ -79,11 +79,14 @@ pub(super) fn model_call(
         gen_ai.input.messages = content.then(|| messages(request)),
         gen_ai.output.messages = Empty,
         gen_ai.response.model = Empty,
+        gen_ai.response.id = Empty,
     )
 }
 
-pub(super) fn replied(span: &Span, content: bool, model: &str, reply: &Reply) {
-    span.record("gen_ai.response.model", model);
+/// `asked` is the model of the last attempt, which stands in if the server names none.
+pub(super) fn replied(span: &Span, content: bool, asked: &str, reply: &Reply) {
+    span.record("gen_ai.response.model", reply.model.as_deref().unwrap_or(asked));
+    span.record("gen_ai.response.id", reply.id.as_deref());
     if content && !span.is_disabled() {
         let mut output = message(&reply.message);
         output["finish_reason"] = reply.stop_reason.as_str().into();

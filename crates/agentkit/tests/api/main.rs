@@ -10,6 +10,6 @@ mod hosts;
 mod registry;
 mod sdk_requests;
 mod signer;
-mod strict_log;
 mod support;
+mod tracing;
 mod wrappers;
