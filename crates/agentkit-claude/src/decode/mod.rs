@@ -49,7 +49,48 @@ impl Decoder for Reply {
     }
 }
 
+/// An event of a kind that is not known may have any shape.
+#[cold]
+fn misfit(name: Option<&str>, data: &str, fault: &serde_json::Error) -> Result<()> {
+    let Ok(outline) = serde_json::from_str::<Outline<'_>>(data) else {
+        return match name {
+            _ if data.trim() == "[DONE]" => Ok(()),
+            Some("error") => Err(error_from_body(200, data)),
+            _ => Err(malformed_event(fault, data)),
+        };
+    };
+    let known = match outline.kind.as_deref().or(name).unwrap_or_default() {
+        "error" => return Err(error_from_body(200, data)),
+        "content_block_delta" => {
+            let delta =
+                outline.delta.and_then(|d| serde_json::from_str::<Members<'_>>(d.get()).ok());
+            let read = ["text", "thinking", "input_json", "signature", "citations", "compaction"];
+            let kind = delta.and_then(|delta| delta.text("type"));
+            kind.is_none_or(|kind| read.contains(&kind.trim_end_matches("_delta")))
+        }
+        "content_block_start" | "message_start" | "message_delta" | "message_stop" => true,
+        _ => false,
+    };
+    if known { Err(malformed_event(fault, data)) } else { Ok(()) }
+}
+
 impl Reply {
+    pub(crate) fn new(origin: Origin, note: Note) -> Self {
+        Self {
+            origin: Some(origin),
+            note,
+            // Most replies have one block, and a server holds thousands of replies.
+            blocks: Vec::with_capacity(1),
+            repeats: Repeats::default(),
+            reported: Usage::default(),
+            passes: None,
+            id: None,
+            model: None,
+            stop_reason: None,
+            explanation: None,
+        }
+    }
+
     fn parse(&mut self, name: Option<&str>, data: &str, out: &mut Events) -> Result<()> {
         let event: Event<'_> = match serde_json::from_str(data) {
             Ok(event) => event,
@@ -93,49 +134,6 @@ impl Reply {
             _ => {}
         }
         Ok(())
-    }
-}
-
-/// An event of a kind that is not known may have any shape.
-#[cold]
-fn misfit(name: Option<&str>, data: &str, fault: &serde_json::Error) -> Result<()> {
-    let Ok(outline) = serde_json::from_str::<Outline<'_>>(data) else {
-        return match name {
-            _ if data.trim() == "[DONE]" => Ok(()),
-            Some("error") => Err(error_from_body(200, data)),
-            _ => Err(malformed_event(fault, data)),
-        };
-    };
-    let known = match outline.kind.as_deref().or(name).unwrap_or_default() {
-        "error" => return Err(error_from_body(200, data)),
-        "content_block_delta" => {
-            let delta =
-                outline.delta.and_then(|d| serde_json::from_str::<Members<'_>>(d.get()).ok());
-            let read = ["text", "thinking", "input_json", "signature", "citations", "compaction"];
-            let kind = delta.and_then(|delta| delta.text("type"));
-            kind.is_none_or(|kind| read.contains(&kind.trim_end_matches("_delta")))
-        }
-        "content_block_start" | "message_start" | "message_delta" | "message_stop" => true,
-        _ => false,
-    };
-    if known { Err(malformed_event(fault, data)) } else { Ok(()) }
-}
-
-impl Reply {
-    pub(crate) fn new(origin: Origin, note: Note) -> Self {
-        Self {
-            origin: Some(origin),
-            note,
-            // Most replies have one block, and a server holds thousands of replies.
-            blocks: Vec::with_capacity(1),
-            repeats: Repeats::default(),
-            reported: Usage::default(),
-            passes: None,
-            id: None,
-            model: None,
-            stop_reason: None,
-            explanation: None,
-        }
     }
 
     fn count(&mut self, counts: Option<Counts>, out: &mut Events) {

@@ -60,7 +60,32 @@ impl Decoder for Reply {
     }
 }
 
+#[cold]
+fn is_flat_error(data: &str) -> bool {
+    let members: Members<'_> = serde_json::from_str(data).unwrap_or_default();
+    let says_error = |name| members.text(name).is_some_and(|text| text.contains("error"));
+    says_error("object") || says_error("type") || members.get("code").is_some()
+}
+
 impl Reply {
+    pub(crate) fn new(origin: Origin, restarted: bool) -> Self {
+        Self {
+            origin: Some(origin),
+            restarted,
+            id: None,
+            model: None,
+            text: String::new(),
+            annotations: String::new(),
+            reasoning: None,
+            calls: Calls::default(),
+            repeats: Repeats::default(),
+            usage: None,
+            started: false,
+            finished: false,
+            cut_by: None,
+        }
+    }
+
     fn parse(&mut self, name: Option<&str>, data: &str, out: &mut Events) -> Result<()> {
         let chunk: Chunk<'_> = match serde_json::from_str(data) {
             Ok(chunk) => chunk,
@@ -94,33 +119,6 @@ impl Reply {
         match choice.finish_reason.as_deref() {
             None | Some("") => Ok(()),
             Some(reason) => self.stop(reason),
-        }
-    }
-}
-
-#[cold]
-fn is_flat_error(data: &str) -> bool {
-    let members: Members<'_> = serde_json::from_str(data).unwrap_or_default();
-    let says_error = |name| members.text(name).is_some_and(|text| text.contains("error"));
-    says_error("object") || says_error("type") || members.get("code").is_some()
-}
-
-impl Reply {
-    pub(crate) fn new(origin: Origin, restarted: bool) -> Self {
-        Self {
-            origin: Some(origin),
-            restarted,
-            id: None,
-            model: None,
-            text: String::new(),
-            annotations: String::new(),
-            reasoning: None,
-            calls: Calls::default(),
-            repeats: Repeats::default(),
-            usage: None,
-            started: false,
-            finished: false,
-            cut_by: None,
         }
     }
 

@@ -7,6 +7,7 @@
 mod batch;
 mod models;
 mod strict;
+mod usage;
 
 use agentkit_core::kit::{Preset, Settings, is_within};
 use agentkit_core::{Message, Result, http::BaseUrl, provider::Request};
@@ -15,6 +16,7 @@ use agentkit_core::{Message, Result, http::BaseUrl, provider::Request};
 pub use self::batch::OpenAiBatches;
 pub use self::models::{Model, describe, is_own_model};
 pub use self::strict::{plain_parameters, strict_parameters, strict_schema};
+pub use self::usage::Counts;
 
 /// OpenAI's own server.
 pub const HOST: &str = "api.openai.com";

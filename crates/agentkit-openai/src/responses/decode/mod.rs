@@ -17,6 +17,7 @@ use self::{
     item::{Item, Kind},
 };
 use super::{RESTART_FORMAT, input::waiting_for_client};
+use crate::kit::Counts;
 
 type Events = VecDeque<ProviderEvent>;
 
@@ -75,7 +76,29 @@ impl Decoder for Reply {
     }
 }
 
+/// An event of a kind that is not read may have any shape.
+#[cold]
+fn misfit(name: Option<&str>, data: &str, fault: &serde_json::Error) -> Result<()> {
+    let outline = serde_json::from_str::<Outline<'_>>(data).ok();
+    let kind = outline.as_ref().and_then(|outline| outline.kind.as_deref()).or(name);
+    match kind.and_then(Step::of) {
+        Some(Step::Error) => Err(error_from_body(200, data)),
+        None if outline.is_some() || data.trim() == "[DONE]" => Ok(()),
+        _ => Err(malformed_event(fault, data)),
+    }
+}
+
+fn key<'a>(item: &Members<'a>) -> std::borrow::Cow<'a, str> {
+    item.text("id").or_else(|| item.text("call_id")).unwrap_or_default()
+}
+
 impl Reply {
+    pub(crate) fn new(origin: Origin, max_tokens: Option<u32>, restarted: bool) -> Self {
+        // Most replies have one item, and a server holds thousands of replies.
+        let (items, repeats) = (Vec::with_capacity(1), Repeats::default());
+        Self { origin: Some(origin), max_tokens, restarted, items, repeats }
+    }
+
     fn parse(&mut self, name: Option<&str>, data: &str, out: &mut Events) -> Result<()> {
         let event: Event<'_> = match serde_json::from_str(data) {
             Ok(event) => event,
@@ -130,30 +153,6 @@ impl Reply {
             Step::Error => return Err(error_from_body(200, data)),
         }
         Ok(())
-    }
-}
-
-/// An event of a kind that is not read may have any shape.
-#[cold]
-fn misfit(name: Option<&str>, data: &str, fault: &serde_json::Error) -> Result<()> {
-    let outline = serde_json::from_str::<Outline<'_>>(data).ok();
-    let kind = outline.as_ref().and_then(|outline| outline.kind.as_deref()).or(name);
-    match kind.and_then(Step::of) {
-        Some(Step::Error) => Err(error_from_body(200, data)),
-        None if outline.is_some() || data.trim() == "[DONE]" => Ok(()),
-        _ => Err(malformed_event(fault, data)),
-    }
-}
-
-fn key<'a>(item: &Members<'a>) -> std::borrow::Cow<'a, str> {
-    item.text("id").or_else(|| item.text("call_id")).unwrap_or_default()
-}
-
-impl Reply {
-    pub(crate) fn new(origin: Origin, max_tokens: Option<u32>, restarted: bool) -> Self {
-        // Most replies have one item, and a server holds thousands of replies.
-        let (items, repeats) = (Vec::with_capacity(1), Repeats::default());
-        Self { origin: Some(origin), max_tokens, restarted, items, repeats }
     }
 
     /// The open item that an event is about. Some servers send no index, and others change an
@@ -258,7 +257,7 @@ impl Reply {
         data: &str,
         out: &mut Events,
     ) -> Result<()> {
-        let usage = response.usage.0.map(events::Counts::usage);
+        let usage = response.usage.0.as_ref().map(Counts::usage);
         out.extend(usage.map(ProviderEvent::usage));
         let usage = usage.unwrap_or_default();
         let has_status = |wanted| status == wanted || response.status.as_deref() == Some(wanted);
