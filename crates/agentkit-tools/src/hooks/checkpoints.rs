@@ -1,7 +1,7 @@
 //! Undoes what Write and Edit changed in a turn.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     fmt,
     hash::{DefaultHasher, Hasher},
     path::{Path, PathBuf},
@@ -9,7 +9,7 @@ use std::{
 };
 
 use agentkit_core::{
-    ToolContext, async_trait,
+    Error, ErrorKind, ToolContext, async_trait,
     hook::{Hook, ModelStep, TurnContext},
 };
 
@@ -34,6 +34,8 @@ const MAX_KEPT_BYTES: usize = 256 << 20;
 pub struct Checkpoints {
     workspace: Workspace,
     log: Arc<Mutex<Log>>,
+    /// Whose turns `undo` is for, outermost first. With none, the session's id must tell.
+    owners: Vec<String>,
 }
 
 /// What [`Checkpoints::undo`] did. Paths are relative to the workspace's root.
@@ -50,12 +52,27 @@ pub struct Undone {
 struct Log {
     /// The turns that changed files, oldest first.
     turns: VecDeque<Turn>,
+    /// The latest sessions that began a turn, whether or not it changed files, oldest first.
+    sessions: VecDeque<SessionKey>,
     /// The files restored in each session that its model has not been told about.
-    untold: BTreeMap<Option<String>, Vec<PathBuf>>,
+    untold: BTreeMap<SessionKey, Vec<PathBuf>>,
+}
+
+/// Sessions of different owners can have the same id.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct SessionKey {
+    owners: Vec<String>,
+    id: Option<String>,
+}
+
+impl SessionKey {
+    fn new(owners: &[String], id: Option<&str>) -> Self {
+        Self { owners: owners.to_vec(), id: id.map(str::to_owned) }
+    }
 }
 
 struct Turn {
-    session_id: Option<String>,
+    session: SessionKey,
     /// Whether the session has begun no later turn.
     is_current: bool,
     files: BTreeMap<PathBuf, Checkpoint>,
@@ -83,7 +100,16 @@ impl Checkpoints {
     pub fn new(workspace: &Workspace) -> Self {
         let log = Arc::<Mutex<Log>>::default();
         workspace.observers.add(&log);
-        Self { workspace: workspace.clone(), log }
+        Self { workspace: workspace.clone(), log, owners: Vec::new() }
+    }
+
+    /// These checkpoints, with an [`undo`](Self::undo) for the sessions of one owner, as
+    /// `Agent::for_owner` names them.
+    #[must_use]
+    pub fn for_owner(&self, owner: &str) -> Self {
+        let mut owned = self.clone();
+        owned.owners.push(owner.to_owned());
+        owned
     }
 
     /// Undoes the session's latest turn that changed files; calling it again goes further back.
@@ -93,12 +119,16 @@ impl Checkpoints {
     /// is told in its next turn. If there is nothing to undo, both lists are empty.
     ///
     /// # Errors
-    /// Only if the runtime is shutting down. A file that cannot be written is among the skipped.
+    /// [`ErrorKind::Config`] if sessions of several owners have this id, and none was named with
+    /// [`for_owner`](Self::for_owner). A file that cannot be written is among the skipped.
     pub async fn undo(&self, session_id: Option<&str>) -> agentkit_core::Result<Undone> {
-        let (log, session_id) = (Arc::clone(&self.log), session_id.map(str::to_owned));
+        let wanted = SessionKey::new(&self.owners, session_id);
+        let Some(turn) = locked(&self.log).take_latest(&wanted)? else {
+            return Ok(Undone::default());
+        };
+        let log = Arc::clone(&self.log);
         let undo = move |workspace: &Workspace, _: &Stop| {
             let mut undone = Undone::default();
-            let Some(turn) = locked(&log).take_latest(&session_id) else { return Ok(undone) };
             let mut new_folders = Vec::new();
             for (path, checkpoint) in turn.files {
                 if let Before::Absent { new_folders: count } = checkpoint.before {
@@ -114,8 +144,12 @@ impl Checkpoints {
                 // This fails for a folder that is not empty, which is meant to stay.
                 let _ = workspace.dir().remove_dir(folder);
             }
-            if session_id.is_some() && !undone.restored.is_empty() {
-                locked(&log).untold.entry(session_id).or_default().extend(undone.restored.clone());
+            if turn.session.id.is_some() && !undone.restored.is_empty() {
+                locked(&log)
+                    .untold
+                    .entry(turn.session)
+                    .or_default()
+                    .extend(undone.restored.clone());
             }
             Ok(undone)
         };
@@ -133,24 +167,38 @@ impl Hook for Checkpoints {
         if turn.step() > 0 {
             return Ok(());
         }
-        let session_id = turn.session_id().map(str::to_owned);
+        let session = SessionKey::new(turn.owners(), turn.session_id());
         let mut log = locked(&self.log);
-        for earlier in log.turns.iter_mut().filter(|earlier| earlier.session_id == session_id) {
+        for earlier in log.turns.iter_mut().filter(|earlier| earlier.session == session) {
             earlier.is_current = false;
         }
-        if let Some(paths) = log.untold.remove(&session_id) {
+        if let Some(paths) = log.untold.remove(&session) {
             let names: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
             let names = names.join(", ");
             step.add_message(format!("[The user undid your last changes to: {names}]"));
+        }
+        log.sessions.retain(|known| *known != session);
+        log.sessions.push_back(session);
+        if log.sessions.len() > MAX_TURNS {
+            log.sessions.pop_front();
         }
         Ok(())
     }
 }
 
 impl Log {
-    fn take_latest(&mut self, session_id: &Option<String>) -> Option<Turn> {
-        let index = self.turns.iter().rposition(|turn| turn.session_id == *session_id)?;
-        self.turns.remove(index)
+    fn take_latest(&mut self, wanted: &SessionKey) -> agentkit_core::Result<Option<Turn>> {
+        let fits = |session: &SessionKey| {
+            session.id == wanted.id && (wanted.owners.is_empty() || session.owners == wanted.owners)
+        };
+        let latest = self.turns.iter().rposition(|turn| fits(&turn.session));
+        // An owner who has nothing to undo must not undo another's turn either.
+        let known = self.turns.iter().map(|turn| &turn.session).chain(&self.sessions);
+        if known.filter(|session| fits(session)).collect::<BTreeSet<_>>().len() > 1 {
+            let message = "several owners have a session with this id; name one with `for_owner`";
+            return Err(Error::new(ErrorKind::Config, message));
+        }
+        Ok(latest.and_then(|index| self.turns.remove(index)))
     }
 }
 
@@ -192,14 +240,14 @@ impl Observer for Mutex<Log> {
         if context.agent_id().is_empty() {
             return;
         }
-        let session_id = context.session_id().map(str::to_owned);
+        let session = SessionKey::new(context.owners(), context.session_id());
         let found = plan.original.as_ref().map(|original| &original.bytes);
         let (found_hash, after) = (found.map(|bytes| hash(bytes)), hash(&plan.bytes));
         let mut log = locked(self);
-        let is_current = |turn: &Turn| turn.is_current && turn.session_id == session_id;
+        let is_current = |turn: &Turn| turn.is_current && turn.session == session;
         let current = log.turns.iter().rposition(is_current).and_then(|at| log.turns.remove(at));
         let mut turn = current.unwrap_or_else(|| Turn {
-            session_id,
+            session,
             is_current: true,
             files: BTreeMap::new(),
             kept_bytes: 0,

@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
-use agentkit_core::{Decision, Resume, Session, SubAgent, Value, json};
+use agentkit_core::{Decision, ErrorKind, QueryOptions, Resume, Session, SubAgent, Value, json};
 use agentkit_tools::{Checkpoints, Undone};
 
 use crate::{
@@ -96,4 +96,23 @@ async fn a_turn_includes_its_sub_agent_and_what_ran_after_an_approval() {
     assert_eq!(checkpoints.undo(Some(session.id())).await.unwrap().restored.len(), 2);
     assert_eq!(f.names("."), ["mine"]);
     assert_eq!(f.text("mine"), "changed while the call waited");
+}
+
+#[tokio::test]
+async fn one_owner_never_undoes_the_turn_of_another_with_the_same_session_id() {
+    let f = Fixture::new();
+    let checkpoints = Checkpoints::new(&f.workspace);
+    let agent = builder(&obedient()).tools(f.workspace.tools()).hook(checkpoints.clone());
+    let tenant = agent.build().unwrap().for_owner("tenant");
+    for user in ["ann", "bob"] {
+        let agent = tenant.for_owner(user);
+        let session = agent.open_session("default", QueryOptions::new()).await.unwrap();
+        run(&session, &[write(user, "text")]).await;
+    }
+    let (id, of_ann) = (Some("default"), checkpoints.for_owner("tenant").for_owner("ann"));
+    for restored in [vec![PathBuf::from("ann")], vec![]] {
+        assert_eq!(checkpoints.undo(id).await.unwrap_err().kind(), ErrorKind::Config);
+        assert_eq!(of_ann.undo(id).await.unwrap().restored, restored);
+        assert_eq!(f.names("."), ["bob"]);
+    }
 }
