@@ -84,6 +84,7 @@ pub(crate) struct Plan {
 
 /// A tool that changes one file.
 pub(crate) struct Planner {
+    pub(crate) name: &'static str,
     pub(crate) parameters: &'static [Parameter],
     pub(crate) plan: fn(&Workspace, Place, &Input) -> Result<Plan>,
 }
@@ -109,7 +110,7 @@ impl Planner {
     ) -> Result<ToolOutput> {
         let input = Input::new(input, self.parameters)?;
         let work = move |workspace: &Workspace, stop: &Stop| {
-            let place = workspace.resolve(input.filled_text("path")?)?;
+            let place = workspace.resolve_for(self.name, input.filled_text("path")?, &context)?;
             let _lock = FileLock::wait_for(&workspace.root().join(&place.0));
             let plan = (self.plan)(workspace, place, &input)?;
             let is_missing = |folder: &&Path| !workspace.root().join(folder).exists();

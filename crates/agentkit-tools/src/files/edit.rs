@@ -24,6 +24,7 @@ use crate::{
 const MAX_ADDED_BYTES: usize = 256 << 20;
 
 const EDIT: Planner = Planner {
+    name: "Edit",
     parameters: &[
         FILE_PATH,
         required("old_string", "The exact text to replace, without line numbers"),
@@ -61,7 +62,7 @@ impl Edit {
 impl Tool for Edit {
     fn definition(&self) -> ToolDefinition {
         let description = "Replace text in a file. old_string must occur exactly once.";
-        input::definition("Edit", description, EDIT.parameters)
+        input::definition(EDIT.name, description, EDIT.parameters)
     }
 
     fn correct_input(&self, input: &mut Value) {

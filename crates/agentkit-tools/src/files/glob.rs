@@ -42,13 +42,18 @@ impl Tool for Glob {
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
         let input = correct::if_called_directly(self, input, &context);
         let input = Input::new(input, PARAMETERS)?;
-        self.0.run(move |workspace, stop| find(workspace, &input, stop)).await
+        self.0.run(move |workspace, stop| find(workspace, &input, &context, stop)).await
     }
 }
 
-fn find(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput> {
+fn find(
+    workspace: &Workspace,
+    input: &Input,
+    call: &ToolContext,
+    stop: &Stop,
+) -> Result<ToolOutput> {
     let pattern = input.filled_text("pattern")?;
-    let walk = Walk::new("Glob", workspace, input.optional_text("path")?, Some(pattern))?;
+    let walk = Walk::new("Glob", workspace, call, input.optional_text("path")?, Some(pattern))?;
     walk.run(stop, || {
         |shown: &Path, real: &Path| {
             if workspace.dir().is_file(real) {

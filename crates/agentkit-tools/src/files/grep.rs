@@ -71,17 +71,22 @@ impl Tool for Grep {
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
         let input = correct::if_called_directly(self, input, &context);
         let input = Input::new(input, PARAMETERS)?;
-        self.0.run(move |workspace, stop| grep(workspace, &input, stop)).await
+        self.0.run(move |workspace, stop| grep(workspace, &input, &context, stop)).await
     }
 }
 
-fn grep(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput> {
+fn grep(
+    workspace: &Workspace,
+    input: &Input,
+    call: &ToolContext,
+    stop: &Stop,
+) -> Result<ToolOutput> {
     let (pattern, named) = (input.filled_text("pattern")?, encoding::named_in(input)?);
     let matcher = matcher(pattern, input.flag("ignore_case")?)?;
     let files_only = input.flag("files_only")?;
     let context = input.number("context")?.filter(|_| !files_only).unwrap_or(0).min(MAX_CONTEXT);
-    let walk =
-        Walk::new("Grep", workspace, input.optional_text("path")?, input.optional_text("glob")?)?;
+    let (path, glob) = (input.optional_text("path")?, input.optional_text("glob")?);
+    let walk = Walk::new("Grep", workspace, call, path, glob)?;
     if walk.is_one_file && Format::of_file(workspace.open_file(&walk.start)?, named)?.is_none() {
         return Err(format!("{} is a binary file. Grep searches only text.", walk.start).into());
     }

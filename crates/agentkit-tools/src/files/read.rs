@@ -62,12 +62,17 @@ impl Tool for Read {
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
         let input = correct::if_called_directly(self, input, &context);
         let input = Input::new(input, PARAMETERS)?;
-        self.0.run(move |workspace, stop| read(workspace, &input, stop)).await
+        self.0.run(move |workspace, stop| read(workspace, &input, &context, stop)).await
     }
 }
 
-fn read(workspace: &Workspace, input: &Input, stop: &Stop) -> Result<ToolOutput> {
-    let place = workspace.resolve(input.filled_text("path")?)?;
+fn read(
+    workspace: &Workspace,
+    input: &Input,
+    call: &ToolContext,
+    stop: &Stop,
+) -> Result<ToolOutput> {
+    let place = workspace.resolve_for("Read", input.filled_text("path")?, call)?;
     let first = input.number("offset")?.unwrap_or(1);
     let limit = input.number("limit")?.unwrap_or(DEFAULT_LINES);
     let failed = |cause| workspace.explain(&place, &cause);

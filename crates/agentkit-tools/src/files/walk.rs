@@ -6,6 +6,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use agentkit_core::ToolContext;
 use ignore::{DirEntry, WalkBuilder, WalkState};
 
 use super::{filter::Filter, results::Results};
@@ -21,8 +22,10 @@ const ENDLESS: &str = "is a pipe or device";
 pub(super) struct Walk<'a> {
     tool: &'static str,
     workspace: &'a Workspace,
+    context: &'a ToolContext,
     observers: Vec<Arc<dyn Observer>>,
     pub(super) start: Place,
+    absolute_start: PathBuf,
     pub(super) is_one_file: bool,
     filter: Option<Filter>,
     results: Arc<Mutex<Results>>,
@@ -32,6 +35,7 @@ impl<'a> Walk<'a> {
     pub(super) fn new(
         tool: &'static str,
         workspace: &'a Workspace,
+        context: &'a ToolContext,
         path: Option<&str>,
         glob: Option<&str>,
     ) -> Result<Self> {
@@ -40,15 +44,24 @@ impl<'a> Walk<'a> {
         if is_one_file {
             workspace.open_file(&start)?;
         }
-        if let Some(name) =
-            workspace.root().join(&start.0).ancestors().find_map(endless_ignore_file)
-        {
+        let absolute_start: PathBuf = workspace.root().join(&start.0).components().collect();
+        if let Some(name) = absolute_start.ancestors().find_map(endless_ignore_file) {
             return Err(format!("{start} cannot be searched: a {name} for it {ENDLESS}.").into());
         }
         let filter = glob.map(|glob| Filter::new(glob, workspace.root())).transpose()?;
         let results = Arc::new(Mutex::new(Results::new(workspace.budget())));
         let observers = workspace.observers.current();
-        Ok(Self { tool, workspace, observers, start, is_one_file, filter, results })
+        Ok(Self {
+            tool,
+            workspace,
+            context,
+            observers,
+            start,
+            absolute_start,
+            is_one_file,
+            filter,
+            results,
+        })
     }
 
     pub(super) fn results(&self) -> MutexGuard<'_, Results> {
@@ -64,7 +77,7 @@ impl<'a> Walk<'a> {
         let root = self.workspace.root();
         let in_repository = root.ancestors().any(|dir| dir.join(".git").exists());
         let (workspace, results) = (self.workspace.clone(), Arc::clone(&self.results));
-        WalkBuilder::new(root.join(&self.start.0).components().collect::<PathBuf>())
+        WalkBuilder::new(&self.absolute_start)
             .hidden(false)
             .git_global(false)
             // In a repository, the ignore files above its top do not count.
@@ -96,19 +109,23 @@ impl<'a> Walk<'a> {
         if self.filter.as_ref().is_some_and(|filter| !filter.admits(path, &self.start.0)) {
             return;
         }
-        let mut visit_unless_hidden = |real: &Path| {
-            let start = &self.start.0;
-            if !self.observers.iter().any(|observer| observer.hides(self.tool, start, path, real)) {
-                visit(path, real);
-            }
-        };
+        if self.is_hidden(entry.path()) {
+            return;
+        }
         if kind.is_file() {
-            visit_unless_hidden(path);
+            visit(path, path);
         } else if let Ok(target) = self.workspace.resolve(Path::new(".").join(path))
             && self.workspace.dir().is_file(&target.0)
+            && !self.is_hidden(&self.workspace.root().join(&target.0))
         {
-            visit_unless_hidden(&target.0);
+            visit(path, &target.0);
         }
+    }
+
+    fn is_hidden(&self, file: &Path) -> bool {
+        let (tool, start) = (self.tool, &self.absolute_start);
+        self.context.hides_file(tool, start, file)
+            || self.observers.iter().any(|observer| observer.hides(tool, start, file))
     }
 
     fn note_error(&self, error: &ignore::Error) {

@@ -15,6 +15,7 @@ use crate::{
 };
 
 const WRITE: Planner = Planner {
+    name: "Write",
     parameters: &[FILE_PATH, required("content", "The whole text of the file"), ENCODING],
     plan,
 };
@@ -46,7 +47,11 @@ impl Write {
 #[async_trait]
 impl Tool for Write {
     fn definition(&self) -> ToolDefinition {
-        input::definition("Write", "Create a file, or replace all of its text.", WRITE.parameters)
+        input::definition(
+            WRITE.name,
+            "Create a file, or replace all of its text.",
+            WRITE.parameters,
+        )
     }
 
     fn correct_input(&self, input: &mut Value) {

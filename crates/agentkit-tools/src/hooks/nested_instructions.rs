@@ -79,8 +79,9 @@ impl Hook for NestedInstructions {
             .collect();
 
         if !paths.is_empty() {
-            let known = sent.folders.clone();
-            let find = move |workspace: &Workspace, _: &_| Ok(new_texts(workspace, &paths, &known));
+            let (known, turn) = (sent.folders.clone(), turn.clone());
+            let find =
+                move |workspace: &Workspace, _: &_| Ok(new_texts(workspace, &turn, &paths, &known));
             for text in self.workspace.run(find).await.map_err(crate::util::hook_error)? {
                 step.add_message(Message::user(text));
             }
@@ -115,6 +116,7 @@ fn touched_paths(reply: &Message, results: &Message) -> Vec<String> {
 /// first.
 fn new_texts(
     workspace: &Workspace,
+    turn: &TurnContext,
     paths: &BTreeSet<String>,
     known: &HashSet<String>,
 ) -> Vec<String> {
@@ -124,10 +126,10 @@ fn new_texts(
         folders.extend(below_root.map(Path::to_owned));
     }
     folders.retain(|folder| !known.contains(&*folder.to_string_lossy()));
-    folders.iter().filter_map(|folder| folder_text(workspace, folder)).collect()
+    folders.iter().filter_map(|folder| folder_text(workspace, turn, folder)).collect()
 }
 
-fn folder_text(workspace: &Workspace, folder: &Path) -> Option<String> {
+fn folder_text(workspace: &Workspace, turn: &TurnContext, folder: &Path) -> Option<String> {
     let entries = workspace.dir().read_dir(folder).ok()?.flatten();
     let mut names: Vec<_> = (entries.map(|entry| entry.file_name()))
         .filter(|name| FILE_NAMES.iter().any(|wanted| name.eq_ignore_ascii_case(wanted)))
@@ -135,7 +137,7 @@ fn folder_text(workspace: &Workspace, folder: &Path) -> Option<String> {
     names.sort();
     let mut texts = Vec::new();
     for path in names.iter().map(|name| folder.join(name)) {
-        let text = file_text(workspace, &path).unwrap_or_else(|cause| {
+        let text = file_text(workspace, turn, &path).unwrap_or_else(|cause| {
             format!("[{} cannot be read. Tell the user why: {cause}]", path.display())
         });
         // One file is often a link to the other.
@@ -149,10 +151,13 @@ fn folder_text(workspace: &Workspace, folder: &Path) -> Option<String> {
 }
 
 /// The file's text, which is empty if a rule keeps the model from reading it.
-fn file_text(workspace: &Workspace, path: &Path) -> Result<String> {
+fn file_text(workspace: &Workspace, turn: &TurnContext, path: &Path) -> Result<String> {
     let place = workspace.resolve(Path::new(".").join(path))?;
-    let observers = workspace.observers.current();
-    if observers.iter().any(|observer| observer.hides("Read", Path::new("."), path, &place.0)) {
+    let (root, observers) = (workspace.root(), workspace.observers.current());
+    let is_hidden = |file: &PathBuf| {
+        turn.hides_file("Read", root, file) || observers.iter().any(|o| o.hides("Read", root, file))
+    };
+    if [root.join(path), root.join(&place.0)].iter().any(is_hidden) {
         return Ok(String::new());
     }
     Ok(text_file::read(workspace.open_file(&place)?, MAX_FILE_BYTES)?.trim().to_owned())

@@ -23,7 +23,7 @@ use std::{
     },
 };
 
-use agentkit_core::{Error, ErrorKind, Tool, ToolError};
+use agentkit_core::{Error, ErrorKind, Tool, ToolContext, ToolError};
 use cap_std::fs::{Dir, OpenOptions};
 
 use self::observer::Observers;
@@ -166,6 +166,17 @@ impl Workspace {
                 Err(format!("{name} is outside the workspace, or a link out of it. {cure}").into())
             }
         }
+    }
+
+    /// As [`resolve`](Self::resolve), for a call of `tool`. Its hooks judged the path from their own
+    /// root, which may be another, so they are asked about the file that it really leads to.
+    pub(crate) fn resolve_for(&self, tool: &str, given: &str, call: &ToolContext) -> Result<Place> {
+        let place = self.resolve(given)?;
+        let file = self.root.join(&place.0);
+        if call.hides_file(tool, &file, &file) {
+            return Err(format!("A rule protects {place}. Do not try to get around it.").into());
+        }
+        Ok(place)
     }
 
     /// `component`, or if `dir` lacks it, the one name there that looks the same to a model.

@@ -9,11 +9,9 @@ use agentkit_core::ToolContext;
 
 use crate::{files::change::Plan, util::locked};
 
-/// Paths are relative to the workspace's root.
 pub(crate) trait Observer: Send + Sync {
-    /// Whether a search by `tool` that began at `start` must pass over the file `shown`, which
-    /// leads to `real`.
-    fn hides(&self, _tool: &str, _start: &Path, _shown: &Path, _real: &Path) -> bool {
+    /// As [`Hook::hides_file`](agentkit_core::Hook::hides_file), for all users of the workspace.
+    fn hides(&self, _tool: &str, _start: &Path, _file: &Path) -> bool {
         false
     }
 

@@ -2,7 +2,7 @@
 #![cfg(feature = "permissions")]
 
 use agentkit_core::{Decision, ErrorKind, FunctionTool, Resume, SubAgent, Value, json};
-use agentkit_tools::{NestedInstructions, Permissions};
+use agentkit_tools::{NestedInstructions, Permissions, Workspace};
 
 use self::Fate::{Asked, Denied, Ran};
 use crate::{
@@ -132,6 +132,39 @@ async fn a_protected_file_shows_nowhere_even_to_a_sub_agent() {
     assert_eq!(results[3], "vault/a:1:key VAULT");
     assert_eq!(provider.requests().len(), 10);
     assert!(!format!("{:?}", provider.requests()).contains("SECRET"));
+}
+
+#[tokio::test]
+async fn rules_follow_the_agents_calls_whatever_workspace_its_tools_have() {
+    let f = Fixture::new();
+    f.put("sub/.env", "key SECRET").put("sub/open", "key public");
+    let hook = rules(&f, &["-Read(sub/.env)", "?Grep"]);
+    for (root, found) in [(".", "sub/open:1:key public"), ("sub", "open:1:key public")] {
+        let tools = Workspace::open(f.path(root)).unwrap().tools();
+        let session = session(builder(&obedient()).tools(tools).hook(hook.clone())).await;
+        let turn = session.stream(calls(&[("Grep", json!({"pattern": "key"}))]));
+        let approval = turn.finish().await.unwrap().approval.unwrap();
+        let resumed = session.resume_turn(Resume::new().decide(approval.id, Decision::Allow));
+        assert_eq!(results(&resumed.finish().await.unwrap().messages), [found]);
+    }
+}
+
+#[tokio::test]
+async fn a_tool_with_another_root_is_judged_by_the_file_that_it_opens() {
+    let f = Fixture::new();
+    f.put("sub/secret", "SECRET");
+    let tools = Workspace::open(f.path("sub")).unwrap().tools();
+    let hook = rules(&f, &["-Read(sub/secret)"]).allow_unmatched(true);
+    let session = session(builder(&obedient()).tools(tools).hook(hook)).await;
+    let turn = [
+        ("Read", json!({"path": "secret"})),
+        ("Edit", json!({"path": "secret", "old_string": "SECRET", "new_string": "x"})),
+        ("Write", json!({"path": "secret", "content": "x"})),
+    ];
+    for result in run(&session, &turn).await {
+        assert_has(&result, "A rule protects secret");
+    }
+    assert_eq!(f.text("sub/secret"), "SECRET");
 }
 
 #[tokio::test]

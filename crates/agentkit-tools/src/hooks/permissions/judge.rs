@@ -95,17 +95,16 @@ impl Judge<'_> {
 
     /// Whether a search must pass over a file. One that needs a question is shown only to a search
     /// that began under the same rule, and so was asked about.
-    pub(super) fn hides(&self, tool: &str, start: &Path, shown: &Path, real: &Path) -> bool {
+    pub(super) fn hides(&self, tool: &str, start: &Path, file: &Path) -> bool {
         let is_relevant = |rule: &&Rule| rule.restricts_tool(tool);
         if !self.rules.deny.iter().chain(&self.rules.ask).any(|rule| is_relevant(&rule)) {
             return false;
         }
-        let absolute = |path: &Path| comparable(&self.workspace.root().join(path));
-        let paths = [Some(absolute(shown)), (real != shown).then(|| absolute(real))];
-        let covers = |rule: &&Rule| paths.iter().flatten().any(|p| restricts_path(&rule.scope, p));
-        let mut asking = self.rules.ask.iter().filter(is_relevant).filter(covers);
-        self.rules.deny.iter().filter(is_relevant).any(|rule| covers(&rule))
-            || asking.any(|rule| !restricts_path(&rule.scope, &absolute(start)))
+        let file = comparable(file);
+        let covers = |rule: &&Rule| is_relevant(rule) && restricts_path(&rule.scope, &file);
+        let mut asking = self.rules.ask.iter().filter(covers);
+        self.rules.deny.iter().any(|rule| covers(&rule))
+            || asking.any(|rule| !restricts_path(&rule.scope, &comparable(start)))
     }
 
     fn script(&self, text: &str) -> Ruling {

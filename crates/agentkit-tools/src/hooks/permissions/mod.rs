@@ -63,8 +63,8 @@ struct Shared {
 }
 
 impl Permissions {
-    /// No rules yet. While this value or a clone exists, the Grep and Glob of `workspace` and of
-    /// its clones pass over the files that its rules protect.
+    /// No rules yet. Grep and Glob pass over the files that its rules protect, in the turns that
+    /// have this hook and wherever they were made from `workspace` or a clone of it.
     pub fn new(workspace: &Workspace) -> Self {
         let shared = Arc::new(Shared { workspace: workspace.clone(), rules: RwLock::default() });
         workspace.observers.add(&shared);
@@ -222,6 +222,10 @@ impl Hook for Permissions {
             _ => Ok(decision),
         }
     }
+
+    fn hides_file(&self, tool: &str, start: &Path, file: &Path) -> bool {
+        self.shared.hides(tool, start, file)
+    }
 }
 
 impl Shared {
@@ -235,8 +239,8 @@ impl Shared {
 }
 
 impl Observer for Shared {
-    fn hides(&self, tool: &str, start: &Path, shown: &Path, real: &Path) -> bool {
-        Judge { workspace: &self.workspace, rules: &self.rules() }.hides(tool, start, shown, real)
+    fn hides(&self, tool: &str, start: &Path, file: &Path) -> bool {
+        Judge { workspace: &self.workspace, rules: &self.rules() }.hides(tool, start, file)
     }
 }
 
