@@ -1,6 +1,7 @@
 //! Skills: folders of instructions that the model loads when it needs them.
 
 mod front_matter;
+mod reminder;
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -12,10 +13,11 @@ use std::{
 
 use agentkit_core::{
     Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait,
-    hook::{Hook, ToolOffer, TurnContext},
+    hook::{Hook, ModelStep, ToolOffer, TurnContext},
     json,
 };
 
+use self::reminder::Reminder;
 use crate::{
     Read, Workspace,
     input::{self, Input, Parameter, correct, optional, required},
@@ -28,10 +30,14 @@ use crate::{
 
 const FOLDERS: [&str; 2] = [".agents/skills", ".claude/skills"];
 const MAX_FILE_BYTES: u64 = 256 << 10;
-const MAX_NAME_BYTES: usize = 256;
+/// How many levels of folders may group the skills.
+const MAX_DEPTH: usize = 4;
+/// The most folders that are looked into.
+const MAX_FOLDERS: usize = 10_000;
 const MAX_DESCRIPTION_CHARS: usize = 1024;
 const MAX_SKILLS: usize = 1000;
 
+const NAME: &str = "Skill";
 const PARAMETERS: &[Parameter] = &[
     required("name", "The skill's name"),
     optional("file", "string", "Optional. Another file of the skill, if its text says so"),
@@ -41,8 +47,8 @@ const PARAMETERS: &[Parameter] = &[
 /// A hook that offers a `Skill {name}` tool, whose description lists each skill's name and
 /// purpose, and which gives the model a skill's full text. With no skill, it offers nothing.
 ///
-/// A skill is a folder with a `SKILL.md`. A broken one is skipped, and named in
-/// [`warnings`](Self::warnings).
+/// A skill is a folder with a `SKILL.md`, and has the folder's name. A broken one is skipped, and
+/// named in [`warnings`](Self::warnings).
 #[derive(Clone, Debug)]
 pub struct Skills(Arc<Catalog>);
 
@@ -51,6 +57,7 @@ struct Catalog {
     workspace: Workspace,
     skills: BTreeMap<String, Skill>,
     warnings: Vec<String>,
+    reminder: Reminder,
 }
 
 #[derive(Debug)]
@@ -59,6 +66,8 @@ struct Skill {
     /// Its `SKILL.md`, in a folder whose path has no links.
     file: PathBuf,
     is_hidden: bool,
+    /// The `name` in its front matter, if that is not its folder's.
+    alias: Option<String>,
 }
 
 impl Skills {
@@ -75,20 +84,17 @@ impl Skills {
         workspace: &Workspace,
         folders: impl IntoIterator<Item = impl AsRef<Path>>,
     ) -> Self {
-        let mut catalog =
-            Catalog { workspace: workspace.clone(), skills: BTreeMap::new(), warnings: Vec::new() };
+        let mut catalog = Catalog {
+            workspace: workspace.clone(),
+            skills: BTreeMap::new(),
+            warnings: Vec::new(),
+            reminder: Reminder::default(),
+        };
         // One folder of skills is often a link to another.
         let mut seen = HashSet::new();
         for folder in folders.into_iter().map(|folder| workspace.root().join(folder)) {
-            let entries = sorted_entries(&folder).unwrap_or_else(|cause| {
-                catalog.warn(&folder, format_args!("cannot be listed: {cause}"));
-                Vec::new()
-            });
-            for path in entries.into_iter().filter(|path| !is_dotfile(path) && !path.is_file()) {
-                let is_new = seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone()));
-                if is_new && let Err(cause) = catalog.add(&path) {
-                    catalog.warn(&path.join("SKILL.md"), format_args!("is skipped: {cause}"));
-                }
+            if seen.insert(folder.canonicalize().unwrap_or_else(|_| folder.clone())) {
+                catalog.search(&folder, 0, &mut seen);
             }
         }
         Self(Arc::new(catalog))
@@ -118,27 +124,61 @@ impl Catalog {
         self.warnings.push(warning);
     }
 
-    fn add(&mut self, folder: &Path) -> Result<()> {
-        let file = (sorted_entries(&folder.canonicalize()?)?.into_iter())
-            .find(|path| path.file_name().is_some_and(|name| name.eq_ignore_ascii_case("SKILL.md")))
-            .ok_or("there is no such file")?;
+    /// Adds the skills in `group`, and in the folders below it that are no skills themselves.
+    /// Returns whether it has any, broken ones included.
+    fn search(&mut self, group: &Path, depth: usize, seen: &mut HashSet<PathBuf>) -> bool {
+        let entries = sorted_entries(group).unwrap_or_else(|cause| {
+            self.warn(group, format_args!("cannot be listed: {cause}"));
+            Vec::new()
+        });
+        let mut has_skills = false;
+        for folder in entries.iter().filter(|path| !is_dotfile(path) && !path.is_file()) {
+            let real = folder.canonicalize().unwrap_or_else(|_| folder.clone());
+            if seen.len() >= MAX_FOLDERS {
+                self.warn(folder, format_args!("is skipped: there are over {MAX_FOLDERS} folders"));
+                break;
+            }
+            if !seen.insert(real.clone()) {
+                has_skills = true;
+                continue;
+            }
+            let file = sorted_entries(&real).unwrap_or_default().into_iter().find(|path| {
+                path.file_name().is_some_and(|name| name.eq_ignore_ascii_case("SKILL.md"))
+            });
+            let added = match file {
+                Some(file) => self.add(folder, file),
+                None if depth < MAX_DEPTH && self.search(folder, depth + 1, seen) => Ok(()),
+                None if depth == 0 => Err("there is no such file".into()),
+                None => continue,
+            };
+            has_skills = true;
+            if let Err(cause) = added {
+                self.warn(&folder.join("SKILL.md"), format_args!("is skipped: {cause}"));
+            }
+        }
+        has_skills
+    }
+
+    fn add(&mut self, folder: &Path, file: PathBuf) -> Result<()> {
         let text = text_file::read_path(&file, MAX_FILE_BYTES)?;
         let (fields, _) = front_matter::split(&text)?;
         let description = fields.text("description")?.ok_or("it has no `description`")?;
-        let folder_name = folder.file_name().unwrap_or_default().to_string_lossy();
-        let name = fields.text("name")?.unwrap_or_else(|| folder_name.to_string());
-        let name = head(&one_line(&name), MAX_NAME_BYTES).to_owned();
+        // Rules name a skill by its folder, so its own text must not be able to rename it.
+        let name = one_line(&folder.file_name().unwrap_or_default().to_string_lossy());
+        let alias = fields.text("name")?.filter(|alias| *alias != name);
         let is_hidden = (fields.text("disable-model-invocation")?)
-            .is_some_and(|value| ["true", "yes", "on"].contains(&&*value.to_ascii_lowercase()));
+            .is_some_and(|value| !["false", "no", "off", "0"].contains(&&*value.to_lowercase()));
         if self.skills.len() == MAX_SKILLS {
             return Err(format!("there are more than {MAX_SKILLS} skills").into());
         }
         if let Some(earlier) = self.skills.get(&name) {
             return Err(format!("`{}` has the same name", earlier.file.display()).into());
         }
-        if name != folder_name || !is_well_formed(&name) {
-            let cure = "a name should be its folder's, in lower-case letters, digits and hyphens";
-            self.warn(&file, format_args!("is used under the name `{name}`, but {cure}"));
+        if alias.is_some() {
+            self.warn(
+                &file,
+                format_args!("has another `name`, but goes by its folder's, `{name}`"),
+            );
         }
         let description = one_line(&description);
         if description.chars().count() > MAX_DESCRIPTION_CHARS {
@@ -146,24 +186,77 @@ impl Catalog {
             self.warn(&file, format_args!("has its description cut to {limit} characters"));
         }
         let description = description.chars().take(MAX_DESCRIPTION_CHARS).collect();
-        self.skills.insert(name, Skill { description, file, is_hidden });
+        self.skills.insert(name, Skill { description, file, is_hidden, alias });
         Ok(())
     }
 
     fn listed(&self) -> impl Iterator<Item = (&String, &Skill)> {
         self.skills.iter().filter(|(_, skill)| !skill.is_hidden)
     }
+
+    /// The real name of the skill that a model means by `given`.
+    fn find(&self, given: &str) -> Option<(&String, &Skill)> {
+        let by_alias = || self.listed().find(|(_, skill)| skill.alias.as_deref() == Some(given));
+        self.listed().find(|(name, _)| *name == given).or_else(by_alias)
+    }
+
+    /// A line for each skill, within a quarter of a result's limit, since every request has it.
+    fn listing(&self) -> String {
+        let limit = self.workspace.budget() / 4;
+        let line = |name: &str, description: &str| match description {
+            "" => format!("\n- {name}"),
+            _ => format!("\n- {name}: {description}"),
+        };
+        let whole: String = self.listed().map(|(name, s)| line(name, &s.description)).collect();
+        if whole.len() <= limit {
+            return whole;
+        }
+        let names: usize = self.listed().map(|(name, _)| line(name, "?").len()).sum();
+        let share = limit.saturating_sub(names) / self.listed().count();
+        let cut: String =
+            self.listed().map(|(name, s)| line(name, head(&s.description, share))).collect();
+        let lines = whole_lines(&cut, limit);
+        format!("{lines}\nThis list is shortened. To search all of it, give words as the name.")
+    }
+
+    /// The error for an unknown name, with the skills that have most of its words.
+    fn no_such_skill(&self, wanted: &str) -> String {
+        let wanted = head(wanted, 200);
+        let words = wanted.to_lowercase();
+        let mut lines: Vec<_> =
+            self.listed().map(|(name, s)| format!("\n- {name}: {}", s.description)).collect();
+        lines.sort_by_cached_key(|line| {
+            let line = line.to_lowercase();
+            words.split([' ', '-', '_']).filter(|word| !line.contains(word)).count()
+        });
+        let lines = lines.concat();
+        let limit = (self.workspace.budget() / 4).max(MAX_DESCRIPTION_CHARS + 300);
+        let nearest = whole_lines(&lines, limit);
+        format!("There is no skill `{wanted}`. The nearest are:{nearest}")
+    }
 }
 
-fn is_well_formed(name: &str) -> bool {
-    let is_word = |word: &str| {
-        !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() && !c.is_uppercase())
-    };
-    name.chars().count() <= 64 && name.split('-').all(is_word)
+/// The lines of `text` that end within `limit` bytes, or else the start of the first.
+fn whole_lines(text: &str, limit: usize) -> &str {
+    let start = head(text, limit);
+    let lines = start.rsplit_once('\n').map(|(lines, _)| lines);
+    lines.filter(|lines| !lines.is_empty() && start.len() < text.len()).unwrap_or(start)
 }
 
 #[async_trait]
 impl Hook for Skills {
+    async fn before_model(
+        &self,
+        step: &mut ModelStep,
+        turn: &TurnContext,
+    ) -> agentkit_core::Result<()> {
+        let real_name = |given: &str| self.0.find(given).map(|(name, _)| name.clone());
+        if let Some(text) = self.0.reminder.due(turn, real_name) {
+            step.add_message(text);
+        }
+        Ok(())
+    }
+
     async fn tools(&self, offer: &mut ToolOffer, _: &TurnContext) -> agentkit_core::Result<()> {
         if self.0.listed().next().is_some() {
             offer.add(Arc::clone(&self.0));
@@ -175,26 +268,22 @@ impl Hook for Skills {
 #[async_trait]
 impl Tool for Catalog {
     fn definition(&self) -> ToolDefinition {
-        let mut description =
-            "Load a skill's instructions. Do that first when a task fits one of these:".to_owned();
-        for (name, skill) in self.listed() {
-            description += &format!("\n- {name}: {}", skill.description);
-        }
-        input::definition("Skill", description, PARAMETERS).read_only()
+        let purpose = "Load a skill's instructions. Do that first when a task fits one of these:";
+        input::definition(NAME, format!("{purpose}{}", self.listing()), PARAMETERS).read_only()
     }
 
     fn correct_input(&self, input: &mut Value) {
         correct::parameter_names(input, PARAMETERS);
+        if let Some((name, _)) = input["name"].as_str().and_then(|given| self.find(given)) {
+            input["name"] = name.as_str().into();
+        }
     }
 
     async fn call(&self, input: Value, _: ToolContext) -> Result<ToolOutput> {
         let input = Input::new(input, PARAMETERS)?;
         let wanted = input.filled_text("name")?;
         let Some((_, skill)) = self.listed().find(|(name, _)| *name == wanted) else {
-            let names: Vec<_> = self.listed().map(|(name, _)| name.as_str()).collect();
-            let (wanted, names) = (head(wanted, 64), names.join(", "));
-            let names = head(&names, self.workspace.budget());
-            return Err(format!("There is no skill `{wanted}`. The skills are: {names}.").into());
+            return Err(self.no_such_skill(wanted).into());
         };
         let folder = skill.file.parent().unwrap_or(&skill.file);
         // Files in the workspace are left to Read, so that the rules for Read apply to them.
@@ -212,6 +301,7 @@ impl Tool for Catalog {
                 let file = skill.file.clone();
                 let read = move |_: &_, _: &_| Ok(text_file::read_path(&file, MAX_FILE_BYTES)?);
                 let (_, body) = front_matter::split(&self.workspace.run(read).await?)?;
+                let body = body.replace("${CLAUDE_SKILL_DIR}", &folder.to_string_lossy());
                 let how = if inside.is_some() { "Read" } else { "this tool's `file`" };
                 let folder = inside.unwrap_or(folder).display();
                 Ok(format!("{body}\n\n[The skill's files are in {folder}. Use {how} for them.]")
