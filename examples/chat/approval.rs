@@ -41,8 +41,14 @@ impl Approver {
                 }
                 false => "The user can run chat with --yes or --allow to allow it.",
             };
+            let command = request.input["command"].as_str().filter(|_| name == "Bash");
+            let parts = command.map(|command| self.permissions.unallowed_parts(command));
+            let subject = match parts.as_deref() {
+                None | Some([]) => name.clone(),
+                Some(parts) => format!("`{}`", parts.join("`, `")),
+            };
             return Decision::Deny(format!(
-                "{name} needs approval, and there is no terminal to ask in. {cure}"
+                "{subject} needs approval, and there is no terminal to ask in. {cure}"
             ));
         }
         if let Err(fault) = self.preview(&request).await {

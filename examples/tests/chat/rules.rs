@@ -43,6 +43,13 @@ fn a_denied_file_or_tool_is_out_of_sight_for_a_task_too() {
 }
 
 #[test]
+fn a_denial_names_the_part_that_no_rule_allows() {
+    let desk = Desk::new([bash("cd . && touch a | head -1 && mkdir b"), say("Done.")]);
+    desk.run("--root . --allow Bash(touch:*) Go").ok();
+    assert_has(&desk.mock.last().results()[0], ": `mkdir b` needs approval");
+}
+
+#[test]
 fn a_malformed_rule_is_an_error() {
     let desk = Desk::new([]);
     for flag in ["--allow", "--deny"] {
@@ -72,7 +79,7 @@ fn an_ask_rule_outranks_yes_and_always() {
     assert_eq!(desk.get("made"), None);
 
     let desk =
-        Desk::new([bash("true"), task("Do it."), bash("touch made"), say("."), say("Done.")]);
+        Desk::new([bash("sleep 0"), task("Do it."), bash("touch made"), say("."), say("Done.")]);
     desk.put(".claude/settings.json", &settings);
     let mut terminal = Terminal::open(&desk, "--root .", "1");
     terminal.type_in("Go\r");

@@ -10,6 +10,8 @@ pub(crate) mod json_file;
 pub(crate) mod lock;
 pub(crate) mod names;
 pub(crate) mod observer;
+#[cfg(feature = "permissions")]
+pub(crate) mod protected;
 pub(crate) mod text_file;
 
 use std::{

@@ -254,12 +254,12 @@ async fn a_projects_allow_rules_wait_for_trust() {
                   \"bypassPermissions\", \"allow\": [\"Bash(make:*)\",], \"deny\": [\"Bash(rm:*)\"]}}";
     f.put(".claude/settings.json", shared);
     f.put(".claude/settings.local.json", r#"{"permissions": {"ask": ["Bash(make clean)"]}}"#);
-    f.put("../own.json", r#"{"permissions": {"allow": ["Bash(ls)"]}}"#);
+    f.put("../own.json", r#"{"permissions": {"allow": ["Bash(du)"]}}"#);
     let permissions = Permissions::load(&f.workspace).unwrap();
     permissions.add_file(f.path("../own.json")).unwrap();
     assert_eq!(permissions.untrusted_rules(), ["Bash(make:*)"]);
     for make in [Asked, Ran] {
-        let cases = [("make", make), ("make clean", Asked), ("rm x", Denied), ("ls", Ran)];
+        let cases = [("make", make), ("make clean", Asked), ("rm x", Denied), ("du", Ran)];
         for (command, expected) in cases {
             assert_eq!(fate(&permissions, "Bash", json!({"command": command})).await, expected);
         }
@@ -283,7 +283,8 @@ fn a_bad_settings_file_gets_an_error_with_its_name_and_the_cause() {
         (denying("bash(rm:*)"), "the tool's name is `Bash`"),
         (denying("rm -rf"), "write `Tool` or `Tool(pattern)`"),
         (denying("Read()"), "give a pattern"),
-        (denying("Read(!a)"), "negated"),
+        (denying(r"Read(.\private notes\k)"), "write `/` between folders"),
+        (denying(r"Read(private\**)"), "write `/` between folders"),
         (denying("Read(a/{b)"), "unclosed"),
     ];
     for (text, cause) in cases {
@@ -298,11 +299,20 @@ fn a_bad_settings_file_gets_an_error_with_its_name_and_the_cause() {
 #[tokio::test]
 async fn an_allow_rule_that_cannot_be_read_costs_only_itself() {
     let f = Fixture::new();
-    let allow = ["Bash(cat <<'END'", "first line", "END)", "Edit(!dist/**)", "Bash(make)"];
+    let allow = [
+        "Bash(cat <<'END'",
+        "first line",
+        "END)",
+        "Edit(!dist/**)",
+        "*",
+        "B*",
+        "mcp__*",
+        "Bash(make)",
+    ];
     f.put(".claude/settings.json", json!({"permissions": {"allow": allow}}).to_string());
     let permissions = Permissions::load(&f.workspace).unwrap();
     permissions.trust_project();
-    assert_eq!(permissions.warnings().len(), 4);
+    assert_eq!(permissions.warnings().len(), 7);
     for (warning, rule) in permissions.warnings().iter().zip(allow) {
         assert_has(warning, "settings.json`, an allow rule is skipped");
         assert_has(warning, rule);
@@ -327,4 +337,60 @@ async fn a_restriction_that_is_not_applied_is_named() {
         assert_has(warning, part);
     }
     assert_eq!(fate(&permissions, "Bash", json!({"command": "make"})).await, Asked);
+}
+
+#[tokio::test]
+async fn deny_rules_protect_what_they_do_in_claude_code() {
+    let f = Fixture::new();
+    let deny = [
+        "Read(secrets/**)",
+        "Read(\"private notes/**\")",
+        "Read(.env*)",
+        "Read(!.env.example)",
+        "Read(!README)",
+        "Edit(file_path:*.lock)",
+        "Grep(pattern:tok*)",
+        "deploy(target:prod*)",
+    ];
+    let settings =
+        json!({"permissions": {"deny": deny, "allow": ["Read", "Edit(src/**)", "deploy"]}});
+    let permissions = rules(&f, &["-Read(old/.env.example)"]);
+    permissions.add_file(f.put("s.json", settings.to_string()).path("s.json")).unwrap();
+    let path = |path| json!({"path": path});
+    for (tool, input, expected) in [
+        ("Read", path("app/secrets/a.txt"), Denied),
+        ("Read", path("secrets/README"), Denied),
+        ("Read", path("private notes/k"), Denied),
+        ("Read", path(".env.local"), Denied),
+        ("Read", path("app/.env.example"), Ran),
+        ("Read", path("old/.env.example"), Denied),
+        ("Edit", path("src/a.lock"), Denied),
+        ("Edit", path("app/src/a"), Asked),
+        ("Grep", json!({"pattern": "tok"}), Denied),
+        ("Grep", json!({"pattern": "key"}), Ran),
+        ("deploy", json!({"target": "production"}), Denied),
+        ("deploy", json!({"target": "test"}), Ran),
+        ("deploy", json!({}), Asked),
+    ] {
+        assert_eq!(fate(&permissions, tool, input.clone()).await, expected, "{tool} {input}");
+    }
+}
+
+#[tokio::test]
+async fn only_a_rule_that_names_it_allows_a_change_to_a_file_that_grants_power() {
+    let f = Fixture::new();
+    f.put(".git/config", "").link("alias", ".git");
+    let permissions = rules(&f, &["+Edit", "+Edit(.git/**)", "+Edit(./.cargo/config.toml)"]);
+    let permissions = permissions.allow_unmatched(true);
+    for (path, expected) in [
+        (".git/hooks/pre-commit", Asked),
+        ("alias/config", Asked),
+        ("sub/.GIT/config", Asked),
+        (".mcp.json", Asked),
+        (".claude/settings.local.json", Asked),
+        (".cargo/config.toml", Ran),
+        (".gitignore", Ran),
+    ] {
+        assert_eq!(fate(&permissions, "Write", json!({"path": path})).await, expected, "{path}");
+    }
 }

@@ -66,9 +66,9 @@ async fn every_part_must_be_allowed_and_any_part_can_be_denied() {
     let asked = [
         "git difftool",
         "npm test x",
-        "git diff; ls",
-        "echo $(ls)",
-        "cat <(ls)",
+        "git diff; make",
+        "echo $(make)",
+        "cat <(make)",
         "git push origin main",
         "PATH=. git diff",
         "PATH=.; git diff",
@@ -148,6 +148,89 @@ async fn what_could_hide_a_denied_command_is_asked_about_even_when_all_else_runs
         check(&permissions, &[(Asked, &unclear), (Ran, &ordinary)]).await;
     }
     check(&rules(&f, &[]).allow_unmatched(true), &[(Ran, &unclear)]).await;
+}
+
+#[tokio::test]
+async fn a_part_that_can_do_nothing_by_itself_needs_no_rule() {
+    let f = Fixture::new();
+    f.put("src/a", "").put("vault/a", "").link("out", "..");
+    let permissions = rules(&f, &["+Bash(git:*)", "-Read(vault/**)", "?Bash(pwd)"]);
+    let in_root = format!("cd {} && git status", f.workspace.root().display());
+    let ran = [
+        "cd src && git status",
+        &in_root,
+        "git log | head -1",
+        "git log | grep -i -A 2 fix | sort -r | uniq -c | tail -n 5 | wc -l",
+        "ls",
+        "ls -la src && echo done || true",
+    ];
+    let asked = [
+        "cd .. && git status",
+        "cd out && git status",
+        "cd && git status",
+        "cd - && git status",
+        "cd $x && ls",
+        "ls ..",
+        "ls ~",
+        "ls -R",
+        "ls vault",
+        "cd vault",
+        "./ls",
+        "A=1 ls",
+        "echo $HOME",
+        "echo a >b",
+        "head src/a",
+        "head 5",
+        "grep -r x",
+        "grep x src/a",
+        "sort -o a",
+        "wc --files0-from=a",
+        "git log | xargs head",
+        "pwd",
+    ];
+    check(&permissions, &[(Ran, &ran), (Asked, &asked)]).await;
+    assert_eq!(permissions.unallowed_parts("ls && make  all | head >log"), ["make all", "> log"]);
+}
+
+#[tokio::test]
+async fn restrictions_see_past_options_runners_and_spaces() {
+    let f = Fixture::new();
+    let denying =
+        ["-Bash(git tag:*)", "-Bash(grep  -r:*)", "-Bash(\"rm *\")", "-Bash(command:dd *)"];
+    let allowing = ["+Bash(git:*)", "+Bash(setsid *)", "+Bash(flock *)", "+Bash(watch date)"];
+    let denied = [
+        "git -C /x tag v1",
+        "/usr/bin/git --no-pager -c a=b --git-dir=x --work-tree y tag",
+        "grep -r x .",
+        "setsid -w rm x",
+        "sudo -u a env A=1 git -C x tag",
+        "dd if=x",
+    ];
+    let ran = ["git -C tag status", "git log tag", "watch date"];
+    let asked = ["setsid -w touch x", "flock a touch x"];
+    let permissions = rules(&f, &[denying, allowing].concat());
+    check(&permissions, &[(Denied, &denied), (Ran, &ran), (Asked, &asked)]).await;
+}
+
+#[tokio::test]
+async fn path_rules_hold_for_the_files_that_a_reader_names() {
+    let f = Fixture::new();
+    f.put(".env", "").put("app/key.pem", "").put("a", "");
+    let permissions = rules(&f, &["+Bash", "-Read(.env)", "-Read(*.pem)", "-Edit(*.lock)"]);
+    let denied = [
+        "cat a .env",
+        "cd app && head -n 1 key.pem",
+        "timeout 1 tail ./app/../.env",
+        "cat .en*",
+        "cat app/*",
+        "sed -n 1p .env",
+        "grep -e x .env",
+        "sed -i s/a/b/ a.lock",
+        "echo | tee -a a.lock",
+    ];
+    let ran = ["cat *", "cat a.lock", "sed s/a/b/ a.lock", "grep .env a", "echo .env"];
+    let asked = ["echo | tee .git/config", "echo x >.git/hooks/pre-commit"];
+    check(&permissions, &[(Denied, &denied), (Ran, &ran), (Asked, &asked)]).await;
 }
 
 /// Bash itself is the oracle. It has no `PATH`, and `ok` and `bad` are functions that only print.

@@ -1,5 +1,7 @@
 //! One simple command, in the forms that rules are matched against.
 
+use super::programs;
+
 /// Variables that cannot make a program run other code, so allow rules see past them.
 const HARMLESS_VARIABLES: [&str; 14] = [
     "CI",
@@ -17,8 +19,6 @@ const HARMLESS_VARIABLES: [&str; 14] = [
     "TZ",
     "CARGO_TERM_COLOR",
 ];
-/// The actions with which `find` runs or changes something.
-const FIND_ACTIONS: [&str; 6] = ["-exec", "-ok", "-delete", "-fprint", "-fls", "-files0-from"];
 /// Shell syntax. As a command's name, it shows that the parser has misread the script.
 const RESERVED_WORDS: [&str; 19] = [
     "!", "{", "}", "[[", "case", "coproc", "do", "done", "elif", "else", "esac", "fi", "for",
@@ -41,7 +41,7 @@ pub(super) struct Command {
 }
 
 impl Word {
-    fn text(&self) -> &str {
+    pub(super) fn text(&self) -> &str {
         self.value.as_deref().unwrap_or(&self.source)
     }
 
@@ -61,11 +61,11 @@ impl Command {
         std::iter::successors(Some(&*self.words), |words| wrapped(words)).take(MAX_WRAPPERS + 1)
     }
 
-    fn innermost(&self) -> &[Word] {
+    pub(super) fn innermost(&self) -> &[Word] {
         self.layers().last().unwrap_or_default()
     }
 
-    fn as_written(&self) -> String {
+    pub(super) fn as_written(&self) -> String {
         let words = self.words.iter().map(|word| word.source.as_str());
         self.assignments.iter().map(String::as_str).chain(words).collect::<Vec<_>>().join(" ")
     }
@@ -73,13 +73,10 @@ impl Command {
     /// A deny or ask rule applies if it matches any of these.
     pub(super) fn forms_to_restrict(&self) -> Vec<String> {
         let mut forms = vec![self.as_written()];
-        for words in self.layers() {
-            forms.extend([join(words, |word| &word.source), join(words, Word::text)]);
-            if let Some((program, arguments)) = words.split_first()
-                && let Some((_, name)) = program.text().rsplit_once('/')
-            {
-                forms.push(format!("{name} {}", join(arguments, Word::text)).trim_end().into());
-            }
+        for words in self.layers().flat_map(programs::possible_commands) {
+            let (program, arguments) = programs::plain_form(words);
+            let plain = format!("{program} {}", join(arguments, Word::text)).trim_end().into();
+            forms.extend([join(words, |word| &word.source), join(words, Word::text), plain]);
         }
         forms
     }
@@ -101,17 +98,6 @@ impl Command {
             allowed.extend(forms);
         }
         allowed
-    }
-
-    /// Whether it is a `find` that may run or delete something, which no rule with `*` allows.
-    pub(super) fn needs_exact_rule(&self) -> bool {
-        let may_act = |word: &Word| match &word.value {
-            Some(value) => FIND_ACTIONS.iter().any(|action| value.starts_with(action)),
-            None => true,
-        };
-        let is_find = |word: &Word| word.text().rsplit('/').next() == Some("find");
-        matches!(self.innermost(), [program, arguments @ ..]
-            if is_find(program) && arguments.iter().any(may_act))
     }
 
     /// Whether the program that it runs cannot be told from its text.

@@ -5,16 +5,22 @@ use std::path::{Path, PathBuf};
 use agentkit_core::Value;
 
 use super::{
-    command::Command,
+    command::{Command, Word},
     path_pattern::comparable,
+    programs,
     rule::{FILE_TOOLS, Rule, Rules, Scope},
     shell::{Redirect, Script},
-    wildcard::Wildcard,
+    wildcard::{Wildcard, single_spaced},
 };
-use crate::{Workspace, workspace::names::expand_home};
+use crate::{
+    Workspace,
+    workspace::{names::expand_home, protected},
+};
 
 /// The most folders that a script's `cd` commands are followed into.
 const MAX_FOLDERS: usize = 64;
+/// The most entries of a folder that are compared with a glob in a command.
+const MAX_GLOB_ENTRIES: usize = 10_000;
 
 /// What the rules say, from the mildest to the strictest. Of several, the strictest holds.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +32,13 @@ pub(super) enum Ruling {
     Deny(String),
 }
 
+impl Ruling {
+    /// The ruling for something that needs no allow rule of its own.
+    fn unless_unmatched(self) -> Self {
+        if self == Self::Unmatched { Self::Allow } else { self }
+    }
+}
+
 pub(super) struct Judge<'a> {
     pub(super) workspace: &'a Workspace,
     pub(super) rules: &'a Rules,
@@ -34,7 +47,7 @@ pub(super) struct Judge<'a> {
 impl Judge<'_> {
     pub(super) fn call(&self, tool: &str, input: &Value) -> Ruling {
         let text = |key: &str| input[key].as_str().filter(|text| !text.trim().is_empty());
-        match (tool, text("command"), text("path")) {
+        let ruling = match (tool, text("command"), text("path")) {
             ("Bash", Some(script), _) => self.script(script),
             (_, _, Some(path)) if FILE_TOOLS.contains(&tool) => self.file(tool, path.as_ref()),
             ("Grep" | "Glob", ..) => self.file(tool, ".".as_ref()),
@@ -45,11 +58,27 @@ impl Judge<'_> {
                 };
                 let ruling = self.apply(tool, covers, covers);
                 // A pattern that cannot be applied to this input might be meant for it.
-                let cannot_apply = |scope: &Scope| !matches!(scope, Scope::Skills(_));
+                let cannot_apply = |scope: &Scope| match scope {
+                    Scope::Skills(_) => false,
+                    Scope::Parameter(name, _) => input.get(name).is_none(),
+                    _ => true,
+                };
                 ruling
                     .max(self.ask_if(|rule| rule.restricts_tool(tool) && cannot_apply(&rule.scope)))
             }
-        }
+        };
+        let has_parameter = |scope: &Scope| match scope {
+            Scope::Parameter(name, pattern) => input.get(name).is_some_and(|value| {
+                pattern.matches(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+            }),
+            _ => false,
+        };
+        ruling.max(self.restriction(tool, has_parameter))
+    }
+
+    /// `Allow`, unless a deny or ask rule covers the call.
+    fn restriction(&self, tool: &str, restricts: impl Fn(&Scope) -> bool) -> Ruling {
+        self.apply(tool, restricts, |_| false).unless_unmatched()
     }
 
     /// Tries the three lists in their order. The closures say which scopes cover the call.
@@ -78,19 +107,29 @@ impl Judge<'_> {
         if restrictions.any(is_concerned) { Ruling::Ask } else { Ruling::Allow }
     }
 
-    /// Judges a path both as it is written and where the tool will find it.
-    fn file(&self, tool: &str, given: &Path) -> Ruling {
+    /// A path as it is written, and where a tool will find it.
+    fn both_forms(&self, given: &Path) -> [PathBuf; 2] {
         let written = self.workspace.root().join(expand_home(given).unwrap_or(given.into()));
         let real = self.workspace.locate(given).unwrap_or_else(|_| written.clone());
-        let paths = [comparable(&written), comparable(&real)];
-        let on_each = paths.iter().map(|path| {
+        [comparable(&written), comparable(&real)]
+    }
+
+    fn file(&self, tool: &str, given: &Path) -> Ruling {
+        let root = comparable(self.workspace.root());
+        let on_each = self.both_forms(given).map(|path| {
+            let is_protected = ["Write", "Edit"].contains(&tool)
+                && protected::grants_power(path.strip_prefix(&root).unwrap_or(&path));
             let allows = |scope: &Scope| match scope {
-                Scope::Paths(pattern) => pattern.allows(path),
-                _ => matches!(scope, Scope::All),
+                Scope::Paths(pattern) if is_protected => pattern.names(&path),
+                Scope::Paths(pattern) => pattern.allows(&path),
+                _ => matches!(scope, Scope::All) && !is_protected,
             };
-            self.apply(tool, |scope| restricts_path(scope, path), allows)
+            match self.apply(tool, |scope| restricts_path(scope, &path), allows) {
+                Ruling::Unmatched if is_protected => Ruling::Ask,
+                ruling => ruling,
+            }
         });
-        on_each.max().unwrap_or(Ruling::Unmatched)
+        on_each.into_iter().max().unwrap_or(Ruling::Unmatched)
     }
 
     /// Whether a search must pass over a file. One that needs a question is shown only to a search
@@ -110,25 +149,16 @@ impl Judge<'_> {
     fn script(&self, text: &str) -> Ruling {
         let text = text.trim();
         let script = Script::parse(text);
+        let spaced = single_spaced(text);
         let restricts_all = |pattern: &Wildcard| {
-            (pattern.has_operators() || script.is_opaque) && pattern.matches(text)
+            (pattern.has_operators() || script.is_opaque) && pattern.matches(&spaced)
         };
         let is_exactly = |pattern: &Wildcard| pattern.is_exact() && pattern.matches(text);
         let whole = self.bash(restricts_all, is_exactly);
 
-        let mut parts = Ruling::Allow;
-        for command in &script.commands {
-            let (restricted, allowed) = (command.forms_to_restrict(), command.forms_to_allow());
-            let needs_exact_rule = command.needs_exact_rule();
-            parts = parts.max(self.bash(
-                |pattern| restricted.iter().any(|form| pattern.matches(form)),
-                |pattern| {
-                    (pattern.is_exact() || !needs_exact_rule)
-                        && allowed.iter().any(|form| pattern.matches(form))
-                },
-            ));
-        }
         let folders = folders(&script.commands);
+        let rulings = script.commands.iter().map(|part| self.command(part, folders.as_deref()));
+        let mut parts = rulings.max().unwrap_or(Ruling::Allow);
         let mut hides_a_path = false;
         for redirect in &script.redirects {
             let ruling = self.redirect(redirect, folders.as_deref());
@@ -153,6 +183,78 @@ impl Judge<'_> {
         }))
     }
 
+    /// The parts of a script that are not allowed, as they are written.
+    pub(super) fn unallowed(&self, text: &str) -> Vec<String> {
+        let script = Script::parse(text.trim());
+        let folders = folders(&script.commands);
+        let is_open = |part: &&Command| self.command(part, folders.as_deref()) != Ruling::Allow;
+        let redirects = script.redirects.iter().filter_map(|redirect| {
+            let operator = if redirect.writes { '>' } else { '<' };
+            (self.redirect(redirect, folders.as_deref()) != Some(Ruling::Allow))
+                .then(|| format!("{operator} {}", redirect.target.as_deref().unwrap_or("...")))
+        });
+        script.commands.iter().filter(is_open).map(Command::as_written).chain(redirects).collect()
+    }
+
+    /// Judges one part of a script, and the files that it names.
+    fn command(&self, command: &Command, folders: Option<&[PathBuf]>) -> Ruling {
+        let restricted = command.forms_to_restrict();
+        let restricted: Vec<_> = restricted.iter().map(|form| single_spaced(form)).collect();
+        let allowed = command.forms_to_allow();
+        let needs_exact_rule = programs::needs_exact_rule(command.innermost());
+        let mut ruling = self.bash(
+            |pattern| restricted.iter().any(|form| pattern.matches(form)),
+            |pattern| {
+                (pattern.is_exact() || !needs_exact_rule)
+                    && allowed.iter().any(|form| pattern.matches(form))
+            },
+        );
+        if ruling == Ruling::Unmatched && self.is_harmless(command, folders) {
+            ruling = Ruling::Allow;
+        }
+        let in_root = [PathBuf::from(".")];
+        for (files, writes) in programs::possible_commands(command.innermost()).map(programs::files)
+        {
+            for folder in folders.unwrap_or(&in_root) {
+                for path in files.iter().flat_map(|word| self.expand(word, folder)) {
+                    let tool = if writes { "Write" } else { "Read" };
+                    ruling = ruling.max(self.file(tool, &path).unless_unmatched());
+                }
+            }
+        }
+        ruling
+    }
+
+    /// Whether a part can do nothing by itself, and so needs no allow rule.
+    fn is_harmless(&self, command: &Command, folders: Option<&[PathBuf]>) -> bool {
+        let root = comparable(self.workspace.root());
+        let is_open = |path: &PathBuf| {
+            self.both_forms(path).iter().all(|form| form.starts_with(&root))
+                && self.file("Glob", path) <= Ruling::Unmatched
+        };
+        let is_open_everywhere =
+            |path: &&str| in_each(folders, path).is_some_and(|paths| paths.iter().all(is_open));
+        command.assignments.is_empty()
+            && programs::paths_if_harmless(&command.words)
+                .is_some_and(|paths| paths.iter().all(is_open_everywhere))
+    }
+
+    /// The files that a word names in `folder`, if it is literal or has a glob in its last part.
+    fn expand(&self, word: &Word, folder: &Path) -> Vec<PathBuf> {
+        let paths = in_each(Some(&[folder.to_owned()]), word.text()).unwrap_or_default();
+        let (None, [pattern]) = (&word.value, paths.as_slice()) else { return paths };
+        let name = pattern.file_name().unwrap_or_default().to_string_lossy();
+        let parent = pattern.parent().and_then(|parent| self.workspace.locate(parent).ok());
+        let (Ok(glob), Some(parent)) = (globset::Glob::new(&name), parent) else { return paths };
+        let glob = glob.compile_matcher();
+        let entries = parent.read_dir().into_iter().flatten().flatten().take(MAX_GLOB_ENTRIES);
+        let fits = |found: &std::ffi::OsString| {
+            glob.is_match(found)
+                && (name.starts_with('.') || !found.as_encoded_bytes().starts_with(b"."))
+        };
+        entries.map(|entry| entry.file_name()).filter(fits).map(|name| parent.join(name)).collect()
+    }
+
     fn bash(
         &self,
         restricts: impl Fn(&Wildcard) -> bool,
@@ -168,17 +270,19 @@ impl Judge<'_> {
     /// Judges the file of a redirection in each folder that the script may be in. `None` if the
     /// file is not known until the script runs.
     fn redirect(&self, redirect: &Redirect, folders: Option<&[PathBuf]>) -> Option<Ruling> {
-        let target = redirect.target.as_deref()?;
-        let paths = match target.starts_with(['/', '~']) {
-            true => vec![PathBuf::from(target)],
-            false => folders?.iter().map(|folder| folder.join(target)).collect(),
-        };
+        let paths = in_each(folders, redirect.target.as_deref()?)?;
         let tool = if redirect.writes { "Write" } else { "Read" };
-        match paths.iter().map(|path| self.file(tool, path)).max()? {
-            Ruling::Unmatched if !redirect.writes => Some(Ruling::Allow),
-            ruling => Some(ruling),
-        }
+        let ruling = paths.iter().map(|path| self.file(tool, path)).max()?;
+        Some(if redirect.writes { ruling } else { ruling.unless_unmatched() })
     }
+}
+
+/// What `path` means in each of `folders`. `None` if it is relative and they are not known.
+fn in_each(folders: Option<&[PathBuf]>, path: &str) -> Option<Vec<PathBuf>> {
+    Some(match path.starts_with(['/', '~']) {
+        true => vec![PathBuf::from(path)],
+        false => folders?.iter().map(|folder| folder.join(path)).collect(),
+    })
 }
 
 fn restricts_path(scope: &Scope, path: &Path) -> bool {

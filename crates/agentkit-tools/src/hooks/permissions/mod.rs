@@ -3,6 +3,7 @@
 mod command;
 mod judge;
 mod path_pattern;
+mod programs;
 mod rule;
 mod settings;
 mod shell;
@@ -121,7 +122,7 @@ impl Permissions {
     /// # Errors
     /// [`ErrorKind::Config`] if the rule is malformed.
     pub fn allow(&self, rule: &str) -> Result<()> {
-        self.add(rule, |rules| &mut rules.allow)
+        self.add(Rule::allowing(rule, &self.shared.workspace), |rules| &mut rules.allow)
     }
 
     /// Adds a rule for calls that are always asked about.
@@ -129,7 +130,7 @@ impl Permissions {
     /// # Errors
     /// [`ErrorKind::Config`] if the rule is malformed.
     pub fn ask(&self, rule: &str) -> Result<()> {
-        self.add(rule, |rules| &mut rules.ask)
+        self.add(Rule::restricting(rule, &self.shared.workspace), |rules| &mut rules.ask)
     }
 
     /// Adds a rule for calls that never run. A tool that is denied as a whole is not offered.
@@ -137,12 +138,15 @@ impl Permissions {
     /// # Errors
     /// [`ErrorKind::Config`] if the rule is malformed.
     pub fn deny(&self, rule: &str) -> Result<()> {
-        self.add(rule, |rules| &mut rules.deny)
+        self.add(Rule::restricting(rule, &self.shared.workspace), |rules| &mut rules.deny)
     }
 
-    fn add(&self, rule: &str, list: fn(&mut Rules) -> &mut Vec<Rule>) -> Result<()> {
-        let rule = Rule::parse(rule, &self.shared.workspace)
-            .map_err(|cause| Error::new(ErrorKind::Config, cause))?;
+    fn add(
+        &self,
+        rule: Result<Rule, String>,
+        list: fn(&mut Rules) -> &mut Vec<Rule>,
+    ) -> Result<()> {
+        let rule = rule.map_err(|cause| Error::new(ErrorKind::Config, cause))?;
         list(&mut self.shared.rules_mut()).push(rule);
         Ok(())
     }
@@ -154,8 +158,13 @@ impl Permissions {
         let workspace = &self.shared.workspace;
         let text = rule::narrowest(workspace, tool, input)?;
         let mut rules = self.shared.rules().clone();
-        rules.allow.push(Rule::parse(&text, workspace).ok()?);
+        rules.allow.push(Rule::allowing(&text, workspace).ok()?);
         (Judge { workspace, rules: &rules }.call(tool, input) == Ruling::Allow).then_some(text)
+    }
+
+    /// The parts of a Bash command that no rule allows, for telling why it needs approval.
+    pub fn unallowed_parts(&self, command: &str) -> Vec<String> {
+        Judge { workspace: &self.shared.workspace, rules: &self.shared.rules() }.unallowed(command)
     }
 
     /// Lets `decide` answer the questions. Without it, a question suspends the turn, which needs a

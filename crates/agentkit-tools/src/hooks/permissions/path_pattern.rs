@@ -20,6 +20,8 @@ pub(super) struct PathPattern {
     /// The same with the links in its literal start followed, if there are any.
     through_links: Option<Anchored>,
     is_absolute: bool,
+    /// The later rules with `!` that take files out of this one.
+    exceptions: Vec<PathPattern>,
 }
 
 /// A glob for what follows the literal start of a pattern.
@@ -30,9 +32,22 @@ struct Anchored {
 }
 
 impl PathPattern {
+    /// The pattern of a deny or ask rule, which must not miss what its author meant.
+    pub(super) fn restricting(pattern: &str, workspace: &Workspace) -> Result<Self, String> {
+        let mut escapes = pattern.split("\\\\").flat_map(|part| part.split('\\').skip(1));
+        if escapes
+            .any(|escaped| !escaped.starts_with(['[', ']', '{', '}', '(', ')', ' ', '!', '#']))
+        {
+            return Err("write `/` between folders, and `[*]` for a star in a name".into());
+        }
+        // As in Claude Code, `secrets/**` covers every folder of that name.
+        let folder = pattern.strip_suffix("/**").filter(|name| !name.contains('/'));
+        Self::new(folder.filter(|name| !name.is_empty()).unwrap_or(pattern), workspace)
+    }
+
     pub(super) fn new(pattern: &str, workspace: &Workspace) -> Result<Self, String> {
         if pattern.starts_with('!') {
-            return Err("a pattern cannot be negated with `!`; name the files instead".into());
+            return Err("only a deny or ask rule in a settings file can be negated with `!`".into());
         }
         let root = workspace.root();
         let (base, relative) = if let Some(rest) = pattern.strip_prefix("//") {
@@ -64,13 +79,31 @@ impl PathPattern {
             written: anchored(&start),
             through_links: real.map(|real| anchored(&real)),
             is_absolute: base != root,
+            exceptions: Vec::new(),
         })
+    }
+
+    /// Takes the files of `exception` out of a pattern that starts at the root.
+    pub(super) fn except(&mut self, exception: &Self) {
+        self.exceptions.extend((!self.is_absolute).then(|| exception.clone()));
     }
 
     /// Whether a deny or ask rule covers `path`, which [`comparable`] has made. A rule that names a
     /// link also protects what the link leads to.
     pub(super) fn restricts(&self, path: &Path) -> bool {
-        self.written.matches(path) || self.through_links.iter().any(|real| real.matches(path))
+        let covers = |path: &Path| {
+            self.written.matches(path) || self.through_links.iter().any(|real| real.matches(path))
+        };
+        // As in `.gitignore`, no exception reaches into a folder that is covered as a whole.
+        let is_excepted = |exception: &Self| {
+            exception.written.matches(path) && !path.parent().is_some_and(covers)
+        };
+        covers(path) && !self.exceptions.iter().any(is_excepted)
+    }
+
+    /// Whether it is `path` itself, with no wildcard.
+    pub(super) fn names(&self, path: &Path) -> bool {
+        self.written.rest.is_none() && self.written.start == path
     }
 
     /// Whether an allow rule covers `path`. A link in the project does not widen such a rule.

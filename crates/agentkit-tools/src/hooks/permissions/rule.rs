@@ -2,10 +2,31 @@
 
 use agentkit_core::Value;
 
-use super::{path_pattern, path_pattern::PathPattern, wildcard::Wildcard};
+use super::{
+    path_pattern,
+    path_pattern::PathPattern,
+    wildcard::{Wildcard, single_spaced},
+};
 use crate::{Workspace, util::mcp_name};
 
 pub(super) const FILE_TOOLS: [&str; 5] = ["Read", "Grep", "Glob", "Write", "Edit"];
+/// The parameters of the built-in tools that a rule can name, beside those for a path or command.
+const PARAMETERS: [&str; 14] = [
+    "content",
+    "context",
+    "encoding",
+    "files_only",
+    "glob",
+    "ignore_case",
+    "limit",
+    "new_string",
+    "offset",
+    "old_string",
+    "pattern",
+    "replace_all",
+    "run_in_background",
+    "timeout_secs",
+];
 
 #[derive(Clone, Default)]
 pub(super) struct Rules {
@@ -32,11 +53,38 @@ pub(super) enum Scope {
     Commands(Wildcard),
     Paths(Box<PathPattern>),
     Skills(Wildcard),
-    /// A pattern for another agent's tool, such as `WebFetch(domain:example.com)`.
+    /// The calls in which this parameter has such a value, as in `Grep(pattern:token*)`.
+    Parameter(String, Wildcard),
+    /// Another pattern for a tool that is not built in, such as `Task(Explore)`.
     Unknown,
 }
 
 impl Rules {
+    /// The deny or ask rules of one list in a file. One with `!` is an exception to those before it.
+    pub(super) fn restrictions(
+        texts: &[String],
+        workspace: &Workspace,
+    ) -> Result<Vec<Rule>, String> {
+        let mut rules = Vec::<Rule>::new();
+        for text in texts {
+            let negated =
+                text.trim().split_once("(!").filter(|(tool, _)| FILE_TOOLS.contains(tool));
+            let Some((tool, rest)) = negated else {
+                rules.push(Rule::restricting(text, workspace)?);
+                continue;
+            };
+            let exception = Rule::restricting(&format!("{tool}({rest}"), workspace)?.scope;
+            for rule in rules.iter_mut().filter(|rule| rule.tool == tool) {
+                if let (Scope::Paths(paths), Scope::Paths(exception)) =
+                    (&mut rule.scope, &exception)
+                {
+                    paths.except(exception);
+                }
+            }
+        }
+        Ok(rules)
+    }
+
     pub(super) fn append(&mut self, other: Self) {
         self.deny.extend(other.deny);
         self.ask.extend(other.ask);
@@ -47,7 +95,25 @@ impl Rules {
 }
 
 impl Rule {
-    pub(super) fn parse(text: &str, workspace: &Workspace) -> Result<Self, String> {
+    pub(super) fn allowing(text: &str, workspace: &Workspace) -> Result<Self, String> {
+        let rule = Self::parse(text, |tool, pattern| Scope::allowed(tool, pattern, workspace))?;
+        let server = rule.tool.strip_prefix("mcp__").and_then(|rest| rest.split_once("__"));
+        if server.map_or(&*rule.tool, |(server, _)| server).contains('*') {
+            let cause = "an allow rule can have a `*` in a tool's name only after `mcp__SERVER__`";
+            return Err(format!("the rule {:?} is not valid: {cause}", rule.text));
+        }
+        Ok(rule)
+    }
+
+    /// A deny or ask rule.
+    pub(super) fn restricting(text: &str, workspace: &Workspace) -> Result<Self, String> {
+        Self::parse(text, |tool, pattern| Scope::restricted(tool, pattern, workspace))
+    }
+
+    fn parse(
+        text: &str,
+        scope: impl Fn(&str, &str) -> Result<Scope, String>,
+    ) -> Result<Self, String> {
         let text = text.trim();
         let fault = |cause: &str| format!("the rule {text:?} is not valid: {cause}");
         let (tool, pattern) = match text.split_once('(') {
@@ -62,19 +128,10 @@ impl Rule {
         if tool.is_empty() || !is_name {
             return Err(fault("write `Tool` or `Tool(pattern)`, such as `Bash(git diff:*)`"));
         }
-        let scope = match (tool, pattern) {
-            (_, Some("")) => return Err(fault("give a pattern, or leave out the brackets")),
-            (_, None) => Scope::All,
-            (_, Some(pattern)) if FILE_TOOLS.contains(&tool) => Scope::Paths(Box::new(
-                PathPattern::new(pattern, workspace).map_err(|cause| fault(&cause))?,
-            )),
-            (_, Some("*" | ":*")) => Scope::All,
-            ("Bash", Some(pattern)) => Scope::Commands(Wildcard::new(pattern)),
-            ("Skill", Some(pattern)) => Scope::Skills(Wildcard::new(pattern)),
-            _ => match FILE_TOOLS.iter().chain(&["Bash"]).find(|t| t.eq_ignore_ascii_case(tool)) {
-                Some(meant) => return Err(fault(&format!("the tool's name is `{meant}`"))),
-                None => Scope::Unknown,
-            },
+        let scope = match pattern {
+            None => Scope::All,
+            Some("") => return Err(fault("give a pattern, or leave out the brackets")),
+            Some(pattern) => scope(tool, pattern).map_err(|cause| fault(&cause))?,
         };
         Ok(Self { text: text.into(), tool: tool.into(), scope })
     }
@@ -119,6 +176,55 @@ impl Rule {
         fits(&format!("mcp__{server}__{name}"), tool) && server.is_ascii()
             || mcp_name::strip_server(tool, server).is_some_and(|own_name| fits(name, own_name))
             || mcp_name::is_tool(tool, server, name)
+    }
+}
+
+impl Scope {
+    fn allowed(tool: &str, pattern: &str, workspace: &Workspace) -> Result<Self, String> {
+        Ok(match (tool, pattern) {
+            _ if FILE_TOOLS.contains(&tool) => {
+                Self::Paths(PathPattern::new(pattern, workspace)?.into())
+            }
+            (_, "*" | ":*") => Self::All,
+            ("Bash", _) => Self::Commands(Wildcard::new(pattern)),
+            ("Skill", _) => Self::Skills(Wildcard::new(pattern)),
+            _ => match FILE_TOOLS.iter().chain(&["Bash"]).find(|t| t.eq_ignore_ascii_case(tool)) {
+                Some(meant) => return Err(format!("the tool's name is `{meant}`")),
+                None => Self::Unknown,
+            },
+        })
+    }
+
+    /// Also takes the forms that would otherwise match nothing, and so protect nothing.
+    fn restricted(tool: &str, pattern: &str, workspace: &Workspace) -> Result<Self, String> {
+        let unquoted = |quote| {
+            pattern.strip_prefix(quote)?.strip_suffix(quote).filter(|inner| !inner.contains(quote))
+        };
+        let pattern = unquoted('"').or(unquoted('\'')).unwrap_or(pattern);
+        let is_for_files = FILE_TOOLS.contains(&tool);
+        let parameter =
+            |name: &str, value| Self::Parameter(name.trim().into(), Wildcard::new(value));
+        let pattern = match (tool, pattern.split_once(':')) {
+            (_, Some(("path" | "file_path", path))) if is_for_files => path.trim(),
+            ("Bash", Some(("command", command))) if command != "*" => command,
+            ("Skill", Some(("name" | "skill", name))) if name != "*" => name,
+            (_, Some((name, value))) if PARAMETERS.contains(&name) && tool != "Skill" => {
+                return Ok(parameter(name, value));
+            }
+            _ => pattern,
+        };
+        if is_for_files {
+            return Ok(Self::Paths(PathPattern::restricting(pattern, workspace)?.into()));
+        }
+        Ok(
+            match (
+                Self::allowed(tool, &single_spaced(pattern), workspace)?,
+                pattern.split_once(':'),
+            ) {
+                (Self::Unknown, Some((name, value))) => parameter(name, value),
+                (scope, _) => scope,
+            },
+        )
     }
 }
 

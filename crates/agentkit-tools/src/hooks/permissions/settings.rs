@@ -39,13 +39,11 @@ fn rules(settings: &Map<String, Value>, workspace: &Workspace) -> Result<Rules, 
         Some(key) => Err(format!("`{key}` must be written `{name}`")),
         None => json_file::strings(lists, name),
     };
-    let restrictions = |name: &str| -> Result<Vec<_>, String> {
-        texts(name)?.iter().map(|text| Rule::parse(text, workspace)).collect()
-    };
+    let restrictions = |name| Rules::restrictions(&texts(name)?, workspace);
     let (deny, ask) = (restrictions("deny")?, restrictions("ask")?);
     let mut rules = Rules { deny, ask, warnings: unapplied(settings, lists), ..Rules::default() };
     if settings.get("sandbox").is_some_and(|sandbox| sandbox["enabled"] == true) {
-        rules.ask.push(Rule::parse("Bash", workspace)?);
+        rules.ask.push(Rule::restricting("Bash", workspace)?);
         rules.warnings.push("`sandbox` is not applied, so every command needs approval".into());
     }
 
@@ -55,7 +53,7 @@ fn rules(settings: &Map<String, Value>, workspace: &Workspace) -> Result<Rules, 
         Vec::new()
     });
     for text in allowed {
-        match Rule::parse(&text, workspace) {
+        match Rule::allowing(&text, workspace) {
             Ok(rule) => rules.allow.push(rule),
             Err(cause) => rules.warnings.push(format!("an allow rule is skipped: {cause}")),
         }

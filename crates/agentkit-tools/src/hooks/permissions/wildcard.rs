@@ -56,3 +56,9 @@ impl Wildcard {
         })
     }
 }
+
+/// `text` with one space for each run of spaces and tabs.
+pub(super) fn single_spaced(text: &str) -> String {
+    let words = text.split(|c: char| c.is_whitespace() && c != '\n');
+    words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
+}
