@@ -87,6 +87,7 @@ pub mod http {
 ///
 /// This module is outside the promise of compatibility, and any release may change it.
 pub mod kit {
+    pub use crate::agent::workspace::{InstructionFiles, read_text};
     #[cfg(feature = "http")]
     pub use crate::provider::kit::*;
 }

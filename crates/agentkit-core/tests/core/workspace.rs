@@ -40,18 +40,20 @@ async fn files_read_the_same_however_they_were_saved() {
         clean.replace('\n', "\r\n") + "\r\n",
         clean.replace('\n', "\r"),
     ] {
+        let marked = format!("\u{feff}{text}");
         let utf16 =
-            |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<_>>();
+            |unit: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(unit).collect::<Vec<_>>();
         for bytes in [text.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
             fs::write(root.path().join("AGENTS.md"), bytes).unwrap();
             assert_eq!(instructions(agent.stream("x"), &provider).await, clean);
         }
     }
     for (bytes, words) in [
-        (b"R\xe8gles".to_vec(), "not UTF-8 or UTF-16; save it as UTF-8"),
+        (b"R\xe8gles".to_vec(), "not valid UTF-8; save it as UTF-8"),
+        (b"B\0e\0".to_vec(), "line 1 holds a NUL"),
         (b"Be brief.\0".to_vec(), "line 1 holds a NUL"),
         (b"# Rules\nBe brief,\0 and be kind.\0\n".to_vec(), "line 2 holds a NUL"),
-        (vec![b'x'; (1 << 20) + 1], "1 MiB"),
+        (vec![b'x'; (1 << 20) + 1], "1024 KiB"),
     ] {
         fs::write(root.path().join("AGENTS.md"), bytes).unwrap();
         let error = fails(agent.stream("x").finish().await, ErrorKind::Config, words);
@@ -84,4 +86,30 @@ async fn a_link_inside_counts_once_and_a_link_outside_is_refused() {
     fs::remove_file(root.join("CLAUDE.md")).unwrap();
     std::os::unix::fs::symlink("../private", root.join("CLAUDE.md")).unwrap();
     fails(agent.stream("x").finish().await, ErrorKind::Config, "outside the workspace");
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn imports_are_bounded_and_stay_in_the_root_and_a_bad_one_stops_nothing() {
+    let (outer, provider) = (tempfile::tempdir().unwrap(), echo());
+    let root = outer.path().join("root");
+    fs::create_dir_all(root.join("docs")).unwrap();
+    let put = |name: &str, text: &str| fs::write(root.join(name), text).unwrap();
+    let own = "See @docs/style.md, @missing, @docs and me@code.\n`a @code`\n```\n@code\n```\n\
+               @../private @link @large @AGENTS.md @1";
+    put("CLAUDE.md", own);
+    put("AGENTS.md", "AGENT RULES");
+    put("docs/style.md", "STYLE @tabs.md#why @../CLAUDE.md");
+    put("docs/tabs.md", "TABS @style.md");
+    put("code", "SECRET");
+    put("../private", "SECRET");
+    put("large", &"SECRET".repeat(200_000));
+    std::os::unix::fs::symlink("../private", root.join("link")).unwrap();
+    (1..=6).for_each(|n| put(&n.to_string(), &format!("LEVEL @{}", n + 1)));
+
+    let agent = builder(&provider).workspace(&root).build().unwrap();
+    let sent = instructions(agent.stream("x"), &provider).await;
+    assert!(sent.starts_with(&format!("{own}\n\nThe text of docs/style.md:\n\nSTYLE")), "{sent}");
+    let words = ["See", "STYLE", "TABS", "AGENT RULES", "LEVEL", "SECRET", "is not imported"];
+    assert_eq!(words.map(|word| sent.matches(word).count()), [1, 1, 1, 1, 5, 0, 2], "{sent}");
 }

@@ -9,17 +9,15 @@ use std::{
 use agentkit_core::{
     Message, Role, async_trait,
     hook::{Hook, ModelStep, TurnContext},
+    kit::InstructionFiles,
 };
 
 use crate::{
     Workspace,
     hooks::bookmarks::{Bookmarks, messages_from},
     input::{FILE_PATH, correct},
-    util::Result,
-    workspace::text_file,
 };
 
-const FILE_NAMES: [&str; 2] = ["CLAUDE.md", "AGENTS.md"];
 const FILE_TOOLS: [&str; 5] = ["Read", "Grep", "Glob", "Write", "Edit"];
 const MAX_FILE_BYTES: u64 = 128 << 10;
 
@@ -125,40 +123,26 @@ fn new_texts(
         let below_root = place.0.ancestors().filter(|folder| folder.file_name().is_some());
         folders.extend(below_root.map(Path::to_owned));
     }
-    folders.retain(|folder| !known.contains(&*folder.to_string_lossy()));
+    folders.retain(|folder| {
+        !known.contains(&*folder.to_string_lossy()) && workspace.dir().is_dir(folder)
+    });
     folders.iter().filter_map(|folder| folder_text(workspace, turn, folder)).collect()
 }
 
 fn folder_text(workspace: &Workspace, turn: &TurnContext, folder: &Path) -> Option<String> {
-    let entries = workspace.dir().read_dir(folder).ok()?.flatten();
-    let mut names: Vec<_> = (entries.map(|entry| entry.file_name()))
-        .filter(|name| FILE_NAMES.iter().any(|wanted| name.eq_ignore_ascii_case(wanted)))
-        .collect();
-    names.sort();
-    let mut texts = Vec::new();
-    for path in names.iter().map(|name| folder.join(name)) {
-        let text = file_text(workspace, turn, &path).unwrap_or_else(|cause| {
+    let (root, observers) = (workspace.root(), workspace.observers.current());
+    let hides = |file: &Path| {
+        turn.hides_file("Read", root, file) || observers.iter().any(|o| o.hides("Read", root, file))
+    };
+    let open = |file: &Path| workspace.open_unchecked(file);
+    let files = InstructionFiles { root, max_bytes: MAX_FILE_BYTES, open: &open, hides: &hides };
+    let texts = files.read(folder).into_iter().map(|(path, text)| {
+        text.unwrap_or_else(|cause| {
             format!("[{} cannot be read. Tell the user why: {cause}]", path.display())
-        });
-        // One file is often a link to the other.
-        if !text.is_empty() && !texts.contains(&text) {
-            texts.push(text);
-        }
-    }
+        })
+    });
+    let texts: Vec<_> = texts.collect();
     let (before, after) = HEADING;
     let heading = format!("{before}{}{after}", folder.display());
     (!texts.is_empty()).then(|| format!("{heading}\n\n{}", texts.join("\n\n")))
-}
-
-/// The file's text, which is empty if a rule keeps the model from reading it.
-fn file_text(workspace: &Workspace, turn: &TurnContext, path: &Path) -> Result<String> {
-    let place = workspace.resolve(Path::new(".").join(path))?;
-    let (root, observers) = (workspace.root(), workspace.observers.current());
-    let is_hidden = |file: &PathBuf| {
-        turn.hides_file("Read", root, file) || observers.iter().any(|o| o.hides("Read", root, file))
-    };
-    if [root.join(path), root.join(&place.0)].iter().any(is_hidden) {
-        return Ok(String::new());
-    }
-    Ok(text_file::read(workspace.open_file(&place)?, MAX_FILE_BYTES)?.trim().to_owned())
 }

@@ -12,6 +12,7 @@ pub(crate) mod names;
 pub(crate) mod observer;
 #[cfg(feature = "permissions")]
 pub(crate) mod protected;
+#[cfg(any(feature = "mcp", feature = "permissions", feature = "skills"))]
 pub(crate) mod text_file;
 
 use std::{

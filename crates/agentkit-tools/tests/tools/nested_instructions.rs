@@ -79,8 +79,48 @@ async fn a_file_that_cannot_be_used_is_named_and_its_text_stays_out() {
     let session = session(builder(&provider).tools(f.workspace.tools()).hook(hook)).await;
     run(&session, &[read("a/x"), ("Glob", json!({"pattern": "*", "path": "b"}))]).await;
     let sent = text(provider.requests().last().unwrap());
-    for part in ["a/AGENTS.md cannot be read", "a/CLAUDE.md is a pipe", "larger than 128 KiB"] {
+    for part in ["a/AGENTS.md cannot be read", "not a regular file", "larger than 128 KiB"] {
         assert_has(&sent, part);
     }
     assert!(!sent.contains("SECRET"));
+}
+
+#[tokio::test]
+async fn a_file_gives_the_same_result_in_the_root_and_below_it() {
+    let f = Fixture::new();
+    f.put("a/x", "x").put("style", "STYLE").put("a/style", "STYLE");
+    let cases: [(&[u8], _); 4] = [
+        (b"\xFF\xFER\0\xE8\0g\0", "Règ"),
+        (b"R\xE8gles", "it is not valid UTF-8; save it as UTF-8"),
+        (b"R\0g\0", "line 1 holds a NUL"),
+        (b"@style", "style:\n\nSTYLE"),
+    ];
+    for (bytes, expected) in cases {
+        f.put("CLAUDE.md", bytes).put("a/CLAUDE.md", bytes);
+        let provider = obedient();
+        let agent = builder(&provider).workspace(f.workspace.root()).build().unwrap();
+        match agent.stream("Hi").finish().await {
+            Ok(_) => assert_has(provider.requests()[0].instructions.as_ref().unwrap(), expected),
+            Err(error) => assert_has(error.message(), expected),
+        }
+        let hook = NestedInstructions::new(&f.workspace);
+        let session = session(builder(&provider).tools(f.workspace.tools()).hook(hook)).await;
+        run(&session, &[read("a/x")]).await;
+        assert_has(&text(provider.requests().last().unwrap()), expected);
+    }
+}
+
+#[cfg(feature = "permissions")]
+#[tokio::test]
+async fn an_import_or_a_link_obeys_the_deny_rules() {
+    let f = Fixture::new();
+    f.put("payroll", "SECRET").put("open", "ROOT").put("a/open", "NESTED").link("alias", "payroll");
+    f.put("CLAUDE.md", "@payroll @alias @open").put("a/CLAUDE.md", "@../payroll @open");
+    f.link("AGENTS.md", "payroll");
+    let (provider, rules) = (obedient(), crate::permissions::rules(&f, &["-Read(payroll)"]));
+    let agent = builder(&provider).workspace(f.workspace.root()).tools(f.workspace.tools());
+    let session = session(agent.hook(NestedInstructions::new(&f.workspace)).hook(rules)).await;
+    run(&session, &[("Glob", json!({"pattern": "*", "path": "a"}))]).await;
+    let sent = format!("{:?}", provider.requests().last().unwrap());
+    assert_eq!(["ROOT", "NESTED", "SECRET"].map(|word| sent.contains(word)), [true, true, false]);
 }
