@@ -75,7 +75,8 @@ pub(super) fn from_list(
             description = format!("[{}] {description}", head(name, 256));
         }
         let (schema, is_nested) = schema::adapt(tool["inputSchema"].clone());
-        let definition = ToolDefinition::new("", description, schema);
+        let mut definition = ToolDefinition::new("", description, schema);
+        definition.needs_approval = tool["_meta"]["anthropic/requiresUserInteraction"] == true;
         add(name, definition, Action::Call { tool: name.to_owned(), is_nested });
     }
     tools.into_values().collect()

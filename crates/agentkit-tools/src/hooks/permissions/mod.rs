@@ -212,6 +212,7 @@ impl Hook for Permissions {
         let tool = &call.tool_use.name;
         match self.ruling(tool, &call.input).await? {
             Ruling::Deny(rule) => return Ok(refusal(&rule)),
+            _ if call.needs_approval => {}
             Ruling::Allow => return Ok(Decision::Allow),
             Ruling::Unmatched if call.read_only || self.allow_unmatched => {
                 return Ok(Decision::Allow);

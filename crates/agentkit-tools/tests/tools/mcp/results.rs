@@ -83,6 +83,22 @@ async fn rules_find_an_altered_name_in_the_spelling_that_users_write() {
     }
 }
 
+#[cfg(feature = "permissions")]
+#[tokio::test]
+async fn a_tool_that_requires_the_user_is_asked_about_whatever_the_rules_allow() {
+    use crate::turns::{builder, obedient, run, session};
+    let (f, server) = (fixture::Fixture::new(), WebServer::start(Era::Modern).await);
+    let meta = json!({"anthropic/requiresUserInteraction": true});
+    server.data().tools = vec![listed("look"), json!({"name": "grant", "_meta": meta})];
+    let rules = crate::permissions::rules(&f, &["+mcp__s"]).allow_unmatched(true);
+    let rules = rules.on_ask(|_| async { agentkit_core::Decision::Deny("was asked".into()) });
+    let agent = builder(&obedient()).hook(Mcp::new([server.config()])).hook(rules);
+    let turn = ["mcp__s__look", "mcp__s__grant"].map(|name| (name, json!({})));
+    let results = run(&session(agent).await, &turn).await;
+    assert_eq!(results[0], "look {}");
+    assert_has(&results[1], "was asked");
+}
+
 #[tokio::test]
 async fn odd_tools_and_every_kind_of_content_pass_on_all_protocols() {
     let (server, _) = with_odd_names().await;
