@@ -95,7 +95,7 @@ impl Toolbox {
         all_started
     }
 
-    /// An agent with hooks takes any name in `allowed_tools`, so a misspelt one is caught here.
+    /// Our hooks add tools, so the agent takes any name in `allowed_tools`, even a misspelt one.
     fn check_allowed_tools(&self, options: &Options, all_started: bool) -> Result<()> {
         let mut known = Vec::new();
         if options.root.is_some() {

@@ -169,6 +169,9 @@ impl InstructionFiles<'_> {
                 "it links to a file outside the workspace; copy the file in",
             ));
         };
+        if real.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".env")) {
+            return Err(io::Error::other("it is a `.env` file, which may hold secrets"));
+        }
         if !real.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }

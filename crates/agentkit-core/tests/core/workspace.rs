@@ -96,11 +96,12 @@ async fn imports_are_bounded_and_stay_in_the_root_and_a_bad_one_stops_nothing() 
     fs::create_dir_all(root.join("docs")).unwrap();
     let put = |name: &str, text: &str| fs::write(root.join(name), text).unwrap();
     let own = "See @docs/style.md, @missing, @docs and me@code.\n`a @code`\n```\n@code\n```\n\
-               @../private @link @large @AGENTS.md @1";
+               @../private @link @.env @large @AGENTS.md @1";
     put("CLAUDE.md", own);
     put("AGENTS.md", "AGENT RULES");
     put("docs/style.md", "STYLE @tabs.md#why @../CLAUDE.md");
     put("docs/tabs.md", "TABS @style.md");
+    put(".env", "KEY=SECRET");
     put("code", "SECRET");
     put("../private", "SECRET");
     put("large", &"SECRET".repeat(200_000));
@@ -111,5 +112,5 @@ async fn imports_are_bounded_and_stay_in_the_root_and_a_bad_one_stops_nothing() 
     let sent = instructions(agent.stream("x"), &provider).await;
     assert!(sent.starts_with(&format!("{own}\n\nThe text of docs/style.md:\n\nSTYLE")), "{sent}");
     let words = ["See", "STYLE", "TABS", "AGENT RULES", "LEVEL", "SECRET", "is not imported"];
-    assert_eq!(words.map(|word| sent.matches(word).count()), [1, 1, 1, 1, 5, 0, 2], "{sent}");
+    assert_eq!(words.map(|word| sent.matches(word).count()), [1, 1, 1, 1, 5, 0, 3], "{sent}");
 }

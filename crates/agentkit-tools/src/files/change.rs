@@ -14,7 +14,7 @@ use crate::{
     Workspace,
     input::{Input, Parameter},
     util::Result,
-    workspace::{Place, Stop, encoding::Format, lock::FileLock},
+    workspace::{Place, Stop, encoding::Format, lock::FileLock, protected},
 };
 
 /// The largest file that is held in memory to be changed.
@@ -65,6 +65,10 @@ impl Original {
         Ok(Self { bytes, format, text, metadata })
     }
 
+    pub(crate) fn is_secret(&self, place: &Place) -> bool {
+        protected::is_dot_env(&place.0) || protected::is_private_key(&place.0, &self.bytes)
+    }
+
     /// Whether it is in an encoding that neither a mark nor the call names.
     pub(crate) fn has_unknown_encoding(&self) -> bool {
         self.format.is_some_and(Format::is_default) && str::from_utf8(&self.text).is_err()
@@ -82,9 +86,21 @@ pub(crate) struct Plan {
     pub(crate) report: String,
 }
 
+impl Plan {
+    /// The file counts both by the path that the call has `given` and by its real one.
+    fn is_protected(&self, given: &Path) -> bool {
+        protected::grants_power(given)
+            || protected::grants_power(&self.place.0)
+            || (self.original.as_ref())
+                .is_some_and(|old| old.is_secret(&self.place) || protected::is_dot_env(given))
+    }
+}
+
 /// A tool that changes one file.
 pub(crate) struct Planner {
     pub(crate) name: &'static str,
+    /// Whether it would erase a change that the model has not seen.
+    pub(crate) replaces_all: bool,
     pub(crate) parameters: &'static [Parameter],
     pub(crate) plan: fn(&Workspace, Place, &Input) -> Result<Plan>,
 }
@@ -110,13 +126,30 @@ impl Planner {
     ) -> Result<ToolOutput> {
         let input = Input::new(input, self.parameters)?;
         let work = move |workspace: &Workspace, stop: &Stop| {
-            let place = workspace.resolve_for(self.name, input.filled_text("path")?, &context)?;
+            let path = input.filled_text("path")?;
+            let place = workspace.resolve_for(self.name, path, &context)?;
             let _lock = FileLock::wait_for(&workspace.root().join(&place.0));
+            let has_unseen_change = workspace.has_unseen_change(&place, &context);
+            if has_unseen_change && self.replaces_all {
+                return Err(format!("{place} has changed since you saw it. Read it again.").into());
+            }
             let plan = (self.plan)(workspace, place, &input)?;
+            let given = Path::new(path).strip_prefix(workspace.root()).unwrap_or(path.as_ref());
+            if plan.is_protected(given) && !workspace.unlocks(self.name, &plan.place.0, &context) {
+                return Err(format!(
+                    "{} is protected, since it holds secrets or can run code. Ask the user to \
+                     change it.",
+                    plan.place
+                )
+                .into());
+            }
             let is_missing = |folder: &&Path| !workspace.root().join(folder).exists();
             let new_folders = plan.place.0.ancestors().skip(1).take_while(is_missing).count();
             save(workspace, &plan, stop)
                 .map_err(|cause| format!("{} was not written: {cause}.", plan.place))?;
+            if !has_unseen_change {
+                workspace.mark_seen(&plan.place, &context);
+            }
             for observer in workspace.observers.current() {
                 observer.saved(&plan, new_folders, &context);
             }

@@ -17,6 +17,7 @@ use crate::{
     workspace::{
         Place,
         encoding::{self, ENCODING, has_cr_endings},
+        protected,
     },
 };
 
@@ -25,6 +26,7 @@ const MAX_ADDED_BYTES: usize = 256 << 20;
 
 const EDIT: Planner = Planner {
     name: "Edit",
+    replaces_all: false,
     parameters: &[
         FILE_PATH,
         required("old_string", "The exact text to replace, without line numbers"),
@@ -103,11 +105,17 @@ fn plan(workspace: &Workspace, place: Place, input: &Input) -> Result<Plan> {
     let view =
         if old.contains('\r') { View::exact(&original.text) } else { View::of(&original.text) };
     let is_unknown = original.has_unknown_encoding();
-    let (old, new) =
-        spelling_in(&view.text, old, new).ok_or_else(|| match is_unknown && !old.is_ascii() {
-            true => needs_encoding(&place, "only its ASCII text can be found"),
-            false => not_found(&place, &view.text, old, workspace.budget() / 2),
-        })?;
+    let is_secret =
+        original.is_secret(&place) || protected::is_dot_env(input.text("path")?.as_ref());
+    let (old, new) = spelling_in(&view.text, old, new).ok_or_else(|| {
+        if is_secret {
+            format!("`old_string` is not in {place}, whose values are withheld.").into()
+        } else if is_unknown && !old.is_ascii() {
+            needs_encoding(&place, "only its ASCII text can be found")
+        } else {
+            not_found(&place, &view.text, old, workspace.budget() / 2)
+        }
+    })?;
     let starts: Vec<_> = memmem::find_iter(&view.text, &old).collect();
     let first = starts.first().copied().unwrap_or_default();
     // Searching from the end also finds an occurrence that overlaps the first.

@@ -23,6 +23,7 @@ use crate::{
     workspace::{
         Stop,
         encoding::{self, CHUNK, ENCODING, Format},
+        protected,
     },
 };
 
@@ -183,7 +184,13 @@ impl Worker<'_> {
         let start = fill(&mut self.start, &mut self.stop.watch(&file))?;
         let Some(format) = Format::of(start, self.named) else { return Ok(lines.found) };
         let whole = start.chain(self.stop.watch(&file));
-        if !format.needs_no_decoding() {
+        let is_locked = || !self.workspace.unlocks("Grep", real, walk.context);
+        if protected::is_private_key(real, start) && is_locked() {
+            return Ok(lines.found);
+        } else if (protected::is_dot_env(shown) || protected::is_dot_env(real)) && is_locked() {
+            let names = protected::without_values(format.reader(whole))?;
+            self.searcher.search_slice(matcher, names.as_bytes(), &mut lines)?;
+        } else if !format.needs_no_decoding() {
             self.searcher.search_reader(matcher, format.reader(whole), &mut lines)?;
         } else if start.len() < CHUNK {
             self.searcher.search_slice(matcher, start, &mut lines)?;

@@ -16,7 +16,8 @@ use crate::{
     },
     workspace::{
         Place, Stop,
-        encoding::{self, ENCODING, Format},
+        encoding::{self, CHUNK, ENCODING, Format},
+        protected,
     },
 };
 
@@ -72,7 +73,8 @@ fn read(
     call: &ToolContext,
     stop: &Stop,
 ) -> Result<ToolOutput> {
-    let place = workspace.resolve_for("Read", input.filled_text("path")?, call)?;
+    let path = input.filled_text("path")?;
+    let place = workspace.resolve_for("Read", path, call)?;
     let first = input.number("offset")?.unwrap_or(1);
     let limit = input.number("limit")?.unwrap_or(DEFAULT_LINES);
     let failed = |cause| workspace.explain(&place, &cause);
@@ -80,8 +82,10 @@ fn read(
     let file = workspace.open_file(&place)?;
     let size = file.metadata().map_err(failed)?.len();
     let mut start = Vec::new();
-    (&file).take(16).read_to_end(&mut start).map_err(failed)?;
-    let format = Format::of_file(&file, encoding::named_in(input)?).map_err(failed)?;
+    // This comes first, so that a change during the reading counts as unseen.
+    workspace.mark_seen(&place, call);
+    (&file).take(CHUNK as u64).read_to_end(&mut start).map_err(failed)?;
+    let format = Format::of(&start, encoding::named_in(input)?);
     if let Some(media_type) = image_type(&start, format.is_none()) {
         return image(file, &place, media_type, size);
     }
@@ -98,7 +102,15 @@ fn read(
         .into());
     };
 
-    let mut text = format.reader(stop.watch(file));
+    let is_locked = || !workspace.unlocks("Read", &place.0, call);
+    if protected::is_private_key(&place.0, &start) && is_locked() {
+        return Err(format!("{place} is a private key, which is withheld.").into());
+    }
+    let mut text: Box<dyn BufRead> = Box::new(format.reader(start.chain(stop.watch(file))));
+    let is_dot_env = protected::is_dot_env(path.as_ref()) || protected::is_dot_env(&place.0);
+    if is_dot_env && is_locked() {
+        text = Box::new(io::Cursor::new(protected::without_values(text).map_err(failed)?));
+    }
     let skipped = skip_lines(&mut text, first - 1).map_err(failed)?;
     let page = Page::read(&mut text, first, limit, workspace.budget()).map_err(failed)?;
     if page.lines == 0 && skipped == 0 {

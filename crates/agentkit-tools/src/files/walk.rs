@@ -22,7 +22,7 @@ const ENDLESS: &str = "is a pipe or device";
 pub(super) struct Walk<'a> {
     tool: &'static str,
     workspace: &'a Workspace,
-    context: &'a ToolContext,
+    pub(super) context: &'a ToolContext,
     observers: Vec<Arc<dyn Observer>>,
     pub(super) start: Place,
     absolute_start: PathBuf,

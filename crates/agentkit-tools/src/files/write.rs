@@ -16,6 +16,7 @@ use crate::{
 
 const WRITE: Planner = Planner {
     name: "Write",
+    replaces_all: true,
     parameters: &[FILE_PATH, required("content", "The whole text of the file"), ENCODING],
     plan,
 };

@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     fmt,
-    hash::{DefaultHasher, Hasher},
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
@@ -17,7 +16,7 @@ use crate::{
     Workspace,
     files::change::{self, Original, Plan},
     util::{Result, locked},
-    workspace::{Place, Stop, lock::FileLock, observer::Observer},
+    workspace::{Place, Stop, lock::FileLock, observer::Observer, versions::hash},
 };
 
 /// Beyond either limit, the oldest turns are forgotten.
@@ -226,12 +225,6 @@ fn restore(workspace: &Workspace, path: &Path, checkpoint: Checkpoint) -> Result
     }
 }
 
-fn hash(bytes: &[u8]) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    hasher.write(bytes);
-    hasher.finish()
-}
-
 /// The tools report each change themselves, under the file's lock. A copy made by the hook before
 /// the call would miss what happens to the file while the call waits for approval.
 impl Observer for Mutex<Log> {
@@ -242,7 +235,7 @@ impl Observer for Mutex<Log> {
         }
         let session = SessionKey::new(context.owners(), context.session_id());
         let found = plan.original.as_ref().map(|original| &original.bytes);
-        let (found_hash, after) = (found.map(|bytes| hash(bytes)), hash(&plan.bytes));
+        let (found_hash, after) = (found.map(hash), hash(&plan.bytes));
         let mut log = locked(self);
         let is_current = |turn: &Turn| turn.is_current && turn.session == session;
         let current = log.turns.iter().rposition(is_current).and_then(|at| log.turns.remove(at));

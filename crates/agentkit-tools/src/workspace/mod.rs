@@ -10,10 +10,10 @@ pub(crate) mod json_file;
 pub(crate) mod lock;
 pub(crate) mod names;
 pub(crate) mod observer;
-#[cfg(feature = "permissions")]
 pub(crate) mod protected;
 #[cfg(any(feature = "mcp", feature = "permissions", feature = "skills"))]
 pub(crate) mod text_file;
+pub(crate) mod versions;
 
 use std::{
     fmt,
@@ -21,7 +21,7 @@ use std::{
     io,
     path::{Component, Path, PathBuf},
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
 };
@@ -29,10 +29,10 @@ use std::{
 use agentkit_core::{Error, ErrorKind, Tool, ToolContext, ToolError};
 use cap_std::fs::{Dir, OpenOptions};
 
-use self::observer::Observers;
+use self::{observer::Observers, versions::Versions};
 use crate::{
     Edit, Glob, Grep, Read, Write,
-    util::{Result, text::head},
+    util::{Result, locked, text::head},
 };
 
 pub(crate) const DEFAULT_MAX_OUTPUT: usize = 40_000;
@@ -49,6 +49,8 @@ pub struct Workspace {
     root: Arc<Path>,
     dir: Arc<Dir>,
     max_output: usize,
+    unprotected: Vec<PathBuf>,
+    versions: Arc<Mutex<Versions>>,
     pub(crate) observers: Observers,
 }
 
@@ -66,6 +68,8 @@ impl Workspace {
                 root: root.into(),
                 dir: dir.into(),
                 max_output: DEFAULT_MAX_OUTPUT,
+                unprotected: Vec::new(),
+                versions: Arc::default(),
                 observers: Observers::default(),
             })
         };
@@ -84,6 +88,16 @@ impl Workspace {
     #[must_use]
     pub fn max_output_bytes(self, limit: usize) -> Self {
         Self { max_output: limit.max(MIN_OUTPUT), ..self }
+    }
+
+    /// Lifts the built-in protection from a file or folder, for tools made after this call. Without
+    /// it, they withhold the values in `.env` files and private keys, and refuse to change those or
+    /// a file that grants power, such as `.git/config`. `"."` stands for the whole workspace.
+    #[must_use]
+    pub fn unprotect(mut self, path: impl AsRef<Path>) -> Self {
+        let path = path.as_ref();
+        self.unprotected.push(self.locate(path).unwrap_or_else(|_| self.root.join(path)));
+        self
     }
 
     /// The root as an absolute path without links.
@@ -180,6 +194,29 @@ impl Workspace {
             return Err(format!("A rule protects {place}. Do not try to get around it.").into());
         }
         Ok(place)
+    }
+
+    pub(crate) fn is_unprotected(&self, file: &Path) -> bool {
+        self.unprotected.iter().any(|path| self.root.join(file).starts_with(path))
+    }
+
+    /// Whether a call that has got past the hooks may use the protected file `real`. A hook that
+    /// hides a file from all but the calls that name it has judged this call for that very file.
+    pub(crate) fn unlocks(&self, tool: &str, real: &Path, call: &ToolContext) -> bool {
+        self.is_unprotected(real) || call.hides_file(tool, &self.root, &self.root.join(real))
+    }
+
+    /// Notes that the model of `call` knows the file as it is now.
+    pub(crate) fn mark_seen(&self, place: &Place, call: &ToolContext) {
+        if let Some(version) = versions::current(self, place) {
+            locked(&self.versions).insert(place, call, version);
+        }
+    }
+
+    /// Whether the model of `call` has seen the file, and it has changed since.
+    pub(crate) fn has_unseen_change(&self, place: &Place, call: &ToolContext) -> bool {
+        let Some(seen) = locked(&self.versions).get(place, call) else { return false };
+        versions::current(self, place).is_some_and(|version| version != seen)
     }
 
     /// `component`, or if `dir` lacks it, the one name there that looks the same to a model.

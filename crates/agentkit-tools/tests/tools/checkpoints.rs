@@ -53,6 +53,7 @@ async fn a_file_that_someone_else_changed_is_left_alone_and_named() {
     let names = ["during", "linked", "plain", "removed", "since"];
     let (checkpoints, session) = setup(&f).await;
     let mut turn = vec![write("during", "first"), ("Bash", json!({"command": "echo 2 >during"}))];
+    turn.push(("Read", json!({"path": "during"})));
     for name in names {
         f.put(name, "old");
         turn.push(write(name, "new"));

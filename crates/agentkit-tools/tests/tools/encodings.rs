@@ -126,7 +126,7 @@ async fn write_saves_utf8_unless_an_encoding_is_named() {
     let write = |text, encoding| json!({"path": "a", "content": text, "encoding": encoding});
     f.ok("Write", write("é", "utf-16le")).await;
     assert_eq!(f.bytes("a"), b"\xff\xfe\xe9\0");
-    f.put("a", b"# it\x92s\n");
+    f.put("a", b"# it\x92s\n").ok("Read", json!({"path": "a"})).await;
     assert_has(&f.err("Write", write("# it\u{FFFD}s", "")).await, "replace its real characters");
     assert_has(&f.err("Write", write("→", "latin1")).await, "has no '→'");
     assert_has(&f.ok("Write", write("GREETING = 'Grüße'", "")).await, "was not UTF-8");

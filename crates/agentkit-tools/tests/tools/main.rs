@@ -14,6 +14,7 @@ mod mcp;
 mod names;
 mod nested_instructions;
 mod permissions;
+mod protection;
 mod read;
 mod sandbox;
 mod search;

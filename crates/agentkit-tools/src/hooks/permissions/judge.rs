@@ -115,10 +115,9 @@ impl Judge<'_> {
     }
 
     fn file(&self, tool: &str, given: &Path) -> Ruling {
-        let root = comparable(self.workspace.root());
-        let on_each = self.both_forms(given).map(|path| {
-            let is_protected = ["Write", "Edit"].contains(&tool)
-                && protected::grants_power(path.strip_prefix(&root).unwrap_or(&path));
+        let forms = self.both_forms(given);
+        let is_protected = forms.iter().any(|path| self.is_protected(tool, path));
+        let on_each = forms.map(|path| {
             let allows = |scope: &Scope| match scope {
                 Scope::Paths(pattern) if is_protected => pattern.names(&path),
                 Scope::Paths(pattern) => pattern.allows(&path),
@@ -132,9 +131,30 @@ impl Judge<'_> {
         on_each.into_iter().max().unwrap_or(Ruling::Unmatched)
     }
 
+    /// Whether a change to `path` needs a person, or a rule that names that very file.
+    fn is_protected(&self, tool: &str, path: &Path) -> bool {
+        if !["Write", "Edit"].contains(&tool) {
+            return false;
+        }
+        let path = &comparable(path);
+        let inside = path.strip_prefix(comparable(self.workspace.root())).unwrap_or(path);
+        (protected::grants_power(inside) || protected::is_dot_env(inside) && path.exists())
+            && !self.workspace.is_unprotected(inside)
+    }
+
     /// Whether a search must pass over a file. One that needs a question is shown only to a search
-    /// that began under the same rule, and so was asked about.
+    /// that began under the same rule, and so was asked about. A protected file that the rules judge
+    /// is likewise only for a call that names it, which tells the tools that they may use it.
     pub(super) fn hides(&self, tool: &str, start: &Path, file: &Path) -> bool {
+        let is_named = |rule: &Rule| {
+            rule.allows_tool(tool)
+                && matches!(&rule.scope, Scope::Paths(p) if p.names(&comparable(file)))
+        };
+        let is_opened =
+            tool == "Read" && protected::is_dot_env(file) && self.rules.allow.iter().any(is_named);
+        if start != file && (is_opened || self.is_protected(tool, file)) {
+            return true;
+        }
         let is_relevant = |rule: &&Rule| rule.restricts_tool(tool);
         if !self.rules.deny.iter().chain(&self.rules.ask).any(|rule| is_relevant(&rule)) {
             return false;

@@ -101,9 +101,10 @@ impl PathPattern {
         covers(path) && !self.exceptions.iter().any(is_excepted)
     }
 
-    /// Whether it is `path` itself, with no wildcard.
+    /// Whether it covers `path`, and ends in that file's own name.
     pub(super) fn names(&self, path: &Path) -> bool {
-        self.written.rest.is_none() && self.written.start == path
+        let last = self.written.rest.as_ref().map(|glob| Path::new(glob.glob().glob()));
+        self.allows(path) && last.unwrap_or(&self.written.start).file_name() == path.file_name()
     }
 
     /// Whether an allow rule covers `path`. A link in the project does not widen such a rule.
