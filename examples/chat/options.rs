@@ -40,7 +40,7 @@ pub(crate) struct Options {
     /// Never run the calls that this rule covers, such as 'Read(.env)'
     #[arg(long, value_name = "RULE")]
     pub(crate) deny: Vec<String>,
-    /// Start the servers of the root's .mcp.json, and apply its allow rules
+    /// Start the servers of the root's .mcp.json, apply its allow rules, and trust ./.env
     #[arg(long, requires = "root")]
     pub(crate) trust_project: bool,
     /// Give Bash no network or writes outside the root

@@ -283,7 +283,11 @@ impl Workspace {
 
     fn listing(&self, dir: &Path) -> String {
         let entries = self.dir.read_dir(dir).into_iter().flatten().flatten().take(10_000);
+        let (start, observers) = (self.root.join(dir), self.observers.current());
+        let is_hidden =
+            |name| observers.iter().any(|o| o.hides("Glob", &start, &start.join(&name)));
         let mut names: Vec<_> = entries
+            .filter(|entry| !is_hidden(entry.file_name()))
             .map(|entry| {
                 let slash = if entry.file_type().is_ok_and(|t| t.is_dir()) { "/" } else { "" };
                 format!("{}{slash}", entry.file_name().to_string_lossy())

@@ -130,6 +130,8 @@ async fn a_protected_file_shows_nowhere_even_to_a_sub_agent() {
     assert_eq!(results[..2], ["open:1:key public", "open\nsub/x"]);
     assert_has(&results[2], "the rule `Read(.env)` forbids this");
     assert_eq!(results[3], "vault/a:1:key VAULT");
+    assert_has(&f.err("Read", json!({"path": "."})).await, "has: alias, open, sub/");
+    assert!(!f.err("Read", json!({"path": "missing"})).await.contains(".env"));
     assert_eq!(provider.requests().len(), 10);
     assert!(!format!("{:?}", provider.requests()).contains("SECRET"));
 }
