@@ -176,7 +176,7 @@ fn a_result_joins_the_last_message_of_a_history_of_any_length() {
 }
 
 #[tokio::test]
-async fn a_turn_that_is_not_resumable_leaves_nothing_when_it_dies_after_a_result() {
+async fn a_turn_that_is_not_resumable_leaves_only_its_side_effects_when_it_dies_after_a_result() {
     let (store, copy, lease) = (MemoryStore::new(), MemoryStore::new(), Duration::from_millis(90));
     let session_on = |store: &MemoryStore| {
         let agent = builder(&stepper(&["browser", "hang"]))
@@ -208,7 +208,8 @@ async fn a_turn_that_is_not_resumable_leaves_nothing_when_it_dies_after_a_result
     for session in [session, session_on(&copy)] {
         assert!(session.pending().await.unwrap().is_none());
         assert!(session.export().await.unwrap().ends_with(r#""journal":[]}"#));
-        assert_eq!(session.stream("again").finish().await.unwrap().messages.len(), 2);
+        let messages = texts(&session.stream("again").finish().await.unwrap().messages);
+        assert!(messages[1].contains("- browser {} returned: a\n- hang {}"), "{messages:?}");
     }
 }
 

@@ -266,7 +266,8 @@ async fn an_action_that_names_an_older_turn_leaves_the_newer_one_alone() {
         .await
         .unwrap();
     let follower = follow(&cluster.session()).await;
-    assert_eq!((follower.turn_key(), follower.prompt().len()), (pending.key.as_str(), 2));
+    // The prompt, the note of the discarded call, and the reply.
+    assert_eq!((follower.turn_key(), follower.prompt().len()), (pending.key.as_str(), 3));
     fails(stale.cancel_turn().await, ErrorKind::Conflict, "another turn");
     current.cancel_turn().await.unwrap();
     let (_, end) = follower.collect::<Vec<_>>().await.pop().unwrap().unwrap();

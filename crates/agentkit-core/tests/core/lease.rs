@@ -56,6 +56,13 @@ impl Remote {
         self.wire.lock().unwrap().calls
     }
 
+    /// Whether the latest lease has not been given back.
+    async fn is_leased(&self, session: &Session) -> bool {
+        let journal = self.inner.read(&key(session), None).await.unwrap().journal;
+        let lease = journal.iter().rfind(|entry| entry.kind() == "lease");
+        lease.is_some_and(|lease| !String::from_utf8_lossy(lease.data()).contains("1970-01-01"))
+    }
+
     async fn journal(&self, session: &Session) -> Vec<String> {
         let journal = self.inner.read(&key(session), None).await.unwrap().journal;
         journal.iter().map(|entry| entry.kind().to_owned()).collect()
@@ -163,9 +170,9 @@ async fn a_lease_is_given_back_after_a_long_outage() {
         until(&mut stream, event).await;
         store.go_down_for(9 * SECOND);
         fails(stream.finish().await, kind, "connection lost");
-        assert_eq!(store.journal(&session).await[0], "lease");
+        assert!(store.is_leased(&session).await);
         sleep(4 * SECOND).await;
-        assert_eq!(store.journal(&session).await, [""; 0]);
+        assert!(!store.is_leased(&session).await);
     }
 }
 

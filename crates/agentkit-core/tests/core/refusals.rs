@@ -29,7 +29,7 @@ fn agent(provider: &ScriptedProvider) -> AgentBuilder {
 }
 
 async fn say(session: &Session, prompt: &str) -> StopReason {
-    session.stream(prompt).finish().await.unwrap().stop_reason
+    session.stream(prompt).finish_partial().await.unwrap().stop_reason
 }
 
 /// The texts of the request that one more prompt makes.
@@ -111,7 +111,7 @@ async fn it_stays_out_of_a_history_that_the_caller_keeps() {
     let (agent, mut history) = (agent(&provider).build().unwrap(), History::new());
     for prompt in ["one", "call fetch", "two"] {
         let query = Query::new(prompt).options(QueryOptions::new().history(history.clone()));
-        history.extend(agent.stream(query).finish().await.unwrap().messages.iter().cloned());
+        history.extend(agent.stream(query).finish_partial().await.unwrap().messages.iter().cloned());
         history = serde_json::from_value(json!(history)).unwrap();
     }
     assert_eq!(texts(&provider.requests().last().unwrap().messages), ["one", "Yes.", "two"]);

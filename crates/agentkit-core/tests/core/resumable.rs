@@ -106,12 +106,14 @@ async fn keeping_commits_the_finished_steps_and_answers_the_rest() {
 }
 
 #[tokio::test]
-async fn discarding_leaves_no_trace() {
+async fn discarding_leaves_only_a_note_of_the_side_effects() {
     let (session, ..) = interrupted(false).await;
     assert!(session.fork().await.unwrap().pending().await.unwrap().is_none());
     session.discard_pending().await.unwrap();
     session.stream("next").finish().await.unwrap();
-    assert_eq!(texts(&session.history().await.unwrap()), ["next", "ok"]);
+    let mut history = texts(&session.history().await.unwrap());
+    assert!(history.remove(1).contains("\n- a {} returned: {}\n- b {} failed"));
+    assert_eq!(history, ["next", "ok"]);
 }
 
 #[tokio::test]

@@ -61,7 +61,7 @@ async fn options_persist_and_layer() {
     };
     let own =
         QueryOptions::new().max_tokens(2).effort(Effort::Low).history([Message::user("seed")]);
-    let id = agent("first").create_session(own).await.unwrap().id().to_owned();
+    let id = agent("zeroth").create_session(own.model("first")).await.unwrap().id().to_owned();
     let session = agent("second").resume_session(&id).await.unwrap().fork().await.unwrap();
     let once = QueryOptions::new().effort(Effort::Max).model("third").tag("user", "y");
     session.stream(Query::new("a").options(once)).finish().await.unwrap();
@@ -199,7 +199,7 @@ async fn an_export_imports_whole_and_a_damaged_one_is_refused() {
     let json = source.export().await.unwrap();
 
     let provider = echo();
-    let agent = builder(&provider).id("elsewhere").build().unwrap();
+    let agent = builder(&provider).id("elsewhere").pin_instructions(true).build().unwrap();
     let pretty = format!("\u{feff}{:#}", serde_json::from_str::<Value>(&json).unwrap())
         .replace('\n', "\r\n");
     for (text, id) in [(&json, None), (&pretty, Some("copy"))] {

@@ -37,7 +37,7 @@ impl Shop {
     fn agent(&self) -> AgentBuilder {
         builder(&self.model)
             .tools([self.refunds.tool("refund"), Counter::default().tool("look").read_only()])
-            .tool(self.refunds.hanging_tool("slow"))
+            .tool(Counter::default().hanging_tool("slow"))
             .session_manager(SessionManager::new(self.store.clone()))
     }
 

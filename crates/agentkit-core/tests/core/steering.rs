@@ -62,7 +62,7 @@ async fn a_turn_that_cannot_go_on_keeps_its_answer_and_returns_the_message() {
         let stream = agent.build().unwrap().stream("go");
         let handle = stream.handle();
         handle.queue("more").unwrap();
-        assert_eq!(stream.finish().await.unwrap().text, "last");
+        assert_eq!(stream.finish_partial().await.unwrap().text, "last");
         assert_eq!(handle.unsent(), [Message::user("more")]);
     }
 }

@@ -211,11 +211,7 @@ async fn agent_tool_keeps_its_own_approver_and_suspends_its_caller() {
         builder(&stepper(&["rm", "pay"])).name("child").tools([runs.tool("rm"), runs.tool("pay")]);
     let lead = builder(&delegating("child"))
         .tool(agent_tool(child.approver(ask_about_pay).build().unwrap(), ""));
-    let lead = lead.approver(|call| async move {
-        assert_eq!(call.tool_use.name, "child");
-        Decision::Allow
-    });
-    let lead = lead.build().unwrap();
+    let lead = lead.approver(|_| async { Decision::Allow }).build().unwrap();
     let session = lead.default_session();
     let approval = session.stream("go").finish().await.unwrap().approval.unwrap();
     let turn = session

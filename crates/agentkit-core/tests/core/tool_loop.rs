@@ -159,7 +159,7 @@ async fn a_cut_or_refused_reply_completes_the_turn_and_runs_nothing() {
         let (provider, runs) =
             (script([call("a").stop_reason(reason.clone())]), Counter::default());
         let session = builder(&provider).tool(runs.tool("a")).build().unwrap().default_session();
-        assert_eq!(session.stream("go").finish().await.unwrap().stop_reason, reason);
+        assert_eq!(session.stream("go").finish_partial().await.unwrap().stop_reason, reason);
         let answers = results(&session.history().await.unwrap());
         assert!(answers[0].1 && answers[0].0.contains("was not run"));
         assert_eq!(runs.get(), 0);

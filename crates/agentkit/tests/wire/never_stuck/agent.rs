@@ -12,9 +12,11 @@ use agentkit::{
 use super::troubles::{ADD_A_MESSAGE, SEND_IT_BACK, STOP_AT_STEP, result_of};
 use crate::rig::{Backend, no_input};
 
+pub const DEFAULTS: u8 = 3;
+
 /// What the agents of one session have in common.
 pub struct Design {
-    /// 0 truncates, 1 compacts, and 2 does both.
+    /// 0 truncates, 1 compacts, 2 does both, and [`DEFAULTS`] sets nothing.
     pub policy: u8,
     pub has_hook: bool,
     /// The side effect of each run of the tool `act`.
@@ -36,7 +38,8 @@ impl Design {
         match self.policy {
             0 => agent.options(truncating),
             1 => agent.options(options).compaction(Compaction::new()),
-            _ => agent.options(truncating).compaction(Compaction::new()),
+            2 => agent.options(truncating).compaction(Compaction::new()),
+            _ => agent.options(options),
         }
     }
 }

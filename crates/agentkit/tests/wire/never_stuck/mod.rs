@@ -1,4 +1,4 @@
-//! Four invariants, checked on random sessions that move between the three protocols:
+//! Five invariants, checked on random sessions that move between the three protocols:
 //!
 //! 1. After any turn, with a context policy on and any pending turn set aside, a plain prompt
 //!    completes.
@@ -6,11 +6,14 @@
 //!    reason that says why not, and no side effect ran twice.
 //! 3. A message that a turn accepted is stored once or handed back, and never both.
 //! 4. A fork or a rewind has the history that the session had after that turn.
+//! 5. With default settings, each request shows every side effect that has run. The model asks again
+//!    for any that it does not see, which would break the second invariant.
 //!
 //! `AGENTKIT_SESSIONS` sets how many sessions run, and `AGENTKIT_SEED` the seed of the first. To add
 //! a kind of trouble, add a row to [`troubles::TROUBLES`].
 
 mod agent;
+mod forgetful;
 mod reader;
 mod server;
 mod store;

@@ -55,7 +55,7 @@ impl Reader {
             stream.finish().await.map(|output| output.turn.into())
         } else {
             self.read(&mut stream, &handle, None, &mut mail).await;
-            stream.finish().await.map(Report::from)
+            stream.finish_partial().await.map(Report::from)
         };
         mail.unsent = handle.unsent();
         (ended, mail)

@@ -5,7 +5,10 @@ use std::collections::VecDeque;
 use agentkit::Value;
 use agentkit_mock::{FLAGGED, Fault, Reply, Request};
 
+use super::forgetful::Forgetful;
 use crate::rig::says;
+
+pub const PLAIN_PROMPT: &str = "Hello.";
 
 /// The largest request that the server takes.
 pub const MAX_BYTES: usize = 60_000;
@@ -36,6 +39,7 @@ pub struct Model {
     pub summaries: VecDeque<Reply>,
     /// The ending of the latest reply that was not a summary.
     pub latest: Ending,
+    pub forgetful: Option<Forgetful>,
 }
 
 impl Model {
@@ -49,7 +53,13 @@ impl Model {
             // The mock puts its refusal in place of this reply.
             (Reply::new(), Ending::Refusal)
         } else if is_summary {
-            return self.summaries.pop_front().unwrap_or_else(|| says("Much happened."));
+            let scripted = self.summaries.pop_front();
+            return match &mut self.forgetful {
+                Some(forgetful) => forgetful.summary(request, scripted),
+                None => scripted.unwrap_or_else(|| says("Much happened.")),
+            };
+        } else if let Some(again) = self.forgetful.as_mut().and_then(|model| model.ask_again(request)) {
+            (again, Ending::Unfinished)
         } else {
             self.replies.pop_front().unwrap_or_else(|| answer(request.index))
         };

@@ -15,6 +15,9 @@ pub const ADD_A_MESSAGE: &str = "Look it up.";
 pub const STOP_AT_STEP: &str = "Stop at step";
 pub const SEND_IT_BACK: &str = "Send it back.";
 
+/// How a sub-agent's prompt begins. A number of its own follows.
+pub const TASK: &str = "Do part";
+
 /// One troubled turn.
 pub struct Scene {
     random: Rng,
@@ -160,7 +163,8 @@ pub const TROUBLES: &[Trouble] = &[
     }),
     ("calls that wait", Scene::waiting_calls),
     ("a sub-agent", |scene| {
-        let hands_over = Reply::new().call("helper", json!({"prompt": "Do a part."}));
+        let prompt = format!("{TASK} {}.", scene.random.u32(..));
+        let hands_over = Reply::new().call("helper", json!({"prompt": prompt}));
         scene.replies.push((hands_over, Ending::Unfinished));
         scene.waiting_calls();
         // Without an answer here, the sub-agent meets the next trouble's replies.

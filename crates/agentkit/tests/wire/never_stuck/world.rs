@@ -11,9 +11,10 @@ use agentkit::{
 use agentkit_mock::{Mock, Protocol};
 use fastrand::Rng;
 
-use super::agent::Design;
+use super::agent::{DEFAULTS, Design};
+use super::forgetful::Forgetful;
 use super::reader::{Mail, Reader, Report};
-use super::server::{Ending, Model};
+use super::server::{Ending, Model, PLAIN_PROMPT};
 use super::store::{FlakyStore, Outage};
 use super::troubles::{Scene, result_of};
 use crate::recovery::overflows;
@@ -43,12 +44,14 @@ pub struct World {
 
 impl World {
     pub async fn new(seed: u64, mut random: Rng) -> Self {
+        let policy = random.u8(..5).min(DEFAULTS);
         let window = random.choice([5000, 60_000]).unwrap();
         let overflow = random.choice(overflows()).unwrap();
-        let model = Arc::new(Mutex::new(Model { window, overflow, ..Model::default() }));
-        let (policy, knows_window, resumable) = (random.u8(..3), random.bool(), random.bool());
+        let (knows_window, resumable) = (random.bool(), random.bool() && policy != DEFAULTS);
         let (store, has_hook) = (FlakyStore::default(), random.u8(..4) > 0);
         let design = Design { policy, has_hook, effects: Arc::default() };
+        let forgetful = (policy == DEFAULTS).then(|| Forgetful::new(design.effects.clone()));
+        let model = Arc::new(Mutex::new(Model { window, overflow, forgetful, ..Model::default() }));
         let sessions = SessionManager::new(store.clone()).resumable(resumable).lease(LEASE);
         let agents = Vec::from(Protocol::ALL.map(|protocol| {
             let model = model.clone();
@@ -158,7 +161,10 @@ impl World {
             "a fork" => self.session.fork_at(turn_id).await.unwrap(),
             _ => self.session.fork().await.unwrap(),
         };
-        if way != "a fork" {
+        if way == "a fork" {
+            // A fork at an earlier turn is a session of its own, in which the later ones never happened.
+            self.model.lock().unwrap().forgetful.iter_mut().for_each(Forgetful::excuse_all);
+        } else {
             self.session.rewind(turn_id).await.unwrap();
         }
         assert!(self.session.history().await.unwrap() == history, "the history differs");
@@ -195,7 +201,7 @@ impl World {
         }
         for refusals_left in (0..=std::mem::take(&mut self.refusals_allowed)).rev() {
             self.note("a plain prompt");
-            let ended = soon(self.session.stream("Hello.").finish()).await;
+            let ended = soon(self.session.stream(PLAIN_PROMPT).finish_partial()).await;
             self.check(&ended.clone().map(Report::from), &[]);
             let turn = ended.expect("the session is stuck");
             if turn.stop_reason != StopReason::REFUSAL || refusals_left == 0 {
