@@ -193,7 +193,14 @@ impl CallWatch {
                 }
                 reply.usage = self.take_usage(reply.usage);
                 reply.usage.normalize();
-                self.charge(reply.usage, false);
+                if reply.usage_by_model.is_empty() {
+                    self.charge(reply.usage, false);
+                }
+                // The model that answered is the last, so the report names it.
+                for (model, usage) in &reply.usage_by_model {
+                    self.model.clone_from(model);
+                    self.charge(*usage, false);
+                }
             }
             Err(error) => self.charge_failed(error),
         }

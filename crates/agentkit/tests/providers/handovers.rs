@@ -139,3 +139,19 @@ async fn an_item_that_needs_its_id_is_left_out_with_its_reasoning() {
     let reply = responses_reply(&output).await.unwrap();
     assert_eq!(replayed(Protocol::Responses, &reply).await, ["message"]);
 }
+
+#[tokio::test]
+async fn the_ledger_prices_each_attempt_at_its_own_model() {
+    use agentkit::{Agent, Price, Prices};
+
+    let mut events = claude(vec![json!({"type": "text", "text": "Hi"})], json!({}));
+    let passes = [pass("message", "asked", 900), pass("fallback_message", "other", 100)];
+    events[2]["usage"] = json!({"input_tokens": 1000, "output_tokens": 100, "iterations": passes});
+    let mock = agentkit_mock::Mock::script([crate::streams::stream(events)]);
+    let agent = Agent::builder().provider(rig::provider(Protocol::Claude, &mock)).model("asked");
+    let turn = agent.build().unwrap().stream("Go").finish().await.unwrap();
+    let prices = Prices::default()
+        .with("asked", Price::per_million(10.0, 50.0))
+        .with("other", Price::per_million(5.0, 25.0));
+    assert_eq!(prices.cost(&turn.ledger).to_string(), "0.062500");
+}
