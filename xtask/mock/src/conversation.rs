@@ -4,6 +4,9 @@ use serde_json::Value;
 
 use crate::request::{Protocol, Request, list, string};
 
+/// How agentkit's note of earlier side effects begins. It follows a prompt, and is none itself.
+const SIDE_EFFECTS_NOTE: &str = "Note from the system:";
+
 /// One piece of the conversation in a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Item {
@@ -72,7 +75,7 @@ impl Request {
     /// The user's newest text.
     pub fn prompt(&self) -> String {
         let newest = self.items().into_iter().rev().find_map(|item| match item {
-            Item::User(text) => Some(text),
+            Item::User(text) if !text.starts_with(SIDE_EFFECTS_NOTE) => Some(text),
             _ => None,
         });
         newest.unwrap_or_default()

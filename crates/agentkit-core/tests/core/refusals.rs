@@ -111,7 +111,8 @@ async fn it_stays_out_of_a_history_that_the_caller_keeps() {
     let (agent, mut history) = (agent(&provider).build().unwrap(), History::new());
     for prompt in ["one", "call fetch", "two"] {
         let query = Query::new(prompt).options(QueryOptions::new().history(history.clone()));
-        history.extend(agent.stream(query).finish_partial().await.unwrap().messages.iter().cloned());
+        history
+            .extend(agent.stream(query).finish_partial().await.unwrap().messages.iter().cloned());
         history = serde_json::from_value(json!(history)).unwrap();
     }
     assert_eq!(texts(&provider.requests().last().unwrap().messages), ["one", "Yes.", "two"]);

@@ -64,7 +64,7 @@ async fn stopping_at_any_event_commits_all_or_nothing(protocol: Protocol) {
     for (read, cancels) in (0..=events.len()).flat_map(|read| [(read, false), (read, true)]) {
         let session = agent.create_session(Default::default()).await.unwrap();
         finish(session.stream("Short")).await;
-        let mut stream = session.stream("Long");
+        let (mut stream, runs_before) = (session.stream("Long"), rig.runs().len());
         for _ in 0..read {
             stream.next().await.unwrap().unwrap();
         }
@@ -79,7 +79,8 @@ async fn stopping_at_any_event_commits_all_or_nothing(protocol: Protocol) {
         let runs = rig.runs().len();
 
         finish(session.stream("Short")).await;
-        let expected = if committed { (4 + TURN_MESSAGES, 3, 50) } else { (4, 2, 20) };
+        let note = usize::from(runs > runs_before);
+        let expected = if committed { (4 + TURN_MESSAGES, 3, 50) } else { (4 + note, 2, 20) };
         assert_eq!(stored(&agent, &session).await, expected, "after {read} events");
         assert_eq!(rig.runs().len(), runs, "a tool ran after the turn was stopped");
     }
@@ -120,7 +121,11 @@ async fn a_stream_that_breaks_at_any_event_commits_nothing(protocol: Protocol) {
         }
     }
     finish(session.stream("Long")).await;
-    assert_eq!(stored(&agent, &session).await, (2 + TURN_MESSAGES, 2, 40));
+    assert_eq!(
+        stored(&agent, &session).await,
+        (2 + TURN_MESSAGES + 1, 2, 40),
+        "with a note of the failed turns' calls"
+    );
 }
 
 /// Runs `echo`, then drops the turn while a second tool hangs. Counts that tool's starts.
@@ -144,7 +149,9 @@ async fn a_turn_stopped_between_two_tools_leaves_no_half_step(protocol: Protocol
     let rig = Rig::new(protocol, []);
     let (session, starts) = stop_during_second_tool(&rig).await;
     finish(session.stream("Next")).await;
-    assert_eq!(rig.mock.last().items()[1..], [Item::User("Next".into())]);
+    let items = rig.mock.last().items();
+    let [Item::User(prompt), Item::User(note)] = &items[1..] else { panic!("{items:?}") };
+    assert!(prompt == "Next" && note.contains("returned: first\n- hang {} failed"), "{note}");
     assert_eq!((rig.runs().len(), starts.load(SeqCst)), (1, 1));
 }
 

@@ -129,7 +129,7 @@ fn servers() -> Vec<(Rig, Agent)> {
 /// Runs one turn, and returns its messages as a store would give them back.
 async fn turn((rig, agent): &(Rig, Agent), prompt: Message, options: QueryOptions) -> Vec<Message> {
     let (text, first) = (prompt.content[0].as_text().unwrap().to_owned(), rig.request_count());
-    let outcome = agent.stream(Query::new(prompt).options(options)).finish().await;
+    let outcome = agent.stream(Query::new(prompt).options(options)).finish_partial().await;
     rig.mock.assert_valid();
     let turn = outcome.unwrap_or_else(|error| panic!("{text} on {}: {error}", rig.backend.model));
     rig.mock.requests()[first..].iter().for_each(|request| assert_window(request, &text));

@@ -183,7 +183,7 @@ pub async fn drain(mut stream: EventStream) -> (Vec<Event>, Result<TurnSummary, 
         events.push(event);
     }
     assert!(stream.next().await.is_none(), "a stream ends after its last event or its error");
-    (events, stream.finish().await)
+    (events, stream.finish_partial().await)
 }
 
 pub async fn soon<T>(future: impl Future<Output = T>) -> T {

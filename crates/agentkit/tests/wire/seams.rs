@@ -140,7 +140,9 @@ async fn a_new_prompt_follows_a_stop() {
             let turn = finish(open(rig.builder().hook(stop)).await.stream("Go")).await;
             assert_eq!(turn.stop_reason, StopReason::STOPPED);
             assert_eq!(finish(rig.session().await.stream("More")).await.text, "Done.");
-            assert_heard(&rig.mock.last(), &["Go", "More"]);
+            // A prompt that was stopped before any model saw it stays unseen.
+            let heard: &[&str] = if stop_at == 0 { &["More"] } else { &["Go", "More"] };
+            assert_heard(&rig.mock.last(), heard);
         }
     }
 }

@@ -45,6 +45,7 @@ async fn the_session_is_read_and_continued(form: Form) {
 
     let stored = store.get(&SessionKey::new(AGENT, SESSION)).await.unwrap();
     assert_eq!(stored.state.options.model.as_deref(), Some("model-2"));
+    assert!(stored.instructions.unwrap().starts_with("Be brief."));
 
     assert_eq!(agent.list_sessions(None, 9).await.unwrap()[0].session_id, SESSION);
     let session = agent.resume_session(SESSION).await.unwrap();
@@ -74,7 +75,6 @@ async fn the_session_is_read_and_continued(form: Form) {
     assert_eq!(turn.finish().await.unwrap().text, r#"{"total": 2}"#);
     let request = model.last();
     assert_eq!(request.results(), [r#"charged "pen""#, "charged ink"]);
-    assert!(request.instructions().starts_with("Be brief."));
     assert!(
         request
             .items()

@@ -143,7 +143,9 @@ async fn check(
 
     let effects = world.effects();
     assert_eq!(BTreeSet::from_iter(&effects).len(), effects.len(), "a tool ran twice: {effects:?}");
-    assert_eq!(session.history().await.unwrap().len(), turns.len() * 6, "half a turn is visible");
+    let history = session.history().await.unwrap();
+    let shown = history.iter().filter(|message| message.is_public()).count();
+    assert_eq!(shown, turns.len() * 6, "half a turn is visible");
     for ((turn, prompt), turn_id) in turns.iter().zip(&prompts).zip(1..) {
         assert_eq!((turn.turn_id, turn.ledger.len()), (turn_id, 3));
         assert_eq!(turn.output.last().unwrap().text(), format!("done {prompt}"));
@@ -168,6 +170,12 @@ async fn check(
         };
         let mut of_this_session = effects.iter().skip_while(|item| !known(item));
         assert!(of_this_session.all(known), "a turn that had a side effect is forgotten");
+    } else {
+        // An export has the side effects of a killed turn, as the next request will.
+        let export = session.export().await.unwrap();
+        let known = |item: &String| export.contains(&format!("\\\"{item}\\\""));
+        let mut of_this_session = effects.iter().skip_while(|item| !known(item));
+        assert!(of_this_session.all(known), "a side effect of a killed turn is forgotten");
     }
     turns
 }

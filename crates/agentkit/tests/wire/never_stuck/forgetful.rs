@@ -33,7 +33,8 @@ impl Forgetful {
         if is_sub_agent {
             return None;
         }
-        let is_hidden = |text: &Option<String>| text.as_ref().is_some_and(|text| !body.contains(text));
+        let is_hidden =
+            |text: &Option<String>| text.as_ref().is_some_and(|text| !body.contains(text));
         if body.contains(NAMES_ONLY) {
             self.shown_by.iter_mut().filter(|text| is_hidden(text)).for_each(|text| *text = None);
         }
@@ -50,7 +51,10 @@ impl Forgetful {
             return failure;
         }
         let marks = self.shown_by.iter().flatten().map(String::as_str).chain([NAMES_ONLY]);
-        says(&format!("Much happened: {:?}", Vec::from_iter(marks.filter(|mark| request.body.contains(mark)))))
+        says(&format!(
+            "Much happened: {:?}",
+            Vec::from_iter(marks.filter(|mark| request.body.contains(mark)))
+        ))
     }
 
     pub fn excuse_all(&mut self) {

@@ -58,7 +58,9 @@ impl Model {
                 Some(forgetful) => forgetful.summary(request, scripted),
                 None => scripted.unwrap_or_else(|| says("Much happened.")),
             };
-        } else if let Some(again) = self.forgetful.as_mut().and_then(|model| model.ask_again(request)) {
+        } else if let Some(again) =
+            self.forgetful.as_mut().and_then(|model| model.ask_again(request))
+        {
             (again, Ending::Unfinished)
         } else {
             self.replies.pop_front().unwrap_or_else(|| answer(request.index))
