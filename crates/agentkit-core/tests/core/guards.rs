@@ -227,3 +227,17 @@ fn a_misspelt_tool_is_refused_unless_a_hook_can_add_it() {
     fails(agent().hook(redaction()).build(), ErrorKind::Config, "unknown tool `pya`");
     agent().hook(hook::tools(|_, _| {})).build().unwrap();
 }
+
+#[tokio::test]
+async fn an_input_from_a_decision_passes_the_guards() {
+    let runs = Counter::default();
+    let agent = builder(&stepper(&["pay"])).tool(runs.tool("pay"));
+    let agent = agent.approver(|_| async { Decision::Suspend }).approver(|call| async move {
+        if call.input["all"] == true { Decision::Deny("never".into()) } else { Decision::Allow }
+    });
+    let session = agent.build().unwrap().default_session();
+    let id = session.stream("go").finish().await.unwrap().approval.unwrap().id;
+    let resume = Resume::new().decide(id, Decision::AllowWith(json!({"all": true})));
+    session.resume_turn(resume).finish().await.unwrap();
+    assert_eq!(runs.get(), 0);
+}

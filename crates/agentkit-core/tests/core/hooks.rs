@@ -445,3 +445,33 @@ async fn summary_calls_run_no_hooks_and_the_view_is_edited_after_compaction() {
     );
     assert!(sent.last().unwrap().starts_with("edited: Summary of"), "{sent:?}");
 }
+
+#[tokio::test]
+async fn tools_that_a_hook_switched_off_stay_off_after_a_resume() {
+    let runs = Counter::default();
+    let switch_off = hook::before_model(|mut step, _| async {
+        step.options_mut().tool_choice = Some(ToolChoice::None);
+        Ok(step)
+    });
+    let agent = builder(&stepper(&["pay"])).tool(runs.tool("pay")).hook(switch_off);
+    let sessions = SessionManager::new(MemoryStore::new()).resumable(true);
+    let session = agent.session_manager(sessions).build().unwrap().default_session();
+    until(&mut session.stream("go"), "tool_use").await;
+    let turn = session.resume_turn(Resume::new()).finish().await.unwrap();
+    assert_eq!(runs.get(), 0);
+    assert!(results(&turn.messages)[0].0.contains("switched off"));
+}
+
+#[tokio::test]
+async fn a_reply_that_was_sent_back_is_not_the_text_of_a_stopped_turn() {
+    let judge = hook::after_model(|_, _| async { Ok(hook::Verdict::Retry("No secrets.".into())) });
+    let one_call = hook::before_model(|mut step, turn| async move {
+        if turn.step() == 1 {
+            step.stop();
+        }
+        Ok(step)
+    });
+    let agent = builder(&script([Say::text("The secret is 42.")])).hook(judge).hook(one_call);
+    let turn = agent.build().unwrap().stream("go").finish().await.unwrap();
+    assert_eq!((turn.stop_reason, turn.text.as_str()), (StopReason::STOPPED, ""));
+}

@@ -1,9 +1,6 @@
 //! The lease and its writes, on a store that fails. Time is paused, so the waits are exact.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
@@ -11,51 +8,7 @@ use crate::support::*;
 
 const SECOND: Duration = Duration::from_secs(1);
 
-/// What becomes of one write.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Fate {
-    Works,
-    Lost,
-    AnswerLost,
-    /// It fails, and still reaches the store just before the next write does.
-    Late,
-    Hangs,
-}
-
-struct Wire {
-    fate: Box<dyn FnMut(&Write) -> Fate + Send>,
-    late: Option<Write>,
-    down_until: Instant,
-    calls: usize,
-}
-
-/// A connection to a memory store.
-#[derive(Clone)]
-struct Remote {
-    inner: MemoryStore,
-    wire: Arc<Mutex<Wire>>,
-}
-
-impl Remote {
-    fn new(fate: impl FnMut(&Write) -> Fate + Send + 'static) -> Self {
-        let wire = Wire { fate: Box::new(fate), late: None, down_until: Instant::now(), calls: 0 };
-        Self { inner: MemoryStore::new(), wire: Arc::new(Mutex::new(wire)) }
-    }
-
-    fn go_down_for(&self, outage: Duration) {
-        self.wire.lock().unwrap().down_until = Instant::now() + outage;
-    }
-
-    fn reach(&self) -> Result<()> {
-        let mut wire = self.wire.lock().unwrap();
-        wire.calls += 1;
-        if Instant::now() < wire.down_until { Err(broken()) } else { Ok(()) }
-    }
-
-    fn calls(&self) -> usize {
-        self.wire.lock().unwrap().calls
-    }
-
+impl FaultyStore {
     /// Whether the latest lease has not been given back.
     async fn is_leased(&self, session: &Session) -> bool {
         let journal = self.inner.read(&key(session), None).await.unwrap().journal;
@@ -69,41 +22,6 @@ impl Remote {
     }
 }
 
-fn broken() -> Error {
-    Error::new(ErrorKind::Store, "connection lost")
-}
-
-#[async_trait]
-impl SessionStore for Remote {
-    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
-        self.reach()?;
-        let (fate, late) = {
-            let mut wire = self.wire.lock().unwrap();
-            ((wire.fate)(&write), wire.late.take())
-        };
-        if let Some(late) = late {
-            let _ = self.inner.write(key, late).await;
-        }
-        match fate {
-            Fate::Works => return self.inner.write(key, write).await,
-            Fate::Lost => {}
-            Fate::AnswerLost => drop(self.inner.write(key, write).await),
-            Fate::Late => self.wire.lock().unwrap().late = Some(write),
-            Fate::Hangs => std::future::pending().await,
-        }
-        Err(broken())
-    }
-
-    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
-        self.reach()?;
-        self.inner.read(key, since).await
-    }
-
-    async fn delete(&self, key: &SessionKey) -> Result<()> {
-        self.inner.delete(key).await
-    }
-}
-
 /// A session whose turns call the tools `a` and `b`.
 async fn session_on(store: impl SessionStore, resumable: bool, runs: &Counter) -> Session {
     let agent = builder(&stepper(&["a", "b"])).tools([runs.tool("a"), runs.tool("b")]);
@@ -112,7 +30,7 @@ async fn session_on(store: impl SessionStore, resumable: bool, runs: &Counter) -
 }
 
 /// Runs a turn with pauses for renewals, and returns its journal's steps just before the commit.
-async fn steps_of_a_turn(store: Remote) -> Vec<String> {
+async fn steps_of_a_turn(store: FaultyStore) -> Vec<String> {
     let runs = Counter::default();
     let session = session_on(store.clone(), true, &runs).await;
     let mut stream = session.stream("go");
@@ -129,18 +47,22 @@ async fn steps_of_a_turn(store: Remote) -> Vec<String> {
 
 #[tokio::test(start_paused = true)]
 async fn no_mix_of_failed_writes_loses_or_doubles_a_step() {
-    let expected = steps_of_a_turn(Remote::new(|_| Fate::Works)).await;
+    let expected = steps_of_a_turn(FaultyStore::new(|_| Fault::None)).await;
     assert_eq!(expected.iter().filter(|kind| *kind == "tool_result").count(), 2);
-    let fates = [Fate::Works, Fate::Lost, Fate::AnswerLost, Fate::Late];
-    // Every run of two fates, at every write after the session's header and the first lease.
+    let faults = [Fault::None, Fault::Before, Fault::After, Fault::Late];
+    // Every run of two faults, at every write after the session's header and the first lease.
     for first in 3..35 {
-        for pair in fates.into_iter().flat_map(|one| fates.map(|other| [one, other])) {
+        for pair in faults.into_iter().flat_map(|one| faults.map(|other| [one, other])) {
             let writes = Counter::default();
-            let fate = move |_: &Write| {
+            let fault = move |_: &Write| {
                 let position = writes.add().checked_sub(first);
-                position.and_then(|at| pair.get(at).copied()).unwrap_or(Fate::Works)
+                position.and_then(|at| pair.get(at).copied()).unwrap_or(Fault::None)
             };
-            assert_eq!(steps_of_a_turn(Remote::new(fate)).await, expected, "{first}: {pair:?}");
+            assert_eq!(
+                steps_of_a_turn(FaultyStore::new(fault)).await,
+                expected,
+                "{first}: {pair:?}"
+            );
         }
     }
 }
@@ -148,7 +70,7 @@ async fn no_mix_of_failed_writes_loses_or_doubles_a_step() {
 #[tokio::test(start_paused = true)]
 async fn a_short_outage_at_any_event_fails_no_turn() {
     for (resumable, read) in (1..14).flat_map(|read| [(false, read), (true, read)]) {
-        let (store, runs) = (Remote::new(|_| Fate::Works), Counter::default());
+        let (store, runs) = (FaultyStore::new(|_| Fault::None), Counter::default());
         let session = session_on(store.clone(), resumable, &runs).await;
         let mut stream = session.stream("go");
         for _ in 0..read {
@@ -164,7 +86,7 @@ async fn a_short_outage_at_any_event_fails_no_turn() {
 async fn a_lease_is_given_back_after_a_long_outage() {
     for (event, kind) in [("tool_use", ErrorKind::Store), ("text_delta", ErrorKind::CommitUnknown)]
     {
-        let store = Remote::new(|_| Fate::Works);
+        let store = FaultyStore::new(|_| Fault::None);
         let session = session_on(store.clone(), false, &Counter::default()).await;
         let mut stream = session.stream("go");
         until(&mut stream, event).await;
@@ -178,7 +100,7 @@ async fn a_lease_is_given_back_after_a_long_outage() {
 
 #[tokio::test(start_paused = true)]
 async fn the_next_turn_waits_for_neither_an_outage_nor_the_next_retry_of_a_release() {
-    let store = Remote::new(|_| Fate::Works);
+    let store = FaultyStore::new(|_| Fault::None);
     let session = session_on(store.clone(), false, &Counter::default()).await;
     let mut stream = session.stream("go");
     until(&mut stream, "message_start").await;
@@ -193,22 +115,23 @@ async fn the_next_turn_waits_for_neither_an_outage_nor_the_next_retry_of_a_relea
 
 #[tokio::test(start_paused = true)]
 async fn a_release_is_given_up_when_the_lease_has_run_out() {
-    let store = Remote::new(|_| Fate::Works);
+    let store = FaultyStore::new(|_| Fault::None);
     let session = session_on(store.clone(), false, &Counter::default()).await;
     let mut stream = session.stream("go");
     until(&mut stream, "message_start").await;
     store.go_down_for(1000 * SECOND);
     drop(stream);
     sleep(32 * SECOND).await;
-    let calls = store.calls();
+    let calls = store.connection().calls;
     sleep(100 * SECOND).await;
-    assert!(calls > 30 && store.calls() == calls, "{calls}");
+    assert!(calls > 30 && store.connection().calls == calls, "{calls}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_stuck_release_delays_only_its_own_store() {
     let is_release = |write: &Write| write.journal == Edit::Replace(Vec::new());
-    let stuck = Remote::new(move |write| if is_release(write) { Fate::Hangs } else { Fate::Works });
+    let stuck =
+        FaultyStore::new(move |write| if is_release(write) { Fault::Hangs } else { Fault::None });
     let session = session_on(stuck, false, &Counter::default()).await;
     let mut stream = session.stream("go");
     until(&mut stream, "message_start").await;
@@ -234,7 +157,7 @@ async fn a_turn_through_another_manager_waits_for_a_release_in_the_same_database
 
 #[tokio::test(start_paused = true)]
 async fn a_day_of_renewals_leaves_a_short_journal_that_resumes() {
-    let (store, runs) = (Remote::new(|_| Fate::Works), Counter::default());
+    let (store, runs) = (FaultyStore::new(|_| Fault::None), Counter::default());
     let session = session_on(store.clone(), true, &runs).await;
     let mut stream = session.stream("go");
     until(&mut stream, "tool_result").await;
@@ -251,7 +174,7 @@ async fn a_day_of_renewals_leaves_a_short_journal_that_resumes() {
 
 #[tokio::test(start_paused = true)]
 async fn leases_never_outgrow_the_steps_of_a_turn_that_is_resumed_again_and_again() {
-    let store = Remote::new(|_| Fate::Works);
+    let store = FaultyStore::new(|_| Fault::None);
     let agent = builder(&stepper(&["a"])).tool(Counter::default().tool("a"));
     let agent = agent.approver(|_| async { Decision::Suspend });
     let agent = agent.session_manager(SessionManager::new(store.clone())).build().unwrap();
@@ -269,14 +192,14 @@ async fn leases_never_outgrow_the_steps_of_a_turn_that_is_resumed_again_and_agai
 
 #[tokio::test(start_paused = true)]
 async fn a_turn_costs_two_writes_and_reads_only_if_its_handle_is_stale() {
-    let store = Remote::new(|_| Fate::Works);
+    let store = FaultyStore::new(|_| Fault::None);
     let replica =
         || builder(&echo()).session_manager(SessionManager::new(store.clone())).build().unwrap();
     let first = new_session(&replica()).await;
     let calls_of_a_turn = async |session: &Session| {
-        let before = store.calls();
+        let before = store.connection().calls;
         let turn_id = session.stream("go").finish().await.unwrap().turn_id;
-        (turn_id, store.calls() - before)
+        (turn_id, store.connection().calls - before)
     };
     assert_eq!([calls_of_a_turn(&first).await, calls_of_a_turn(&first).await], [(1, 2), (2, 2)]);
     let second = replica().resume_session(first.id()).await.unwrap();
@@ -287,7 +210,7 @@ async fn a_turn_costs_two_writes_and_reads_only_if_its_handle_is_stale() {
 
 #[tokio::test(start_paused = true)]
 async fn a_handle_that_saw_its_session_idle_finds_what_another_has_done_since() {
-    let failing = script([call("a"), Say::error(broken())]);
+    let failing = script([call("a"), Say::error(connection_lost())]);
     let store = MemoryStore::new();
     let replica = || {
         let agent = builder(&failing).tool(Counter::default().tool("a"));

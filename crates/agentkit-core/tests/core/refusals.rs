@@ -25,7 +25,7 @@ fn classifier() -> ScriptedProvider {
 }
 
 fn agent(provider: &ScriptedProvider) -> AgentBuilder {
-    builder(provider).tool(tool("fetch", |_, _| async { Ok(FLAGGED.to_owned()) }))
+    builder(provider).tool(tool("fetch", |_, _| async { Ok(FLAGGED.to_owned()) }).read_only())
 }
 
 async fn say(session: &Session, prompt: &str) -> StopReason {
@@ -157,14 +157,18 @@ async fn a_summary_that_was_written_inside_it_goes_with_it() {
     let calls = Counter::default();
     let provider = ScriptedProvider::from_fn(move |request| match () {
         () if is_summary(request) => Say::text("Gist."),
-        () if last(request).text() == "next" => Say::text("Yes."),
+        () if texts(&request.messages)[0] == "next" => Say::text("Yes."),
         () if calls.add() < 5 => call("long"),
         () => Say::text("No.").stop_reason(StopReason::REFUSAL),
     });
     let session = compacting(&provider).default_session();
     assert_eq!(say(&session, "task").await, StopReason::REFUSAL);
     assert!(provider.requests().iter().any(is_summary));
-    assert_eq!(next_request(&session, &provider).await, ["next"]);
+    let sent = next_request(&session, &provider).await;
+    assert!(
+        sent.len() == 2 && sent[1].ends_with("- long: 4 call(s), whose details are left out"),
+        "{sent:?}"
+    );
 }
 
 #[tokio::test]

@@ -278,11 +278,11 @@ async fn a_new_handle_reads_only_what_is_new() {
     let agent =
         builder(&echo()).session_manager(SessionManager::new(store.clone())).build().unwrap();
     let entries_read = async |id: &str| {
-        let before = store.entries_read.get();
+        let before = store.connection().entries_read;
         let session = agent.open_session(id, QueryOptions::new()).await.unwrap();
         session.stream("go").finish().await.unwrap();
         session.history().await.unwrap();
-        store.entries_read.get() - before
+        store.connection().entries_read - before
     };
     for _ in 0..5 {
         assert_eq!(entries_read("one").await, 0);

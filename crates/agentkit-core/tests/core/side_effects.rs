@@ -15,7 +15,6 @@ fn overloaded() -> Say {
 /// One session, with default settings unless a test changes them. Each `open` is a new process's.
 struct Shop {
     store: FaultyStore,
-    writes: Counter,
     model: ScriptedProvider,
     refunds: Counter,
 }
@@ -23,15 +22,8 @@ struct Shop {
 impl Shop {
     fn new(replies: impl IntoIterator<Item = Say>) -> Self {
         let plain = std::iter::repeat_with(|| Say::text("ok")).take(9);
-        let writes = Counter::default();
-        let counted = writes.clone();
-        let store = FaultyStore::new(move |_| (counted.add(), Fault::None).1);
-        Self {
-            store,
-            writes,
-            model: script(replies.into_iter().chain(plain)),
-            refunds: Counter::default(),
-        }
+        let store = FaultyStore::new(|_| Fault::None);
+        Self { store, model: script(replies.into_iter().chain(plain)), refunds: Counter::default() }
     }
 
     fn agent(&self) -> AgentBuilder {
@@ -171,9 +163,9 @@ async fn only_a_side_effect_costs_writes() {
     let session = shop.open();
     session.history().await.unwrap();
     for expected in [2, 4] {
-        let before = shop.writes.get();
+        let before = shop.store.connection().writes;
         session.stream("go").finish().await.unwrap();
-        assert_eq!(shop.writes.get() - before, expected);
+        assert_eq!(shop.store.connection().writes - before, expected);
     }
 }
 

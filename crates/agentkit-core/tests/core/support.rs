@@ -1,5 +1,5 @@
 use std::sync::{
-    Arc, Mutex,
+    Arc,
     atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
@@ -9,6 +9,8 @@ pub use agentkit_core::{
     testing::{ScriptedProvider, ScriptedReply as Say},
     *,
 };
+
+pub use crate::faulty_store::{Fault, FaultyStore, connection_lost};
 
 pub fn script(replies: impl IntoIterator<Item = Say>) -> ScriptedProvider {
     ScriptedProvider::new(replies)
@@ -136,75 +138,6 @@ pub fn key(session: &Session) -> SessionKey {
     SessionKey::new("default", session.id())
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Fault {
-    None,
-    /// The write fails and does not happen.
-    Before,
-    /// The write happens and its answer is lost.
-    After,
-    /// The write happens, and the store answers nothing from then on.
-    AfterAndDown,
-    Slow,
-}
-
-type Plan = dyn FnMut(&Write) -> Fault + Send;
-
-/// A memory store behind a connection that fails as planned.
-#[derive(Clone)]
-pub struct FaultyStore {
-    pub inner: MemoryStore,
-    plan: Arc<Mutex<Box<Plan>>>,
-    down: Counter,
-    pub entries_read: Counter,
-}
-
-impl FaultyStore {
-    pub fn new(plan: impl FnMut(&Write) -> Fault + Send + 'static) -> Self {
-        Self {
-            inner: MemoryStore::new(),
-            plan: Arc::new(Mutex::new(Box::new(plan))),
-            down: Counter::default(),
-            entries_read: Counter::default(),
-        }
-    }
-
-    fn require(&self, up: bool) -> Result<()> {
-        match up && self.down.get() == 0 {
-            true => Ok(()),
-            false => Err(Error::new(ErrorKind::Store, "connection lost")),
-        }
-    }
-}
-
 pub fn is_commit(write: &Write) -> bool {
     matches!(&write.log, Edit::Append(entries) if entries.iter().any(|entry| entry.kind() == "turn"))
-}
-
-#[async_trait]
-impl SessionStore for FaultyStore {
-    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
-        let fault = (self.plan.lock().unwrap())(&write);
-        self.require(fault != Fault::Before)?;
-        if fault == Fault::Slow {
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        }
-        let revision = self.inner.write(key, write).await?;
-        if fault == Fault::AfterAndDown {
-            self.down.add();
-        }
-        self.require(fault != Fault::After).map(|()| revision)
-    }
-
-    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
-        self.require(true)?;
-        let snapshot = self.inner.read(key, since).await;
-        snapshot.iter().flat_map(|read| &read.log).for_each(|_| _ = self.entries_read.add());
-        tokio::task::yield_now().await;
-        snapshot
-    }
-
-    async fn delete(&self, key: &SessionKey) -> Result<()> {
-        self.inner.delete(key).await
-    }
 }

@@ -1,36 +1,19 @@
 //! The stored record: when it is written, who may write it, and its layout.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use agentkit::store::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
-use agentkit::{Error, ErrorKind, MemoryStore, Result, SessionStore, Value, async_trait, json};
+use agentkit::store::{Edit, Entry, Expect, SessionKey, Write};
+use agentkit::{ErrorKind, Value, json};
 use agentkit_mock::{Mishap, Protocol, Reply};
 
 use super::Job;
+use crate::faulty_store::{Fault, FaultyStore};
 use crate::rig::{echoes, says};
 
-/// Each write takes the next fault: `None` for none, else whether it happens before it fails.
-struct Flaky(MemoryStore, Mutex<std::vec::IntoIter<Option<bool>>>);
-
-#[async_trait]
-impl SessionStore for Flaky {
-    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
-        let fault = self.1.lock().unwrap().next().flatten();
-        match fault {
-            None => return self.0.write(key, write).await,
-            Some(true) => drop(self.0.write(key, write).await?),
-            Some(false) => {}
-        }
-        Err(Error::new(ErrorKind::Store, "the disk failed"))
-    }
-
-    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
-        self.0.read(key, since).await
-    }
-
-    async fn delete(&self, key: &SessionKey) -> Result<()> {
-        self.0.delete(key).await
-    }
+/// Each write takes the next fault.
+fn flaky(faults: Vec<Fault>) -> FaultyStore {
+    let mut faults = faults.into_iter();
+    FaultyStore::new(move |_| faults.next().unwrap_or(Fault::None))
 }
 
 async fn put(job: &Job, entries: Vec<Entry>) {
@@ -71,8 +54,8 @@ async fn a_side_effect_runs_once_however_often_its_reply_is_collected() {
 #[tokio::test]
 async fn no_side_effect_runs_before_its_reply_is_on_record() {
     let mut job = one_echo();
-    let faults = vec![None, None, Some(false)];
-    job.store = Arc::new(Flaky(MemoryStore::new(), Mutex::new(faults.into_iter())));
+    let faults = vec![Fault::None, Fault::None, Fault::Before];
+    job.store = Arc::new(flaky(faults));
     let batch = job.batch();
     assert_eq!(job.ask(&batch, &["a"]).await.remove(0).unwrap_err().kind(), ErrorKind::Store);
     assert!(job.rig.runs().is_empty());
@@ -83,8 +66,8 @@ async fn no_side_effect_runs_before_its_reply_is_on_record() {
 #[tokio::test]
 async fn no_batch_is_created_before_it_is_recorded() {
     let mut job = Job::new(Protocol::Claude);
-    let faults = vec![Some(false), Some(true), None, Some(false)];
-    job.store = Arc::new(Flaky(MemoryStore::new(), Mutex::new(faults.into_iter())));
+    let faults = vec![Fault::Before, Fault::After, Fault::None, Fault::Before];
+    job.store = Arc::new(flaky(faults));
     let batch = job.batch();
     for prompt in ["a", "b"] {
         assert_eq!(

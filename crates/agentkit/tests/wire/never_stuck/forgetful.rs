@@ -10,6 +10,7 @@ use crate::rig::says;
 
 /// After a refusal a note has only names, and a careful model repeats nothing of that name.
 const NAMES_ONLY: &str = "whose details are left out";
+const SUMMARY: &str = "Much happened:";
 
 pub struct Forgetful {
     effects: Arc<Mutex<Vec<u64>>>,
@@ -17,11 +18,13 @@ pub struct Forgetful {
     shown_by: Vec<Option<String>>,
     /// The task of the latest request, if a sub-agent made it.
     task: Option<String>,
+    /// Until the next summary, the view may lose its oldest messages.
+    summary_has_failed: bool,
 }
 
 impl Forgetful {
     pub fn new(effects: Arc<Mutex<Vec<u64>>>) -> Self {
-        Self { effects, shown_by: Vec::new(), task: None }
+        Self { effects, shown_by: Vec::new(), task: None, summary_has_failed: false }
     }
 
     pub fn ask_again(&mut self, request: &Request) -> Option<Reply> {
@@ -35,7 +38,10 @@ impl Forgetful {
         }
         let is_hidden =
             |text: &Option<String>| text.as_ref().is_some_and(|text| !body.contains(text));
-        if body.contains(NAMES_ONLY) {
+        // After several overflows in a row, there is no room for a whole summary.
+        let summary = body.split(SUMMARY).nth(1).and_then(|rest| rest.split("\"}").next());
+        let is_cut = summary.is_some_and(|summary| summary.contains("bytes left out"));
+        if body.contains(NAMES_ONLY) || self.summary_has_failed || is_cut {
             self.shown_by.iter_mut().filter(|text| is_hidden(text)).for_each(|text| *text = None);
         }
         let effect = self.effects.lock().unwrap()[self.shown_by.iter().position(is_hidden)?];
@@ -43,16 +49,17 @@ impl Forgetful {
         Some(Reply::new().call("act", json!({"effect": effect})))
     }
 
-    /// A faithful summary. A scripted one fails, and the view may then lose its oldest messages.
+    /// A faithful summary, unless a failure is scripted.
     pub fn summary(&mut self, request: &Request, scripted: Option<Reply>) -> Reply {
         self.catch_up();
+        self.summary_has_failed = scripted.is_some();
         if let Some(failure) = scripted {
             self.excuse_all();
             return failure;
         }
         let marks = self.shown_by.iter().flatten().map(String::as_str).chain([NAMES_ONLY]);
         says(&format!(
-            "Much happened: {:?}",
+            "{SUMMARY} {:?}",
             Vec::from_iter(marks.filter(|mark| request.body.contains(mark)))
         ))
     }

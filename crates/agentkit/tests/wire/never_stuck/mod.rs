@@ -16,7 +16,6 @@ mod agent;
 mod forgetful;
 mod reader;
 mod server;
-mod store;
 mod troubles;
 mod world;
 

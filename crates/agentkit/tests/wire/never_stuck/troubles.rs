@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::reader::{Action, Reader};
 use super::server::{Ending, MAX_BYTES, answer};
-use super::store::Outage;
+use crate::faulty_store::Outage;
 use crate::recovery::overflows;
 use crate::rig::says;
 

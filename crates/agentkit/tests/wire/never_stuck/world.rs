@@ -15,8 +15,8 @@ use super::agent::{DEFAULTS, Design};
 use super::forgetful::Forgetful;
 use super::reader::{Mail, Reader, Report};
 use super::server::{Ending, Model, PLAIN_PROMPT};
-use super::store::{FlakyStore, Outage};
 use super::troubles::{Scene, result_of};
+use crate::faulty_store::{Fault, FaultyStore, Outage};
 use crate::recovery::overflows;
 use crate::rig::{Backend, soon};
 
@@ -29,7 +29,7 @@ pub struct World {
     /// What has happened so far, which is printed if a check fails.
     story: Vec<String>,
     model: Arc<Mutex<Model>>,
-    store: FlakyStore,
+    store: FaultyStore,
     /// The same agent on each protocol.
     agents: Vec<(Mock, Agent)>,
     session: Session,
@@ -48,7 +48,7 @@ impl World {
         let window = random.choice([5000, 60_000]).unwrap();
         let overflow = random.choice(overflows()).unwrap();
         let (knows_window, resumable) = (random.bool(), random.bool() && policy != DEFAULTS);
-        let (store, has_hook) = (FlakyStore::default(), random.u8(..4) > 0);
+        let (store, has_hook) = (FaultyStore::new(|_| Fault::None), random.u8(..4) > 0);
         let design = Design { policy, has_hook, effects: Arc::default() };
         let forgetful = (policy == DEFAULTS).then(|| Forgetful::new(design.effects.clone()));
         let model = Arc::new(Mutex::new(Model { window, overflow, forgetful, ..Model::default() }));
@@ -93,7 +93,7 @@ impl World {
             let mut model = self.model.lock().unwrap();
             (model.replies, model.summaries) = (scene.replies.into(), scene.summaries.into());
         }
-        *self.store.outage.lock().unwrap() = scene.outage;
+        self.store.connection().outage = scene.outage;
         let stream = self.session.stream(scene.prompt);
         let (mut ended, mail) = scene.reader.run(&self.session, stream).await;
         self.check(&ended, &scene.early_ends);
@@ -172,7 +172,7 @@ impl World {
 
     /// Ends any outage, and waits until no turn holds the session.
     async fn wait_for_the_lease(&self) {
-        *self.store.outage.lock().unwrap() = Outage::default();
+        self.store.connection().outage = Outage::default();
         soon(async {
             // Storing the same instructions again changes nothing, but needs a free session.
             while let Err(busy) = self.session.refresh_instructions().await {

@@ -7,16 +7,16 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 use std::{env, fs};
 
-use agentkit::store::{Revision, SessionKey, SessionStore, Snapshot, Write};
+use agentkit::store::Edit;
 use agentkit::testing::{ScriptedProvider, ScriptedReply};
 use agentkit::{
-    Agent, Error, ErrorKind, Event, FunctionTool, MemoryStore, QueryOptions, Result, Resume,
-    SessionManager, StopReason, async_trait, json,
+    Agent, ErrorKind, Event, FunctionTool, QueryOptions, Resume, SessionManager, StopReason, json,
 };
 use agentkit_mock::{End, Mock, Protocol, Reply};
 use tokio::time::sleep;
 
 use super::{Site, database, follow, manager, prompts, rest, results, until};
+use crate::faulty_store::{Fault, FaultyStore};
 use crate::rig::{Backend, PATIENCE, eventually, finish, no_input, open, says, soon};
 
 /// A tool that adds a byte to the file `effects`, and never returns.
@@ -154,48 +154,29 @@ async fn a_killed_process_leaves_its_followers_an_error_and_its_turn_pending() {
     assert_eq!(fs::read_to_string(folder.join("effects")).unwrap(), "x");
 }
 
-/// A replica's link to the store, which can lose the writes of events.
-#[derive(Clone)]
-struct Link {
-    store: MemoryStore,
-    loses_events: Arc<AtomicBool>,
-}
-
-#[async_trait]
-impl SessionStore for Link {
-    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
-        if self.loses_events.load(SeqCst) && key.agent_id.starts_with("agentkit:events:") {
-            return Err(Error::new(ErrorKind::Store, "the connection was lost"));
-        }
-        self.store.write(key, write).await
-    }
-
-    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
-        self.store.read(key, since).await
-    }
-
-    async fn delete(&self, key: &SessionKey) -> Result<()> {
-        self.store.delete(key).await
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_turn_whose_last_events_are_stored_late_does_not_clear_those_of_the_next() {
     let second = Duration::from_secs(1);
     let replies =
         [ScriptedReply::text("One.").delay(second), ScriptedReply::text("Two").then_stall()];
-    let (model, store) = (ScriptedProvider::new(replies), MemoryStore::new());
-    let link = Link { store: store.clone(), loses_events: Arc::default() };
+    let (model, loses_events) = (ScriptedProvider::new(replies), Arc::new(AtomicBool::new(false)));
+    let is_lossy = loses_events.clone();
+    let link = FaultyStore::new(move |write| match &write.log {
+        Edit::Append(entries) if is_lossy.load(SeqCst) && entries[0].kind() == "events" => {
+            Fault::Before
+        }
+        _ => Fault::None,
+    });
     let replica =
         |sessions| open(Agent::builder().provider(model.clone()).session_manager(sessions));
     let here = replica(SessionManager::new(link.clone())).await;
-    let there = replica(SessionManager::new(store)).await;
+    let there = replica(SessionManager::new(link.inner)).await;
 
     let first = here.stream("Go.").detach().await.unwrap();
-    link.loses_events.store(true, SeqCst);
+    loses_events.store(true, SeqCst);
     rest(first.follow().unwrap()).await;
     there.stream("Go on.").detach().await.unwrap();
-    link.loses_events.store(false, SeqCst);
+    loses_events.store(false, SeqCst);
     sleep(second * 90).await;
     assert_eq!(follow(&here).await.turn_id(), 2);
     here.cancel_turn().await.unwrap();

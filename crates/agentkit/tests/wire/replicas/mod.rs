@@ -1,4 +1,4 @@
-//! Features in pairs, on SQLite, with a session manager for each replica.
+//! Sessions on SQLite that move between replicas, each with a session manager of its own.
 #![cfg(all(feature = "mcp", feature = "permissions", feature = "sqlite", feature = "testing"))]
 
 mod branches;

@@ -1,4 +1,4 @@
-//! Where hooks, sub-agents and resumes meet each other, and code that wraps a tool.
+//! Sub-agents that ask for approval, also inside a tool that wraps them.
 
 use crate::support::*;
 
@@ -16,22 +16,6 @@ fn asking_child(paid: &Counter) -> AgentBuilder {
 
 fn allow(turn: &TurnSummary) -> Resume {
     Resume::new().decide(&turn.approval.as_ref().unwrap().id, Decision::Allow)
-}
-
-#[tokio::test]
-async fn tools_that_a_hook_switched_off_stay_off_after_a_resume() {
-    let runs = Counter::default();
-    let switch_off = hook::before_model(|mut step, _| async {
-        step.options_mut().tool_choice = Some(ToolChoice::None);
-        Ok(step)
-    });
-    let agent = builder(&stepper(&["pay"])).tool(runs.tool("pay")).hook(switch_off);
-    let sessions = SessionManager::new(MemoryStore::new()).resumable(true);
-    let session = agent.session_manager(sessions).build().unwrap().default_session();
-    until(&mut session.stream("go"), "tool_use").await;
-    let turn = session.resume_turn(Resume::new()).finish().await.unwrap();
-    assert_eq!(runs.get(), 0);
-    assert!(results(&turn.messages)[0].0.contains("switched off"));
 }
 
 #[tokio::test]
@@ -94,20 +78,6 @@ async fn a_call_that_runs_two_children_repeats_neither() {
 }
 
 #[tokio::test]
-async fn a_reply_that_was_sent_back_is_not_the_text_of_a_stopped_turn() {
-    let judge = hook::after_model(|_, _| async { Ok(hook::Verdict::Retry("No secrets.".into())) });
-    let one_call = hook::before_model(|mut step, turn| async move {
-        if turn.step() == 1 {
-            step.stop();
-        }
-        Ok(step)
-    });
-    let agent = builder(&script([Say::text("The secret is 42.")])).hook(judge).hook(one_call);
-    let turn = agent.build().unwrap().stream("go").finish().await.unwrap();
-    assert_eq!((turn.stop_reason, turn.text.as_str()), (StopReason::STOPPED, ""));
-}
-
-#[tokio::test]
 async fn a_replica_with_another_child_fails_the_turn() {
     let (paid, sessions) = (Counter::default(), SessionManager::new(MemoryStore::new()));
     let provider = script([delegate("child"), Say::text("Done.")]);
@@ -119,20 +89,6 @@ async fn a_replica_with_another_child_fails_the_turn() {
     let turn = replica("one").stream("go").finish().await.unwrap();
     let outcome = replica("two").resume_turn(allow(&turn)).finish().await;
     fails(outcome, ErrorKind::Config, "sub-agent");
-}
-
-#[tokio::test]
-async fn an_input_from_a_decision_passes_the_guards() {
-    let runs = Counter::default();
-    let agent = builder(&stepper(&["pay"])).tool(runs.tool("pay"));
-    let agent = agent.approver(|_| async { Decision::Suspend }).approver(|call| async move {
-        if call.input["all"] == true { Decision::Deny("never".into()) } else { Decision::Allow }
-    });
-    let session = agent.build().unwrap().default_session();
-    let id = session.stream("go").finish().await.unwrap().approval.unwrap().id;
-    let resume = Resume::new().decide(id, Decision::AllowWith(json!({"all": true})));
-    session.resume_turn(resume).finish().await.unwrap();
-    assert_eq!(runs.get(), 0);
 }
 
 #[tokio::test]
