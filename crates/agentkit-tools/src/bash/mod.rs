@@ -120,7 +120,7 @@ impl Tool for Bash {
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
         let input = correct::if_called_directly(self, input, &context);
         let input = Input::new(input, PARAMETERS)?;
-        let script = input.filled_text("command")?.to_owned();
+        let script = input.non_empty_text("command")?.to_owned();
         let asked = input.number("timeout_secs")?.map(|secs| Duration::from_secs(secs as u64));
         let limit = asked.unwrap_or(self.default_timeout).min(self.max_timeout);
 

@@ -14,7 +14,7 @@ use crate::{
     Workspace,
     input::{Input, Parameter},
     util::Result,
-    workspace::{Place, Stop, encoding::Format, lock::FileLock, protected},
+    workspace::{CancelFlag, RelativePath, encoding::Format, lock::FileLock, protected},
 };
 
 /// The largest file that is held in memory to be changed.
@@ -45,7 +45,7 @@ pub(crate) struct Original {
 impl Original {
     pub(crate) fn load(
         workspace: &Workspace,
-        place: &Place,
+        place: &RelativePath,
         named: &'static Encoding,
     ) -> Result<Self> {
         let failed = |cause| workspace.explain(place, &cause);
@@ -65,7 +65,7 @@ impl Original {
         Ok(Self { bytes, format, text, metadata })
     }
 
-    pub(crate) fn is_secret(&self, place: &Place) -> bool {
+    pub(crate) fn is_secret(&self, place: &RelativePath) -> bool {
         protected::is_dot_env(&place.0) || protected::is_private_key(&place.0, &self.bytes)
     }
 
@@ -77,7 +77,7 @@ impl Original {
 
 /// A change that is worked out and not yet made.
 pub(crate) struct Plan {
-    pub(crate) place: Place,
+    pub(crate) place: RelativePath,
     pub(crate) original: Option<Original>,
     /// The new content as UTF-8, and as it is saved.
     pub(crate) text: Vec<u8>,
@@ -102,14 +102,14 @@ pub(crate) struct Planner {
     /// Whether it would erase a change that the model has not seen.
     pub(crate) replaces_all: bool,
     pub(crate) parameters: &'static [Parameter],
-    pub(crate) plan: fn(&Workspace, Place, &Input) -> Result<Plan>,
+    pub(crate) plan: fn(&Workspace, RelativePath, &Input) -> Result<Plan>,
 }
 
 impl Planner {
     pub(crate) async fn preview(self, workspace: &Workspace, input: Value) -> Result<Change> {
         let input = Input::new(input, self.parameters)?;
-        let work = move |workspace: &Workspace, _: &Stop| {
-            let place = workspace.resolve(input.filled_text("path")?)?;
+        let work = move |workspace: &Workspace, _: &CancelFlag| {
+            let place = workspace.resolve(input.non_empty_text("path")?)?;
             let plan = (self.plan)(workspace, place, &input)?;
             let string = |text: Vec<u8>| String::from_utf8_lossy(&text).into_owned();
             let before = plan.original.map(|original| string(original.text));
@@ -125,8 +125,8 @@ impl Planner {
         context: ToolContext,
     ) -> Result<ToolOutput> {
         let input = Input::new(input, self.parameters)?;
-        let work = move |workspace: &Workspace, stop: &Stop| {
-            let path = input.filled_text("path")?;
+        let work = move |workspace: &Workspace, stop: &CancelFlag| {
+            let path = input.non_empty_text("path")?;
             let place = workspace.resolve_for(self.name, path, &context)?;
             let _lock = FileLock::wait_for(&workspace.root().join(&place.0));
             let has_unseen_change = workspace.has_unseen_change(&place, &context);
@@ -161,7 +161,7 @@ impl Planner {
 
 /// Writes a temporary file beside the target and renames it, so that no reader and no crash sees
 /// half a file. The rename replaces a link that has appeared meanwhile, and does not follow it.
-pub(crate) fn save(workspace: &Workspace, plan: &Plan, stop: &Stop) -> io::Result<()> {
+pub(crate) fn save(workspace: &Workspace, plan: &Plan, stop: &CancelFlag) -> io::Result<()> {
     stop.check()?;
     let name = plan.place.0.file_name().ok_or(io::ErrorKind::IsADirectory)?;
     let parent = plan.place.0.parent().filter(|parent| !parent.as_os_str().is_empty());

@@ -15,7 +15,7 @@ use crate::{
         text::{count, head, plain_character},
     },
     workspace::{
-        Place,
+        RelativePath,
         encoding::{self, ENCODING, has_cr_endings},
         protected,
     },
@@ -77,7 +77,7 @@ impl Tool for Edit {
     }
 }
 
-fn plan(workspace: &Workspace, place: Place, input: &Input) -> Result<Plan> {
+fn plan(workspace: &Workspace, place: RelativePath, input: &Input) -> Result<Plan> {
     let (old, new) = (input.text("old_string")?, input.text("new_string")?);
     let replace_all = input.flag("replace_all")?;
     if old.is_empty() {
@@ -157,7 +157,7 @@ fn plan(workspace: &Workspace, place: Place, input: &Input) -> Result<Plan> {
     Ok(Plan { place, original: Some(original), text, bytes, report })
 }
 
-fn needs_encoding(place: &Place, consequence: &str) -> ToolError {
+fn needs_encoding(place: &RelativePath, consequence: &str) -> ToolError {
     format!("{place} is not UTF-8, so {consequence}. Give its `encoding`, such as windows-1252.")
         .into()
 }
@@ -246,7 +246,7 @@ impl<'a> View<'a> {
 }
 
 /// Shows the lines that the model most likely meant, so that it can copy them.
-fn not_found(place: &Place, text: &[u8], old: &str, budget: usize) -> ToolError {
+fn not_found(place: &RelativePath, text: &[u8], old: &str, budget: usize) -> ToolError {
     let fault = format!("`old_string` is not in {place}.");
     if text.is_empty() {
         return format!("{place} is empty. Use Write to fill it.").into();

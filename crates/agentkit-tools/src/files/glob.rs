@@ -9,7 +9,7 @@ use crate::{
     Workspace,
     input::{self, Input, Parameter, correct, required},
     util::Result,
-    workspace::Stop,
+    workspace::CancelFlag,
 };
 
 const PARAMETERS: &[Parameter] =
@@ -50,9 +50,9 @@ fn find(
     workspace: &Workspace,
     input: &Input,
     call: &ToolContext,
-    stop: &Stop,
+    stop: &CancelFlag,
 ) -> Result<ToolOutput> {
-    let pattern = input.filled_text("pattern")?;
+    let pattern = input.non_empty_text("pattern")?;
     let walk = Walk::new("Glob", workspace, call, input.optional_text("path")?, Some(pattern))?;
     walk.run(stop, || {
         |shown: &Path, real: &Path| {

@@ -21,7 +21,7 @@ use crate::{
         text::{count, head, without_ending},
     },
     workspace::{
-        Stop,
+        CancelFlag,
         encoding::{self, CHUNK, ENCODING, Format},
         protected,
     },
@@ -80,9 +80,9 @@ fn grep(
     workspace: &Workspace,
     input: &Input,
     call: &ToolContext,
-    stop: &Stop,
+    stop: &CancelFlag,
 ) -> Result<ToolOutput> {
-    let (pattern, named) = (input.filled_text("pattern")?, encoding::named_in(input)?);
+    let (pattern, named) = (input.non_empty_text("pattern")?, encoding::named_in(input)?);
     let matcher = matcher(pattern, input.flag("ignore_case")?)?;
     let files_only = input.flag("files_only")?;
     let context = input.number("context")?.filter(|_| !files_only).unwrap_or(0).min(MAX_CONTEXT);
@@ -149,7 +149,7 @@ fn matcher(pattern: &str, ignore_case: bool) -> Result<RegexMatcher> {
 struct Worker<'a> {
     workspace: &'a Workspace,
     walk: &'a Walk<'a>,
-    stop: &'a Stop,
+    stop: &'a CancelFlag,
     matcher: RegexMatcher,
     searcher: Searcher,
     /// Room for the start of a file, which is usually all of it.

@@ -15,7 +15,7 @@ use crate::{
         text::{count, head, without_ending},
     },
     workspace::{
-        Place, Stop,
+        CancelFlag, RelativePath,
         encoding::{self, CHUNK, ENCODING, Format},
         protected,
     },
@@ -71,9 +71,9 @@ fn read(
     workspace: &Workspace,
     input: &Input,
     call: &ToolContext,
-    stop: &Stop,
+    stop: &CancelFlag,
 ) -> Result<ToolOutput> {
-    let path = input.filled_text("path")?;
+    let path = input.non_empty_text("path")?;
     let place = workspace.resolve_for("Read", path, call)?;
     let first = input.number("offset")?.unwrap_or(1);
     let limit = input.number("limit")?.unwrap_or(DEFAULT_LINES);
@@ -211,7 +211,7 @@ pub(crate) fn image_type(start: &[u8], binary: bool) -> Option<&'static str> {
     }
 }
 
-fn image(mut file: File, place: &Place, media_type: &str, size: u64) -> Result<ToolOutput> {
+fn image(mut file: File, place: &RelativePath, media_type: &str, size: u64) -> Result<ToolOutput> {
     if size > MAX_IMAGE_BYTES {
         return Err(format!(
             "{place} is an image of {size} bytes, and the limit is {MAX_IMAGE_BYTES}. Make a \

@@ -13,7 +13,7 @@ use super::{filter::Filter, results::Results};
 use crate::{
     Workspace,
     util::Result,
-    workspace::{Place, Stop, observer::Observer},
+    workspace::{CancelFlag, RelativePath, observer::Observer},
 };
 
 const VERSION_CONTROL: [&str; 4] = [".git", ".hg", ".svn", ".jj"];
@@ -24,7 +24,7 @@ pub(super) struct Walk<'a> {
     workspace: &'a Workspace,
     pub(super) context: &'a ToolContext,
     observers: Vec<Arc<dyn Observer>>,
-    pub(super) start: Place,
+    pub(super) start: RelativePath,
     absolute_start: PathBuf,
     pub(super) is_one_file: bool,
     filter: Option<Filter>,
@@ -73,7 +73,11 @@ impl<'a> Walk<'a> {
     ///
     /// Directories are listed by name, so a visitor must reach the file through the workspace's
     /// handle before it shows anything of it, even its name.
-    pub(super) fn run<V: FnMut(&Path, &Path) + Send>(&self, stop: &Stop, visitor: impl Fn() -> V) {
+    pub(super) fn run<V: FnMut(&Path, &Path) + Send>(
+        &self,
+        stop: &CancelFlag,
+        visitor: impl Fn() -> V,
+    ) {
         let root = self.workspace.root();
         let in_repository = root.ancestors().any(|dir| dir.join(".git").exists());
         let (workspace, results) = (self.workspace.clone(), Arc::clone(&self.results));

@@ -9,7 +9,7 @@ use crate::{
     input::{self, FILE_PATH, Input, correct, required},
     util::{Result, text::count},
     workspace::{
-        Place,
+        RelativePath,
         encoding::{self, ENCODING, Format, has_cr_endings},
     },
 };
@@ -66,8 +66,8 @@ impl Tool for Write {
     }
 }
 
-fn plan(workspace: &Workspace, place: Place, input: &Input) -> Result<Plan> {
-    let path = input.filled_text("path")?;
+fn plan(workspace: &Workspace, place: RelativePath, input: &Input) -> Result<Plan> {
+    let path = input.non_empty_text("path")?;
     let content = input.text("content")?;
     if path.ends_with('/') {
         return Err(format!("{place}/ names a directory. Add the file's name.").into());

@@ -16,7 +16,7 @@ use crate::{
     Workspace,
     files::change::{self, Original, Plan},
     util::{Result, locked},
-    workspace::{Place, Stop, lock::FileLock, observer::Observer, versions::hash},
+    workspace::{CancelFlag, RelativePath, lock::FileLock, observer::Observer, versions::hash},
 };
 
 /// Beyond either limit, the oldest turns are forgotten.
@@ -54,7 +54,7 @@ struct Log {
     /// The latest sessions that began a turn, whether or not it changed files, oldest first.
     sessions: VecDeque<SessionKey>,
     /// The files restored in each session that its model has not been told about.
-    untold: BTreeMap<SessionKey, Vec<PathBuf>>,
+    unreported: BTreeMap<SessionKey, Vec<PathBuf>>,
 }
 
 /// Sessions of different owners can have the same id.
@@ -126,7 +126,7 @@ impl Checkpoints {
             return Ok(Undone::default());
         };
         let log = Arc::clone(&self.log);
-        let undo = move |workspace: &Workspace, _: &Stop| {
+        let undo = move |workspace: &Workspace, _: &CancelFlag| {
             let mut undone = Undone::default();
             let mut new_folders = Vec::new();
             for (path, checkpoint) in turn.files {
@@ -145,7 +145,7 @@ impl Checkpoints {
             }
             if turn.session.id.is_some() && !undone.restored.is_empty() {
                 locked(&log)
-                    .untold
+                    .unreported
                     .entry(turn.session)
                     .or_default()
                     .extend(undone.restored.clone());
@@ -171,7 +171,7 @@ impl Hook for Checkpoints {
         for earlier in log.turns.iter_mut().filter(|earlier| earlier.session == session) {
             earlier.is_current = false;
         }
-        if let Some(paths) = log.untold.remove(&session) {
+        if let Some(paths) = log.unreported.remove(&session) {
             let names: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
             let names = names.join(", ");
             step.add_message(format!("[The user undid your last changes to: {names}]"));
@@ -203,7 +203,7 @@ impl Log {
 
 fn restore(workspace: &Workspace, path: &Path, checkpoint: Checkpoint) -> Result<()> {
     const CHANGED: &str = "it was changed by someone else since the turn";
-    let place = Place(path.to_owned());
+    let place = RelativePath(path.to_owned());
     let _lock = FileLock::wait_for(&workspace.root().join(path));
     if workspace.dir().symlink_metadata(path).is_err() {
         let was_absent = matches!(checkpoint.before, Before::Absent { .. });
@@ -220,7 +220,7 @@ fn restore(workspace: &Workspace, path: &Path, checkpoint: Checkpoint) -> Result
         Before::Content(bytes) => {
             let original = Some(current);
             let plan = Plan { place, original, text: Vec::new(), bytes, report: String::new() };
-            Ok(change::save(workspace, &plan, &Stop::default())?)
+            Ok(change::save(workspace, &plan, &CancelFlag::default())?)
         }
     }
 }

@@ -241,7 +241,7 @@ impl Tool for Search {
 
     async fn call(&self, input: Value, _: ToolContext) -> Result<ToolOutput> {
         let input = Input::new(input, PARAMETERS)?;
-        let found = self.find(head(input.filled_text("query")?, MAX_QUERY_BYTES));
+        let found = self.find(head(input.non_empty_text("query")?, MAX_QUERY_BYTES));
         if found.is_empty() {
             let overview = self.overview();
             return Ok(format!("No tool matches. Try other words. There are {overview}.").into());

@@ -76,7 +76,7 @@ impl Input {
         value.as_str().ok_or_else(|| self.fault(name, "must be a string"))
     }
 
-    pub(crate) fn filled_text(&self, name: &str) -> Result<&str> {
+    pub(crate) fn non_empty_text(&self, name: &str) -> Result<&str> {
         let text = self.text(name)?;
         if text.is_empty() { Err(self.fault(name, "is empty")) } else { Ok(text) }
     }

@@ -40,7 +40,7 @@ struct State {
     connection: Option<Arc<Connection>>,
     /// Whether a call failed since the server last listed its tools. The next call then checks
     /// the connection first, since only a request without side effects can be sent twice.
-    is_in_doubt: bool,
+    needs_health_check: bool,
     /// The last list. It outlives its connection, so that the model's next call can reconnect.
     listing: Option<Listing>,
     failure: Option<(String, Instant)>,
@@ -134,7 +134,7 @@ impl Client {
                 _ if matches!(self.server.address, Address::Disabled) => None,
                 (None, _, None) => Some(UNTIL_IT_ENDS),
                 (None, _, Some((_, at))) => (at.elapsed() > RETRY_AFTER).then_some(Duration::ZERO),
-                (Some(listing), Some(connection), _) if !state.is_in_doubt => {
+                (Some(listing), Some(connection), _) if !state.needs_health_check => {
                     let has_expired = listing.lifetime.is_some_and(|l| listing.made.elapsed() > l);
                     let is_stale = connection.inbox.list_is_stale.load(Ordering::SeqCst);
                     (has_expired || is_stale).then_some(TIME_TO_LIST)
@@ -153,7 +153,8 @@ impl Client {
     async fn connection(self: &Arc<Self>) -> Result<Arc<Connection>, String> {
         let update = {
             let mut state = locked(&self.state);
-            if let Some(connection) = state.open_connection().filter(|_| !state.is_in_doubt) {
+            if let Some(connection) = state.open_connection().filter(|_| !state.needs_health_check)
+            {
                 return Ok(connection);
             }
             let is_first = state.listing.is_none() && state.failure.is_none();
@@ -206,7 +207,7 @@ impl Client {
         };
         let outcome = timeout(self.server.start_timeout, connect).await.unwrap_or_else(|_| {
             let seconds = self.server.start_timeout.as_secs_f64();
-            let facts = process.map(|process| process.known_facts()).unwrap_or_default();
+            let facts = process.map(|process| process.diagnostics()).unwrap_or_default();
             Err(format!("it did not start within {seconds} s{facts}"))
         });
         self.store(outcome);
@@ -236,7 +237,7 @@ impl Client {
         match outcome {
             Ok((connection, listing)) => {
                 (state.connection, state.listing) = (Some(connection), Some(listing));
-                (state.failure, state.is_in_doubt) = (None, false);
+                (state.failure, state.needs_health_check) = (None, false);
             }
             Err(reason) => {
                 tracing::warn!("the MCP server `{}` cannot be used: {reason}", self.server.name);
@@ -263,13 +264,14 @@ impl Client {
             Ok(result) => Ok(result),
             Err(Failure::Refused(cause)) => {
                 // A restarted HTTP server refuses every call of a session that it has forgotten.
-                state.is_in_doubt |= is_current && matches!(self.server.address, Address::Url(_));
+                state.needs_health_check |=
+                    is_current && matches!(self.server.address, Address::Url(_));
                 let cause = head(&cause, self.server.max_output / 2);
                 Err(format!("The MCP server `{name}` refused the call: {cause}").into())
             }
             Err(Failure::Lost(cause)) => {
                 if is_current {
-                    state.is_in_doubt = true;
+                    state.needs_health_check = true;
                     state.failure = Some((cause.clone(), Instant::now()));
                 }
                 Err(format!(

@@ -12,7 +12,7 @@ use serde_json::Map;
 use super::{
     McpServer,
     server::Address,
-    variables::{Bare, expand},
+    variables::{BareDollar, expand},
 };
 use crate::{
     util::mcp_name::underscored,
@@ -84,7 +84,7 @@ struct ConfigFile<'a> {
     /// The project that the file belongs to, or else this process's folder.
     project: PathBuf,
     /// Gemini CLI replaces `$NAME` in every string of its `settings.json`.
-    bare_in_commands: Bare,
+    bare_in_commands: BareDollar,
 }
 
 impl<'a> ConfigFile<'a> {
@@ -100,7 +100,7 @@ impl<'a> ConfigFile<'a> {
         let project = project.filter(|project| Some(*project) != env::home_dir().as_deref());
         let project = project.map_or_else(env::current_dir, |project| Ok(project.to_owned()))?;
         let is_gemini = absolute.ends_with("settings.json") && !folder.ends_with(".vscode");
-        let bare_in_commands = if is_gemini { Bare::IsVariable } else { Bare::IsText };
+        let bare_in_commands = if is_gemini { BareDollar::IsVariable } else { BareDollar::IsText };
         Ok(Self { path, project, bare_in_commands })
     }
 
@@ -109,7 +109,7 @@ impl<'a> ConfigFile<'a> {
         if flag(entry, "disabled")? == Some(true) || flag(entry, "enabled")? == Some(false) {
             return Ok(disabled(name));
         }
-        let written = Written::of(entry)?;
+        let written = ServerEntry::of(entry)?;
         let mut server = McpServer::new(name.into(), Address::Disabled, written.summary());
         server.timeout = timeout(entry)?.unwrap_or(server.timeout);
         server.start_timeout = server.start_timeout.max(timeout(entry)?.unwrap_or_default());
@@ -132,9 +132,9 @@ impl<'a> ConfigFile<'a> {
     }
 
     /// Fills in what depends on this machine.
-    fn resolve(&self, written: &Written, server: &mut McpServer) -> Result<Address, String> {
+    fn resolve(&self, written: &ServerEntry, server: &mut McpServer) -> Result<Address, String> {
         let word = |text: &str| expand(text, self.bare_in_commands, &self.project);
-        let value = |text: &str| expand(text, Bare::IsVariable, &self.project);
+        let value = |text: &str| expand(text, BareDollar::IsVariable, &self.project);
         let path = |text: &str| expand_home(word(text)?.as_ref()).map_err(|e| e.to_string());
         let command = match &written.target {
             Target::Unsupported(kind) => {
@@ -174,7 +174,7 @@ impl<'a> ConfigFile<'a> {
 }
 
 /// A server's settings, with their variables still in them.
-struct Written {
+struct ServerEntry {
     target: Target,
     args: Vec<String>,
     env: Vec<(String, String)>,
@@ -189,7 +189,7 @@ enum Target {
     Unsupported(String),
 }
 
-impl Written {
+impl ServerEntry {
     fn of(entry: &Object) -> Result<Self, String> {
         let first = |keys: &[&str]| keys.iter().find_map(|key| text(entry, key).transpose());
         let kind = first(&["type", "transportType"]).transpose()?.unwrap_or_default();

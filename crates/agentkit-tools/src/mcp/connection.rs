@@ -29,7 +29,7 @@ use super::{
     McpServer,
     elicitation::Responder,
     http::{self, HttpError},
-    inbox::{Inbox, RunningCall, Tapped},
+    inbox::{Inbox, ObservedTransport, RunningCall},
     process::Process,
     repair,
     server::Address,
@@ -109,11 +109,12 @@ impl Connection {
                 let (started, stdout, stdin) = Process::start(server, program, args)?;
                 *process = Some(Arc::new(started));
                 let transport = AsyncRwTransport::new(repair::output(stdout), stdin);
-                let transport = Tapped(transport, Arc::clone(&inbox));
+                let transport = ObservedTransport(transport, Arc::clone(&inbox));
                 serve_client_with_lifecycle(responder.clone(), transport, mode).await
             }
             Address::Url(url) => {
-                let transport = Tapped(http::transport(server, url)?, Arc::clone(&inbox));
+                let transport =
+                    ObservedTransport(http::transport(server, url)?, Arc::clone(&inbox));
                 serve_client_with_lifecycle(responder.clone(), transport, mode).await
             }
             Address::Unusable(reason) => return Err(reason.clone()),
@@ -147,7 +148,7 @@ impl Connection {
 
     /// Why a closed connection closed.
     pub(super) fn reason_for_closing(&self) -> String {
-        let facts = self.process.as_deref().map(Process::known_facts).unwrap_or_default();
+        let facts = self.process.as_deref().map(Process::diagnostics).unwrap_or_default();
         format!("the connection closed{facts}")
     }
 

@@ -78,9 +78,9 @@ impl Drop for RunningCall<'_> {
 
 /// A transport that shows the inbox each notification as it arrives. rmcp's own handlers run as
 /// separate tasks, so they could see progress out of order, or after the call's result.
-pub(super) struct Tapped<T>(pub(super) T, pub(super) Arc<Inbox>);
+pub(super) struct ObservedTransport<T>(pub(super) T, pub(super) Arc<Inbox>);
 
-impl<T: Transport<RoleClient>> Transport<RoleClient> for Tapped<T> {
+impl<T: Transport<RoleClient>> Transport<RoleClient> for ObservedTransport<T> {
     type Error = T::Error;
 
     fn send(

@@ -114,11 +114,11 @@ impl Process {
             std::io::Result::Ok(futures::future::OptionFuture::from(reader).await)
         })
         .await;
-        self.known_facts()
+        self.diagnostics()
     }
 
     /// As [`explanation`](Self::explanation), without waiting for the program to end.
-    pub(super) fn known_facts(&self) -> String {
+    pub(super) fn diagnostics(&self) -> String {
         let mut facts = String::new();
         if let Ok(Ok(Some(status))) = self.child.try_lock().map(|mut child| child.try_wait()) {
             facts += &format!("; the program ended ({status})");

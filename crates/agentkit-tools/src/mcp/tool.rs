@@ -111,7 +111,7 @@ impl Tool for McpTool {
                 client.call("tools/call", params, &context).await?
             }
             Action::ReadResource => {
-                let params = json!({"uri": Input::new(input, READ)?.filled_text("uri")?});
+                let params = json!({"uri": Input::new(input, READ)?.non_empty_text("uri")?});
                 let result = client.call("resources/read", params, &context).await?;
                 let contents = result["contents"].as_array().into_iter().flatten();
                 let blocks = contents.map(|one| json!({"type": "resource", "resource": one}));

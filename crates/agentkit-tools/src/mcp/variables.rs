@@ -8,13 +8,13 @@ use std::{
 /// Whether `$NAME` without braces is a variable. In a command's arguments it is usually meant for
 /// a shell, and has to stay.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Bare {
+pub(super) enum BareDollar {
     IsVariable,
     IsText,
 }
 
 /// `text` with its variables replaced, or the reason why one has no value.
-pub(super) fn expand(text: &str, bare: Bare, project: &Path) -> Result<String, String> {
+pub(super) fn expand(text: &str, bare: BareDollar, project: &Path) -> Result<String, String> {
     let mut result = String::new();
     let mut rest = text;
     while let Some((before, after)) = rest.split_once('$') {
@@ -27,7 +27,7 @@ pub(super) fn expand(text: &str, bare: Bare, project: &Path) -> Result<String, S
         {
             result += &value?;
             rest = after_braces;
-        } else if bare == Bare::IsVariable && starts_word && is_upper_case {
+        } else if bare == BareDollar::IsVariable && starts_word && is_upper_case {
             result += &variable(name)?;
             rest = after_name;
         } else {
@@ -75,7 +75,7 @@ fn placeholder(inner: &str, project: &Path) -> Option<Result<String, String>> {
         (_, Some((name, default))) if is_name(name) => {
             let default = default.strip_prefix('-')?;
             let value = variable(name).ok().filter(|value| !value.is_empty());
-            value.map_or_else(|| expand(default, Bare::IsText, project), Ok)
+            value.map_or_else(|| expand(default, BareDollar::IsText, project), Ok)
         }
         _ if is_name(name) => variable(name),
         _ => return None,

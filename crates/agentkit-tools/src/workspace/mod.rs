@@ -135,12 +135,12 @@ impl Workspace {
         self.max_output - ROOM_FOR_NOTES
     }
 
-    /// Runs file work off the async threads. Dropping the future raises the work's [`Stop`].
+    /// Runs file work off the async threads. Dropping the future raises the work's [`CancelFlag`].
     pub(crate) async fn run<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Self, &Stop) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Self, &CancelFlag) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let guard = StopOnDrop(Arc::default());
+        let guard = CancelOnDrop(Arc::default());
         let (workspace, stop) = (self.clone(), Arc::clone(&guard.0));
         tokio::task::spawn_blocking(move || work(&workspace, &stop)).await?
     }
@@ -165,12 +165,12 @@ impl Workspace {
     }
 
     /// As [`locate`](Self::locate), for a path that must stay in the root.
-    pub(crate) fn resolve(&self, given: impl AsRef<Path>) -> Result<Place> {
+    pub(crate) fn resolve(&self, given: impl AsRef<Path>) -> Result<RelativePath> {
         let given = given.as_ref();
         let name = given.display();
         match self.locate(given)?.strip_prefix(&self.root) {
-            Ok(inside) if inside.as_os_str().is_empty() => Ok(Place(".".into())),
-            Ok(inside) => Ok(Place(inside.into())),
+            Ok(inside) if inside.as_os_str().is_empty() => Ok(RelativePath(".".into())),
+            Ok(inside) => Ok(RelativePath(inside.into())),
             Err(_) => {
                 let cure = match self.likely_meant(given) {
                     Some(meant) => {
@@ -187,7 +187,12 @@ impl Workspace {
 
     /// As [`resolve`](Self::resolve), for a call of `tool`. Its hooks judged the path from their own
     /// root, which may be another, so they are asked about the file that it really leads to.
-    pub(crate) fn resolve_for(&self, tool: &str, given: &str, call: &ToolContext) -> Result<Place> {
+    pub(crate) fn resolve_for(
+        &self,
+        tool: &str,
+        given: &str,
+        call: &ToolContext,
+    ) -> Result<RelativePath> {
         let place = self.resolve(given)?;
         let file = self.root.join(&place.0);
         if call.hides_file(tool, &file, &file) {
@@ -207,14 +212,14 @@ impl Workspace {
     }
 
     /// Notes that the model of `call` knows the file as it is now.
-    pub(crate) fn mark_seen(&self, place: &Place, call: &ToolContext) {
+    pub(crate) fn mark_seen(&self, place: &RelativePath, call: &ToolContext) {
         if let Some(version) = versions::current(self, place) {
             locked(&self.versions).insert(place, call, version);
         }
     }
 
     /// Whether the model of `call` has seen the file, and it has changed since.
-    pub(crate) fn has_unseen_change(&self, place: &Place, call: &ToolContext) -> bool {
+    pub(crate) fn has_unseen_change(&self, place: &RelativePath, call: &ToolContext) -> bool {
         let Some(seen) = locked(&self.versions).get(place, call) else { return false };
         versions::current(self, place).is_some_and(|version| version != seen)
     }
@@ -259,7 +264,7 @@ impl Workspace {
     }
 
     /// Opens a regular file for reading, or says what is there instead.
-    pub(crate) fn open_file(&self, place: &Place) -> Result<File> {
+    pub(crate) fn open_file(&self, place: &RelativePath) -> Result<File> {
         let found = self.dir.metadata(&place.0).map_err(|cause| self.explain(place, &cause))?;
         if found.is_dir() {
             let listing = self.listing(&place.0);
@@ -272,7 +277,7 @@ impl Workspace {
     }
 
     /// An I/O failure in words. For a missing file, they name what is near it.
-    pub(crate) fn explain(&self, place: &Place, cause: &io::Error) -> ToolError {
+    pub(crate) fn explain(&self, place: &RelativePath, cause: &io::Error) -> ToolError {
         if cause.kind() != io::ErrorKind::NotFound {
             return format!("{place} cannot be used: {cause}.").into();
         }
@@ -333,9 +338,9 @@ fn follow(real: &mut PathBuf, path: &Path, links: &mut usize) -> Option<()> {
 
 /// A path relative to the root, which had no link in it when it was resolved.
 #[derive(Clone, Debug)]
-pub(crate) struct Place(pub(crate) PathBuf);
+pub(crate) struct RelativePath(pub(crate) PathBuf);
 
-impl fmt::Display for Place {
+impl fmt::Display for RelativePath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.display().fmt(f)
     }
@@ -343,31 +348,31 @@ impl fmt::Display for Place {
 
 /// Tells blocking work that nobody waits for it any more.
 #[derive(Default)]
-pub(crate) struct Stop(AtomicBool);
+pub(crate) struct CancelFlag(AtomicBool);
 
-impl Stop {
+impl CancelFlag {
     pub(crate) fn check(&self) -> io::Result<()> {
         if self.0.load(Ordering::Relaxed) { Err(io::Error::other("cancelled")) } else { Ok(()) }
     }
 
     /// A reader that fails once the work is stopped.
     pub(crate) fn watch<R: io::Read>(&self, reader: R) -> impl io::Read {
-        Watched(self, reader)
+        CancellableReader(self, reader)
     }
 }
 
-struct Watched<'a, R>(&'a Stop, R);
+struct CancellableReader<'a, R>(&'a CancelFlag, R);
 
-impl<R: io::Read> io::Read for Watched<'_, R> {
+impl<R: io::Read> io::Read for CancellableReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.check()?;
         self.1.read(buffer)
     }
 }
 
-struct StopOnDrop(Arc<Stop>);
+struct CancelOnDrop(Arc<CancelFlag>);
 
-impl Drop for StopOnDrop {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         self.0.0.store(true, Ordering::Relaxed);
     }

@@ -8,7 +8,7 @@ use std::{
 
 use agentkit_core::ToolContext;
 
-use super::{Place, Workspace};
+use super::{RelativePath, Workspace};
 
 /// Beyond this many, the files that were first seen longest ago are forgotten.
 const MAX_FILES: usize = 100_000;
@@ -23,11 +23,11 @@ pub(super) struct Versions {
 }
 
 impl Versions {
-    pub(super) fn get(&self, place: &Place, call: &ToolContext) -> Option<u64> {
+    pub(super) fn get(&self, place: &RelativePath, call: &ToolContext) -> Option<u64> {
         self.seen.get(&key(place, call)).copied()
     }
 
-    pub(super) fn insert(&mut self, place: &Place, call: &ToolContext, version: u64) {
+    pub(super) fn insert(&mut self, place: &RelativePath, call: &ToolContext, version: u64) {
         let key = key(place, call);
         if self.seen.insert(key, version).is_none() {
             self.order.push_back(key);
@@ -41,7 +41,7 @@ impl Versions {
 }
 
 /// The file's version now, or `None` if it cannot be read.
-pub(super) fn current(workspace: &Workspace, place: &Place) -> Option<u64> {
+pub(super) fn current(workspace: &Workspace, place: &RelativePath) -> Option<u64> {
     let file = workspace.open_unchecked(&place.0).ok()?;
     let metadata = file.metadata().ok().filter(std::fs::Metadata::is_file)?;
     let mut start = Vec::new();
@@ -50,7 +50,7 @@ pub(super) fn current(workspace: &Workspace, place: &Place) -> Option<u64> {
     Some(hash((start, metadata.len(), changed)))
 }
 
-fn key(place: &Place, call: &ToolContext) -> u64 {
+fn key(place: &RelativePath, call: &ToolContext) -> u64 {
     hash((call.owners(), call.session_id(), call.agent_id(), &place.0))
 }
 

@@ -1,7 +1,7 @@
 //! Permission rules in Claude Code's syntax.
 
 mod command;
-mod judge;
+mod evaluator;
 mod path_pattern;
 mod programs;
 mod rule;
@@ -22,12 +22,12 @@ use agentkit_core::{
 };
 
 use self::{
-    judge::{Judge, Ruling},
+    evaluator::{Evaluator, Ruling},
     rule::{Rule, Rules},
 };
 use crate::{
     Workspace,
-    workspace::{Stop, json_file, observer::Observer},
+    workspace::{CancelFlag, json_file, observer::Observer},
 };
 
 type Asker =
@@ -159,12 +159,13 @@ impl Permissions {
         let text = rule::narrowest(workspace, tool, input)?;
         let mut rules = self.shared.rules().clone();
         rules.allow.push(Rule::allowing(&text, workspace).ok()?);
-        (Judge { workspace, rules: &rules }.call(tool, input) == Ruling::Allow).then_some(text)
+        (Evaluator { workspace, rules: &rules }.call(tool, input) == Ruling::Allow).then_some(text)
     }
 
     /// The parts of a Bash command that no rule allows, for telling why it needs approval.
     pub fn unallowed_parts(&self, command: &str) -> Vec<String> {
-        Judge { workspace: &self.shared.workspace, rules: &self.shared.rules() }.unallowed(command)
+        Evaluator { workspace: &self.shared.workspace, rules: &self.shared.rules() }
+            .unallowed(command)
     }
 
     /// Lets `decide` answer the questions. Without it, a question suspends the turn, which needs a
@@ -186,8 +187,8 @@ impl Permissions {
 
     async fn ruling(&self, tool: &str, input: &Value) -> Result<Ruling> {
         let (shared, tool, input) = (Arc::clone(&self.shared), tool.to_owned(), input.clone());
-        let judge = move |workspace: &Workspace, _: &Stop| {
-            Ok(Judge { workspace, rules: &shared.rules() }.call(&tool, &input))
+        let judge = move |workspace: &Workspace, _: &CancelFlag| {
+            Ok(Evaluator { workspace, rules: &shared.rules() }.call(&tool, &input))
         };
         self.shared.workspace.run(judge).await.map_err(crate::util::hook_error)
     }
@@ -250,7 +251,7 @@ impl Shared {
 
 impl Observer for Shared {
     fn hides(&self, tool: &str, start: &Path, file: &Path) -> bool {
-        Judge { workspace: &self.workspace, rules: &self.rules() }.hides(tool, start, file)
+        Evaluator { workspace: &self.workspace, rules: &self.rules() }.hides(tool, start, file)
     }
 }
 

@@ -281,7 +281,7 @@ impl Tool for Catalog {
 
     async fn call(&self, input: Value, _: ToolContext) -> Result<ToolOutput> {
         let input = Input::new(input, PARAMETERS)?;
-        let wanted = input.filled_text("name")?;
+        let wanted = input.non_empty_text("name")?;
         let Some((_, skill)) = self.listed().find(|(name, _)| *name == wanted) else {
             return Err(self.no_such_skill(wanted).into());
         };

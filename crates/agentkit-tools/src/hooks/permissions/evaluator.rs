@@ -39,12 +39,12 @@ impl Ruling {
     }
 }
 
-pub(super) struct Judge<'a> {
+pub(super) struct Evaluator<'a> {
     pub(super) workspace: &'a Workspace,
     pub(super) rules: &'a Rules,
 }
 
-impl Judge<'_> {
+impl Evaluator<'_> {
     pub(super) fn call(&self, tool: &str, input: &Value) -> Ruling {
         let text = |key: &str| input[key].as_str().filter(|text| !text.trim().is_empty());
         let ruling = match (tool, text("command"), text("path")) {
