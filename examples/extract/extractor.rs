@@ -2,25 +2,24 @@
 
 use std::{
     cell::{Cell, OnceCell},
-    fs::File,
     hash::{BuildHasher, RandomState},
-    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use agentkit::{
-    Agent, Batch, Budget, Error, ErrorKind, Limiter, OutputSchema, Price, Provider, QueryOptions,
-    Usage, Value, load_provider,
+    Agent, Batch, Budget, Error, ErrorKind, Limiter, Price, Provider, QueryOptions, Usage, Value,
+    load_provider,
 };
-use agentkit_examples::{environment, read_text};
-use anyhow::{Context, Result, ensure};
+use agentkit_examples::environment;
+use anyhow::{Context, Result};
 
 use crate::{
     batch,
     ids::Id,
     options::Options,
     results::{NOT_SENT, Record},
+    schema::Schema,
 };
 
 /// How long one document goes on being retried, unless it is batched.
@@ -29,7 +28,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
 pub(crate) struct Extractor {
     agent: Agent,
-    schema: OutputSchema,
+    schema: Schema,
     budget: Option<Budget>,
     batch: Option<Batch>,
     /// Encloses each document. It is random, so no document can close it and speak from outside.
@@ -43,7 +42,7 @@ pub(crate) struct Extractor {
 
 impl Extractor {
     pub(crate) async fn new(options: &Options) -> Result<Self> {
-        let schema = read_schema(&options.schema)
+        let schema = Schema::read(&options.schema)
             .with_context(|| format!("cannot use the schema {}", options.schema.display()))?;
         let mut provider = load_provider(&environment()?)?;
         let model = provider.describe(None).model;
@@ -91,6 +90,10 @@ impl Extractor {
         })
     }
 
+    pub(crate) fn schema(&self) -> &Schema {
+        &self.schema
+    }
+
     pub(crate) fn spent(&self) -> Option<f64> {
         self.budget.as_ref().map(Budget::spent)
     }
@@ -117,7 +120,7 @@ impl Extractor {
         let mut usage = Usage::default();
         let outcome = self.with_retries(text, &mut usage).await;
         self.judge(outcome.as_ref().err(), failed_before);
-        Record { id: Some(id), outcome, usage }
+        Record { id: Some(id), outcome, usage, source: None }
     }
 
     /// The provider retries each call twice by itself, which a long job outlasts.
@@ -129,10 +132,15 @@ impl Extractor {
         drop(text);
         loop {
             let turn = self.agent.stream(prompt);
-            let error = match turn.output_json(&self.schema).await {
+            let error = match turn.output_json(&self.schema.output).await {
                 Ok(output) => {
                     usage.accumulate(output.turn.usage);
-                    return Ok(output.value);
+                    let Some(digits) = rounded_integer(&output.value, &output.turn.text) else {
+                        return Ok(output.value);
+                    };
+                    let cure = "ask for it as a string in the schema";
+                    let message = format!("the integer {digits} does not fit 64 bits; {cure}");
+                    return Err(Error::new(ErrorKind::InvalidOutput, message));
                 }
                 Err(error) => error,
             };
@@ -194,16 +202,18 @@ impl Extractor {
     }
 }
 
-fn read_schema(path: &Path) -> Result<OutputSchema> {
-    let text = read_text(File::open(path)?)?;
-    let schema: Value = serde_json::from_str(&text).context("it is not JSON")?;
-    // A sample value, given by mistake, is a valid schema too: one that accepts anything.
-    let shapes = ["type", "properties", "$ref", "anyOf", "oneOf", "allOf", "enum", "const"];
-    ensure!(
-        shapes.iter().any(|word| schema.get(word).is_some()),
-        r#"it describes no value; write it like {{"type": "object", "properties": {{...}}}}"#
-    );
-    Ok(OutputSchema::new(schema)?)
+/// An integer in the model's `answer` that 64 bits cannot hold, so that `value` has it rounded.
+fn rounded_integer<'a>(value: &Value, answer: &'a str) -> Option<&'a str> {
+    match value {
+        Value::Array(items) => items.iter().find_map(|item| rounded_integer(item, answer)),
+        Value::Object(members) => members.values().find_map(|part| rounded_integer(part, answer)),
+        Value::Number(number) if number.is_f64() => {
+            let size = number.as_f64().map(f64::abs).filter(|size| *size >= i64::MAX as f64)?;
+            let mut integers = answer.split(|c: char| !c.is_ascii_digit());
+            integers.find(|digits| digits.parse() == Ok(size) && *digits != format!("{size:.0}"))
+        }
+        _ => None,
+    }
 }
 
 fn limiter(options: &Options) -> Limiter {

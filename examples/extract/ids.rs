@@ -12,8 +12,9 @@ pub(crate) type Id = Box<RawValue>;
 
 /// Parts of an id that lie deeper are compared as written.
 const MAX_DEPTH: usize = 16;
-/// In place of a line number: finished by an earlier run, and not yet met in this one.
-const FINISHED: u64 = 0;
+/// In place of a line number: finished by an earlier run, and not yet met in this one. The other
+/// bits are the hash of its text, or 0 if its line has none.
+const FINISHED: u64 = 1 << 63;
 
 pub(crate) enum Claim {
     /// With the kind of error that it got, if an earlier run sent it in vain.
@@ -21,6 +22,8 @@ pub(crate) enum Claim {
         failed_before: Option<Box<str>>,
     },
     Finished,
+    /// An earlier run has a value for another text.
+    Changed,
     Repeated {
         first_line: u64,
     },
@@ -35,8 +38,16 @@ pub(crate) struct Ids {
 }
 
 impl Ids {
-    pub(crate) fn mark_finished(&mut self, id: &RawValue) {
-        self.lines.insert(self.key(id), FINISHED);
+    pub(crate) fn mark_finished(&mut self, id: &RawValue, text_hash: Option<u64>) {
+        self.lines.insert(self.key(id), FINISHED | text_hash.unwrap_or(0));
+    }
+
+    pub(crate) fn mark_unfinished(&mut self, id: &RawValue) {
+        self.lines.remove(&self.key(id));
+    }
+
+    pub(crate) fn is_finished(&self, id: &RawValue, text_hash: Option<u64>) -> bool {
+        self.lines.get(&self.key(id)) == Some(&(FINISHED | text_hash.unwrap_or(0)))
     }
 
     pub(crate) fn mark_failed(&mut self, id: &RawValue, kind: &str) {
@@ -44,13 +55,14 @@ impl Ids {
     }
 
     /// Gives `id` to input line `line`, counted from 1, unless an earlier line has it.
-    pub(crate) fn claim(&mut self, id: &RawValue, line: u64) -> Claim {
+    pub(crate) fn claim(&mut self, id: &RawValue, line: u64, text_hash: u64) -> Claim {
         let key = self.key(id);
         let owner = self.lines.entry(key).or_insert(line);
         match *owner {
-            FINISHED => {
+            earlier @ FINISHED.. => {
                 *owner = line;
-                Claim::Finished
+                let is_same = [0, text_hash].contains(&(earlier - FINISHED));
+                if is_same { Claim::Finished } else { Claim::Changed }
             }
             first_line if first_line != line => Claim::Repeated { first_line },
             _ => Claim::Unfinished { failed_before: self.failed.remove(&key) },

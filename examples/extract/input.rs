@@ -17,6 +17,7 @@ use tokio::sync::mpsc;
 use crate::{
     ids::{Claim, Id, Ids},
     lines::{Line, lines},
+    schema,
 };
 
 /// About four times the text of a million tokens.
@@ -28,6 +29,9 @@ pub(crate) enum Entry {
     Document {
         id: Id,
         text: String,
+        text_hash: u64,
+        /// Whether an earlier run has a value for another text.
+        has_changed: bool,
         /// The kind of error that it got in an earlier run.
         failed_before: Option<Box<str>>,
     },
@@ -114,10 +118,17 @@ fn entry(line: &Line, ids: &mut Ids) -> Entry {
     if text.trim().is_empty() {
         return invalid("`text` is empty, so there is nothing to extract");
     }
-    match ids.claim(id, line.number) {
-        Claim::Unfinished { failed_before } => {
-            Entry::Document { id: id.to_owned(), text, failed_before }
-        }
+    let text_hash = schema::hash(&text);
+    let document = |has_changed, failed_before| Entry::Document {
+        id: id.to_owned(),
+        text,
+        text_hash,
+        has_changed,
+        failed_before,
+    };
+    match ids.claim(id, line.number, text_hash) {
+        Claim::Unfinished { failed_before } => document(false, failed_before),
+        Claim::Changed => document(true, None),
         Claim::Finished => Entry::Finished,
         Claim::Repeated { first_line } => {
             invalid(&format!("its id repeats that of line {first_line}; give each its own"))

@@ -1,4 +1,4 @@
-//! Typed data from many documents, one JSON line each; see `docs/extract.md`.
+//! Typed data from many documents, one JSON line each; see `README.md` beside this file.
 //!
 //! ```text
 //! cargo run --example extract -- --schema examples/extract/invoice.schema.json \
@@ -13,6 +13,7 @@ mod lines;
 mod options;
 mod progress;
 mod results;
+mod schema;
 
 use std::{
     io::{self, Write},
@@ -32,6 +33,7 @@ use self::{
     options::Options,
     progress::Progress,
     results::{Record, Results},
+    schema::Source,
 };
 
 const SOME_FAILED: u8 = 1;
@@ -59,7 +61,7 @@ async fn run(options: &Options) -> Result<u8> {
     let extractor = Extractor::new(options).await?;
     let mut ids = Ids::default();
     let mut results = match &options.output {
-        Some(path) => Results::resume(path, &mut ids)
+        Some(path) => Results::resume(path, extractor.schema(), &mut ids)
             .with_context(|| format!("cannot use {} for the output", path.display()))?,
         None => Results::stdout(),
     };
@@ -75,7 +77,7 @@ async fn run(options: &Options) -> Result<u8> {
         Ok(()) = tokio::signal::ctrl_c() => false,
         done = work => done.map(|()| true)?,
     };
-    results.sync().context("cannot save the results")?;
+    results.finish(extractor.schema()).context("cannot save the results")?;
     // A rerun must ask anew for a document that failed, and not get the same answers again.
     if let Some(batch) = extractor.batch().filter(|_| finished && extractor.stopped().is_none()) {
         batch.forget_delivered().await.context("cannot update the record of the batches")?;
@@ -121,8 +123,10 @@ async fn extract_all(
     let extract = async |entry: Entry| {
         let bytes = entry.text_bytes();
         let record = match entry {
-            Entry::Document { id, text, failed_before } => {
-                Some(extractor.extract(id, text, failed_before.as_deref()).await)
+            Entry::Document { id, text, text_hash, failed_before, .. } => {
+                let record = extractor.extract(id, text, failed_before.as_deref()).await;
+                let source = Source { schema: extractor.schema().hash, text: text_hash };
+                Some(Record { source: options.output.is_some().then_some(source), ..record })
             }
             Entry::Bad { id, error } => Some(Record::failure(id, error)),
             Entry::Finished => None,
@@ -154,6 +158,9 @@ async fn extract_all(
             entry = entries.recv(), if has_input && has_room => match entry {
                 Some(entry) => {
                     let entry = entry.context("cannot read standard input")?;
+                    if matches!(entry, Entry::Document { has_changed: true, .. }) {
+                        results.note_outdated_line();
+                    }
                     bytes_in_flight += entry.text_bytes();
                     in_flight.push(extract(entry));
                 }

@@ -4,8 +4,8 @@ use std::{
     collections::BTreeMap,
     fs::{self, File, TryLockError},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    io::{self, BufWriter, Write},
-    path::Path,
+    io::{self, BufWriter, Seek, Write},
+    path::{Path, PathBuf},
 };
 
 use agentkit::{Error, Usage, Value};
@@ -17,6 +17,7 @@ use tempfile::NamedTempFile;
 use crate::{
     ids::{Id, Ids},
     lines::{Line, lines},
+    schema::{Schema, Source},
 };
 
 /// Above the longest id and the longest reply together.
@@ -30,11 +31,13 @@ pub(crate) struct Record {
     pub(crate) id: Option<Id>,
     pub(crate) outcome: Result<Value, Error>,
     pub(crate) usage: Usage,
+    /// `None` for a bad line, and on standard output.
+    pub(crate) source: Option<Source>,
 }
 
 impl Record {
     pub(crate) fn failure(id: Option<Id>, error: Error) -> Self {
-        Self { id, outcome: Err(error), usage: Usage::default() }
+        Self { id, outcome: Err(error), usage: Usage::default(), source: None }
     }
 }
 
@@ -55,6 +58,9 @@ impl Serialize for Record {
         if self.outcome.is_ok() || self.usage != Usage::default() {
             line.serialize_entry("usage", &self.usage)?;
         }
+        if let Some(source) = self.source {
+            line.serialize_entry("hash", &source.to_string())?;
+        }
         line.end()
     }
 }
@@ -63,6 +69,8 @@ pub(crate) enum Results {
     Stdout(io::Stdout),
     File {
         file: File,
+        path: PathBuf,
+        has_outdated_lines: bool,
         /// Stays locked, against a run that opened it just before it was replaced.
         _replaced: Option<File>,
     },
@@ -75,37 +83,26 @@ impl Results {
 
     /// Opens `path` to append to it, and tells `ids` which have a value or an error there.
     ///
-    /// Error lines and a torn last line are dropped, since this run writes them anew. What stays is
-    /// copied and renamed into place, so a kill at any moment leaves the old file or the new.
-    pub(crate) fn resume(path: &Path, ids: &mut Ids) -> Result<Self> {
+    /// Error lines and a torn last line are dropped, since this run writes them anew.
+    pub(crate) fn resume(path: &Path, schema: &Schema, ids: &mut Ids) -> Result<Self> {
         let regular = fs::metadata(path).map_or(true, |metadata| metadata.is_file());
         ensure!(regular, "it is not a regular file, so it cannot be read back");
         let old = File::options().read(true).append(true).create(true).open(path)?;
         lock(&old)?;
-        if old.metadata()?.len() == 0 {
-            return Ok(Self::File { file: old, _replaced: None });
-        }
-
         // A link must go on pointing at the results.
         let path = fs::canonicalize(path)?;
-        let new = temporary_copy_of(&path)?;
-        new.as_file().set_permissions(old.metadata()?.permissions())?;
-        lock(new.as_file())?;
-        let mut kept = BufWriter::new(new.as_file());
-        for line in lines(&old, MAX_LINE_BYTES) {
-            let line = line?;
-            match earlier_result(&line)? {
-                Earlier::Finished(id) => {
-                    ids.mark_finished(id);
-                    kept.write_all(&line.bytes)?;
-                    kept.write_all(b"\n")?;
-                }
-                Earlier::Failed { id, kind } => ids.mark_failed(id, &kind),
-                Earlier::Unknown => {}
-            }
+        let (file, _replaced) = match old.metadata()?.len() {
+            0 => (old, None),
+            _ => (rewrite(&path, &old, schema, ids, Errors::Drop)?, Some(old)),
+        };
+        Ok(Self::File { file, path, has_outdated_lines: false, _replaced })
+    }
+
+    /// Tells that a document with a value in the file is being extracted again.
+    pub(crate) fn note_outdated_line(&mut self) {
+        if let Self::File { has_outdated_lines, .. } = self {
+            *has_outdated_lines = true;
         }
-        kept.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
-        Ok(Self::File { file: new.persist(path)?, _replaced: Some(old) })
     }
 
     /// Hands the whole line to the system at once, so it outlives a kill.
@@ -118,12 +115,86 @@ impl Results {
         }
     }
 
-    pub(crate) fn sync(&self) -> io::Result<()> {
+    pub(crate) fn finish(&self, schema: &Schema) -> Result<()> {
         match self {
             Self::Stdout(_) => Ok(()),
-            Self::File { file, .. } => file.sync_data(),
+            Self::File { file, has_outdated_lines: false, .. } => Ok(file.sync_data()?),
+            Self::File { file, path, .. } => {
+                rewrite(path, file, schema, &mut Ids::default(), Errors::Keep).map(drop)
+            }
         }
     }
+}
+
+#[derive(PartialEq)]
+enum Errors {
+    Keep,
+    Drop,
+}
+
+/// Replaces the file with one that has only the values of each document's latest text, and tells
+/// `ids` of them. It is copied and renamed into place, so a kill leaves the old file or the new.
+fn rewrite(
+    path: &Path,
+    mut old: &File,
+    schema: &Schema,
+    ids: &mut Ids,
+    errors: Errors,
+) -> Result<File> {
+    let new = temporary_copy_of(path)?;
+    new.as_file().set_permissions(old.metadata()?.permissions())?;
+    lock(new.as_file())?;
+    old.rewind()?;
+    for line in lines(old, MAX_LINE_BYTES) {
+        note_earlier_result(&line?, schema, ids)?;
+    }
+    old.rewind()?;
+    let mut kept = BufWriter::new(new.as_file());
+    for line in lines(old, MAX_LINE_BYTES) {
+        let line = line?;
+        let stays = match earlier_result(&line)? {
+            Some(Earlier { id, source, outcome: Ok(_) }) => {
+                ids.is_finished(id, source.map(|source| source.text))
+            }
+            Some(_) => errors == Errors::Keep,
+            None => false,
+        };
+        if stays {
+            kept.write_all(&line.bytes)?;
+            kept.write_all(b"\n")?;
+        }
+    }
+    kept.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
+    Ok(new.persist(path)?)
+}
+
+/// A value for another schema is an error. It was paid for, and the schema may be the mistake.
+fn note_earlier_result(line: &Line, schema: &Schema, ids: &mut Ids) -> Result<()> {
+    let Some(Earlier { id, source, outcome }) = earlier_result(line)? else { return Ok(()) };
+    match outcome {
+        Ok(value) => {
+            let fits = match source {
+                Some(source) => source.schema == schema.hash,
+                None => schema.output.check(&serde_json::from_str(value.get())?).is_ok(),
+            };
+            let cure = "give the schema that it was made with, or name another file";
+            ensure!(fits, "line {} has a value for another schema; {cure}", line.number);
+            ids.mark_finished(id, source.map(|source| source.text));
+        }
+        Err(error) => {
+            // Only a document that had no value, or whose text had changed, gets such a line.
+            if source.is_some() {
+                ids.mark_unfinished(id);
+            }
+            let error: Value = serde_json::from_str(error.get()).unwrap_or_default();
+            if let (Some(kind), Some(message)) = (error["kind"].as_str(), error["message"].as_str())
+                && !message.starts_with(NOT_SENT)
+            {
+                ids.mark_failed(id, kind);
+            }
+        }
+    }
+    Ok(())
 }
 
 fn lock(file: &File) -> Result<()> {
@@ -146,34 +217,24 @@ fn temporary_copy_of(path: &Path) -> Result<NamedTempFile> {
 }
 
 /// What a line of an earlier run tells about its document.
-enum Earlier<'a> {
-    Finished(&'a RawValue),
-    Failed {
-        id: &'a RawValue,
-        kind: String,
-    },
-    /// The line is torn, or the document was never sent.
-    Unknown,
+struct Earlier<'a> {
+    id: &'a RawValue,
+    source: Option<Source>,
+    /// Its value or its error.
+    outcome: Result<&'a RawValue, &'a RawValue>,
 }
 
-/// A line that no run wrote is an error: it is not ours to drop.
-fn earlier_result(line: &Line) -> Result<Earlier<'_>> {
+/// `None` for a torn line. A line that no run wrote is an error: it is not ours to drop.
+fn earlier_result(line: &Line) -> Result<Option<Earlier<'_>>> {
     let begins_like_ours = line.bytes.iter().zip(LINE_START).all(|(a, b)| a == b);
     let fields = match serde_json::from_slice::<BTreeMap<String, &RawValue>>(&line.bytes) {
-        Err(_) if !line.ended && begins_like_ours => return Ok(Earlier::Unknown),
+        Err(_) if !line.ended && begins_like_ours => return Ok(None),
         parsed => parsed.unwrap_or_default(),
     };
-    match (fields.get("id"), fields.get("value"), fields.get("error")) {
-        (Some(id), Some(_), _) => Ok(Earlier::Finished(id)),
-        (Some(id), None, Some(error)) => {
-            let error: Value = serde_json::from_str(error.get()).unwrap_or_default();
-            Ok(match (error["kind"].as_str(), error["message"].as_str()) {
-                (Some(kind), Some(message)) if !message.starts_with(NOT_SENT) => {
-                    Earlier::Failed { id, kind: kind.to_owned() }
-                }
-                _ => Earlier::Unknown,
-            })
-        }
+    let field = |name| fields.get(name).copied();
+    let source = field("hash").and_then(|hash| Source::parse(hash.get().trim_matches('"')));
+    match (field("id"), field("value").map(Ok).or(field("error").map(Err))) {
+        (Some(id), Some(outcome)) => Ok(Some(Earlier { id, source, outcome })),
         _ => bail!("line {} is not a result; remove that line, or name another file", line.number),
     }
 }

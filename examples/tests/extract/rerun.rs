@@ -7,9 +7,10 @@ use std::{
 };
 
 use agentkit_mock::{End, Protocol, Reply, Stop};
+use serde_json::json;
 
 use crate::{
-    job::{Job, all, document, documents, echo, outcomes, say},
+    job::{Job, SCHEMA, all, document, documents, echo, outcomes, parse, say},
     process::{assert_has, eventually, saved_forms},
 };
 
@@ -26,6 +27,51 @@ fn a_rerun_skips_what_is_finished_and_replaces_each_error_line() {
         assert_has(&ended.stderr, "2 extracted, 0 failed, 2 skipped");
         assert_eq!(outcomes(&job.output()), all(0..4, "value"));
         assert_eq!(job.sent()[3..], ["text 0", "text 3"]);
+    }
+}
+
+#[test]
+fn a_document_whose_text_has_changed_is_extracted_again() {
+    let job = Job::new(echo);
+    let with_first = |text| format!("{}\n{}", json!({"id": 0, "text": text}), documents(1..3));
+    job.run("--output out", with_first("old")).with_status(0);
+    let old = job.output();
+    let ended = job.run("--output out", documents(0..3)).with_status(0);
+    assert_has(&ended.stderr, "1 extracted, 0 failed, 2 skipped");
+    assert_eq!(outcomes(&job.output()), all(0..3, "value"));
+
+    // A run that was killed before its end leaves both lines.
+    fs::write(job.path("out"), old + job.output().lines().last().unwrap()).unwrap();
+    assert_has(&job.run("--output out", documents(0..3)).with_status(0).stderr, "3 skipped");
+    assert_eq!(outcomes(&job.output()), all(0..3, "value"));
+
+    job.mock.push([say("No.").stop(Stop::Refusal)]);
+    job.run("--output out", with_first("new")).with_status(1);
+    assert_eq!(outcomes(&job.output()), [all(0..1, "refused"), all(1..3, "value")].concat());
+}
+
+#[test]
+fn values_for_another_schema_are_refused_and_kept() {
+    let job = Job::new(echo);
+    let unhashed = job.run("", documents(0..2)).stdout;
+    job.run("--output out", documents(0..2)).with_status(0);
+    let hashed = job.output();
+    // Files hold this hash, so every release must give the same.
+    assert!(
+        parse(&hashed).iter().any(|line| line["hash"] == "a3ee69a438b772-822beb0d172987"),
+        "{hashed}"
+    );
+    for (results, schema, status) in [
+        (&hashed, SCHEMA.replace("\n ", ""), 0),
+        (&hashed, SCHEMA.replace("Café", "In capitals"), 2),
+        (&unhashed, SCHEMA.replace("Café", "In capitals"), 0),
+        (&unhashed, SCHEMA.replace("string", "integer"), 2),
+    ] {
+        fs::write(job.path("out"), results).unwrap();
+        fs::write(job.path("schema.json"), schema).unwrap();
+        let ended = job.run("--output out", documents(0..2)).with_status(status);
+        assert_eq!(ended.stderr.contains("line 1 has a value for another schema"), status == 2);
+        assert_eq!((&job.output(), job.sent().len()), (results, 4));
     }
 }
 
@@ -148,7 +194,8 @@ fn a_server_that_rejects_everything_stops_a_rerun_too() {
 #[test]
 fn the_copy_that_a_killed_run_leaves_is_removed_by_the_next() {
     let job = Job::new(echo);
-    let results: String = (0..200_000).map(|id| format!("{{\"id\":{id},\"value\":1}}\n")).collect();
+    let line = |id| format!("{}\n", json!({"id": id, "value": {"said": ""}}));
+    let results: String = (0..50_000).map(line).collect();
     fs::write(job.path("out"), &results).unwrap();
     let files = || fs::read_dir(job.path("")).unwrap().count();
     let running = job.start("--output out");

@@ -81,3 +81,22 @@ fn a_document_that_the_model_fails_keeps_its_text_and_cost_and_stops_nothing() {
         assert_eq!(cut["usage"]["total_tokens"], 110);
     }
 }
+
+#[test]
+fn an_integer_is_never_written_rounded() {
+    let job = Job::new(|request| say(&format!(r#"{{"n":[{}]}}"#, document(request))));
+    std::fs::write(job.path("schema.json"), r#"{"type": "object"}"#).unwrap();
+    let line = |number| parse(&job.run("", json!({"id": 1, "text": number}).to_string()).stdout);
+    for number in ["89490200001234567891", "-9223372036854775809"] {
+        let error = &line(number)[0]["error"];
+        assert_eq!(error["kind"], "invalid_output");
+        assert_has(error["message"].as_str().unwrap(), number.trim_start_matches('-'));
+    }
+    for (number, value) in [
+        ("18446744073709551615", json!(u64::MAX)),
+        ("100000000000000000000", json!(1e20)),
+        ("6.022e23", json!(6.022e23)),
+    ] {
+        assert_eq!(line(number)[0]["value"]["n"][0], value);
+    }
+}

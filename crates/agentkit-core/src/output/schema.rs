@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 use super::{extract::parse, nulls::drop_added_nulls};
-use crate::data::{error::Error, error::Result, message::Message};
+use crate::data::{error::Error, error::ErrorKind, error::Result, message::Message};
 use crate::provider::OutputFormat;
 use crate::schema::Checker;
 
@@ -48,6 +48,14 @@ impl OutputSchema {
         let wrapped = schema["type"] != "object" || has_union;
         let format = OutputFormat::new("output", if wrapped { wrap(schema) } else { schema });
         Ok(Self { format: Arc::new(format), checker: Arc::new(checker), wrapped })
+    }
+
+    /// Checks a value, such as one that was stored, as an answer is checked.
+    ///
+    /// # Errors
+    /// `InvalidOutput`, naming the fault.
+    pub fn check(&self, value: &Value) -> Result<()> {
+        self.checker.check(value).map_err(|fault| Error::new(ErrorKind::InvalidOutput, fault))
     }
 
     pub(crate) fn read(&self, reply: &Message) -> Result<Value, String> {
