@@ -138,7 +138,7 @@ pub use self::turn::{control::TurnHandle, resume::Resume, stream::EventStream};
 #[cfg(feature = "budgets")]
 pub use self::wrap::price::{Price, table::Cost, table::Prices};
 #[cfg(feature = "budgets")]
-pub use self::wrap::shared::{SharedBudget, period::Period};
+pub use self::wrap::shared::{Period, SharedBudget};
 #[cfg(feature = "budgets")]
 pub use self::wrap::{budget::Budget, fallback::Fallback, limiter::Limiter};
 #[cfg(feature = "json-schema")]

@@ -134,7 +134,11 @@ impl Tool for SubAgent {
         context.0.children.fetch_add(1, Relaxed);
         let is_resumed = lock(&context.0.resumes).is_some();
         let path = [&context.0.scope.agent_path[..], &[self.agent.name().to_owned()]].concat();
-        let launch = Launch::child(self.agent.config.clone(), prompt, context.clone());
+        let mut launch = Launch::child(self.agent.config.clone(), prompt, context.clone());
+        if let Some(callers) = &context.0.scope.provider {
+            let budgets = callers.describe(None).payers.0;
+            launch.provider = budgets.iter().fold(launch.provider, |own, budget| budget.cover(own));
+        }
         let mut events = EventStream::new(launch);
         while let Some(Ok(event)) = events.next().await {
             if let Some(note) = self.note(event, &path) {

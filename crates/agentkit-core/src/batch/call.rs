@@ -98,7 +98,12 @@ impl Call {
     /// Counts in `sends` each slot that is new, and not one of an earlier process.
     fn enter(&self, sends: &mut u32) -> Result<(Place, oneshot::Receiver<Delivery>)> {
         let prepared = self.source.prepare(&self.engine.api)?;
-        *sends += u32::from(lock(&self.engine.jobs).find_open(prepared.fingerprint).is_none());
+        let is_new = lock(&self.engine.jobs).find_open(prepared.fingerprint).is_none();
+        if is_new && self.source.request.collect_only {
+            let message = "the request is in no batch";
+            return Err(Error::new(ErrorKind::Cancelled, message).with_unsent(true));
+        }
+        *sends += u32::from(is_new);
         if *sends > MAX_SENDS {
             let message = format!("the server refused {MAX_SENDS} batches with this request");
             return Err(Error::invalid_request(message));

@@ -117,6 +117,7 @@ pub(crate) trait Payer: std::fmt::Debug + Send + Sync {
     fn cover(&self, provider: Arc<dyn Provider>) -> Arc<dyn Provider>;
 
     /// Names the account that pays for `request`.
+    #[cfg(feature = "budgets")]
     fn account_for(&self, request: &Request) -> Option<String>;
 }
 
@@ -169,9 +170,13 @@ pub struct Request {
     pub cache_key: Option<Arc<str>>,
     prefix: encoded::PrefixCache,
     /// The accounts that pay for this call, so that none is charged twice.
+    #[cfg(feature = "budgets")]
     pub(crate) charged_to: Vec<String>,
     /// How many wrappers hold this request, or a clone of it, in their queues.
     queued: Arc<AtomicUsize>,
+    /// A batch may answer this only from a request that it has already submitted.
+    #[cfg_attr(not(feature = "batch"), allow(dead_code))]
+    pub(crate) collect_only: bool,
 }
 
 /// Marks a request as queued for as long as it lives.
@@ -195,8 +200,10 @@ impl Request {
             output: None,
             cache_key: None,
             prefix: encoded::PrefixCache::default(),
+            #[cfg(feature = "budgets")]
             charged_to: Vec::new(),
             queued: Arc::default(),
+            collect_only: false,
         }
     }
 

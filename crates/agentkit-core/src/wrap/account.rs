@@ -2,16 +2,13 @@
 
 use std::{sync::Arc, sync::Mutex, time::Duration};
 
-use futures::FutureExt;
-use tokio::{sync::Notify, sync::oneshot, task::JoinSet, task::coop::unconstrained};
+use tokio::sync::Notify;
 
+use super::gate::wait_in_task;
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::provider::{MAX_BATCHED_WAIT, ProviderInfo};
 use crate::util::sync::lock;
 
-/// How long a waiting call has to take its reservation. After that its stream is evidently not
-/// being polled, so the reservation goes back and the call joins the end of the line when it is.
-const PICKUP_TIME: Duration = Duration::from_secs(1);
 /// The longest wait for other calls' reservations. It equals the default limit of a model call.
 const MAX_WAIT: Duration = Duration::from_secs(3600);
 
@@ -102,35 +99,6 @@ impl Account {
         let Balance { cap, spent, .. } = self.balance();
         let unspent = cap.saturating_sub(spent);
         if unspent < claim.least { Err(Unspent(unspent)) } else { Ok(claim.most.min(unspent)) }
-    }
-}
-
-/// Runs a wait in a line. A task does the waiting, since a stream that is not polled would block
-/// the line. An outcome that is not picked up in time is dropped, and the wait starts over.
-pub(super) async fn wait_in_task<F>(start: impl Fn() -> F) -> F::Output
-where
-    F: Future<Output: Send> + Send + 'static,
-{
-    loop {
-        // The first poll takes the place in the line, before any task could overtake it.
-        let mut wait = Box::pin(unconstrained(start()));
-        if let Some(outcome) = wait.as_mut().now_or_never() {
-            return outcome;
-        }
-        let (slot, mut task) = (Arc::new(Mutex::new(None)), JoinSet::new());
-        let (announce, offered) = oneshot::channel();
-        let weak_slot = Arc::downgrade(&slot);
-        task.spawn(async move {
-            let offer = |outcome| weak_slot.upgrade().map(|place| *lock(&place) = outcome);
-            offer(Some(wait.await));
-            let _ = announce.send(());
-            tokio::time::sleep(PICKUP_TIME).await;
-            offer(None);
-        });
-        let _ = offered.await;
-        if let Some(outcome) = lock(&slot).take() {
-            return outcome;
-        }
     }
 }
 

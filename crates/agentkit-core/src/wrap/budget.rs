@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::account::{self, Account, Unspent};
-use super::tariff::{Pass, Tariff, UNITS_PER_MONEY};
+use super::tariff::{Hold, Tariff};
 use super::{gate::Gate, gate::Gated, price::Price, shared::SharedBudget};
 use crate::data::{billing::Attempt, error::Error, error::Result};
-use crate::provider::{Provider, ProviderInfo, Request};
+use crate::provider::{Payer, Provider, ProviderInfo, ProviderStream, Request};
 use crate::storage::SessionStore;
 
 /// A cap in tokens or money, shared by all providers that it [wraps](Self::wrap) and all clones.
@@ -17,9 +17,9 @@ use crate::storage::SessionStore;
 /// queued. A call whose worst case fits only once others have settled waits for them, in order of
 /// arrival and for up to an hour.
 ///
-/// If `max_tokens` is not set and the provider's default costs more than is left, the budget lowers
-/// it to what is left, but not below 1,024. A call that still cannot fit fails with
-/// `BudgetExceeded`.
+/// If `max_tokens` is not set, the worst case is the provider's default, and where that is not known
+/// the budget sets it to 8,192. If that costs more than is left, the budget lowers it to what is
+/// left, but not below 1,024. A call that still cannot fit fails with `BudgetExceeded`.
 ///
 /// The cap holds as long as the server obeys `max_tokens`, bills no HTTP error, and adds no input
 /// of its own beyond a short preamble. Server tools such as web search do add input, and fees.
@@ -73,8 +73,8 @@ impl Budget {
             let message = format!("{rule}, with at most 3 tiers; check the price of `{model}`");
             return Err(Error::config(message));
         }
-        let account = Arc::new(Account::new((cap * UNITS_PER_MONEY) as u64));
-        Ok(Self { tariff: Tariff::new(Some(prices)), account })
+        let tariff = Tariff::new(Some(prices));
+        Ok(Self { account: Arc::new(Account::new(tariff.units(cap))), tariff })
     }
 
     /// The most tokens that one image is taken to cost. By default 8,192.
@@ -89,13 +89,15 @@ impl Budget {
         SharedBudget::new(self.tariff, self.account.balance().cap, Arc::new(store), name)
     }
 
-    /// A provider whose calls this budget pays for. Give it to sub-agents too. With a
-    /// [`Limiter`](crate::Limiter), put the budget outside, so that no call skips a 429's pause.
+    /// A provider whose calls this budget pays for, as it does for those of its agent's sub-agents.
+    /// With a [`Limiter`](crate::Limiter), put the budget outside, so that no call skips a 429's
+    /// pause.
     ///
-    /// Its calls fail with `Config` if their worst case has no bound: when neither `max_tokens`
-    /// nor the provider limits the reply, or a PDF goes to a model whose window is not known.
+    /// A call fails with `Config` if it has the URL of a PDF, and the model's window is not known.
     pub fn wrap<P: Provider>(&self, provider: P) -> impl Provider + Clone + use<P> {
-        Gated { gate: self.clone(), inner: Arc::new(provider) }
+        let inner: Arc<dyn Provider> = Arc::new(provider);
+        let gated = Arc::new(Gated { gate: self.clone(), inner: inner.clone() });
+        Charged { payer: Arc::new(self.clone()), inner, gated }
     }
 
     /// What has been charged, in tokens or money.
@@ -110,29 +112,70 @@ impl Budget {
 }
 
 impl Gate for Budget {
-    type Pass = Pass;
+    type Permit = Hold;
 
     async fn admit(
         &self,
         request: &mut Request,
         to: &ProviderInfo,
         is_first: bool,
-    ) -> Result<Pass> {
+    ) -> Result<Hold> {
         let quote = self.tariff.quote(request, to, is_first)?;
-        match account::within_max_wait(to, self.account.reserve(quote.claim)).await? {
-            Ok(reservation) => Ok(quote.into_pass(reservation, request)),
+        match account::within_max_wait(to, self.account.reserve(quote.claim())).await? {
+            Ok(reservation) => Ok(quote.hold(reservation, request, to)),
             Err(Unspent(unspent)) => {
-                Err(self.tariff.refusal(quote.claim, unspent, self.account.balance().cap, ""))
+                Err(self.tariff.refusal(quote.claim(), unspent, self.account.balance().cap, ""))
             }
         }
     }
 
-    fn mark_sent(pass: &mut Pass) {
-        pass.mark_sent();
+    fn mark_sent(hold: &mut Hold) {
+        hold.mark_sent();
     }
 
-    fn settle(&self, pass: Pass, attempt: &Attempt<'_>) -> Option<Pass> {
-        pass.settle(attempt)
+    async fn settle(&self, hold: Hold, attempt: &Attempt<'_>) -> Option<Hold> {
+        hold.settle(attempt)
+    }
+}
+
+impl Payer for Budget {
+    fn cover(&self, provider: Arc<dyn Provider>) -> Arc<dyn Provider> {
+        Arc::new(self.wrap(provider))
+    }
+
+    fn account_for(&self, _: &Request) -> Option<String> {
+        Some(format!("{:p}", self.account))
+    }
+}
+
+/// A provider under a budget. However often an account is wrapped around a call, it pays once.
+#[derive(Clone)]
+pub(super) struct Charged {
+    pub(super) payer: Arc<dyn Payer>,
+    pub(super) inner: Arc<dyn Provider>,
+    /// `inner` behind the budget's gate.
+    pub(super) gated: Arc<dyn Provider>,
+}
+
+impl Provider for Charged {
+    fn describe(&self, model: Option<&str>) -> ProviderInfo {
+        let mut info = self.inner.describe(model);
+        info.payers.0.push(self.payer.clone());
+        info
+    }
+
+    fn generate(&self, mut request: Request) -> ProviderStream {
+        let Some(account) = self.payer.account_for(&request) else {
+            return self.gated.generate(request);
+        };
+        let further_in = self.inner.describe(Some(&request.model)).payers.0;
+        let is_ours =
+            |payer: &Arc<dyn Payer>| payer.account_for(&request).as_ref() == Some(&account);
+        if request.charged_to.contains(&account) || further_in.iter().any(is_ours) {
+            return self.inner.generate(request);
+        }
+        request.charged_to.push(account);
+        self.gated.generate(request)
     }
 }
 

@@ -1,16 +1,21 @@
 //! What a budget and a limiter have in common: each attempt of a call, retries included, needs a
-//! pass before it starts and is settled when it ends.
+//! permit before it starts and is settled when it ends.
 
-use std::{future::poll_fn, sync::Arc, task::Context, task::Poll};
+use std::{future::poll_fn, sync::Arc, sync::Mutex, task::Context, task::Poll, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream};
-use tokio::time::Instant;
+use tokio::{sync::oneshot, task::JoinSet, task::coop::unconstrained, time::Instant};
 
 use crate::data::{billing::Attempt, error::Error, error::Result, usage::Usage};
 use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Request, Retry};
+use crate::util::sync::lock;
+
+/// How long a waiting call has to take its permit. After that its stream is evidently not
+/// being polled, so the permit goes back and the call joins the end of the line when it is.
+const PICKUP_TIME: Duration = Duration::from_secs(1);
 
 pub(super) trait Gate: Clone + Send + Sync + 'static {
-    type Pass: Send;
+    type Permit: Send;
 
     /// Waits until an attempt may go. The provider gets the request after the first admission, so
     /// only that one may change it.
@@ -19,14 +24,18 @@ pub(super) trait Gate: Clone + Send + Sync + 'static {
         request: &mut Request,
         to: &ProviderInfo,
         is_first: bool,
-    ) -> impl Future<Output = Result<Self::Pass>> + Send;
+    ) -> impl Future<Output = Result<Self::Permit>> + Send;
 
     /// From here on, the attempt may have reached the server.
-    fn mark_sent(_: &mut Self::Pass) {}
+    fn mark_sent(_: &mut Self::Permit) {}
 
-    /// Ends an attempt, and returns the pass if a retry should keep it. A pass that is dropped
+    /// Ends an attempt, and returns the permit if a retry should keep it. A permit that is dropped
     /// instead belongs to an attempt that was cancelled.
-    fn settle(&self, pass: Self::Pass, attempt: &Attempt<'_>) -> Option<Self::Pass>;
+    fn settle(
+        &self,
+        permit: Self::Permit,
+        attempt: &Attempt<'_>,
+    ) -> impl Future<Output = Option<Self::Permit>> + Send;
 }
 
 #[derive(Clone)]
@@ -41,7 +50,7 @@ struct GatedCall<G: Gate> {
     to: ProviderInfo,
     /// Made after the first admission, since a provider may start its call in `generate`.
     events: Option<ProviderStream>,
-    pass: Option<G::Pass>,
+    permit: Option<G::Permit>,
     /// While the attempt is surely not sent: the end of the delay that its retry announced.
     unsent_until: Option<Instant>,
     usage: Usage,
@@ -59,7 +68,7 @@ impl<G: Gate> Provider for Gated<G> {
             to: self.inner.describe(Some(&request.model)),
             request,
             events: None,
-            pass: None,
+            permit: None,
             unsent_until: Some(Instant::now()),
             usage: Usage::default(),
             has_content: false,
@@ -76,22 +85,22 @@ impl<G: Gate> Provider for Gated<G> {
 
 impl<G: Gate> GatedCall<G> {
     async fn next(&mut self) -> Option<Result<ProviderEvent>> {
-        if self.pass.is_none() {
+        if self.permit.is_none() {
             // The box keeps the admission's state out of every open stream.
             let is_first = self.events.is_none();
             let _queued = self.request.mark_queued();
             match self.gated.gate.admit(&mut self.request, &self.to, is_first).boxed().await {
-                Ok(pass) => self.pass = Some(pass),
+                Ok(permit) => self.permit = Some(permit),
                 Err(error) => return Some(Err(error)),
             }
         }
         let event = poll_fn(|cx| self.poll_inner(cx)).await?;
         match &event {
             Ok(ProviderEvent::Usage(usage)) => self.usage.merge(**usage),
-            Ok(ProviderEvent::Done(reply)) => drop(self.settle(reply.usage, None)),
-            Ok(ProviderEvent::Retry(retry)) => self.prepare_retry(retry),
+            Ok(ProviderEvent::Done(reply)) => drop(self.settle(reply.usage, None).await),
+            Ok(ProviderEvent::Retry(retry)) => self.prepare_retry(retry).await,
             Ok(_) => self.has_content = true,
-            Err(error) => drop(self.settle(error.usage().unwrap_or_default(), Some(error))),
+            Err(error) => drop(self.settle(error.usage().unwrap_or_default(), Some(error)).await),
         }
         Some(event)
     }
@@ -105,25 +114,58 @@ impl<G: Gate> GatedCall<G> {
             polled.is_pending() && (self.request.is_queued() || Instant::now() < unsent_until);
         if !is_unsent {
             self.unsent_until = None;
-            self.pass.iter_mut().for_each(G::mark_sent);
+            self.permit.iter_mut().for_each(G::mark_sent);
         }
         polled
     }
 
-    fn prepare_retry(&mut self, retry: &Retry) {
-        let kept = self.settle(retry.error.usage().unwrap_or_default(), Some(&retry.error));
+    async fn prepare_retry(&mut self, retry: &Retry) {
+        let kept = self.settle(retry.error.usage().unwrap_or_default(), Some(&retry.error)).await;
         let now = Instant::now();
         self.unsent_until = Some(now.checked_add(retry.delay).unwrap_or(now));
         match &retry.next {
             Some(next) => self.to = next.clone(),
-            None => self.pass = kept,
+            None => self.permit = kept,
         }
     }
 
-    fn settle(&mut self, last: Usage, error: Option<&Error>) -> Option<G::Pass> {
+    async fn settle(&mut self, last: Usage, error: Option<&Error>) -> Option<G::Permit> {
         let mut usage = std::mem::take(&mut self.usage);
         usage.merge(last);
         let has_content = std::mem::take(&mut self.has_content);
-        self.gated.gate.settle(self.pass.take()?, &Attempt { usage, error, has_content })
+        self.gated
+            .gate
+            .settle(self.permit.take()?, &Attempt { usage, error, has_content })
+            .boxed()
+            .await
+    }
+}
+
+/// Runs a wait in a line. A task does the waiting, since a stream that is not polled would block
+/// the line. An outcome that is not picked up in time is dropped, and the wait starts over.
+pub(super) async fn wait_in_task<F>(start: impl Fn() -> F) -> F::Output
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    loop {
+        // The first poll takes the place in the line, before any task could overtake it.
+        let mut wait = Box::pin(unconstrained(start()));
+        if let Some(outcome) = wait.as_mut().now_or_never() {
+            return outcome;
+        }
+        let (slot, mut task) = (Arc::new(Mutex::new(None)), JoinSet::new());
+        let (announce, offered) = oneshot::channel();
+        let weak_slot = Arc::downgrade(&slot);
+        task.spawn(async move {
+            let offer = |outcome| weak_slot.upgrade().map(|place| *lock(&place) = outcome);
+            offer(Some(wait.await));
+            let _ = announce.send(());
+            tokio::time::sleep(PICKUP_TIME).await;
+            offer(None);
+        });
+        let _ = offered.await;
+        if let Some(outcome) = lock(&slot).take() {
+            return outcome;
+        }
     }
 }

@@ -2,12 +2,9 @@
 
 use std::{collections::VecDeque, sync::Arc, sync::Mutex, time::Duration};
 
-use futures::FutureExt;
-use tokio::{
-    sync::Notify, sync::OwnedSemaphorePermit, sync::Semaphore, task::JoinSet, time::Instant,
-};
+use tokio::{sync::Notify, sync::OwnedSemaphorePermit, sync::Semaphore, time::Instant};
 
-use super::{gate::Gate, gate::Gated};
+use super::gate::{Gate, Gated, wait_in_task};
 use crate::data::{billing::Attempt, error::Error, error::ErrorKind, error::Result};
 use crate::provider::{Provider, ProviderInfo, Request};
 use crate::util::sync::lock;
@@ -138,17 +135,7 @@ impl Limiter {
         Ok(Some(window.expired + window.attempts.len() - 1))
     }
 
-    /// Waits in a task, since a stream that is not polled would hold up everyone behind it.
-    async fn wait_for_turn(&self, tokens: u64) -> Option<Ticket> {
-        if let Some(ticket) = self.queue(tokens).now_or_never() {
-            return Some(ticket);
-        }
-        let (limiter, mut task) = (self.clone(), JoinSet::new());
-        task.spawn(async move { limiter.queue(tokens).await });
-        task.join_next().await?.ok()
-    }
-
-    async fn queue(&self, tokens: u64) -> Ticket {
+    async fn wait_in_line(self, tokens: u64) -> Permit {
         let slot = match &self.slots {
             Some((_, slots)) => slots.clone().acquire_owned().await.ok(),
             None => None,
@@ -157,22 +144,22 @@ impl Limiter {
         loop {
             let settled = self.shared.on_settle.notified();
             match self.try_enter(tokens) {
-                Ok(id) => return Ticket { id, _slot: slot },
+                Ok(id) => return Permit { id, _slot: slot },
                 Err(again) => _ = tokio::time::timeout_at(again, settled).await,
             }
         }
     }
 }
 
-pub(super) struct Ticket {
+pub(super) struct Permit {
     id: Option<usize>,
     _slot: Option<OwnedSemaphorePermit>,
 }
 
 impl Gate for Limiter {
-    type Pass = Ticket;
+    type Permit = Permit;
 
-    async fn admit(&self, request: &mut Request, _: &ProviderInfo, _: bool) -> Result<Ticket> {
+    async fn admit(&self, request: &mut Request, _: &ProviderInfo, _: bool) -> Result<Permit> {
         let slots = self.slots.as_ref().map(|(calls, _)| *calls);
         if slots == Some(0)
             || self.requests_per_minute == Some(0)
@@ -184,20 +171,15 @@ impl Gate for Limiter {
             let reply = request.options.max_tokens.unwrap_or(DEFAULT_REPLY_TOKENS);
             request.size().estimated_tokens() + u64::from(reply)
         });
-        tokio::time::timeout(self.max_wait, self.wait_for_turn(tokens))
-            .await
-            .ok()
-            .flatten()
-            .ok_or_else(|| {
-                let message = format!(
-                    "the call waited {:?} for the limiter; raise its limits",
-                    self.max_wait
-                );
-                Error::new(ErrorKind::RateLimited, message)
-            })
+        let wait = wait_in_task(|| self.clone().wait_in_line(tokens));
+        tokio::time::timeout(self.max_wait, wait).await.map_err(|_| {
+            let limit = self.max_wait;
+            let message = format!("the call waited {limit:?} for the limiter; raise its limits");
+            Error::new(ErrorKind::RateLimited, message)
+        })
     }
 
-    fn settle(&self, ticket: Ticket, attempt: &Attempt<'_>) -> Option<Ticket> {
+    async fn settle(&self, permit: Permit, attempt: &Attempt<'_>) -> Option<Permit> {
         let window = &mut *lock(&self.shared.window);
         if let Some(error) = attempt.error.filter(|error| error.kind() == ErrorKind::RateLimited) {
             let pause = error.retry_after().unwrap_or(DEFAULT_PAUSE).min(LONGEST_PAUSE);
@@ -209,7 +191,7 @@ impl Gate for Limiter {
             None => usage.total_tokens,
             Some(_) => (!attempt.may_be_billed()).then_some(0),
         };
-        let position = ticket.id.and_then(|id| id.checked_sub(window.expired));
+        let position = permit.id.and_then(|id| id.checked_sub(window.expired));
         if let Some(((_, counted), used)) =
             position.and_then(|at| window.attempts.get_mut(at)).zip(used)
         {

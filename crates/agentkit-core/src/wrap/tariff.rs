@@ -4,15 +4,20 @@ use std::{collections::BTreeMap, sync::Arc, sync::LazyLock};
 
 use super::{account::Claim, account::Reservation, price::Line, price::Price};
 use crate::data::{billing::Attempt, error::Error, error::ErrorKind, error::Result};
+use crate::data::{message::Block, message::BlockKind, message::Media};
 use crate::provider::{ProviderInfo, Request};
 
 /// Money is counted in whole billionths, so that sums are exact.
-pub(super) const UNITS_PER_MONEY: f64 = 1e9;
+const UNITS_PER_MONEY: f64 = 1e9;
 /// What a server adds to any prompt, such as a chat template's default system text.
 const HIDDEN_TOKENS: u64 = 128;
 /// What a vendor adds to explain tools or an output format.
 const HIDDEN_TOOL_TOKENS: u64 = 1024;
 const DEFAULT_IMAGE_TOKENS: u64 = 8192;
+/// The text of a PDF's page, which is billed beside a picture of it. A dense page has about 3,000.
+const PAGE_TEXT_TOKENS: u64 = 8192;
+/// What a budget sets `max_tokens` to for a model whose limit is not known, beyond any `budget_tokens`.
+const DEFAULT_REPLY_TOKENS: u32 = 8192;
 /// The lowest that a budget sets `max_tokens`, beyond any `budget_tokens` for thinking. A shorter
 /// reply would too often be cut off.
 const LEAST_REPLY_TOKENS: u32 = 1024;
@@ -29,25 +34,22 @@ pub(super) struct Tariff {
     pub(super) image_tokens: u64,
 }
 
-/// The worst case of an attempt that has no reservation yet.
+/// An attempt's price, and what its input and its output cost at worst.
 pub(super) struct Quote {
-    pub(super) claim: Claim,
     price: Arc<Price>,
     /// Turns the price's rates into units for each token.
     scale: f64,
     input: u64,
     units_per_output_token: f64,
+    /// The lowest that `reply_tokens` may be set to.
     least_tokens: u32,
     reply_tokens: u32,
 }
 
-/// One attempt's reservation, and what its input and its output cost at worst.
-pub(super) struct Pass {
+/// One attempt's quote, and the reservation that covers it.
+pub(super) struct Hold {
+    pub(super) quote: Quote,
     reservation: Reservation,
-    price: Arc<Price>,
-    scale: f64,
-    input: u64,
-    output: u64,
     /// Whether the budget lowered `max_tokens`, so that the call holds all that was left.
     is_lowered: bool,
 }
@@ -64,7 +66,16 @@ impl Tariff {
 
     /// `units` as tokens or money.
     pub(super) fn shown(&self, units: u64) -> f64 {
-        units as f64 / if self.prices.is_some() { UNITS_PER_MONEY } else { 1.0 }
+        units as f64 / self.units_in_one()
+    }
+
+    /// An amount of tokens or money in whole units.
+    pub(super) fn units(&self, amount: f64) -> u64 {
+        (amount * self.units_in_one()) as u64
+    }
+
+    fn units_in_one(&self) -> f64 {
+        if self.prices.is_some() { UNITS_PER_MONEY } else { 1.0 }
     }
 
     pub(super) fn quote(
@@ -76,13 +87,23 @@ impl Tariff {
         let model = to.model.as_deref().unwrap_or(&request.model);
         let (price, scale) = self.price(model)?;
         let options = &request.options;
-        let reply_tokens = options.max_tokens.or(to.max_output_tokens).ok_or_else(|| {
-            Error::config(format!(
-                "a budget needs a bound on the reply of `{model}`; set `max_tokens`"
-            ))
-        })?;
+        let thinking = options.budget_tokens.unwrap_or(0);
+        let reply_tokens = match options.max_tokens.or(to.max_output_tokens) {
+            Some(limit) => limit,
+            // Servers refuse a limit that does not fit into the window beside the prompt.
+            None if is_first => {
+                let room = to.context_window.and_then(|window| u32::try_from(window / 4).ok());
+                DEFAULT_REPLY_TOKENS.min(room.unwrap_or(u32::MAX)).saturating_add(thinking)
+            }
+            None => {
+                return Err(Error::config(format!(
+                    "a budget cannot bound the reply of the fallback `{model}`; set `max_tokens`, \
+                     or wrap each provider by itself"
+                )));
+            }
+        };
         let least_tokens = if is_first && options.max_tokens.is_none() {
-            reply_tokens.min(LEAST_REPLY_TOKENS.saturating_add(options.budget_tokens.unwrap_or(0)))
+            reply_tokens.min(LEAST_REPLY_TOKENS.saturating_add(thinking))
         } else {
             reply_tokens
         };
@@ -90,9 +111,7 @@ impl Tariff {
         let (input_rate, output_rate) = price.worst_rates(input_tokens);
         let input = cost(input_tokens, input_rate * scale);
         let units_per_output_token = output_rate * scale;
-        let worst = |tokens: u32| input.saturating_add(cost(tokens.into(), units_per_output_token));
-        let claim = Claim { least: worst(least_tokens), most: worst(reply_tokens) };
-        Ok(Quote { claim, price, scale, input, units_per_output_token, least_tokens, reply_tokens })
+        Ok(Quote { price, scale, input, units_per_output_token, least_tokens, reply_tokens })
     }
 
     /// The error for a claim that does not fit into the `unspent` part of `cap`.
@@ -107,38 +126,77 @@ impl Tariff {
 
     fn price(&self, model: &str) -> Result<(Arc<Price>, f64)> {
         let Some(prices) = &self.prices else { return Ok((ONE_FOR_EACH_TOKEN.clone(), 1.0)) };
-        let missing = || Error::config(format!("the budget has no price for `{model}`; add one"));
+        let cure = "add one with `Prices::with`, as published tables lag behind new models";
+        let missing = || Error::config(format!("the budget has no price for `{model}`; {cure}"));
         Ok((prices.get(model).ok_or_else(missing)?.clone(), UNITS_PER_MONEY / 1e6))
     }
 
     fn worst_input_tokens(&self, request: &Request, to: &ProviderInfo) -> Result<u64> {
         let size = request.size();
-        if size.documents > 0 {
-            return to.context_window.ok_or_else(|| {
-                Error::config("a budget bounds a PDF by the model's window; set `context_window`")
-            });
-        }
+        let blocks = request.messages.iter().flat_map(|message| &message.content);
+        let Some(pages) = blocks.map(most_pages).sum::<Option<u64>>() else {
+            let message =
+                "a budget bounds a PDF at a URL by the model's window; set `context_window`";
+            return to.context_window.ok_or_else(|| Error::config(message));
+        };
         let explained = !request.tools.is_empty() || request.output.is_some();
         let hidden = HIDDEN_TOKENS + if explained { HIDDEN_TOOL_TOKENS } else { 0 };
-        let tokens =
-            size.images.saturating_mul(self.image_tokens).saturating_add(size.text_bytes + hidden);
+        let text = size.text_bytes + hidden + pages * PAGE_TEXT_TOKENS;
+        let tokens = (size.images + pages).saturating_mul(self.image_tokens).saturating_add(text);
         Ok(tokens.min(to.context_window.unwrap_or(u64::MAX)))
     }
 }
 
+/// The most pages that the PDFs in a block have, or `None` if one is at a URL.
+///
+/// Each page is an object of the type `/Page`. An object stream hides those, but not the pages'
+/// contents, which are streams and so each have a `/Length`.
+fn most_pages(block: &Block) -> Option<u64> {
+    let pdf = match &block.kind {
+        BlockKind::Document { source: Media::Data { data, .. } } => data,
+        BlockKind::Document { .. } => return None,
+        BlockKind::ToolResult { tool_result } => {
+            return tool_result.content.iter().map(most_pages).sum();
+        }
+        _ => return Some(0),
+    };
+    let (mut pages, mut streams, mut has_object_streams) = (0, 0, false);
+    for after_slash in pdf.split(|byte| *byte == b'/') {
+        match after_slash.split(|byte| !byte.is_ascii_alphanumeric()).next() {
+            Some(b"Page") => pages += 1,
+            Some(b"Length") => streams += 1,
+            Some(b"ObjStm") => has_object_streams = true,
+            _ => {}
+        }
+    }
+    Some(pages.max(if has_object_streams { streams } else { 0 }).max(1))
+}
+
 impl Quote {
-    /// Lowers the request's `max_tokens` if the reservation is less than was asked for.
-    pub(super) fn into_pass(self, reservation: Reservation, request: &mut Request) -> Pass {
-        let mut reply_tokens = self.reply_tokens;
-        let is_lowered = reservation.amount < self.claim.most;
+    pub(super) fn claim(&self) -> Claim {
+        Claim { least: self.worst(self.least_tokens), most: self.worst(self.reply_tokens) }
+    }
+
+    fn worst(&self, reply_tokens: u32) -> u64 {
+        self.input.saturating_add(cost(reply_tokens.into(), self.units_per_output_token))
+    }
+
+    /// Sets the request's `max_tokens` if nothing else bounds the reply within the reservation.
+    pub(super) fn hold(
+        mut self,
+        reservation: Reservation,
+        request: &mut Request,
+        to: &ProviderInfo,
+    ) -> Hold {
+        let is_lowered = reservation.amount < self.claim().most;
         if is_lowered {
             let affordable = self.affordable_output(reservation.amount - self.input);
-            reply_tokens = affordable.max(self.least_tokens);
-            Arc::make_mut(&mut request.options).max_tokens = Some(reply_tokens);
+            self.reply_tokens = affordable.max(self.least_tokens);
         }
-        let output = cost(reply_tokens.into(), self.units_per_output_token);
-        let Self { price, scale, input, .. } = self;
-        Pass { reservation, price, scale, input, output, is_lowered }
+        if request.options.max_tokens.or(to.max_output_tokens) != Some(self.reply_tokens) {
+            Arc::make_mut(&mut request.options).max_tokens = Some(self.reply_tokens);
+        }
+        Hold { quote: self, reservation, is_lowered }
     }
 
     /// The most output tokens that `units` pay for.
@@ -147,38 +205,40 @@ impl Quote {
         // The division can round up.
         tokens.saturating_sub((cost(tokens.into(), self.units_per_output_token) > units).into())
     }
-}
 
-impl Pass {
-    pub(super) fn mark_sent(&mut self) {
-        self.reservation.charge = self.input.saturating_add(self.output);
-    }
-
-    /// Charges the attempt, and returns the pass if a retry should keep it.
-    pub(super) fn settle(mut self, attempt: &Attempt<'_>) -> Option<Self> {
-        if !attempt.may_be_billed() {
-            self.reservation.charge = 0;
-            // A retry cannot be lowered again, so it would not fit if another call spent first.
-            return self.is_lowered.then_some(self);
-        }
+    /// What an attempt that may be billed is charged.
+    pub(super) fn charge(&self, attempt: &Attempt<'_>) -> u64 {
         // No prompt is free, so an input count of 0 is a server's placeholder for an unknown usage.
         if attempt.usage.input_tokens == Some(0) {
-            return None;
+            return self.claim().most;
         }
         let bill = self.price.bill(attempt.usage);
+        let worst_output = cost(self.reply_tokens.into(), self.units_per_output_token);
         let input = bill.input.map_or(self.input, |lines| self.units(&lines));
-        let output = bill.output.map_or(self.output, |lines| self.units(&lines));
+        let output = bill.output.map_or(worst_output, |lines| self.units(&lines));
         // The model may have written more than a broken stream got to report. Without an input
         // count, the tier and so the rate of the output is not known.
         let is_tier_unknown = bill.input.is_none() && self.price.has_tiers();
-        let floor = if attempt.error.is_some() || is_tier_unknown { self.output } else { 0 };
-        let fees = self.units(&[bill.searches]);
-        self.reservation.charge = input.saturating_add(output.max(floor)).saturating_add(fees);
-        None
+        let floor = if attempt.error.is_some() || is_tier_unknown { worst_output } else { 0 };
+        input.saturating_add(output.max(floor)).saturating_add(self.units(&[bill.searches]))
     }
 
     fn units(&self, lines: &[Line]) -> u64 {
         let costs = lines.iter().map(|line| cost(line.count, line.rate * self.scale));
         costs.fold(0, u64::saturating_add)
+    }
+}
+
+impl Hold {
+    pub(super) fn mark_sent(&mut self) {
+        self.reservation.charge = self.quote.claim().most;
+    }
+
+    /// Charges the attempt, and returns the hold if a retry should keep it.
+    pub(super) fn settle(mut self, attempt: &Attempt<'_>) -> Option<Self> {
+        let is_billed = attempt.may_be_billed();
+        self.reservation.charge = if is_billed { self.quote.charge(attempt) } else { 0 };
+        // A retry cannot be lowered again, so it would not fit if another call spent first.
+        (self.is_lowered && !is_billed).then_some(self)
     }
 }

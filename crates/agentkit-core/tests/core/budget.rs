@@ -47,6 +47,49 @@ async fn two_hundred_runs_and_their_sub_agents_never_overspend_one_cap() {
     );
 }
 
+/// Calls its one tool, if it has one, and then answers. Each call costs 15 tokens.
+fn delegating() -> ScriptedProvider {
+    ScriptedProvider::from_fn(|request| {
+        let reply = match (request.tools.first(), request.messages.len()) {
+            (Some(tool), 1) => Say::tool_call(&tool.name, json!({"prompt": "go"})),
+            _ => Say::text("done"),
+        };
+        reply.usage(Usage::new(10, 5))
+    })
+}
+
+#[tokio::test]
+async fn a_callers_budgets_cover_its_sub_agents_once() {
+    let down = || script([Say::error(Error::new(ErrorKind::Overloaded, "").with_status(529))]);
+    for case in ["own provider", "same budget", "same budget behind a fallback", "own budget"] {
+        let (budget, own) = (Budget::tokens(100_000), Budget::tokens(100_000));
+        let shared = Budget::tokens(100_000).shared(MemoryStore::new(), "team").per_tag("owner");
+        let leaf = match case {
+            "own provider" => capped(delegating()),
+            "same budget" => capped(shared.account("acme").wrap(budget.wrap(delegating()))),
+            "own budget" => capped(own.wrap(delegating())),
+            _ => capped(Fallback::new(down()).or(budget.wrap(delegating()), "spare")),
+        };
+        let middle = capped(delegating()).tool(agent_tool(leaf.build().unwrap(), ""));
+        let lead = capped(Limiter::new().wrap(budget.wrap(shared.wrap(delegating()))));
+        let lead = lead.tool(SubAgent::new(middle.build().unwrap(), "")).build().unwrap();
+        lead.for_owner("acme").stream("hi").finish().await.unwrap();
+
+        let spent = (budget.spent(), shared.account("acme").spent().await.unwrap(), own.spent());
+        assert_eq!(spent, (75.0, 75.0, if case == "own budget" { 15.0 } else { 0.0 }), "{case}");
+    }
+}
+
+#[tokio::test]
+async fn a_sub_agent_with_its_own_provider_is_stopped_at_its_callers_cap() {
+    let (budget, provider) = (Budget::tokens(10_000), delegating());
+    let child = Agent::builder().provider(provider.clone());
+    let child = child.options(QueryOptions::new().max_tokens(10_000)).build().unwrap();
+    let lead = capped(budget.wrap(delegating())).tool(SubAgent::new(child, "")).build().unwrap();
+    fails(lead.stream("hi").finish().await, ErrorKind::BudgetExceeded, "9985 of");
+    assert!(provider.requests().is_empty());
+}
+
 #[tokio::test]
 async fn only_what_is_known_is_given_back() {
     let broken = || Error::new(ErrorKind::Transport, "cut").with_status(200);
@@ -106,12 +149,6 @@ async fn a_call_that_cannot_be_bounded_or_paid_is_never_sent() {
             ErrorKind::BudgetExceeded,
             "100 of the budget's 100",
         ),
-        (
-            Agent::builder().provider(tokens(9999)),
-            Message::user("hi"),
-            ErrorKind::Config,
-            "set `max_tokens`",
-        ),
         (capped(tokens(9999)), pdf, ErrorKind::Config, "context_window"),
         (
             capped(priced.wrap(provider.clone())),
@@ -133,6 +170,37 @@ async fn a_call_that_cannot_be_bounded_or_paid_is_never_sent() {
         ErrorKind::Config,
         "0 or more",
     );
+}
+
+#[tokio::test]
+async fn a_model_with_no_known_limit_gets_one_from_the_budget() {
+    let sent = async |cap, provider: ScriptedProvider, options| {
+        let agent = agent_of(Budget::tokens(cap).wrap(provider.clone()));
+        agent.stream(Query::new("hi").options(options)).finish().await.unwrap();
+        provider.requests()[0].options.max_tokens.unwrap()
+    };
+    let unset = QueryOptions::new;
+    assert_eq!(sent(200_000, echo(), unset()).await, 8192);
+    assert_eq!(sent(200_000, echo(), unset().budget_tokens(10_000)).await, 18_192);
+    assert_eq!(sent(200_000, echo().context_window(8000), unset()).await, 2000);
+    assert_eq!(sent(3202, echo(), unset()).await, 3000);
+}
+
+#[tokio::test]
+async fn a_pdf_is_reserved_by_its_pages() {
+    // With no usage reported, a call is charged its reservation.
+    let pages = async |pdf: String| {
+        let budget = Budget::tokens(10_000_000);
+        let provider = script([Say::text("no usage")]).context_window(1_000_000);
+        let prompt = Message::user("read").with(Block::pdf_data(pdf.into_bytes()));
+        capped(budget.wrap(provider)).build().unwrap().stream(prompt).finish().await.unwrap();
+        budget.spent() as u64 / 16_384
+    };
+    let (page, stream) = ("<</Type /Page/Parent 2 0 R>>", "<</Length 9/Length1 9>>stream");
+    assert_eq!(pages("%PDF-1.7\n%%EOF".into()).await, 1);
+    assert_eq!(pages(format!("<</Type/Pages>>{}{}", page.repeat(3), stream.repeat(9))).await, 3);
+    assert_eq!(pages(format!("<</Type/ObjStm>>{}", stream.repeat(9))).await, 9);
+    assert_eq!(pages(page.repeat(500)).await, 1_000_000 / 16_384);
 }
 
 /// A provider whose replies are at most 64,000 tokens unless `max_tokens` is set, as Claude's are.

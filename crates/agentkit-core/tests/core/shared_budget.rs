@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use futures::future::join_all;
-use tokio::time::{Instant, sleep};
+use futures::future::{BoxFuture, join_all};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::support::*;
 
@@ -46,9 +46,14 @@ fn counting_store() -> (FaultyStore, Counter) {
 async fn a_budget_made_for_each_call_shares_its_owners_blocks() {
     let ((store, writes), provider) = (counting_store(), slow());
     let budget = process(&store, 10_000_000).per(Period::Month);
-    for _ in 0..300 {
-        ask(&budget.account("acme"), &provider).await.unwrap();
-    }
+    // The two take turns, so that one always has a call in flight.
+    let caller = async |delay| {
+        sleep(Duration::from_millis(delay)).await;
+        for _ in 0..150 {
+            ask(&budget.account("acme"), &provider).await.unwrap();
+        }
+    };
+    join_all([0, 500].map(caller)).await;
     assert!(writes.get() <= 15, "{}", writes.get());
     assert_eq!(books(&budget.account("acme")).await, (30_000.0, 9_970_000.0));
     assert_eq!(books(&budget.account("other")).await, (0.0, 10_000_000.0));
@@ -74,19 +79,54 @@ async fn a_tag_picks_the_account_for_sub_agents_too() {
     assert_eq!(provider.requests().len(), 2);
 }
 
-#[tokio::test(start_paused = true)]
-async fn the_rest_goes_back_when_idle_and_on_release() {
-    let (store, provider) = (MemoryStore::new(), slow());
-    let (budget, observer) = (process(&store, 100_000), process(&store, 100_000));
-    ask(&budget, &provider).await.unwrap();
-    assert_eq!(books(&observer).await, (0.0, 100_000.0 - 604.0));
-    budget.release().await.unwrap();
-    assert_eq!(books(&observer).await, (100.0, 99_900.0));
+#[test]
+fn a_program_that_returns_from_main_leaves_only_what_it_spent() {
+    let (store, writes) = counting_store();
+    let run = |program: &dyn Fn(SharedBudget) -> BoxFuture<'static, ()>| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
+        runtime.unwrap().block_on(program(process(&store, 1_000_000)));
+    };
+    let failure = Error::new(ErrorKind::Auth, "no").with_status(401);
+    for reply in [Say::text("ok").usage(Usage::new(15, 5)), Say::error(failure)] {
+        run(&|budget| {
+            let agent = agent(&budget, &script([reply.clone()])).build().unwrap();
+            let query = Query::new("hi").options(QueryOptions::new().max_tokens(64_000));
+            Box::pin(async move { drop(agent.stream(query).finish().await) })
+        });
+    }
+    run(&|budget| Box::pin(async move { assert_eq!(books(&budget).await, (20.0, 999_980.0)) }));
+    assert_eq!(writes.get(), 4);
+}
 
+#[tokio::test(start_paused = true)]
+async fn a_dropped_call_is_settled_soon_or_on_release_and_can_be_credited() {
+    let store = MemoryStore::new();
+    let (budget, observer) = (process(&store, 100_000), process(&store, 100_000));
+    let stop =
+        async || timeout(Duration::from_millis(50), ask(&budget, &slow())).await.unwrap_err();
+    stop().await;
+    assert_eq!(books(&observer).await, (0.0, 100_000.0 - 302.0));
+    budget.release().await.unwrap();
+    assert_eq!(books(&observer).await, (302.0, 100_000.0 - 302.0));
+    stop().await;
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(books(&observer).await, (604.0, 100_000.0 - 604.0));
+
+    observer.credit(600.0).await.unwrap();
+    assert_eq!(books(&budget).await, (4.0, 99_996.0));
+    for amount in [-1.0, f64::NAN] {
+        fails(observer.credit(amount).await, ErrorKind::Config, "0 or more");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_credit_lets_a_spent_account_go_on() {
+    let (budget, provider) = (process(&MemoryStore::new(), 350).account("acme"), slow());
     ask(&budget, &provider).await.unwrap();
-    drop(budget);
-    sleep(Duration::from_secs(11)).await;
-    assert_eq!(books(&observer).await, (200.0, 99_800.0));
+    fails(ask(&budget, &provider).await, ErrorKind::BudgetExceeded, "250 of");
+    budget.credit(100.0).await.unwrap();
+    ask(&budget, &provider).await.unwrap();
+    fails(ask(&budget, &provider).await, ErrorKind::BudgetExceeded, "250 of");
 }
 
 #[tokio::test(start_paused = true)]
@@ -129,7 +169,6 @@ async fn usage_beyond_the_reservation_reaches_the_store() {
     let store = MemoryStore::new();
     let provider = script([Say::text("searched").usage(Usage::new(5000, 10))]);
     ask(&process(&store, 2000), &provider).await.unwrap();
-    sleep(Duration::from_secs(1)).await;
     assert_eq!(books(&process(&store, 2000)).await, (5010.0, 0.0));
 }
 
@@ -165,7 +204,6 @@ async fn the_block_of_a_dead_process_counts_as_spent() {
     let budget = process(&store, 2000);
     assert_eq!(books(&budget).await, (1600.0, 400.0));
     ask(&budget, &slow()).await.unwrap();
-    budget.release().await.unwrap();
     let stored = store.read(&SessionKey::new("agentkit:budget:team", "all"), None).await.unwrap();
     assert_eq!(stored.log[0].data(), br#"{"unit":"tokens","closed":1700,"holders":{}}"#);
 }

@@ -80,7 +80,6 @@ async fn spend_all(url: &str, tally: Tally) {
         }
     };
     futures::future::join_all((0..4).map(caller)).await;
-    budget.release().await.unwrap();
 }
 
 struct Race {

@@ -7,6 +7,7 @@ mod database;
 #[path = "../support/postgres.rs"]
 mod postgres_server;
 
+mod batched_budgets;
 mod budgets;
 mod conformance;
 mod damage;

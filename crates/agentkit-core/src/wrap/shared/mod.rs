@@ -1,23 +1,24 @@
 //! A spending cap that holds for all processes on one store.
 
-mod open;
-pub(crate) mod period;
+mod batched;
 mod record;
 mod share;
-#[cfg(test)]
-mod tests;
 
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
+use time::OffsetDateTime;
 use tokio::time::Instant;
 
-use self::{open::OpenShares, period::Period, record::Unit, share::Standing, share::Terms};
+use self::share::{AccountSnapshot, OpenShares, Settings, Share};
+use self::{batched::SharedGated, record::Unit};
 use super::account::{self, Claim, Reservation};
-use super::{gate::Gate, gate::Gated, tariff::Pass, tariff::Tariff};
+use super::{
+    budget::Charged, gate::Gate, gate::Gated, gate::wait_in_task, tariff::Hold, tariff::Tariff,
+};
 use crate::data::{billing::Attempt, error::Error, error::Result};
 use crate::persist::manager::check_id;
-use crate::provider::{Provider, ProviderInfo, Request};
+use crate::provider::{Payer, Provider, ProviderInfo, Request};
 use crate::storage::{SessionKey, SessionStore};
 use crate::util::clock;
 
@@ -28,7 +29,7 @@ const CONCURRENT_RELEASES: usize = 16;
 /// processes together. Make it once with [`Budget::shared`](crate::Budget::shared), and clone it.
 ///
 /// A process takes a block of the cap from the store before it spends it, and gives back the rest
-/// when it is idle. A crash forfeits a block, and never overspends. A call that needs a block
+/// before its last call returns. A crash forfeits a block, and never overspends. A call that needs a block
 /// fails with `Store`, unsent, if the store cannot be reached.
 ///
 /// ```
@@ -45,7 +46,6 @@ const CONCURRENT_RELEASES: usize = 16;
 /// let options = QueryOptions::new().max_tokens(500);
 /// agent.for_owner("acme").stream(Query::new("Hi").options(options)).finish().await?;
 /// assert_eq!(budget.account("acme").spent().await?, 15.0);
-/// budget.release().await?;
 /// # Ok(())
 /// # }
 /// ```
@@ -59,6 +59,32 @@ pub struct SharedBudget {
     since_epoch: fn() -> Duration,
 }
 
+/// A calendar period, in UTC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Period {
+    /// From midnight.
+    Day,
+    /// From Monday.
+    Week,
+    /// From the first day of the month.
+    Month,
+}
+
+impl Period {
+    /// Names the period that holds a time. The name is a part of stored keys, so it never changes.
+    fn label(self, since_epoch: Duration) -> String {
+        let at = OffsetDateTime::from_unix_timestamp(since_epoch.as_secs().cast_signed());
+        let date = at.unwrap_or(OffsetDateTime::UNIX_EPOCH).date();
+        let (year, month) = (date.year(), u8::from(date.month()));
+        match self {
+            Self::Day => format!("{year}-{month:02}-{:02}", date.day()),
+            Self::Week => format!("{}-W{:02}", date.to_iso_week_date().0, date.iso_week()),
+            Self::Month => format!("{year}-{month:02}"),
+        }
+    }
+}
+
 /// Whose account pays for a call.
 #[derive(Clone, Debug)]
 enum Owner {
@@ -70,7 +96,7 @@ enum Owner {
 impl SharedBudget {
     pub(super) fn new(tariff: Tariff, cap: u64, store: Arc<dyn SessionStore>, name: &str) -> Self {
         let unit = if tariff.prices.is_some() { Unit::Money } else { Unit::Tokens };
-        let shares = Arc::new(OpenShares::new(Terms { store, name: name.into(), cap, unit }));
+        let shares = Arc::new(OpenShares::new(Settings { store, name: name.into(), cap, unit }));
         let since_epoch = clock::since_epoch;
         Self { tariff, shares, period: None, owner: Owner::Everyone, since_epoch }
     }
@@ -96,7 +122,9 @@ impl SharedBudget {
 
     /// A provider whose calls this budget pays for, as [`Budget::wrap`](crate::Budget::wrap) gives.
     pub fn wrap<P: Provider>(&self, provider: P) -> impl Provider + Clone + use<P> {
-        Gated { gate: self.clone(), inner: Arc::new(provider) }
+        let inner: Arc<dyn Provider> = Arc::new(provider);
+        let gated = Arc::new(SharedGated(Gated { gate: self.clone(), inner: inner.clone() }));
+        Charged { payer: Arc::new(self.clone()), inner, gated }
     }
 
     /// What all processes have spent or forfeited in this period, in tokens or money. The spend of
@@ -106,7 +134,7 @@ impl SharedBudget {
     /// `Store` if the store fails. `Config` after [`per_tag`](Self::per_tag), unless
     /// [`account`](Self::account) has chosen an account.
     pub async fn spent(&self) -> Result<f64> {
-        Ok(self.tariff.shown(self.standing().await?.spent))
+        Ok(self.tariff.shown(self.snapshot().await?.spent))
     }
 
     /// The cap, less what is spent, what calls have reserved and what other processes hold.
@@ -114,11 +142,25 @@ impl SharedBudget {
     /// # Errors
     /// As [`spent`](Self::spent).
     pub async fn remaining(&self) -> Result<f64> {
-        Ok(self.tariff.shown(self.standing().await?.available))
+        Ok(self.tariff.shown(self.snapshot().await?.available))
     }
 
-    /// Gives back what this process holds and no call has reserved, in every account. Call it before
-    /// the process exits, or that is forfeited. The budget stays usable.
+    /// Takes `amount` off this period's spend, as for a stopped call that was charged its worst case.
+    /// More than is spent adds to what remains.
+    ///
+    /// # Errors
+    /// As [`spent`](Self::spent), and `Config` for an amount that is negative or not finite. After
+    /// `Store` the credit may have been made all the same, so read `spent` before you try again.
+    pub async fn credit(&self, amount: f64) -> Result<()> {
+        if !(amount.is_finite() && amount >= 0.0) {
+            return Err(Error::config(format!("a credit is finite and 0 or more, not {amount}")));
+        }
+        let (share, units) = (self.shares.peek(self.key(None)?), self.tariff.units(amount));
+        share.amend(|record| record.credited = record.credited.saturating_add(units)).await
+    }
+
+    /// Gives back what this process holds and no call has reserved, in every account. A call that
+    /// ends does so itself, so this is for a process that drops its calls and then exits at once.
     ///
     /// # Errors
     /// `Store` if the store fails. It is safe to call again.
@@ -133,13 +175,13 @@ impl SharedBudget {
         outcomes.collect::<Vec<_>>().await.into_iter().collect()
     }
 
-    async fn standing(&self) -> Result<Standing> {
-        self.shares.peek(self.key(None)?).standing().await
+    async fn snapshot(&self) -> Result<AccountSnapshot> {
+        self.shares.peek(self.key(None)?).snapshot().await
     }
 
     /// The key of the account that pays now.
     fn key(&self, request: Option<&Request>) -> Result<SessionKey> {
-        let name = &self.shares.terms.name;
+        let name = &self.shares.settings.name;
         let owner = match &self.owner {
             Owner::Everyone => None,
             Owner::Named(owner) => Some(&**owner),
@@ -164,59 +206,165 @@ impl SharedBudget {
         Ok(key)
     }
 
-    async fn reserve(&self, request: &Request, claim: Claim) -> Result<Reservation> {
+    async fn reserve(&self, request: &Request, claim: Claim) -> Result<(Arc<Share>, Reservation)> {
         loop {
             let (key, arrived) = (self.key(Some(request))?, Instant::now());
             let share = self.shares.open(&key);
-            match account::wait_in_task(|| share.clone().reserve(claim, arrived)).await? {
-                Ok(reservation) => return Ok(reservation),
+            match wait_in_task(|| share.clone().reserve(claim, arrived)).await? {
+                Ok(reservation) => return Ok((share, reservation)),
                 // A new period began during the wait.
                 Err(_) if self.key(Some(request))? != key => {}
-                Err(standing) => return Err(self.refusal(claim, &key, standing)),
+                Err(snapshot) => return Err(self.refusal(claim, &key, snapshot)),
             }
         }
     }
 
-    fn refusal(&self, claim: Claim, key: &SessionKey, standing: Standing) -> Error {
-        let Terms { name, cap, .. } = &*self.shares.terms;
+    fn refusal(&self, claim: Claim, key: &SessionKey, snapshot: AccountSnapshot) -> Error {
+        let Settings { name, cap, .. } = &*self.shares.settings;
         let mut detail = format!(" in `{name}` ({})", key.session_id);
-        if standing.held_elsewhere > 0 {
-            let held = self.tariff.shown(standing.held_elsewhere);
+        if snapshot.held_elsewhere > 0 {
+            let held = self.tariff.shown(snapshot.held_elsewhere);
             detail += &format!(", besides up to {held} that other processes hold");
         }
-        self.tariff.refusal(claim, standing.available, *cap, &detail)
+        self.tariff.refusal(claim, snapshot.available, *cap, &detail)
     }
 }
 
+pub(super) struct SharedHold {
+    hold: Hold,
+    share: Arc<Share>,
+    /// The key of a batched call's receipt.
+    receipt: Option<SessionKey>,
+}
+
 impl Gate for SharedBudget {
-    type Pass = Pass;
+    type Permit = SharedHold;
 
     async fn admit(
         &self,
         request: &mut Request,
         to: &ProviderInfo,
         is_first: bool,
-    ) -> Result<Pass> {
+    ) -> Result<SharedHold> {
         let quote = self.tariff.quote(request, to, is_first)?;
-        let reservation =
-            account::within_max_wait(to, self.reserve(request, quote.claim)).await??;
-        Ok(quote.into_pass(reservation, request))
+        let (share, reservation) =
+            account::within_max_wait(to, self.reserve(request, quote.claim())).await??;
+        let hold = quote.hold(reservation, request, to);
+        let mut held = SharedHold { hold, share, receipt: None };
+        if to.is_batched {
+            batched::leave_receipt(self, &mut held, request).await;
+        }
+        Ok(held)
     }
 
-    fn mark_sent(pass: &mut Pass) {
-        pass.mark_sent();
+    fn mark_sent(held: &mut SharedHold) {
+        held.hold.mark_sent();
     }
 
-    fn settle(&self, pass: Pass, attempt: &Attempt<'_>) -> Option<Pass> {
-        pass.settle(attempt)
+    async fn settle(&self, held: SharedHold, attempt: &Attempt<'_>) -> Option<SharedHold> {
+        let may_settle = batched::update_receipt(self, &held, attempt).await;
+        let SharedHold { hold, share, .. } = held;
+        if let Some(hold) = may_settle.then_some(hold).and_then(|hold| hold.settle(attempt)) {
+            return Some(SharedHold { hold, share, receipt: None });
+        }
+        share.settle_if_idle().await;
+        None
+    }
+}
+
+impl Payer for SharedBudget {
+    fn cover(&self, provider: Arc<dyn Provider>) -> Arc<dyn Provider> {
+        Arc::new(self.wrap(provider))
+    }
+
+    fn account_for(&self, request: &Request) -> Option<String> {
+        Some(self.key(Some(request)).ok()?.to_string())
     }
 }
 
 debug_as!(SharedBudget, |budget, f| {
     f.debug_struct("SharedBudget")
-        .field("name", &budget.shares.terms.name)
-        .field("cap", &budget.tariff.shown(budget.shares.terms.cap))
+        .field("name", &budget.shares.settings.name)
+        .field("cap", &budget.tariff.shown(budget.shares.settings.cap))
         .field("period", &budget.period)
         .field("owner", &budget.owner)
         .finish_non_exhaustive()
 });
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+    use futures::FutureExt;
+    use tokio::time::sleep;
+
+    use super::*;
+    use crate::data::{
+        error::ErrorKind, message::Message, message::StopReason, options::QueryOptions,
+        usage::Usage,
+    };
+    use crate::provider::{ProviderEvent, ProviderStream};
+    use crate::storage::memory::MemoryStore;
+    use crate::wrap::budget::Budget;
+
+    /// 2027-01-01T00:00:00Z, a Friday.
+    const NEW_YEAR: u64 = 1_798_761_600;
+
+    static NOW: AtomicU64 = AtomicU64::new(NEW_YEAR - 1);
+
+    /// Answers after five seconds, at 600 tokens.
+    struct SlowModel;
+
+    impl Provider for SlowModel {
+        fn describe(&self, model: Option<&str>) -> ProviderInfo {
+            ProviderInfo::new("slow", model)
+        }
+
+        fn generate(&self, _: Request) -> ProviderStream {
+            let reply = ProviderEvent::done(
+                Message::assistant("ok"),
+                Usage::new(10, 590),
+                StopReason::END_TURN,
+            );
+            sleep(Duration::from_secs(5)).map(|()| Ok(reply)).into_stream().boxed()
+        }
+    }
+
+    #[test]
+    fn periods_follow_the_calendar() {
+        let labels = |at| {
+            [Period::Day, Period::Week, Period::Month].map(|p| p.label(Duration::from_secs(at)))
+        };
+        assert_eq!(labels(NEW_YEAR - 1), ["2026-12-31", "2026-W53", "2026-12"]);
+        assert_eq!(labels(NEW_YEAR), ["2027-01-01", "2026-W53", "2027-01"]);
+        assert_eq!(labels(NEW_YEAR + 3 * 86_400), ["2027-01-04", "2027-W01", "2027-01"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_call_in_flight_stays_in_its_period_and_a_waiting_one_moves_on() {
+        let budget = Budget::tokens(1000).shared(MemoryStore::new(), "cap").per(Period::Month);
+        let budget =
+            SharedBudget { since_epoch: || Duration::from_secs(NOW.load(SeqCst)), ..budget };
+        let provider = budget.wrap(SlowModel);
+        let call = async || {
+            let mut request = Request::new("model", vec![Message::user("hi")]);
+            request.options = QueryOptions::new().max_tokens(600).into();
+            let last = provider.generate(request).collect::<Vec<_>>().await.pop();
+            last.and_then(Result::err).map(|error| error.kind())
+        };
+        let midnight = async {
+            sleep(Duration::from_secs(1)).await;
+            NOW.store(NEW_YEAR, SeqCst);
+        };
+        assert_eq!(tokio::join!(call(), call(), midnight), (None, None, ()));
+        assert_eq!(call().await, Some(ErrorKind::BudgetExceeded));
+
+        sleep(Duration::from_secs(21)).await;
+        assert_eq!(budget.shares.all().len(), 0);
+        for now in [NEW_YEAR - 1, NEW_YEAR] {
+            NOW.store(now, SeqCst);
+            assert_eq!(budget.spent().await.ok(), Some(600.0));
+            assert_eq!(budget.remaining().await.ok(), Some(400.0));
+        }
+    }
+}

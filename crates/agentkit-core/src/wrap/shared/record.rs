@@ -1,19 +1,50 @@
-//! The stored record of one account of a shared budget. Its layout is a promise, like a session's.
+//! The stored records of a shared budget. Their layout is a promise, like a session's.
 
 use std::{collections::BTreeMap, time::Duration, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::persist::side;
-use crate::storage::{Edit, Entry, Expect, SessionKey, SessionStore, Write};
+use crate::persist::format::{Lane, kinds};
+use crate::storage::{Edit, Snapshot};
 
-const KIND: &str = "budget";
-const VERSION: u32 = 1;
 /// A holder that has not written for this long is taken to have died, and its block counts as spent.
 const PRESUMED_DEAD: Duration = Duration::from_secs(150);
 /// A holder that has not written for this long is merged into `closed`, so the record stays small.
 const FORGOTTEN: Duration = Duration::from_secs(24 * 3600);
+
+/// The one entry of a record's log.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(super) enum BudgetEntry {
+    Account(Record),
+    Receipt(Receipt),
+}
+
+kinds!(BudgetEntry, "budget", {
+    Account: "budget", 1, REQUIRED;
+    Receipt: "budget_receipt", 1, REQUIRED;
+});
+
+impl BudgetEntry {
+    pub(super) fn of(stored: Option<&Snapshot>) -> Result<Option<Self>> {
+        let entry = stored.and_then(|stored| stored.log.first());
+        entry.map_or(Ok(None), |entry| Self::from_entry(entry, 0))
+    }
+
+    pub(super) fn to_edit(&self) -> Result<Edit> {
+        Ok(Edit::Replace(vec![self.to_entry()?]))
+    }
+}
+
+/// What an account counts for a batched call whose result has not been collected.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Receipt {
+    /// The session id of the account's record.
+    pub(super) account: String,
+    pub(super) holder: String,
+    pub(super) amount: u64,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -23,12 +54,20 @@ pub(super) enum Unit {
     Money,
 }
 
+/// One account.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Record {
     unit: Unit,
     /// What was spent or forfeited by holders that are no longer listed.
     pub(super) closed: u64,
     pub(super) holders: BTreeMap<String, Holder>,
+    /// What was given back after it had been counted.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(super) credited: u64,
+}
+
+fn is_zero(amount: &u64) -> bool {
+    *amount == 0
 }
 
 /// One process's part. It holds totals, so that writing it twice does no harm.
@@ -48,49 +87,35 @@ impl Holder {
 }
 
 impl Record {
-    /// The record, and the condition for a write that is based on it.
-    pub(super) async fn read(
-        store: &dyn SessionStore,
-        key: &SessionKey,
-        unit: Unit,
-    ) -> Result<(Self, Expect)> {
-        let Some(snapshot) = side::read(store, key, None).await? else {
-            return Ok((Self { unit, closed: 0, holders: BTreeMap::new() }, Expect::Absent));
-        };
-        let is_known = |entry: &&Entry| (entry.kind(), entry.version()) == (KIND, VERSION);
-        let entry = snapshot.log.first().filter(is_known).ok_or_else(|| {
-            let message =
-                "its record has a layout that this release does not know; upgrade agentkit";
-            Error::new(ErrorKind::Unsupported, message)
-        })?;
-        let record: Self = serde_json::from_slice(entry.data()).map_err(|fault| {
-            Error::new(ErrorKind::Store, format!("its record is damaged: {fault}"))
-        })?;
-        if record.unit != unit {
-            return Err(Error::config(
+    pub(super) fn parse(stored: Option<&Snapshot>, unit: Unit) -> Result<Self> {
+        match (stored, BudgetEntry::of(stored)?) {
+            (None, _) => Ok(Self { unit, closed: 0, holders: BTreeMap::new(), credited: 0 }),
+            (_, Some(BudgetEntry::Account(record))) if record.unit == unit => Ok(record),
+            (_, Some(BudgetEntry::Account(_))) => Err(Error::config(
                 "one of its users counts tokens and another money; give them different names",
-            ));
+            )),
+            _ => Err(Error::new(ErrorKind::Store, "its record is damaged: it has no account")),
         }
-        Ok((record, Expect::At(snapshot.revision)))
     }
 
-    pub(super) async fn write(
-        mut self,
-        store: &dyn SessionStore,
-        key: &SessionKey,
-        expect: Expect,
-    ) -> Result<()> {
+    /// The edits to log and journal that store it.
+    pub(super) fn into_edits(mut self) -> Result<(Edit, Edit)> {
         let forgotten = self.holders.extract_if(.., |_, holder| holder.is_silent_for(FORGOTTEN));
         self.closed =
             forgotten.map(|(_, holder)| holder.taken).fold(self.closed, u64::saturating_add);
-        let data = serde_json::to_vec(&self).map_err(|fault| {
-            Error::new(ErrorKind::Store, format!("its record cannot be written: {fault}"))
-        })?;
-        let log = Edit::Replace(vec![Entry::new(KIND, VERSION, true, data)]);
-        store.write(key, Write::new(expect).log(log)).await.map(drop)
+        Ok((BudgetEntry::Account(self).to_edit()?, Edit::Keep))
     }
 
-    /// All that counts against the cap.
+    /// Counts `cost` in place of what the receipt's holder left counted.
+    pub(super) fn redeem(&mut self, receipt: &Receipt, cost: u64) {
+        if let Some(holder) = self.holders.get_mut(&receipt.holder) {
+            holder.spent = holder.spent.saturating_add(receipt.amount).min(holder.taken);
+        }
+        self.closed = self.closed.saturating_add(cost);
+        self.credited = self.credited.saturating_add(receipt.amount);
+    }
+
+    /// All that counts against the cap, before credits.
     pub(super) fn taken(&self) -> u64 {
         self.holders.values().map(|holder| holder.taken).fold(self.closed, u64::saturating_add)
     }

@@ -4,31 +4,38 @@
 //! limit is lowered before a write that gives back, and raised only after a write that takes has
 //! succeeded. So a write whose outcome is unknown is safe either way, and the next one mends it.
 
-use std::{sync::Arc, time::Duration, time::SystemTime};
+use std::{collections::HashMap, mem, sync::Arc, sync::Mutex, time::Duration, time::SystemTime};
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{task::JoinHandle, time::Instant, time::sleep, time::timeout};
 
-use super::record::{Holder, Record, Unit};
+use super::record::{Holder, Receipt, Record, Unit};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::storage::{Expect, SessionKey, SessionStore};
+use crate::persist::side;
+use crate::storage::{SessionKey, SessionStore, Snapshot};
 use crate::util::{ids, sync::lock};
 use crate::wrap::account::{Account, Balance, Claim, Reservation};
 
 /// A block is at most this fraction of what no process has taken, so blocks shrink near the cap.
 const BLOCKS_IN_THE_REST: u64 = 32;
-/// The longest that a call waits for other processes to give back. It is above [`IDLE`].
+/// The longest that a call waits for other processes to give back.
 const PATIENCE: Duration = Duration::from_secs(15);
-/// How long a share is unused before all of its rest goes back.
-pub(super) const IDLE: Duration = Duration::from_secs(10);
+/// The longest that a reply waits for its account's settlement, which then goes on without it.
+const SETTLEMENT_WAIT: Duration = Duration::from_secs(5);
+/// The delay between a settlement and its upkeep, in which the next call can reuse what came back.
+const UPKEEP_DELAY: Duration = Duration::from_millis(100);
+/// The longest time between two upkeeps.
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(10);
+/// How long an idle share keeps trying to reach the store before its rest is forfeited.
+const GIVE_UP: Duration = Duration::from_secs(3600);
 /// How often a share in use reports its spend, which also shows that its process is alive.
 const REPORT_INTERVAL: Duration = Duration::from_secs(60);
-/// The limit on one exchange with the store, lost races included.
+/// The limit on one sync with the store, lost races included.
 const STORE_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// What all accounts of a shared budget have in common.
-pub(super) struct Terms {
+pub(super) struct Settings {
     pub(super) store: Arc<dyn SessionStore>,
     pub(super) name: String,
     pub(super) cap: u64,
@@ -36,12 +43,14 @@ pub(super) struct Terms {
 }
 
 pub(super) struct Share {
-    terms: Arc<Terms>,
+    settings: Arc<Settings>,
     pub(super) key: SessionKey,
     /// This share's name among the record's holders.
-    id: String,
-    pub(super) account: Arc<Account>,
-    /// Locked for a whole exchange with the store.
+    pub(super) id: String,
+    account: Arc<Account>,
+    /// The receipts that wait to be redeemed in one write, each with its call's cost.
+    collected: Mutex<Vec<(Receipt, u64)>>,
+    /// Locked for a whole sync with the store.
     state: tokio::sync::Mutex<State>,
 }
 
@@ -54,14 +63,14 @@ struct State {
     /// The local spend as of the last write, and the time of that write.
     reported: u64,
     reported_at: Option<Instant>,
-    /// What no process had taken at the last exchange.
+    /// What no process had taken at the last sync.
     free: u64,
     failure: Option<(Instant, Error)>,
 }
 
 /// An account as all processes have left it.
-#[derive(Clone, Copy)]
-pub(super) struct Standing {
+#[derive(Clone, Copy, Default)]
+pub(super) struct AccountSnapshot {
     /// What this process can reserve at once.
     pub(super) available: u64,
     /// What this process's calls in flight have reserved.
@@ -72,7 +81,7 @@ pub(super) struct Standing {
     pub(super) spent: u64,
 }
 
-impl Standing {
+impl AccountSnapshot {
     /// What `claim` should get, now or after a wait. As in one process, only spending lowers it.
     fn amount_for(self, claim: Claim, waits_for_others: bool) -> Option<u64> {
         let here = self.available.saturating_add(self.reserved);
@@ -84,29 +93,28 @@ impl Standing {
     }
 }
 
-/// What an exchange leaves this process, beyond what it has spent and reserved.
+/// What a sync leaves this process, beyond what it has spent and reserved.
 #[derive(Clone, Copy)]
-enum Goal {
+enum BalanceTarget {
     /// Enough for a claim and a block if the claim fits, and otherwise nothing.
     Cover { claim: Claim, waits_for_others: bool },
-    /// What it has.
-    Keep,
     /// Nothing.
     GiveBack,
 }
 
 impl Share {
-    pub(super) fn new(terms: Arc<Terms>, key: SessionKey) -> Self {
+    fn new(settings: Arc<Settings>, key: SessionKey) -> Self {
         let account = Arc::new(Account::new(0));
-        Self { terms, key, id: ids::ulid(), account, state: Default::default() }
+        let (collected, state) = Default::default();
+        Self { settings, key, id: ids::ulid(), account, collected, state }
     }
 
-    /// Waits in line for a reservation. The inner error is the standing that refused the claim.
+    /// Waits in line for a reservation. The inner error is the snapshot that refused the claim.
     pub(super) async fn reserve(
         self: Arc<Self>,
         claim: Claim,
         arrived: Instant,
-    ) -> Result<Result<Reservation, Standing>> {
+    ) -> Result<Result<Reservation, AccountSnapshot>> {
         let _next_in_line = self.account.line.lock().await;
         let mut pause = FIRST_PAUSE;
         loop {
@@ -115,15 +123,16 @@ impl Share {
                 return Ok(Ok(reservation));
             }
             let mut state = self.state.lock().await;
-            // The calls that waited behind a failed exchange share its error, and not its delay.
+            // The calls that waited behind a failed sync share its error, and not its delay.
             if let Some((_, error)) = state.failure.as_ref().filter(|(at, _)| *at > arrived) {
                 return Err(error.clone());
             }
             let waits_for_others = arrived.elapsed() < PATIENCE;
-            let standing =
-                self.exchange(&mut state, Goal::Cover { claim, waits_for_others }).await?;
-            let Some(amount) = standing.amount_for(claim, waits_for_others) else {
-                return Ok(Err(standing));
+            let snapshot = self
+                .sync_with_store(&mut state, BalanceTarget::Cover { claim, waits_for_others })
+                .await?;
+            let Some(amount) = snapshot.amount_for(claim, waits_for_others) else {
+                return Ok(Err(snapshot));
             };
             if let Some(reservation) = self.account.try_reserve(amount) {
                 return Ok(Ok(reservation));
@@ -138,102 +147,133 @@ impl Share {
         let mut state = self.state.lock().await;
         let balance = self.account.balance();
         if state.may_be_listed || balance.spare() > 0 || balance.spent > state.reported {
-            self.exchange(&mut state, Goal::GiveBack).await?;
+            self.sync_with_store(&mut state, BalanceTarget::GiveBack).await?;
         }
         Ok(())
     }
 
-    /// Gives back early if others may be short, reports an overrun, or else reports when it is due.
-    pub(super) async fn keep_up(&self) -> Result<()> {
+    /// Gives back all if no call is left, since the process may end as soon as this returns.
+    pub(super) async fn settle_if_idle(self: Arc<Self>) {
+        if self.account.balance().reserved == 0 && self.account.line.try_lock().is_ok() {
+            finish_in_task(async move { self.give_back().await }).await;
+        }
+    }
+
+    /// Gives back early if others may be short, after an overrun, and when a report is due.
+    async fn keep_up(&self) -> Result<()> {
         let mut state = self.state.lock().await;
         let balance = self.account.balance();
-        if balance.spare() > state.free || balance.used() > balance.cap {
-            self.exchange(&mut state, Goal::GiveBack).await?;
-        } else if state.may_be_listed && state.is_report_due() {
-            self.exchange(&mut state, Goal::Keep).await?;
+        let is_report_due = state.reported_at.is_none_or(|at| at.elapsed() >= REPORT_INTERVAL);
+        if balance.spare() > state.free
+            || balance.used() > balance.cap
+            || (state.may_be_listed && is_report_due)
+        {
+            self.sync_with_store(&mut state, BalanceTarget::GiveBack).await?;
         }
         Ok(())
     }
 
     /// Reads the account, and writes nothing.
-    pub(super) async fn standing(&self) -> Result<Standing> {
+    pub(super) async fn snapshot(&self) -> Result<AccountSnapshot> {
         let mut state = self.state.lock().await;
-        let (others, _) = self.limited(self.read_others(&mut state)).await?;
-        Ok(self.standing_in(&others, &state, self.account.balance()))
-    }
-
-    async fn exchange(&self, state: &mut State, goal: Goal) -> Result<Standing> {
-        let attempts = async {
-            let mut pause = FIRST_PAUSE;
-            loop {
-                match self.try_exchange(state, goal).await {
-                    Err(error) if error.kind() == ErrorKind::Conflict => {}
-                    outcome => return outcome,
-                }
-                sleep(next_pause(&mut pause)).await;
-            }
+        let read = async {
+            let stored = side::read(&*self.settings.store, &self.key, None).await?;
+            self.others_in(stored.as_ref(), &mut state)
         };
-        let outcome = self.limited(attempts).await;
-        state.failure = outcome.as_ref().err().map(|error| (Instant::now(), error.clone()));
-        outcome
+        let others = self.limited(read).await?;
+        Ok(self.snapshot_of(&others, &state, self.account.balance()))
     }
 
-    async fn try_exchange(&self, state: &mut State, goal: Goal) -> Result<Standing> {
-        let (mut record, expect) = self.read_others(state).await?;
-        let (standing, before, spare) = {
+    /// Changes the account's record, and leaves this share's part as it is.
+    pub(super) async fn amend(&self, change: impl Fn(&mut Record)) -> Result<()> {
+        let update = side::update(&*self.settings.store, &self.key, None, |stored| {
+            let mut record = Record::parse(stored.as_ref(), self.settings.unit)?;
+            change(&mut record);
+            record.into_edits().map(Some)
+        });
+        self.limited(update).await.map(drop)
+    }
+
+    /// A batch's results come all at once, so those that wait together share a write.
+    pub(super) async fn redeem(&self, receipt: Receipt, cost: u64) -> Result<()> {
+        lock(&self.collected).push((receipt, cost));
+        let _one_at_a_time = self.state.lock().await;
+        let all = mem::take(&mut *lock(&self.collected));
+        if all.is_empty() {
+            return Ok(());
+        }
+        self.amend(|record| all.iter().for_each(|(receipt, cost)| record.redeem(receipt, *cost)))
+            .await
+    }
+
+    async fn sync_with_store(
+        &self,
+        state: &mut State,
+        target: BalanceTarget,
+    ) -> Result<AccountSnapshot> {
+        let (mut snapshot, mut after, mut stays_listed) = Default::default();
+        let update = side::update(&*self.settings.store, &self.key, None, |stored| {
+            let mut record = self.others_in(stored.as_ref(), state)?;
             let mut balance = lock(&self.account.balance);
             let before = *balance;
-            let standing = self.standing_in(&record, state, before);
-            let spare = state.spare_for(goal, standing, before);
-            balance.cap = before.cap.min(before.used().saturating_add(spare)).max(state.closed);
-            (standing, before, spare)
-        };
-        let cap = before.used().saturating_add(spare).max(state.closed);
-        state.free = standing.available.saturating_sub(spare);
-        // A call that only looks whether it fits yet has nothing to write.
-        let is_unchanged = cap == before.cap && before.spent == state.reported;
-        if is_unchanged && matches!(goal, Goal::Cover { .. }) {
-            return Ok(standing);
+            snapshot = self.snapshot_of(&record, state, before);
+            let spare = state.spare_for(target, snapshot, before);
+            after =
+                Balance { cap: before.used().saturating_add(spare).max(state.closed), ..before };
+            balance.cap = before.cap.min(after.cap).max(state.closed);
+            drop(balance);
+            state.free = snapshot.available.saturating_sub(spare);
+            // A call that only looks whether it fits yet has nothing to write.
+            let is_unchanged = after.cap == before.cap && before.spent == state.reported;
+            if is_unchanged && matches!(target, BalanceTarget::Cover { .. }) {
+                return Ok(None);
+            }
+            let (taken, spent) =
+                (after.cap - state.closed, after.spent.saturating_sub(state.closed));
+            stays_listed = taken > spent;
+            if stays_listed {
+                let holder = Holder { taken, spent, written_at: SystemTime::now() };
+                record.holders.insert(self.id.clone(), holder);
+            } else {
+                record.closed = record.closed.saturating_add(spent);
+            }
+            state.may_be_listed = true;
+            record.into_edits().map(Some)
+        });
+        let written = self.limited(update).await;
+        state.failure = written.as_ref().err().map(|error| (Instant::now(), error.clone()));
+        if written?.is_some() {
+            lock(&self.account.balance).cap = after.cap;
+            state.may_be_listed = stays_listed;
+            (state.reported, state.reported_at) = (after.spent, Some(Instant::now()));
         }
-        let (taken, spent) = (cap - state.closed, before.spent.saturating_sub(state.closed));
-        let stays_listed = taken > spent;
-        if stays_listed {
-            let holder = Holder { taken, spent, written_at: SystemTime::now() };
-            record.holders.insert(self.id.clone(), holder);
-        } else {
-            record.closed = record.closed.saturating_add(spent);
-        }
-        state.may_be_listed = true;
-        record.write(&*self.terms.store, &self.key, expect).await?;
-        lock(&self.account.balance).cap = cap;
-        state.may_be_listed = stays_listed;
-        (state.reported, state.reported_at) = (before.spent, Some(Instant::now()));
-        Ok(standing)
+        Ok(snapshot)
     }
 
-    /// Reads the record, and takes this share out of it.
-    async fn read_others(&self, state: &mut State) -> Result<(Record, Expect)> {
-        let Terms { store, unit, .. } = &*self.terms;
-        let (mut record, expect) = Record::read(&**store, &self.key, *unit).await?;
+    /// The stored record, with this share taken out of it.
+    fn others_in(&self, stored: Option<&Snapshot>, state: &mut State) -> Result<Record> {
+        let mut record = Record::parse(stored, self.settings.unit)?;
         // A share leaves the list only by being added to `closed`, by its own write or another's.
         if record.holders.remove(&self.id).is_none() {
             let mut balance = lock(&self.account.balance);
             balance.cap = balance.cap.min(balance.used());
             state.closed = balance.cap;
         }
-        Ok((record, expect))
+        Ok(record)
     }
 
-    fn standing_in(&self, others: &Record, state: &State, balance: Balance) -> Standing {
-        let ours = self.terms.cap.saturating_sub(others.taken()).saturating_add(state.closed);
+    fn snapshot_of(&self, others: &Record, state: &State, balance: Balance) -> AccountSnapshot {
+        let cap = self.settings.cap.saturating_add(others.credited);
+        let ours = cap.saturating_sub(others.taken()).saturating_add(state.closed);
         let unspent = ours.saturating_sub(balance.spent);
         let held_elsewhere = others.held();
         let spent_here = balance.spent.saturating_sub(state.closed);
-        Standing {
+        let spent = others.taken().saturating_sub(held_elsewhere).saturating_add(spent_here);
+        AccountSnapshot {
             available: unspent.saturating_sub(balance.reserved),
             reserved: balance.reserved.min(unspent),
             held_elsewhere,
-            spent: others.taken().saturating_sub(held_elsewhere).saturating_add(spent_here),
+            spent: spent.saturating_sub(others.credited),
         }
     }
 
@@ -241,30 +281,24 @@ impl Share {
     async fn limited<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let late = |_| Err(Error::new(ErrorKind::Store, "its store did not answer in 30 seconds"));
         timeout(STORE_TIMEOUT, work).await.unwrap_or_else(late).map_err(|error| {
-            let (name, cause) = (&self.terms.name, error.message());
+            let (name, cause) = (&self.settings.name, error.message());
             let message = format!("the shared budget `{name}` cannot be used: {cause}");
-            Error::new(error.kind(), message).with_source(error)
+            // To a turn's caller, `Conflict` would mean that the session had changed.
+            let kind = Some(error.kind()).filter(|kind| *kind != ErrorKind::Conflict);
+            Error::new(kind.unwrap_or(ErrorKind::Store), message).with_source(error)
         })
     }
 }
 
 impl State {
-    fn spare_for(&self, goal: Goal, standing: Standing, balance: Balance) -> u64 {
-        let (claim, waits_for_others) = match goal {
-            Goal::Cover { claim, waits_for_others } => (claim, waits_for_others),
-            Goal::Keep => return balance.spare().min(standing.available),
-            Goal::GiveBack => return 0,
-        };
-        let amount = standing.amount_for(claim, waits_for_others);
-        let Some(amount) = amount.filter(|amount| *amount <= standing.available) else { return 0 };
+    fn spare_for(&self, target: BalanceTarget, snapshot: AccountSnapshot, balance: Balance) -> u64 {
+        let BalanceTarget::Cover { claim, waits_for_others } = target else { return 0 };
+        let amount = snapshot.amount_for(claim, waits_for_others);
+        let Some(amount) = amount.filter(|amount| *amount <= snapshot.available) else { return 0 };
         // Blocks grow with use, so a quiet process holds little and a busy one seldom writes.
         let recent = balance.spent.saturating_sub(self.reported);
-        let wanted = amount.max(balance.reserved).max(recent.saturating_mul(2));
-        amount + wanted.min((standing.available - amount) / BLOCKS_IN_THE_REST)
-    }
-
-    fn is_report_due(&self) -> bool {
-        self.reported_at.is_none_or(|at| at.elapsed() >= REPORT_INTERVAL)
+        let wanted = balance.reserved.max(recent.saturating_mul(2));
+        amount + wanted.min((snapshot.available - amount) / BLOCKS_IN_THE_REST)
     }
 }
 
@@ -272,4 +306,92 @@ impl State {
 fn next_pause(pause: &mut Duration) -> Duration {
     *pause = (*pause * 2).min(LONGEST_PAUSE);
     pause.mul_f64(0.5 + (ids::random() % 500) as f64 / 1000.0)
+}
+
+/// Lets `work` end without further polls, and waits for it only a while, since a reply is held up.
+pub(super) async fn finish_in_task(work: impl Future<Output = Result<()>> + Send + 'static) {
+    let task = tokio::spawn(async { warn_if_failed(work.await) });
+    let _ = timeout(SETTLEMENT_WAIT, task).await;
+}
+
+/// Returns whether it succeeded.
+pub(super) fn warn_if_failed<T>(outcome: Result<T>) -> bool {
+    let warn =
+        |error: &Error| tracing::warn!(%error, "a shared budget could not write to its store");
+    outcome.inspect_err(warn).is_ok()
+}
+
+/// The shares that a process has open, each with a task that looks after it until it is idle.
+pub(super) struct OpenShares {
+    pub(super) settings: Arc<Settings>,
+    shares: Mutex<HashMap<SessionKey, OpenShare>>,
+}
+
+struct OpenShare {
+    share: Arc<Share>,
+    keeper: JoinHandle<()>,
+}
+
+impl OpenShares {
+    pub(super) fn new(settings: Settings) -> Self {
+        Self { settings: Arc::new(settings), shares: Mutex::default() }
+    }
+
+    pub(super) fn open(self: &Arc<Self>, key: &SessionKey) -> Arc<Share> {
+        let mut shares = lock(&self.shares);
+        let share = match shares.get(key) {
+            Some(open) if !open.keeper.is_finished() => return open.share.clone(),
+            // The runtime that ran its task has ended.
+            Some(open) => open.share.clone(),
+            None => Arc::new(Share::new(self.settings.clone(), key.clone())),
+        };
+        let keeper = tokio::spawn(self.clone().keep(share.clone()));
+        shares.insert(key.clone(), OpenShare { share: share.clone(), keeper });
+        share
+    }
+
+    /// The open share, or an empty one that serves for reading.
+    pub(super) fn peek(&self, key: SessionKey) -> Arc<Share> {
+        let open = lock(&self.shares).get(&key).map(|open| open.share.clone());
+        open.unwrap_or_else(|| Arc::new(Share::new(self.settings.clone(), key)))
+    }
+
+    pub(super) fn all(&self) -> Vec<Arc<Share>> {
+        lock(&self.shares).values().map(|open| open.share.clone()).collect()
+    }
+
+    async fn keep(self: Arc<Self>, share: Arc<Share>) {
+        let mut last_used = Instant::now();
+        loop {
+            sleep(UPKEEP_DELAY).await;
+            let settled = share.account.on_settle.notified();
+            let (is_idle, spent) = (!is_in_use(&share), share.account.balance().spent);
+            if !is_idle {
+                last_used = Instant::now();
+            }
+            let outcome = if is_idle { share.give_back().await } else { share.keep_up().await };
+            let is_written = warn_if_failed(outcome);
+            // A call may have come and gone during the write.
+            let is_settled = || {
+                let balance = share.account.balance();
+                is_written && balance.spent == spent && balance.spare() == 0
+            };
+            if is_idle && self.close_if(&share, || is_settled() || last_used.elapsed() > GIVE_UP) {
+                return;
+            }
+            let _ = timeout(UPKEEP_INTERVAL, settled).await;
+        }
+    }
+
+    /// Forgets a share that is not in use. No call can open it while `is_done` is asked.
+    fn close_if(&self, share: &Arc<Share>, is_done: impl Fn() -> bool) -> bool {
+        let mut shares = lock(&self.shares);
+        !is_in_use(share) && is_done() && shares.remove(&share.key).is_some()
+    }
+}
+
+/// Whether a call waits for the share, or holds a reservation. The list and the task own the share
+/// too, and the share owns the account.
+fn is_in_use(share: &Arc<Share>) -> bool {
+    Arc::strong_count(share) > 2 || Arc::strong_count(&share.account) > 1
 }

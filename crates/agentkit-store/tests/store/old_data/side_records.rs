@@ -58,7 +58,6 @@ async fn budgets_keep_their_spend(kind: Database) {
         assert_eq!(budget.spent().await.unwrap(), spent);
         let agent = Agent::builder().provider(budget.wrap(claude(&shop.model)));
         agent.build().unwrap().stream("Hi.").finish().await.unwrap();
-        budget.release().await.unwrap();
         assert_eq!(budget.spent().await.unwrap(), spent + 110.0);
     }
 }
