@@ -1,9 +1,7 @@
 //! The PostgreSQL store: its settings, and the time limit around each call.
 
-mod parameters;
 mod pool;
 mod queries;
-mod thread;
 mod tls;
 mod url;
 
@@ -17,8 +15,7 @@ use tokio::{task::spawn_blocking, time::timeout};
 use tokio_postgres::Client;
 
 use self::{
-    pool::{Access, Lock, Pool, Work},
-    thread::StoreThread,
+    pool::{Access, Lock, Pool, StoreThread, Work},
     url::Target,
 };
 use crate::{config, fault};

@@ -1,4 +1,4 @@
-//! Connections and transactions.
+//! Connections, their transactions, and the thread that they run on.
 //!
 //! A connection returns to the pool only after a call that ended in a known state; general pools
 //! also take back one whose call was cut short. No setting, lock or statement outlives its
@@ -7,13 +7,15 @@
 use std::{
     pin::Pin,
     sync::Mutex,
+    thread,
     time::{Duration, Instant},
 };
 
 use agentkit_core::store::SessionKey;
 use tokio::{
+    runtime::{Builder, Handle},
     sync::{Semaphore, oneshot},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_postgres::{Client, Config, config::SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -24,7 +26,8 @@ use crate::fault::{self, Outcome};
 /// Routers forget idle connections without telling either end, some after four minutes.
 const LONGEST_IDLE: Duration = Duration::from_secs(180);
 /// How long a dropped connection has to say goodbye before its socket is closed.
-pub(super) const FAREWELL: Duration = Duration::from_millis(100);
+const FAREWELL: Duration = Duration::from_millis(100);
+const STOPPED: &str = "the store's thread has stopped";
 
 /// An advisory lock. Unlike a row's lock, it also covers a session that does not exist yet.
 #[derive(Clone, Copy)]
@@ -139,7 +142,8 @@ impl Pool {
 
     async fn connect(&self) -> Outcome<Connection> {
         let mut connected = self.driver.connect(self.tls.clone()).await;
-        if self.tls_after_refusal && connected.as_ref().is_err_and(is_refusal) {
+        let is_refused = connected.as_ref().is_err_and(|error| error.as_db_error().is_some());
+        if self.tls_after_refusal && is_refused {
             let mut driver = self.driver.clone();
             // `Prefer` repeats the refusal of a server that has no TLS, which is the useful error.
             connected = driver.ssl_mode(SslMode::Prefer).connect(self.tls.clone()).await;
@@ -158,6 +162,45 @@ impl Pool {
     }
 }
 
-fn is_refusal(error: &tokio_postgres::Error) -> bool {
-    error.as_db_error().is_some()
+/// On a caller's own task or runtime, a call would stop whenever that is not polled, and keep its
+/// connection and its lock in the database from everyone else.
+pub(super) struct StoreThread {
+    runtime: Handle,
+    /// Dropping it ends the thread.
+    _alive: oneshot::Sender<()>,
+}
+
+impl StoreThread {
+    pub(super) async fn start() -> Outcome<Self> {
+        let (_alive, dropped) = oneshot::channel();
+        let (report, started) = oneshot::channel();
+        thread::Builder::new().name("agentkit-postgres".into()).spawn(move || {
+            match Builder::new_current_thread().enable_all().build() {
+                Err(error) => drop(report.send(Err(error))),
+                Ok(runtime) => runtime.block_on(async {
+                    let _ = report.send(Ok(Handle::current()));
+                    let _ = dropped.await;
+                    sleep(FAREWELL).await;
+                }),
+            }
+        })?;
+        Ok(Self { runtime: started.await.map_err(|_| STOPPED)??, _alive })
+    }
+
+    /// Runs `work` to its end without needing further polls. Dropping the future stops it.
+    pub(super) async fn run<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Outcome<T>> + Send + 'static,
+    ) -> Outcome<T> {
+        let (mut reply, answer) = oneshot::channel();
+        self.runtime.spawn(async move {
+            let outcome = tokio::select! {
+                biased;
+                () = reply.closed() => return,
+                outcome = work => outcome,
+            };
+            let _ = reply.send(outcome);
+        });
+        answer.await.map_err(|_| STOPPED)?
+    }
 }
