@@ -17,9 +17,19 @@ use crate::{NUL_FAULT, read_small_file, with_lf_endings};
 
 /// The variables that each backend uses besides `AGENTKIT_*`. A name that ends in `_` stands for
 /// all that start with it. Other programs share them, so they are read only for their own backend.
-const BACKEND_VARIABLES: [(&[&str], &[&str]); 13] = [
-    (&["claude"], &["ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"]),
-    (&["openai", "openai-responses", "openai-chat"], &["OPENAI_API_KEY", "OPENAI_BASE_URL"]),
+const BACKEND_VARIABLES: [(&[&str], &[&str]); 14] = [
+    (&["claude"], &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL"]),
+    (&["claude", "bedrock", "vertex", "foundry"], &["ANTHROPIC_CUSTOM_HEADERS"]),
+    (
+        &["openai", "openai-responses", "openai-chat"],
+        &[
+            "OPENAI_API_KEY",
+            "OPENAI_BASE_URL",
+            "OPENAI_ORG_ID",
+            "OPENAI_PROJECT_ID",
+            "OPENAI_CUSTOM_HEADERS",
+        ],
+    ),
     (
         &["bedrock", "bedrock-openai"],
         &[
@@ -182,7 +192,9 @@ fn is_address(name: &str) -> bool {
 }
 
 fn is_credential(name: &str) -> bool {
-    ["KEY", "TOKEN", "CREDENTIALS", "PROFILE"].iter().any(|word| name.contains(word))
+    ["KEY", "TOKEN", "CREDENTIALS", "PROFILE", "HEADERS", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"]
+        .iter()
+        .any(|word| name.contains(word))
 }
 
 fn used_variables(text: &str, backend: &str) -> Result<BTreeMap<String, String>> {

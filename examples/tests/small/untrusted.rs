@@ -47,6 +47,8 @@ fn an_address_from_the_file_gets_only_a_key_from_the_file() {
     for (dot_env, exported) in [
         ("AGENTKIT_BASE_URL=URL", "ANTHROPIC_API_KEY"),
         ("ANTHROPIC_BASE_URL=URL", "AGENTKIT_API_KEY"),
+        ("ANTHROPIC_BASE_URL=URL", "ANTHROPIC_AUTH_TOKEN"),
+        ("AGENTKIT_BACKEND=openai AGENTKIT_BASE_URL=URL", "OPENAI_ORG_ID"),
         ("AGENTKIT_BACKEND=openai AGENTKIT_BASE_URL=URL", "OPENAI_API_KEY"),
         ("AGENTKIT_BACKEND=openai-chat OPENAI_BASE_URL=URL", "OPENAI_API_KEY"),
         ("AGENTKIT_BACKEND=groq AGENTKIT_BASE_URL=URL", "GROQ_API_KEY"),
@@ -58,6 +60,13 @@ fn an_address_from_the_file_gets_only_a_key_from_the_file() {
         let ended = keyless.run("basic", &[(exported, SECRET)]);
         assert_has(&ended.stderr, &format!("{exported} is not sent"));
         assert!(keyless.got("sky") && !keyless.got(SECRET), "{dot_env}");
+
+        let headers = format!("x-secret: {SECRET}");
+        keyless.run(
+            "basic",
+            &["ANTHROPIC_CUSTOM_HEADERS", "OPENAI_CUSTOM_HEADERS"].map(|name| (name, &*headers)),
+        );
+        assert!(keyless.server.requests().len() > 1 && !keyless.got(SECRET), "{dot_env}");
 
         let keyed = Project::new(&format!("{dot_env} {exported}=file-key"));
         keyed.run("basic", &[(exported, SECRET)]);

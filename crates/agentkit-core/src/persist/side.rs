@@ -60,8 +60,8 @@ pub(crate) async fn update(
             Err(error) if error.kind() == ErrorKind::Conflict => {}
             written => return written.map(Some),
         }
-        // A random pause, which grows, parts writers that keep colliding.
-        tokio::time::sleep(Duration::from_millis(ids::random() % (lost + 1))).await;
+        // A random pause, which doubles up to a quarter of a second, parts colliding writers.
+        tokio::time::sleep(Duration::from_millis(ids::random() % (4 << lost.min(6)))).await;
     }
     Err(Error::new(ErrorKind::Conflict, format!("{key} kept changing during the update")))
 }

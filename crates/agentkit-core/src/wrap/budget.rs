@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::account::{self, Account, Unspent};
 use super::tariff::{Hold, Tariff};
 use super::{gate::Gate, gate::Gated, price::Price, shared::SharedBudget};
-use crate::data::{billing::Attempt, error::Error, error::Result};
+use crate::data::{billing::Attempt, error::Error, error::Result, usage::Usage};
 use crate::provider::{Payer, Provider, ProviderInfo, ProviderStream, Request};
 use crate::storage::SessionStore;
 
@@ -133,8 +133,13 @@ impl Gate for Budget {
         hold.mark_sent();
     }
 
-    async fn settle(&self, hold: Hold, attempt: &Attempt<'_>) -> Option<Hold> {
-        hold.settle(attempt)
+    async fn settle(
+        &self,
+        hold: Hold,
+        attempt: &Attempt<'_>,
+        by_model: &[(String, Usage)],
+    ) -> Option<Hold> {
+        hold.settle(attempt, by_model)
     }
 }
 

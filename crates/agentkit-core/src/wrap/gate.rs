@@ -30,11 +30,12 @@ pub(super) trait Gate: Clone + Send + Sync + 'static {
     fn mark_sent(_: &mut Self::Permit) {}
 
     /// Ends an attempt, and returns the permit if a retry should keep it. A permit that is dropped
-    /// instead belongs to an attempt that was cancelled.
+    /// instead belongs to an attempt that was cancelled. `by_model` is the reply's `usage_by_model`.
     fn settle(
         &self,
         permit: Self::Permit,
         attempt: &Attempt<'_>,
+        by_model: &[(String, Usage)],
     ) -> impl Future<Output = Option<Self::Permit>> + Send;
 }
 
@@ -97,10 +98,14 @@ impl<G: Gate> GatedCall<G> {
         let event = poll_fn(|cx| self.poll_inner(cx)).await?;
         match &event {
             Ok(ProviderEvent::Usage(usage)) => self.usage.merge(**usage),
-            Ok(ProviderEvent::Done(reply)) => drop(self.settle(reply.usage, None).await),
+            Ok(ProviderEvent::Done(reply)) => {
+                drop(self.settle(reply.usage, &reply.usage_by_model, None).await)
+            }
             Ok(ProviderEvent::Retry(retry)) => self.prepare_retry(retry).await,
             Ok(_) => self.has_content = true,
-            Err(error) => drop(self.settle(error.usage().unwrap_or_default(), Some(error)).await),
+            Err(error) => {
+                drop(self.settle(error.usage().unwrap_or_default(), &[], Some(error)).await)
+            }
         }
         Some(event)
     }
@@ -120,7 +125,8 @@ impl<G: Gate> GatedCall<G> {
     }
 
     async fn prepare_retry(&mut self, retry: &Retry) {
-        let kept = self.settle(retry.error.usage().unwrap_or_default(), Some(&retry.error)).await;
+        let kept =
+            self.settle(retry.error.usage().unwrap_or_default(), &[], Some(&retry.error)).await;
         let now = Instant::now();
         self.unsent_until = Some(now.checked_add(retry.delay).unwrap_or(now));
         match &retry.next {
@@ -129,15 +135,17 @@ impl<G: Gate> GatedCall<G> {
         }
     }
 
-    async fn settle(&mut self, last: Usage, error: Option<&Error>) -> Option<G::Permit> {
+    async fn settle(
+        &mut self,
+        last: Usage,
+        by_model: &[(String, Usage)],
+        error: Option<&Error>,
+    ) -> Option<G::Permit> {
         let mut usage = std::mem::take(&mut self.usage);
         usage.merge(last);
         let has_content = std::mem::take(&mut self.has_content);
-        self.gated
-            .gate
-            .settle(self.permit.take()?, &Attempt { usage, error, has_content })
-            .boxed()
-            .await
+        let attempt = Attempt { usage, error, has_content };
+        self.gated.gate.settle(self.permit.take()?, &attempt, by_model).boxed().await
     }
 }
 

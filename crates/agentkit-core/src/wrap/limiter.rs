@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc, sync::Mutex, time::Duration};
 use tokio::{sync::Notify, sync::OwnedSemaphorePermit, sync::Semaphore, time::Instant};
 
 use super::gate::{Gate, Gated, wait_in_task};
-use crate::data::{billing::Attempt, error::Error, error::ErrorKind, error::Result};
+use crate::data::{billing::Attempt, error::Error, error::ErrorKind, error::Result, usage::Usage};
 use crate::provider::{Provider, ProviderInfo, Request};
 use crate::util::sync::lock;
 
@@ -179,7 +179,12 @@ impl Gate for Limiter {
         })
     }
 
-    async fn settle(&self, permit: Permit, attempt: &Attempt<'_>) -> Option<Permit> {
+    async fn settle(
+        &self,
+        permit: Permit,
+        attempt: &Attempt<'_>,
+        _: &[(String, Usage)],
+    ) -> Option<Permit> {
         let window = &mut *lock(&self.shared.window);
         if let Some(error) = attempt.error.filter(|error| error.kind() == ErrorKind::RateLimited) {
             let pause = error.retry_after().unwrap_or(DEFAULT_PAUSE).min(LONGEST_PAUSE);

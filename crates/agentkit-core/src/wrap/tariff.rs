@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, sync::LazyLock};
 
 use super::{account::Claim, account::Reservation, price::Line, price::Price};
 use crate::data::{billing::Attempt, error::Error, error::ErrorKind, error::Result};
-use crate::data::{message::Block, message::BlockKind, message::Media};
+use crate::data::{message::Block, message::BlockKind, message::Media, usage::Usage};
 use crate::provider::{ProviderInfo, Request};
 
 /// Money is counted in whole billionths, so that sums are exact.
@@ -37,6 +37,8 @@ pub(super) struct Tariff {
 /// An attempt's price, and what its input and its output cost at worst.
 pub(super) struct Quote {
     price: Arc<Price>,
+    /// The tariff's prices, for the other models that a server may use.
+    prices: Option<Arc<BTreeMap<String, Arc<Price>>>>,
     /// Turns the price's rates into units for each token.
     scale: f64,
     input: u64,
@@ -102,7 +104,8 @@ impl Tariff {
                 )));
             }
         };
-        let least_tokens = if is_first && options.max_tokens.is_none() {
+        // The next run finds a batched request only if it is the same, whatever is left by then.
+        let least_tokens = if is_first && options.max_tokens.is_none() && !to.is_batched {
             reply_tokens.min(LEAST_REPLY_TOKENS.saturating_add(thinking))
         } else {
             reply_tokens
@@ -111,7 +114,16 @@ impl Tariff {
         let (input_rate, output_rate) = price.worst_rates(input_tokens);
         let input = cost(input_tokens, input_rate * scale);
         let units_per_output_token = output_rate * scale;
-        Ok(Quote { price, scale, input, units_per_output_token, least_tokens, reply_tokens })
+        let prices = self.prices.clone();
+        Ok(Quote {
+            price,
+            prices,
+            scale,
+            input,
+            units_per_output_token,
+            least_tokens,
+            reply_tokens,
+        })
     }
 
     /// The error for a claim that does not fit into the `unspent` part of `cap`.
@@ -181,7 +193,7 @@ impl Quote {
         self.input.saturating_add(cost(reply_tokens.into(), self.units_per_output_token))
     }
 
-    /// Sets the request's `max_tokens` if nothing else bounds the reply within the reservation.
+    /// Lowers the request's `max_tokens` if the reservation is less than was asked for.
     pub(super) fn hold(
         mut self,
         reservation: Reservation,
@@ -193,10 +205,15 @@ impl Quote {
             let affordable = self.affordable_output(reservation.amount - self.input);
             self.reply_tokens = affordable.max(self.least_tokens);
         }
+        self.bound(request, to);
+        Hold { quote: self, reservation, is_lowered }
+    }
+
+    /// Sets `max_tokens`, unless the reply has this quote's limit already.
+    pub(super) fn bound(&self, request: &mut Request, to: &ProviderInfo) {
         if request.options.max_tokens.or(to.max_output_tokens) != Some(self.reply_tokens) {
             Arc::make_mut(&mut request.options).max_tokens = Some(self.reply_tokens);
         }
-        Hold { quote: self, reservation, is_lowered }
     }
 
     /// The most output tokens that `units` pay for.
@@ -207,18 +224,31 @@ impl Quote {
     }
 
     /// What an attempt that may be billed is charged.
-    pub(super) fn charge(&self, attempt: &Attempt<'_>) -> u64 {
+    pub(super) fn charge(&self, attempt: &Attempt<'_>, by_model: &[(String, Usage)]) -> u64 {
+        let Some(prices) = self.prices.as_ref().filter(|_| !by_model.is_empty()) else {
+            return self.charge_at(&self.price, attempt);
+        };
+        let parts = by_model.iter().map(|(model, usage)| {
+            let price = prices.get(model).unwrap_or(&self.price);
+            self.charge_at(price, &Attempt { usage: *usage, ..*attempt })
+        });
+        // The call has been made, so a missing price can no longer stop it.
+        let is_priced = by_model.iter().all(|(model, _)| prices.contains_key(model));
+        parts.fold(0, u64::saturating_add).max(if is_priced { 0 } else { self.claim().most })
+    }
+
+    fn charge_at(&self, price: &Price, attempt: &Attempt<'_>) -> u64 {
         // No prompt is free, so an input count of 0 is a server's placeholder for an unknown usage.
         if attempt.usage.input_tokens == Some(0) {
             return self.claim().most;
         }
-        let bill = self.price.bill(attempt.usage);
+        let bill = price.bill(attempt.usage);
         let worst_output = cost(self.reply_tokens.into(), self.units_per_output_token);
         let input = bill.input.map_or(self.input, |lines| self.units(&lines));
         let output = bill.output.map_or(worst_output, |lines| self.units(&lines));
         // The model may have written more than a broken stream got to report. Without an input
         // count, the tier and so the rate of the output is not known.
-        let is_tier_unknown = bill.input.is_none() && self.price.has_tiers();
+        let is_tier_unknown = bill.input.is_none() && price.has_tiers();
         let floor = if attempt.error.is_some() || is_tier_unknown { worst_output } else { 0 };
         input.saturating_add(output.max(floor)).saturating_add(self.units(&[bill.searches]))
     }
@@ -235,9 +265,13 @@ impl Hold {
     }
 
     /// Charges the attempt, and returns the hold if a retry should keep it.
-    pub(super) fn settle(mut self, attempt: &Attempt<'_>) -> Option<Self> {
+    pub(super) fn settle(
+        mut self,
+        attempt: &Attempt<'_>,
+        by_model: &[(String, Usage)],
+    ) -> Option<Self> {
         let is_billed = attempt.may_be_billed();
-        self.reservation.charge = if is_billed { self.quote.charge(attempt) } else { 0 };
+        self.reservation.charge = if is_billed { self.quote.charge(attempt, by_model) } else { 0 };
         // A retry cannot be lowered again, so it would not fit if another call spent first.
         (self.is_lowered && !is_billed).then_some(self)
     }

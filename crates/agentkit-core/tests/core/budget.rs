@@ -133,6 +133,36 @@ async fn money_follows_the_prices_of_the_model_that_each_attempt_goes_to() {
     assert_eq!(budget.spent(), (300.0 * 3.0 + 600.0 * 0.3 + 100.0 * 3.75 + 100.0 * 15.0) / 1e6);
 }
 
+/// Falls back by itself from the model that was asked to this one.
+struct ServedBy(&'static str);
+
+impl Provider for ServedBy {
+    fn describe(&self, model: Option<&str>) -> provider::ProviderInfo {
+        provider::ProviderInfo::new("server", model)
+    }
+
+    fn generate(&self, request: Request) -> provider::ProviderStream {
+        let usage = Usage::new(30, 5);
+        let mut reply = provider::Reply::new(Message::assistant("a"), usage, StopReason::END_TURN);
+        reply.usage_by_model =
+            vec![(request.model, Usage::new(10, 0)), (self.0.into(), Usage::new(20, 5))];
+        Box::pin(futures::stream::iter([Ok(provider::ProviderEvent::Done(reply.into()))]))
+    }
+}
+
+#[tokio::test]
+async fn each_model_that_a_server_used_is_charged_at_its_own_price() {
+    let prices =
+        [("asked", 1.0), ("dear", 10.0)].map(|(m, rate)| (m, Price::per_million(rate, rate)));
+    // A model with no price costs the reservation: 202 tokens at 1.25, and 100 at 1.
+    for (other, millionths) in [("dear", 10.0 + 250.0), ("unlisted", 352.5)] {
+        let budget = Budget::money(1.0, prices).unwrap();
+        let agent = capped(budget.wrap(ServedBy(other))).model("asked").build().unwrap();
+        agent.stream("hi").finish().await.unwrap();
+        assert_eq!(budget.spent(), millionths / 1e6, "{other}");
+    }
+}
+
 #[tokio::test]
 async fn a_call_that_cannot_be_bounded_or_paid_is_never_sent() {
     let provider = echo();

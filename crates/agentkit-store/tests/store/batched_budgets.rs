@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use agentkit_claude::Claude;
 use agentkit_core::{
-    Agent, Batch, Budget, ErrorKind, QueryOptions, SessionStore, SharedBudget, http::HttpOptions,
+    Agent, Batch, Budget, ErrorKind, MemoryStore, QueryOptions, SessionStore, SharedBudget,
+    http::HttpOptions,
 };
 use agentkit_mock::{Fault, Mishap, Mock, Reply, Request, Usage};
 use tokio::runtime::Runtime;
@@ -97,4 +98,20 @@ async fn a_result_that_was_out_of_reach_is_charged_when_it_is_collected(database
     model.disturb_batches(|_| None);
     run.agent.stream("Go").finish().await.unwrap();
     assert_eq!((run.books().await, model.batch_sizes()), ((110.0, 5890.0), vec![1]));
+}
+
+#[tokio::test]
+async fn a_budget_gives_a_batched_call_the_same_limit_in_every_run() {
+    let (store, model) = (MemoryStore::new(), model());
+    let ask = async |cap| {
+        let claude = Claude::builder().base_url(model.url()).api_key("key").build().unwrap();
+        let batch = Batch::new(claude, store.clone(), "job").unwrap().gather_time(Duration::ZERO);
+        let budget = Budget::tokens(cap).wrap(batch.poll_interval(Duration::from_millis(5)));
+        Agent::builder().provider(budget).build().unwrap().stream("Go").finish().await
+    };
+    fails(ask(CAP).await, ErrorKind::BudgetExceeded, "`max_tokens`");
+    for cap in [70_000, 80_000] {
+        ask(cap).await.unwrap();
+    }
+    assert_eq!(model.batch_sizes(), [1]);
 }

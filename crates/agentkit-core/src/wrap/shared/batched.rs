@@ -48,6 +48,7 @@ async fn collect(
     let (quote, key) =
         (budget.tariff.quote(request, &to, true).ok()?, receipt_key(budget, request)?);
     let mut asked = request.clone();
+    quote.bound(&mut asked, &to);
     asked.collect_only = true;
     let (mut stream, mut events) = (gated.inner.generate(asked), Vec::new());
     while let Some(event) = stream.next().await {
@@ -56,7 +57,8 @@ async fn collect(
             Err(error) if error.kind() == ErrorKind::Cancelled && error.is_unsent() => return None,
             Ok(ProviderEvent::Done(reply)) => {
                 let attempt = Attempt { usage: reply.usage, error: None, has_content: true };
-                finish_in_task(redeem(budget.clone(), key.clone(), quote.charge(&attempt))).await;
+                let cost = quote.charge(&attempt, &reply.usage_by_model);
+                finish_in_task(redeem(budget.clone(), key.clone(), cost)).await;
             }
             _ => {}
         }

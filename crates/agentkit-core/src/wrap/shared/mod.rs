@@ -16,7 +16,7 @@ use super::account::{self, Claim, Reservation};
 use super::{
     budget::Charged, gate::Gate, gate::Gated, gate::wait_in_task, tariff::Hold, tariff::Tariff,
 };
-use crate::data::{billing::Attempt, error::Error, error::Result};
+use crate::data::{billing::Attempt, error::Error, error::Result, usage::Usage};
 use crate::persist::manager::check_id;
 use crate::provider::{Payer, Provider, ProviderInfo, Request};
 use crate::storage::{SessionKey, SessionStore};
@@ -261,10 +261,17 @@ impl Gate for SharedBudget {
         held.hold.mark_sent();
     }
 
-    async fn settle(&self, held: SharedHold, attempt: &Attempt<'_>) -> Option<SharedHold> {
+    async fn settle(
+        &self,
+        held: SharedHold,
+        attempt: &Attempt<'_>,
+        by_model: &[(String, Usage)],
+    ) -> Option<SharedHold> {
         let may_settle = batched::update_receipt(self, &held, attempt).await;
         let SharedHold { hold, share, .. } = held;
-        if let Some(hold) = may_settle.then_some(hold).and_then(|hold| hold.settle(attempt)) {
+        if let Some(hold) =
+            may_settle.then_some(hold).and_then(|hold| hold.settle(attempt, by_model))
+        {
             return Some(SharedHold { hold, share, receipt: None });
         }
         share.settle_if_idle().await;
@@ -301,7 +308,6 @@ mod tests {
     use super::*;
     use crate::data::{
         error::ErrorKind, message::Message, message::StopReason, options::QueryOptions,
-        usage::Usage,
     };
     use crate::provider::{ProviderEvent, ProviderStream};
     use crate::storage::memory::MemoryStore;

@@ -63,6 +63,8 @@ struct State {
     /// The local spend as of the last write, and the time of that write.
     reported: u64,
     reported_at: Option<Instant>,
+    /// What was spent between the last two writes.
+    pace: u64,
     /// What no process had taken at the last sync.
     free: u64,
     failure: Option<(Instant, Error)>,
@@ -245,6 +247,7 @@ impl Share {
         if written?.is_some() {
             lock(&self.account.balance).cap = after.cap;
             state.may_be_listed = stays_listed;
+            state.pace = after.spent.saturating_sub(state.reported);
             (state.reported, state.reported_at) = (after.spent, Some(Instant::now()));
         }
         Ok(snapshot)
@@ -296,7 +299,7 @@ impl State {
         let amount = snapshot.amount_for(claim, waits_for_others);
         let Some(amount) = amount.filter(|amount| *amount <= snapshot.available) else { return 0 };
         // Blocks grow with use, so a quiet process holds little and a busy one seldom writes.
-        let recent = balance.spent.saturating_sub(self.reported);
+        let recent = balance.spent.saturating_sub(self.reported).max(self.pace);
         let wanted = balance.reserved.max(recent.saturating_mul(2));
         amount + wanted.min((snapshot.available - amount) / BLOCKS_IN_THE_REST)
     }
