@@ -98,7 +98,9 @@ pub mod kit {
 /// committed; the **journal** holds the turn in flight. Only core reads the entries, so new
 /// features never change the trait.
 pub mod store {
-    pub use crate::{persist::ext::SessionStoreExt, storage::memory::MemoryStore, storage::*};
+    pub use crate::{
+        persist::ext::SessionStoreExt, storage::memory::MemoryStore, storage::work::*, storage::*,
+    };
 }
 
 pub use async_trait::async_trait;

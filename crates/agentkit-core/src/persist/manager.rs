@@ -10,6 +10,7 @@ use super::{cache::SessionCaches, side};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::storage::{
     Fork, ListedSession, Revision, SessionKey, SessionStore, Snapshot, Write, memory::MemoryStore,
+    work::Claim, work::Search,
 };
 use crate::util::sync::lock;
 
@@ -156,6 +157,14 @@ impl SessionStore for Timed {
         limit: usize,
     ) -> Result<Vec<ListedSession>> {
         timed(self.0.list(agent_id, after, limit)).await
+    }
+
+    async fn claim_due(&self, claim: Claim) -> Result<Vec<SessionKey>> {
+        timed(self.0.claim_due(claim)).await
+    }
+
+    async fn find(&self, search: Search) -> Result<Vec<SessionKey>> {
+        timed(self.0.find(search)).await
     }
 }
 

@@ -1,20 +1,38 @@
 //! The default store.
 
-use std::{collections::HashMap, sync::Arc, sync::Mutex, time::SystemTime};
+use std::{collections::BTreeSet, collections::HashMap, sync::Arc, sync::Mutex, time::SystemTime};
 
 use async_trait::async_trait;
 
+use super::work::{Claim, Search};
 use super::{Edit, Entry, ListedSession, Revision, SessionKey, SessionStore, Snapshot, Write};
 use crate::data::error::Result;
 use crate::util::sync::lock;
 
 /// Keeps sessions in this process's memory until they are deleted. Clones share them.
 #[derive(Clone, Default)]
-pub struct MemoryStore(Arc<Mutex<HashMap<SessionKey, Lanes>>>);
+pub struct MemoryStore(Arc<Mutex<Records>>);
+
+#[derive(Default)]
+struct Records {
+    by_key: HashMap<SessionKey, Lanes>,
+    by_due_time: BTreeSet<(SystemTime, SessionKey)>,
+}
+
+impl Records {
+    fn set_due(&mut self, key: &SessionKey, due: Option<SystemTime>) {
+        let Some(lanes) = self.by_key.get_mut(key) else { return };
+        if let Some(earlier) = std::mem::replace(&mut lanes.due, due) {
+            self.by_due_time.remove(&(earlier, key.clone()));
+        }
+        self.by_due_time.extend(due.map(|time| (time, key.clone())));
+    }
+}
 
 struct Lanes {
     revision: Revision,
     updated_at: SystemTime,
+    due: Option<SystemTime>,
     log: Vec<Entry>,
     journal: Vec<Entry>,
 }
@@ -37,11 +55,13 @@ fn apply(lane: &mut Vec<Entry>, edit: Edit) {
 #[async_trait]
 impl SessionStore for MemoryStore {
     async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
-        let mut sessions = lock(&self.0);
+        let mut records = lock(&self.0);
+        let sessions = &mut records.by_key;
         let revision = write.next_revision(key, sessions.get(key).map(|lanes| lanes.revision))?;
         let lanes = sessions.entry(key.clone()).or_insert_with(|| Lanes {
             revision,
             updated_at: SystemTime::now(),
+            due: None,
             log: Vec::new(),
             journal: Vec::new(),
         });
@@ -51,11 +71,13 @@ impl SessionStore for MemoryStore {
         lanes.revision = revision;
         apply(&mut lanes.log, write.log);
         apply(&mut lanes.journal, write.journal);
+        let due = write.due.applied_to(lanes.due);
+        records.set_due(key, due);
         Ok(revision)
     }
 
     async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
-        let sessions = lock(&self.0);
+        let sessions = &lock(&self.0).by_key;
         let lanes = sessions.get(key).ok_or_else(|| key.not_found())?;
         let start = usize::try_from(lanes.revision.log_start(since)).unwrap_or(0);
         let log = lanes.log.get(start..).unwrap_or_default().to_vec();
@@ -63,7 +85,9 @@ impl SessionStore for MemoryStore {
     }
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
-        lock(&self.0).remove(key);
+        let mut records = lock(&self.0);
+        records.set_due(key, None);
+        records.by_key.remove(key);
         Ok(())
     }
 
@@ -73,7 +97,7 @@ impl SessionStore for MemoryStore {
         after: Option<&ListedSession>,
         limit: usize,
     ) -> Result<Vec<ListedSession>> {
-        let sessions = lock(&self.0);
+        let sessions = &lock(&self.0).by_key;
         let mut rows: Vec<_> = sessions
             .iter()
             .filter(|(key, _)| key.agent_id == agent_id)
@@ -83,6 +107,39 @@ impl SessionStore for MemoryStore {
         rows.sort_unstable_by(|a, b| b.cmp(a));
         Ok(rows.into_iter().take(limit).map(|(at, id)| ListedSession::new(id, at)).collect())
     }
+
+    async fn claim_due(&self, claim: Claim) -> Result<Vec<SessionKey>> {
+        let mut records = lock(&self.0);
+        let due = records
+            .by_due_time
+            .iter()
+            .take_while(|(time, _)| *time <= claim.now)
+            .map(|(_, key)| key);
+        let is_wanted = |key: &&SessionKey| {
+            key.root_agent() == claim.agent
+                && !claim.except_owners.iter().any(|owner| owner == key.owner())
+        };
+        let keys: Vec<_> = due.filter(is_wanted).take(claim.limit).cloned().collect();
+        keys.iter().for_each(|key| records.set_due(key, Some(claim.until)));
+        Ok(keys)
+    }
+
+    async fn find(&self, search: Search) -> Result<Vec<SessionKey>> {
+        let records = lock(&self.0);
+        let found = records.by_key.iter().filter(|(key, lanes)| {
+            key.root_agent() == search.agent
+                && search.owner.as_ref().is_none_or(|owner| owner == key.owner())
+                && !(search.with_journal && lanes.journal.is_empty())
+                && search.changed_before.is_none_or(|time| lanes.updated_at < time)
+                && search.after.as_ref().is_none_or(|after| *key > after)
+        });
+        let keys: BTreeSet<_> = found.map(|(key, _)| key).collect();
+        Ok(keys.into_iter().take(search.limit).cloned().collect())
+    }
 }
 
-debug_as!(MemoryStore, |store, f| write!(f, "MemoryStore({} sessions)", lock(&store.0).len()));
+debug_as!(MemoryStore, |store, f| write!(
+    f,
+    "MemoryStore({} sessions)",
+    lock(&store.0).by_key.len()
+));

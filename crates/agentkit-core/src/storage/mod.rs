@@ -1,13 +1,18 @@
 //! The trait that a session store implements, and what passes through it.
 
 pub(crate) mod memory;
+pub(crate) mod work;
 
 use std::{fmt, sync::Arc, time::SystemTime};
 
 use async_trait::async_trait;
 
+use self::work::{Claim, Due, Search};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::util::ids;
+
+/// The purposes for which a session can have a side record.
+pub(crate) const SIDE_RECORDS: [&str; 3] = ["events", "inbox", "metadata"];
 
 /// Keeps sessions. The `testing` feature has a conformance suite for implementations.
 ///
@@ -78,6 +83,28 @@ pub trait SessionStore: Send + Sync + 'static {
         let _ = (agent_id, after, limit);
         Err(Error::new(ErrorKind::Unsupported, "this session store cannot list sessions"))
     }
+
+    /// Takes the records that have been [due](Write::due) for longest, and moves their time to
+    /// `claim.until` without changing their revisions. No two callers get the same record, and neither
+    /// waits for the other. Its cost must not depend on the records that are not due.
+    ///
+    /// # Errors
+    /// `Unsupported` unless the store implements it; `Store` if the store fails.
+    async fn claim_due(&self, claim: Claim) -> Result<Vec<SessionKey>> {
+        let _ = claim;
+        let message = "this session store cannot find due work; a worker needs its `claim_due`";
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+
+    /// Finds records across owners, in ascending order of their keys' bytes.
+    ///
+    /// # Errors
+    /// `Unsupported` unless the store implements it; `Store` if the store fails.
+    async fn find(&self, search: Search) -> Result<Vec<SessionKey>> {
+        let _ = search;
+        let message = "this session store cannot search across owners; that needs its `find`";
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
 }
 
 #[async_trait]
@@ -106,6 +133,14 @@ impl<S: SessionStore + ?Sized> SessionStore for Arc<S> {
     ) -> Result<Vec<ListedSession>> {
         (**self).list(agent_id, after, limit).await
     }
+
+    async fn claim_due(&self, claim: Claim) -> Result<Vec<SessionKey>> {
+        (**self).claim_due(claim).await
+    }
+
+    async fn find(&self, search: Search) -> Result<Vec<SessionKey>> {
+        (**self).find(search).await
+    }
 }
 
 /// Names a session. Either id is any text, NUL included, of 1 to 512 bytes.
@@ -122,6 +157,38 @@ impl SessionKey {
     /// A key from its parts.
     pub fn new(agent_id: impl Into<String>, session_id: impl Into<String>) -> Self {
         Self { agent_id: agent_id.into(), session_id: session_id.into() }
+    }
+
+    /// The id that the agent was built with, whichever owner or side record the key belongs to.
+    pub fn root_agent(&self) -> &str {
+        self.lineage().0
+    }
+
+    /// The first name that was given to `for_owner`, or "" if there is none.
+    pub fn owner(&self) -> &str {
+        self.lineage().1.first().copied().unwrap_or_default()
+    }
+
+    /// The root agent and the owners, the outermost first.
+    pub(crate) fn lineage(&self) -> (&str, Vec<&str>) {
+        let (mut agent, mut owners) =
+            (self.side_record().map_or(&*self.agent_id, |(_, of)| of), Vec::new());
+        while let Some((length, rest)) =
+            agent.strip_prefix("agentkit:owner:").and_then(|id| id.split_once(':'))
+            && let Some((outer, owner)) =
+                length.parse().ok().and_then(|at| rest.split_at_checked(at))
+            && let Some(owner) = owner.strip_prefix(':')
+        {
+            agent = outer;
+            owners.insert(0, owner);
+        }
+        (agent, owners)
+    }
+
+    /// The purpose of a session's side record, and the agent id in that session's key.
+    pub(crate) fn side_record(&self) -> Option<(&str, &str)> {
+        let (purpose, of) = self.agent_id.strip_prefix("agentkit:")?.split_once(':')?;
+        SIDE_RECORDS.contains(&purpose).then_some((purpose, of))
     }
 
     /// The error that a store returns when it has no such session.
@@ -243,12 +310,14 @@ pub struct Write {
     pub log: Edit,
     /// The change to the journal.
     pub journal: Edit,
+    /// The change to when the record is due. A store without `claim_due` ignores it.
+    pub due: Due,
 }
 
 impl Write {
     /// A write that changes neither lane, but still moves the revision.
     pub fn new(expect: Expect) -> Self {
-        Self { expect, log: Edit::Keep, journal: Edit::Keep }
+        Self { expect, log: Edit::Keep, journal: Edit::Keep, due: Due::Keep }
     }
 
     /// Sets the change to the log.
@@ -259,6 +328,11 @@ impl Write {
     /// Sets the change to the journal.
     pub fn journal(self, journal: Edit) -> Self {
         Self { journal, ..self }
+    }
+
+    /// Sets the change to when the record is due.
+    pub fn due(self, due: Due) -> Self {
+        Self { due, ..self }
     }
 
     /// The revision after this write, given the session's `current` one, or `None` if it does not
