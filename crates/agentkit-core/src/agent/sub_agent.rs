@@ -22,6 +22,9 @@ use crate::util::sync::lock;
 /// the context, and ignores what the call returns.
 const SUSPENDED: &str = "The agent is suspended.";
 
+/// How many agents may call one another in a row. Each takes room on the stack.
+const MAX_DEPTH: usize = 16;
+
 /// An agent as a tool that takes `{"prompt": "..."}` and answers with its final reply.
 ///
 /// Each call is a turn with a fresh context. It inherits the caller's tags and context values, and
@@ -57,12 +60,24 @@ pub struct SubAgent {
     description: String,
     /// True for [`agent_tool`], which shows only text.
     is_separate: bool,
+    is_parallel: bool,
 }
 
 impl SubAgent {
     /// Makes `agent` a tool. The description tells the calling model when to use it.
     pub fn new(agent: impl Into<Agent>, description: impl Into<String>) -> Self {
-        Self { agent: agent.into(), description: description.into(), is_separate: false }
+        Self {
+            agent: agent.into(),
+            description: description.into(),
+            is_separate: false,
+            is_parallel: false,
+        }
+    }
+
+    /// Lets the calls of one reply run side by side, although the agent's tools have side effects.
+    #[must_use]
+    pub fn parallel(self) -> Self {
+        Self { is_parallel: true, ..self }
     }
 
     /// The call's error once the child has left its steps on the context.
@@ -120,6 +135,7 @@ impl Tool for SubAgent {
             self.agent.config.provider.describe(None).is_batched.then_some(MAX_BATCHED_WAIT);
         ToolDefinition {
             read_only,
+            parallel: self.is_parallel,
             timeout,
             ..ToolDefinition::new(name, &self.description, schema)
         }
@@ -130,6 +146,12 @@ impl Tool for SubAgent {
         // A wrapper that takes the suspension for a failure and tries again must repeat nothing.
         if lock(&context.0.deferral).is_some() {
             return Err(SUSPENDED.into());
+        }
+        if context.0.scope.agent_path.len() >= MAX_DEPTH {
+            return Err(format!(
+                "Agents are already nested {MAX_DEPTH} deep. Do the task yourself."
+            )
+            .into());
         }
         context.0.children.fetch_add(1, Relaxed);
         let is_resumed = lock(&context.0.resumes).is_some();

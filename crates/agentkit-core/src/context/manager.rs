@@ -17,6 +17,8 @@ use crate::util::sync::lock;
 
 /// The tokens kept free for a reply whose limit is not known.
 const DEFAULT_REPLY_TOKENS: u64 = 4096;
+/// A history of at most this many messages is measured anew for each request, and needs no cache.
+const SHORT_HISTORY: usize = 16;
 /// A session that has remembered more refused attachments than this forgets them, and learns anew
 /// which of them its view still holds.
 const MAX_REFUSED_ATTACHMENTS: usize = 4096;
@@ -145,7 +147,11 @@ impl ContextManager {
         let Source { history, summary, model, .. } = source;
         let token_budget =
             self.compaction.as_ref().and_then(|policy| policy.token_budget(&self.limits(model)));
-        if token_budget.is_none() && summary.is_none() && history.refusals().is_empty() {
+        let fits = |budget: u64| {
+            history.len() <= SHORT_HISTORY
+                && estimate_tokens(history.iter().map(|message| &**message)) <= budget / 2
+        };
+        if token_budget.is_none_or(fits) && summary.is_none() && history.refusals().is_empty() {
             return Ok(history.clone());
         }
         let mut cache = lock(&self.cache.view).take().unwrap_or_default();

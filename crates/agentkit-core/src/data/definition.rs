@@ -17,6 +17,11 @@ pub struct ToolDefinition {
     /// Whether calls have no side effects. Such calls run beside each other, and run again
     /// after a crash.
     pub read_only: bool,
+    /// Whether a call may be made again after a crash, since the tool has no second effect for the same
+    /// [key](crate::ToolContext::idempotency_key). Unlike `read_only`, it passes no approver.
+    pub idempotent: bool,
+    /// Whether calls run beside their neighbours, although they have side effects.
+    pub parallel: bool,
     /// Whether the tool's author wants a person to approve each call, whatever a rule allows. It is
     /// for approvers to honour, and is not sent to the model.
     pub needs_approval: bool,
@@ -38,6 +43,8 @@ impl ToolDefinition {
             description: description.into(),
             input_schema,
             read_only: false,
+            idempotent: false,
+            parallel: false,
             needs_approval: false,
             strict: false,
             timeout: None,

@@ -197,7 +197,8 @@ impl Error {
         self.0.messages.clone().unwrap_or_default()
     }
 
-    /// The turn, if it ran to its end but its answer was cut off or refused. A session has committed it.
+    /// The turn, if its answer was cut off or refused, or typed output was suspended. A session has
+    /// stored it.
     pub fn summary(&self) -> Option<&TurnSummary> {
         self.0.summary.as_ref()
     }

@@ -1,6 +1,6 @@
 //! Token counts, as providers report them.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -122,6 +122,13 @@ impl Usage {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ModelCall {
+    /// Names the row, so that one which is reported twice can be counted once. It is a ULID, which
+    /// holds [the time](Self::ended_at). Rows of earlier releases have none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// The server's id for the reply, or for the request if it failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<String>,
     /// Agent names, from the turn's own agent down to the sub-agent that made the call.
     pub agent_path: Vec<String>,
     /// The provider that answered.
@@ -147,6 +154,8 @@ impl ModelCall {
     pub fn new(provider: impl Into<String>, model: impl Into<String>, mut usage: Usage) -> Self {
         usage.normalize();
         Self {
+            id: None,
+            request_id: None,
             agent_path: Vec::new(),
             provider: provider.into(),
             model: model.into(),
@@ -155,5 +164,11 @@ impl ModelCall {
             partial: false,
             tags: BTreeMap::new(),
         }
+    }
+
+    /// When the row joined the ledger.
+    pub fn ended_at(&self) -> Option<SystemTime> {
+        let id = ulid::Ulid::from_string(self.id.as_deref()?).ok()?;
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(id.timestamp_ms()))
     }
 }

@@ -6,11 +6,11 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, value::RawValue};
 
-use super::{format::to_entries, journal::Journal, log::Log};
+use super::{journal::Journal, log::Log};
 use crate::data::{
     approval::SuspendedChild, error::Error, error::ErrorKind, error::Result, history::History,
 };
-use crate::state::{step::Step, turn::TurnState};
+use crate::state::turn::TurnState;
 use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
 
 const FORMAT: &str = "agentkit-session";
@@ -133,11 +133,10 @@ fn not_an_export(fault: impl std::fmt::Display) -> Error {
 pub(crate) fn suspend_child(
     agent_id: &str,
     state: &TurnState,
-    steps: &[Step],
+    steps: &[Entry],
     continues: bool,
 ) -> Result<SuspendedChild> {
-    let entries = to_entries(steps)?;
-    let steps: Vec<_> = entries.iter().map(Exported::new).collect();
+    let steps: Vec<_> = steps.iter().map(Exported::new).collect();
     Ok(SuspendedChild {
         agent_id: agent_id.to_owned(),
         steps: serde_json::value::to_raw_value(&steps).map_err(damaged_child)?,

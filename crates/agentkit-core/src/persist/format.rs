@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::{record::SessionUsageSummary, record::TurnRecord};
 use crate::context::{compaction::Summary, learned::LearnedLimits};
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
+    error::Error, error::ErrorKind, error::Result, history::History, message::Message,
+    options::QueryOptions,
 };
-use crate::state::{side_effects::Untold, step::Step};
+use crate::state::{side_effects::Untold, step::Answered, step::Step};
 use crate::storage::Entry;
 
 /// serde_json reads 127 levels.
@@ -113,6 +114,7 @@ kinds!(Committed, "log", {
     Limits: "limits", 1, OPTIONAL;
     Fork: "fork", 1, REQUIRED;
     History: "history", 1, REQUIRED;
+    Rewind: "rewind", 1, REQUIRED;
     SideEffects: "side_effects", 1, REQUIRED;
 });
 
@@ -168,6 +170,8 @@ pub(crate) enum Committed {
     Fork(Forked),
     /// Replaces the history, when a record's was edited to differ from its turns.
     History(History),
+    /// Cuts the history back to where an earlier turn ended.
+    Rewind(Rewind),
     /// Replaces the side effects that the next turn must tell the model of.
     SideEffects(Untold),
 }
@@ -212,6 +216,12 @@ pub(crate) struct Settings {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Rewind {
+    /// How many messages stay.
+    pub(crate) messages: usize,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Forked {
     pub(crate) parent_id: String,
     #[serde(with = "crate::util::clock")]
@@ -228,6 +238,20 @@ pub(crate) struct Claim {
     /// is not resumable runs. They then only tell which side effects it had.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) provisional: bool,
+}
+
+/// The entry of a turn, serialised only when a store reads it. Its fields always serialise.
+pub(super) fn turn_entry(turn: Committed) -> Entry {
+    let Kind { name, version, .. } = turn.kind();
+    Entry::deferred(name, version, move || serde_json::to_vec(&turn).unwrap_or_default())
+}
+
+/// The same for the result of a call, which is block `at` of `results`.
+pub(crate) fn result_entry(call: usize, results: Arc<Message>, at: usize) -> Entry {
+    Entry::deferred("tool_result", 1, move || {
+        let result = results.tool_results().nth(at).cloned();
+        serde_json::to_vec(&result.map(|result| Answered { call, result })).unwrap_or_default()
+    })
 }
 
 pub(crate) fn to_entries<'a, L: Lane + 'a>(

@@ -155,6 +155,7 @@ impl Log {
             Committed::Compaction(summary) => {
                 self.earlier_summaries.extend(self.summary.replace(summary))
             }
+            Committed::Rewind(rewind) => self.replace_history(self.history.first(rewind.messages)),
             Committed::SideEffects(untold) => self.untold = untold,
             Committed::Limits(limits) => self.learned.insert(limits),
             Committed::Fork(fork) => {

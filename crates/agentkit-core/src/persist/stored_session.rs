@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use futures::future::BoxFuture;
 use serde_json::{Map, Value};
 
-use super::format::{Committed, Forked, Header, Lane, Settings, to_entries};
+use super::format::{Committed, Forked, Header, Lane, Rewind, Settings, to_entries, turn_entry};
 use super::journal::{Counts, Journal, Recovered, in_progress};
 use super::lease::{self, Lease};
 use super::lease_writer::{Opening, Steps};
@@ -18,7 +18,7 @@ use crate::data::{
     message::StopReason, options::QueryOptions, truncator::ContextTruncator, usage::ModelCall,
     usage::Usage,
 };
-use crate::state::{step::Step, step::require_turn, turn::TurnState};
+use crate::state::{step::require_turn, turn::TurnState};
 use crate::storage::{Edit, Entry, Expect, Fork, Revision, SessionKey, Snapshot, Write};
 use crate::util::{ids, sync::lock};
 
@@ -43,8 +43,8 @@ pub(crate) struct Base {
     revision: Revision,
     /// The entries of the journal that the turn goes on with. A new turn has none.
     journal: Option<Counts>,
-    pub(crate) created_at: SystemTime,
-    pub(crate) turn_id: u64,
+    created_at: SystemTime,
+    turn_id: u64,
     pub(crate) history: History,
     pub(crate) summary: Option<Summary>,
     pub(crate) settings: Settings,
@@ -58,7 +58,10 @@ pub(crate) struct Base {
 pub(crate) struct LeasedSession {
     pub(crate) session: Arc<StoredSession>,
     pub(crate) lease: Lease,
-    pub(crate) base: Box<Base>,
+    pub(crate) turn_id: u64,
+    pub(crate) created_at: SystemTime,
+    /// The revision that the turn builds on.
+    base: Revision,
 }
 
 impl StoredSession {
@@ -227,7 +230,12 @@ impl StoredSession {
                 return Ok((Edit::Keep, Edit::Keep));
             }
             drops_turns.store(true, Ordering::Relaxed);
-            Ok((Edit::Append(vec![Committed::History(history).to_entry()?]), Edit::Keep))
+            Ok((
+                Edit::Append(vec![
+                    Committed::Rewind(Rewind { messages: history.len() }).to_entry()?,
+                ]),
+                Edit::Keep,
+            ))
         });
         change.await?;
         side::remove_events(store, key, latest_run.filter(|_| drops_turns.into_inner())).await
@@ -348,14 +356,13 @@ impl StoredSession {
                 self.manager.store().write(&self.key, write.journal(Edit::Replace(Vec::new())));
             return unless_lost(settled.await).map(|_| None);
         }
-        let (base, session) = (Box::new(base), self.clone());
-        let opening = match base.journal {
+        let (Base { revision, journal, turn_id, created_at, .. }, session) = (base, self.clone());
+        let opening = match journal {
             Some(counts) => Opening::Continue(counts, steps),
             None => Opening::Fresh(steps.entries),
         };
-        let lease =
-            unless_lost(Lease::take(&self.manager, &self.key, base.revision, opening).await)?;
-        Ok(lease.map(|lease| LeasedSession { session, lease, base }))
+        let lease = unless_lost(Lease::take(&self.manager, &self.key, revision, opening).await)?;
+        Ok(lease.map(|lease| LeasedSession { session, lease, turn_id, created_at, base: revision }))
     }
 
     /// Repeats an attempt that returns `None` because another writer came first.
@@ -399,10 +406,10 @@ impl LeasedSession {
     /// Journals a turn's last `steps`, gives the lease back, and remembers `turn` for its resume.
     pub(crate) async fn suspend(
         self,
-        steps: Vec<Step>,
+        steps: Vec<Entry>,
         turn: impl FnOnce() -> Recovered,
     ) -> Result<()> {
-        let position = self.lease.suspend(to_entries(&steps)?).await?;
+        let position = self.lease.suspend(steps).await?;
         *lock(&self.session.cache.suspended) =
             position.map(|position| Box::new((position, turn())));
         Ok(())
@@ -415,9 +422,9 @@ impl LeasedSession {
         ledger: Vec<ModelCall>,
         stop_reason: StopReason,
     ) -> impl Future<Output = Result<()>> + use<> {
-        let Self { session, lease, base } = self;
+        let Self { session, lease, turn_id, base, .. } = self;
         let turn = TurnRecord {
-            turn_id: base.turn_id,
+            turn_id,
             input: state.start.input.clone(),
             output: state.output().cloned().collect(),
             usage: Usage::sum(&ledger),
@@ -434,16 +441,19 @@ impl LeasedSession {
         };
         let summary = state.new_summary().cloned().map(Committed::Compaction);
         let limits = lock(&session.cache.context.learned).take().into_iter().map(Committed::Limits);
-        let committed: Vec<_> =
-            limits.chain(summary).chain([Committed::Turn(Box::new(turn))]).collect();
-        let written = to_entries(&committed).map(|entries| lease.commit(entries));
+        let (before_turn, turn): (Vec<_>, _) =
+            (limits.chain(summary).collect(), Committed::Turn(Box::new(turn)));
+        let written = to_entries(&before_turn).map(|mut entries| {
+            entries.push(turn_entry(turn.clone()));
+            lease.commit(entries)
+        });
         async move {
             let revision = written?.await?;
             // The handle need not read and parse what it has just written.
             if let Some(log) = lock(&session.cache.log).as_mut()
-                && log_end(log.revision) == log_end(base.revision)
+                && log_end(log.revision) == log_end(base)
             {
-                committed.into_iter().for_each(|item| log.apply(item));
+                before_turn.into_iter().chain([turn]).for_each(|item| log.apply(item));
                 // After a write whose answer was lost, the lease knows only an earlier revision.
                 *log.was_idle.get_mut() = log_end(log.revision) == log_end(revision);
                 log.revision.sequence = revision.sequence;

@@ -76,9 +76,9 @@ impl TurnState {
         let mut ready =
             reachable.filter(|(_, call)| call.result.is_none() && call.deferred.is_none());
         let Some((index, first)) = ready.next() else { return Action::Suspend };
-        // A call with side effects runs alone. Neighbours that have none run together.
-        let is_harmless = |call: &OpenCall| !rules.tools.has_side_effects(&call.tool_use.name);
-        let rest = ready.take_while(|(_, call)| is_harmless(first) && is_harmless(call));
+        // A call with side effects runs alone. Neighbours that have none, or are `parallel`, run together.
+        let is_parallel = |call: &OpenCall| !rules.tools.runs_alone(&call.tool_use.name);
+        let rest = ready.take_while(|(_, call)| is_parallel(first) && is_parallel(call));
         Action::RunTools([index].into_iter().chain(rest.map(|(index, _)| index)).collect())
     }
 

@@ -66,6 +66,16 @@ impl OpenCall {
         self.started == Some(Started::WithSideEffects)
     }
 
+    pub(super) fn has_unknown_outcome(&self) -> bool {
+        self.has_side_effect() && self.result.is_none() && self.deferred.is_none()
+    }
+
+    /// Whether a resume may supply a result under this id.
+    pub(super) fn takes_result(&self, id: &str) -> bool {
+        self.deferred_calls().iter().any(|call| call.id == id)
+            || (self.has_unknown_outcome() && self.tool_use.id == id)
+    }
+
     /// The call as it was last shown or run, and whether a hook had changed its input by then.
     pub(crate) fn settled_form(&self) -> (ToolUse, bool) {
         match (&self.deferred, &self.asked) {

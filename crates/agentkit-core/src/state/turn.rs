@@ -240,19 +240,15 @@ impl TurnState {
     }
 
     pub(crate) fn unknown_outcomes(&self) -> impl Iterator<Item = &ToolUse> {
-        let open =
-            self.calls.iter().filter(|call| call.result.is_none() && call.deferred.is_none());
-        open.filter(|call| call.has_side_effect()).map(|call| &call.tool_use)
+        self.calls.iter().filter(|call| call.has_unknown_outcome()).map(|call| &call.tool_use)
     }
 
     /// Hands each answer to the call that waits for it. A decision on one of the turn's own calls is
     /// applied, and returned as a step to store. It fails if any answer has no open question.
     pub(crate) fn take_answers(&mut self, answers: &Answers) -> Result<Option<Step>> {
         for (id, result) in &answers.results {
-            let waits =
-                |call: &&mut OpenCall| call.deferred_calls().iter().any(|call| call.id == *id);
-            let given =
-                self.calls.iter_mut().find(waits).map(|call| call.answers.get_or_insert_default());
+            let waiting = self.calls.iter_mut().find(|call| call.takes_result(id));
+            let given = waiting.map(|call| call.answers.get_or_insert_default());
             let Some(given) =
                 given.filter(|given| given.results.iter().all(|(other, _)| other != id))
             else {

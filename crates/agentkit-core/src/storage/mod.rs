@@ -3,7 +3,7 @@
 pub(crate) mod memory;
 pub(crate) mod work;
 
-use std::{fmt, sync::Arc, time::SystemTime};
+use std::{fmt, sync::Arc, sync::LazyLock, time::SystemTime};
 
 use async_trait::async_trait;
 
@@ -234,18 +234,37 @@ impl Revision {
 }
 
 /// One item of a log or journal. A store returns all four parts unchanged.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Entry {
     kind: String,
     version: u32,
     required: bool,
-    data: Arc<Vec<u8>>,
+    data: Data,
+}
+
+type Deferred = LazyLock<Vec<u8>, Box<dyn FnOnce() -> Vec<u8> + Send>>;
+
+#[derive(Clone)]
+enum Data {
+    Bytes(Arc<Vec<u8>>),
+    Deferred(Arc<Deferred>),
 }
 
 impl Entry {
     /// An entry from its parts.
     pub fn new(kind: impl Into<String>, version: u32, required: bool, data: Vec<u8>) -> Self {
-        Self { kind: kind.into(), version, required, data: Arc::new(data) }
+        Self { kind: kind.into(), version, required, data: Data::Bytes(Arc::new(data)) }
+    }
+
+    /// A required entry that is written out when it is first read. Until then a store in memory
+    /// shares a turn's messages with the session's handle, and holds no second copy.
+    pub(crate) fn deferred(
+        kind: &str,
+        version: u32,
+        write: impl FnOnce() -> Vec<u8> + Send + 'static,
+    ) -> Self {
+        let data = Data::Deferred(Arc::new(LazyLock::new(Box::new(write))));
+        Self { kind: kind.into(), version, required: true, data }
     }
 
     /// What the entry describes, such as `turn`.
@@ -265,9 +284,21 @@ impl Entry {
 
     /// The content. Core writes JSON, but a store must keep any bytes.
     pub fn data(&self) -> &[u8] {
-        &self.data
+        match &self.data {
+            Data::Bytes(bytes) => bytes,
+            Data::Deferred(bytes) => bytes,
+        }
     }
 }
+
+impl PartialEq for Entry {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind(), self.version, self.required, self.data())
+            == (other.kind(), other.version, other.required, other.data())
+    }
+}
+
+impl Eq for Entry {}
 
 debug_as!(Entry, |entry, f| write!(
     f,

@@ -194,12 +194,12 @@ impl CallWatch {
                 reply.usage = self.take_usage(reply.usage);
                 reply.usage.normalize();
                 if reply.usage_by_model.is_empty() {
-                    self.charge(reply.usage, false);
+                    self.charge(reply.usage, reply.id.as_deref(), false);
                 }
                 // The model that answered is the last, so the report names it.
                 for (model, usage) in &reply.usage_by_model {
                     self.model.clone_from(model);
-                    self.charge(*usage, false);
+                    self.charge(*usage, reply.id.as_deref(), false);
                 }
             }
             Err(error) => self.charge_failed(error),
@@ -213,15 +213,16 @@ impl CallWatch {
         let usage = self.take_usage(error.usage().unwrap_or_default());
         let has_content = self.has_content;
         if (Attempt { usage, error: Some(error), has_content }).may_be_billed() {
-            self.charge(usage, true);
+            self.charge(usage, error.request_id(), true);
         }
     }
 
-    fn charge(&mut self, usage: Usage, partial: bool) {
+    fn charge(&mut self, usage: Usage, request_id: Option<&str>, partial: bool) {
         let row = ModelCall::new(&self.provider, &self.model, usage);
         self.has_content = false;
         self.total.get_or_insert_default().accumulate(row.usage);
         self.reporter.scope.charge(ModelCall {
+            request_id: request_id.map(str::to_owned),
             partial,
             compaction: self.purpose == Purpose::Summary,
             ..row

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Answers, ToolError, clock::Clock, scope::Note, scope::Scope};
 use crate::data::{approval::SuspendedChild, usage::ModelCall};
 use crate::event::Event;
-use crate::util::sync::lock;
+use crate::util::{ids, sync::lock};
 
 /// What a tool leaves on its context in place of a result.
 #[derive(Debug)]
@@ -31,6 +31,8 @@ pub(crate) struct ResumedChild {
 pub(crate) struct CallState {
     pub(crate) scope: Arc<Scope>,
     id: String,
+    /// How many replies the turn had had when it made the call.
+    reply: u32,
     /// The call's position in its reply. A context that belongs to no turn has none.
     position: Option<usize>,
     pub(crate) deferral: Mutex<Option<Box<Deferral>>>,
@@ -49,11 +51,12 @@ pub(crate) struct CallState {
 pub struct ToolContext(pub(crate) Arc<CallState>);
 
 impl ToolContext {
-    pub(crate) fn new(scope: Arc<Scope>, position: usize, id: String) -> Self {
+    pub(crate) fn new(scope: Arc<Scope>, reply: u32, position: usize, id: String) -> Self {
         let clock = scope.callers_clock.clone().unwrap_or_default();
         Self(Arc::new(CallState {
             scope,
             id,
+            reply,
             clock,
             position: Some(position),
             ..CallState::default()
@@ -78,6 +81,13 @@ impl ToolContext {
     /// The call's id.
     pub fn tool_use_id(&self) -> &str {
         &self.0.id
+    }
+
+    /// Names this call, and no other call of any session. It stays the same when the turn is resumed,
+    /// so an [idempotent](crate::FunctionTool::idempotent) tool can pass it to a payment API.
+    pub fn idempotency_key(&self) -> String {
+        let CallState { scope, reply, position, .. } = &*self.0;
+        format!("{}-{reply}-{}", scope.key.get_or_init(ids::ulid), position.unwrap_or(0))
     }
 
     /// The caller's tags.

@@ -94,6 +94,19 @@ impl FunctionTool {
         self
     }
 
+    /// Lets a call be made again after a crash. Pass its [key](ToolContext::idempotency_key) on to
+    /// whatever has the effect.
+    pub fn idempotent(mut self) -> Self {
+        self.definition.idempotent = true;
+        self
+    }
+
+    /// Lets calls run beside their neighbours, although they have side effects.
+    pub fn parallel(mut self) -> Self {
+        self.definition.parallel = true;
+        self
+    }
+
     /// Asks the provider to hold the model to the schema.
     pub fn strict(mut self) -> Self {
         self.definition.strict = true;

@@ -1,6 +1,9 @@
 //! What all tools, hooks and model calls of one turn share.
 
-use std::{collections::BTreeMap, collections::VecDeque, path::Path, sync::Arc, sync::Mutex};
+use std::{
+    collections::BTreeMap, collections::VecDeque, path::Path, sync::Arc, sync::Mutex,
+    sync::OnceLock,
+};
 
 use tokio::sync::Notify;
 
@@ -8,7 +11,7 @@ use super::{clock::Clock, hook::chain::Hooks};
 use crate::data::{query::Extensions, usage::ModelCall};
 use crate::event::Event;
 use crate::provider::Provider;
-use crate::util::sync::lock;
+use crate::util::{ids, sync::lock};
 
 #[derive(Default)]
 pub(crate) struct Scope {
@@ -16,6 +19,8 @@ pub(crate) struct Scope {
     pub(crate) agent_path: Vec<String>,
     pub(crate) session_id: Option<String>,
     pub(crate) turn_id: u64,
+    /// Names the turn through all its resumes. A stateless turn gets one when it is first needed.
+    pub(crate) key: OnceLock<String>,
     pub(crate) tags: BTreeMap<String, String>,
     pub(crate) extensions: Extensions,
     pub(crate) ledger: Mutex<Vec<ModelCall>>,
@@ -48,6 +53,7 @@ impl Scope {
 
     pub(crate) fn charge(&self, mut call: ModelCall) {
         call.usage.normalize();
+        call.id = Some(ids::ulid());
         call.agent_path.clone_from(&self.agent_path);
         call.tags = self.tags.clone().into_iter().chain(call.tags).collect();
         for parent in std::iter::successors(self.parent.as_ref(), |scope| scope.parent.as_ref()) {

@@ -74,6 +74,15 @@ impl ToolSet {
         self.resolve(name).is_some_and(|(_, definition)| !definition.read_only)
     }
 
+    pub(crate) fn runs_alone(&self, name: &str) -> bool {
+        self.resolve(name)
+            .is_some_and(|(_, definition)| !definition.read_only && !definition.parallel)
+    }
+
+    pub(crate) fn is_idempotent(&self, name: &str) -> bool {
+        self.resolve(name).is_some_and(|(_, definition)| definition.idempotent)
+    }
+
     pub(crate) fn names(&self) -> String {
         let names: Vec<&str> = self.definitions.iter().map(|tool| tool.name.as_str()).collect();
         if names.is_empty() { "none".into() } else { names.join(", ") }

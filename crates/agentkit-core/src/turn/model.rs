@@ -332,7 +332,7 @@ impl ModelCaller {
                 && let Some(call) = calls.get(answered.call)
             {
                 let context =
-                    ToolContext::new(reporter.scope.clone(), answered.call, call.id.clone());
+                    ToolContext::new(reporter.scope.clone(), 0, answered.call, call.id.clone());
                 ToolWatch::start(reporter, call, &context)
                     .finish(&answered.result, ErrorKind::Tool);
             }

@@ -4,13 +4,16 @@ use std::{collections::VecDeque, sync::Arc};
 
 use super::control::EventSlot;
 use crate::data::summary::{Outcome, TurnSummary};
-use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, message::Block, message::Message, message::Role,
+};
 use crate::event::{Event, InputSource};
 use crate::persist::{
-    export::suspend_child, format::to_entries, journal::Recovered, lease_writer::Steps,
-    stored_session::LeasedSession,
+    export::suspend_child, format::Lane, format::result_entry, format::to_entries,
+    journal::Recovered, lease_writer::Steps, stored_session::LeasedSession,
 };
 use crate::state::{step::Added, step::Feedback, step::Replied, step::Step, turn::TurnState};
+use crate::storage::Entry;
 use crate::telemetry::watch::TurnWatch;
 use crate::tool::{context::Deferral, context::ToolContext, scope::Scope};
 use crate::util::sync::lock;
@@ -39,11 +42,21 @@ pub(super) enum Journaling {
     WhileSuspended,
 }
 
+/// A step that is not written yet. Most never are, so a tool's result is not copied for it.
+enum Unsaved {
+    Step(Step),
+    /// The result of this call of the reply with this position in the history.
+    Result {
+        reply: usize,
+        call: usize,
+    },
+}
+
 pub(super) struct Recorder {
     scope: Arc<Scope>,
     slot: Arc<EventSlot>,
     destination: Destination,
-    unsaved: Vec<Step>,
+    unsaved: Vec<Unsaved>,
     /// How many rows of the ledger are in the journal.
     saved_rows: usize,
     /// The events that the reader has yet to get. Those of a final reply wait here for the commit.
@@ -59,6 +72,7 @@ impl Recorder {
         unsaved: Vec<Step>,
     ) -> Self {
         let saved_rows = lock(&scope.ledger).len();
+        let unsaved = unsaved.into_iter().map(Unsaved::Step).collect();
         Self { scope, slot, destination, unsaved, saved_rows, events: VecDeque::new() }
     }
 
@@ -110,7 +124,7 @@ impl Recorder {
         // A write finishes even if the turn is dropped, so steered messages count as sent from its start.
         let is_resumable = *journaling == Journaling::EachStep;
         let steered = is_resumable.then(|| lock(&self.slot.inbox).take_unconfirmed());
-        let written = self.write().await;
+        let written = self.write(state).await;
         if let Some(steered) = steered.filter(|_| written.is_err()) {
             lock(&self.slot.inbox).restore_unconfirmed(steered);
         }
@@ -121,7 +135,12 @@ impl Recorder {
     pub(super) fn apply(&mut self, state: &mut TurnState, step: Step) {
         self.queue_events(&step);
         if self.can_suspend() {
-            self.unsaved.push(step.clone());
+            self.unsaved.push(match &step {
+                Step::ToolResult(done) => {
+                    Unsaved::Result { reply: state.history.len() - 1, call: done.call }
+                }
+                step => Unsaved::Step(step.clone()),
+            });
         }
         state.apply(step);
     }
@@ -173,17 +192,35 @@ impl Recorder {
         self.events.push_back(event);
     }
 
-    async fn write(&mut self) -> Result<()> {
-        let entries = to_entries(&self.take_unsaved())?;
+    async fn write(&mut self, state: &TurnState) -> Result<()> {
+        let entries = self.take_unsaved(state)?;
         let Destination::Session(leased, journaling) = &self.destination else { return Ok(()) };
         let provisional = *journaling == Journaling::AroundSideEffects;
         leased.lease.append(Steps { entries, provisional }).await
     }
 
-    fn take_unsaved(&mut self) -> Vec<Step> {
-        let mut steps = std::mem::take(&mut self.unsaved);
-        steps.extend(self.new_spend());
-        steps
+    fn take_steps(&mut self, state: &TurnState) -> Result<Vec<Entry>> {
+        let steps = std::mem::take(&mut self.unsaved).into_iter().map(|unsaved| match unsaved {
+            Unsaved::Step(step) => step.to_entry(),
+            Unsaved::Result { reply, call } => Ok(match state.history.get(reply + 1) {
+                Some(results) => result_entry(call, results.clone(), call),
+                None => {
+                    let result = state.calls.get(call).and_then(|call| call.result.clone());
+                    result_entry(
+                        call,
+                        Arc::new(Message::new(Role::User, result.map(Block::tool_result))),
+                        0,
+                    )
+                }
+            }),
+        });
+        steps.collect()
+    }
+
+    fn take_unsaved(&mut self, state: &TurnState) -> Result<Vec<Entry>> {
+        let mut steps = self.take_steps(state)?;
+        steps.extend(to_entries(&self.new_spend())?);
+        Ok(steps)
     }
 
     fn new_spend(&mut self) -> Option<Step> {
@@ -219,20 +256,23 @@ impl Recorder {
         let is_suspended = summary.outcome == Outcome::Suspended;
         let summary = match std::mem::replace(&mut self.destination, Destination::Nowhere) {
             Destination::Caller { call, is_resumed } if is_suspended => {
-                let child = suspend_child(&self.scope.agent_id, state, &self.unsaved, is_resumed);
+                let child = self.take_steps(state).and_then(|steps| {
+                    suspend_child(&self.scope.agent_id, state, &steps, is_resumed)
+                });
                 let left = child
                     .map(|child| *lock(&call.0.deferral) = Some(Box::new(Deferral::Child(child))));
                 watch.finish(left.map(|()| summary))
             }
             Destination::Session(leased, _) if is_suspended => {
-                let (steps, reported_rows) = (self.take_unsaved(), summary.ledger.len());
+                let (steps, reported_rows) = (self.take_unsaved(state), summary.ledger.len());
                 // The turn is over, so its ledger is moved. A copy at each suspension would add up.
                 let turn = || {
                     let mut ledger = std::mem::take(&mut *lock(&self.scope.ledger));
                     ledger.truncate(self.saved_rows);
                     Recovered { state: state.clone(), reported_rows, ledger }
                 };
-                watch.finish(leased.suspend(steps, turn).await.map(|()| summary))
+                let suspended = async { leased.suspend(steps?, turn).await };
+                watch.finish(suspended.await.map(|()| summary))
             }
             Destination::Session(leased, _) => {
                 let committed =

@@ -62,6 +62,9 @@ impl Resume {
 
     /// Supplies the result of the deferred call with this [id](crate::DeferredCall). Results may come
     /// together or in separate resumes. Each passes through the `after_tool` hooks.
+    ///
+    /// It also takes the real result of a call whose [outcome is unknown](crate::PendingTurn::unknown_outcomes),
+    /// under that call's own id.
     pub fn result(mut self, id: impl Into<String>, result: Result<ToolOutput, ToolError>) -> Self {
         self.answers.results.push((id.into(), result));
         self

@@ -1,6 +1,6 @@
 //! Starts a turn: checks its input, settles its options, takes the session's lease, and builds it.
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, sync::OnceLock, time::Duration};
 
 use tokio::time::Instant;
 
@@ -16,7 +16,8 @@ use crate::data::{
 use crate::output::OutputCheck;
 use crate::persist::stored_session::{Base, LeasedSession, StoredSession};
 use crate::persist::{
-    export::recover_child, format::to_entries, journal::Recovered, lease_writer::Steps,
+    export::recover_child, format::Settings, format::to_entries, journal::Recovered,
+    lease_writer::Steps,
 };
 use crate::provider::{Provider, ProviderInfo, Request};
 use crate::state::{next::Rules, step::Start, step::Step, step::require_turn, turn::TurnState};
@@ -63,6 +64,8 @@ struct Plan {
     tools: ToolSet,
     info: ProviderInfo,
     model: String,
+    /// What a session has stored.
+    stored: Option<(Settings, Learned)>,
     /// The steps of the state that no journal has yet.
     unsaved: Vec<Step>,
     ledger: Vec<ModelCall>,
@@ -128,11 +131,9 @@ impl Launch {
             (None, Input::New(query)) => self.stateless(query)?,
             (None, Input::Resume(_)) => Err(Error::config("only a session can resume a turn"))?,
         };
-        let instructions = match &destination {
-            Destination::Session(leased, _) => {
-                self.agent.session_instructions(&leased.base.settings).await?
-            }
-            _ => self.agent.read_instructions().await?,
+        let instructions = match &plan.stored {
+            Some((settings, _)) => self.agent.session_instructions(settings).await?,
+            None => self.agent.read_instructions().await?,
         };
         if let (Some(on_lease), Destination::Session(leased, _)) =
             (self.on_lease.take(), &destination)
@@ -190,7 +191,7 @@ impl Launch {
             let start = Arc::new(Start { note: base.note.clone(), ..start.clone() });
             let state = TurnState::new(base.history.clone(), base.summary.clone(), start.clone());
             let mut plan = self.plan(state, Some(base))?;
-            plan.unsaved.push(Step::Start(start.clone()));
+            plan.unsaved = vec![Step::Start(start.clone())];
             let first_steps =
                 if start.resumable { std::mem::take(&mut plan.unsaved) } else { Vec::new() };
             Ok((plan, Steps { entries: to_entries(&first_steps)?, provisional: false }))
@@ -261,6 +262,7 @@ impl Launch {
             tools,
             info,
             model,
+            stored: base.map(|base| (base.settings.clone(), base.learned.clone())),
             unsaved: Vec::new(),
             ledger: Vec::new(),
             reported_rows: 0,
@@ -274,12 +276,15 @@ impl Launch {
         destination: Destination,
         watch: &mut TurnWatch,
     ) -> Box<Turn> {
-        let Plan { state, options, tools, info, model, unsaved, ledger, reported_rows } = plan;
+        let Plan { state, options, tools, info, model, stored, unsaved, ledger, reported_rows } =
+            plan;
         let (settings, slot) = (&self.agent.settings, self.slot.clone());
         let leased =
             if let Destination::Session(leased, _) = &destination { Some(leased) } else { None };
         let turn_id =
-            leased.map(|leased| leased.base.turn_id).or(self.parent().map(|parent| parent.turn_id));
+            leased.map(|leased| leased.turn_id).or(self.parent().map(|parent| parent.turn_id));
+        let key =
+            state.start.key.clone().or(self.caller.as_ref().map(ToolContext::idempotency_key));
         let scope = Arc::new(Scope {
             hooks: Hooks::new(
                 &settings.hooks,
@@ -288,6 +293,7 @@ impl Launch {
                 self.callers_hooks(),
                 settings.hook_timeout,
             ),
+            key: key.map_or_else(OnceLock::new, OnceLock::from),
             ledger: ledger.into(),
             ..self.scope(turn_id.unwrap_or(1), &options)
         });
@@ -311,7 +317,7 @@ impl Launch {
         let context = ContextManager::new(
             compaction,
             leased.map(|leased| leased.session.context_cache()).unwrap_or_default(),
-            leased.map_or(&Learned::default(), |leased| &leased.base.learned),
+            &stored.map(|(_, learned)| learned).unwrap_or_default(),
             scope.hooks.is_some(),
         );
         let client = Client {

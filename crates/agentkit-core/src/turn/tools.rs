@@ -73,7 +73,7 @@ impl ToolRunner {
         let mut jobs = Vec::new();
         for index in calls {
             let Some(call) = state.calls.get(index).cloned() else { continue };
-            let (mut job, refusal) = self.prepare(index, &call, rules);
+            let (mut job, refusal) = self.prepare(state.replies, index, &call, rules);
             let decision = match refusal {
                 _ if job.take_answers(&call) => Decision::Allow,
                 Some(why) => job.refuse(why),
@@ -121,7 +121,7 @@ impl ToolRunner {
                     else {
                         continue;
                     };
-                    let (job, _) = self.prepare(index, &OpenCall::new(call.clone()), rules);
+                    let (job, _) = self.prepare(0, index, &OpenCall::new(call.clone()), rules);
                     hooks.after_tool(&job.call, tool_result).await?;
                 }
             }
@@ -132,7 +132,13 @@ impl ToolRunner {
     }
 
     /// The job for a call, and the reason for the model if it must not start.
-    fn prepare(&self, index: usize, call: &OpenCall, rules: &Rules) -> (Job, Option<String>) {
+    fn prepare(
+        &self,
+        reply: u32,
+        index: usize,
+        call: &OpenCall,
+        rules: &Rules,
+    ) -> (Job, Option<String>) {
         let (mut tool_use, input_changed) = call.settled_form();
         let found = rules.tools.resolve(&tool_use.name);
         let mut input = tool_use.input();
@@ -160,7 +166,12 @@ impl ToolRunner {
             None => Work::Answer(Err(ToolError::new(unknown_tool(&tool_use, &rules.tools)))),
         };
         let call = ApprovalRequest {
-            context: ToolContext::new(self.reporter.scope.clone(), index, tool_use.id.clone()),
+            context: ToolContext::new(
+                self.reporter.scope.clone(),
+                reply,
+                index,
+                tool_use.id.clone(),
+            ),
             tool_use: tool_use.clone(),
             input: input.unwrap_or_default(),
             read_only: found.is_none_or(|(_, definition)| definition.read_only),
@@ -285,21 +296,15 @@ impl ToolRunner {
 }
 
 impl Job {
-    /// Hands a deferred call what a resume has brought for it, and returns whether there was anything.
+    /// Hands the call what a resume has brought for it, and returns whether there was anything.
     fn take_answers(&mut self, call: &OpenCall) -> bool {
-        let Some((deferred, answers)) = call.deferred.as_ref().zip(call.answers.clone()) else {
-            return false;
-        };
-        let mut answers = *answers;
-        match deferred.wait {
-            Wait::Result(_) => {
-                self.work =
-                    Work::Answer(answers.results.pop().map_or(Ok(().into()), |(_, result)| result));
-            }
-            Wait::Child(_) => {
-                let child = ResumedChild { suspensions: call.suspensions.clone(), answers };
-                *lock(&self.call.context.0.resumes) = Some(Box::new(child));
-            }
+        let Some(mut answers) = call.answers.as_deref().cloned() else { return false };
+        if let Some(Wait::Child(_)) = call.deferred.as_ref().map(|deferred| &deferred.wait) {
+            let child = ResumedChild { suspensions: call.suspensions.clone(), answers };
+            *lock(&self.call.context.0.resumes) = Some(Box::new(child));
+        } else {
+            self.work =
+                Work::Answer(answers.results.pop().map_or(Ok(().into()), |(_, result)| result));
         }
         true
     }
@@ -400,7 +405,9 @@ fn refusal(
     let had_effect =
         |started| started == Started::WithSideEffects || tools.has_side_effects(&tool_use.name);
     Some(match input {
-        _ if call.started.is_some_and(had_effect) => OUTCOME_UNKNOWN.into(),
+        _ if call.started.is_some_and(had_effect) && !tools.is_idempotent(&tool_use.name) => {
+            OUTCOME_UNKNOWN.into()
+        }
         _ if rules.tools_are_off => TOOLS_ARE_OFF.into(),
         _ if tools.resolve(&tool_use.name).is_none() => unknown_tool(tool_use, tools),
         Err(fault) => {

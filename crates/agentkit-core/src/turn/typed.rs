@@ -174,10 +174,10 @@ impl<T: 'static> OutputStream<T> {
         let reader = self.reader?;
         let turn = self.events.finish_partial().await?;
         let failure = match turn.messages.last().map(|reply| reader.read(reply)) {
-            _ if turn.outcome == Outcome::Suspended => Error::new(
-                ErrorKind::TurnPending,
-                "the turn is suspended for approval or a result; answer, and ask `resume_turn` for the output",
-            ),
+            _ if turn.outcome == Outcome::Suspended => {
+                let message = "the turn is suspended for approval or a result; answer, and ask `resume_turn` for the output";
+                return Err(Error::new(ErrorKind::TurnPending, message).with_summary(turn));
+            }
             _ if turn.stop_reason == StopReason::STOPPED => Error::new(
                 ErrorKind::InvalidOutput,
                 "a hook stopped the turn before it had an answer",

@@ -146,3 +146,60 @@ async fn a_resume_can_wait_for_the_lease() {
     drop(first);
     assert_eq!(waiting.await.unwrap().unwrap().text, "re: go");
 }
+
+#[tokio::test]
+async fn an_idempotent_call_is_made_again_with_its_key_and_its_approval() {
+    let keys = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+    let seen = keys.clone();
+    let pay = tool("pay", move |_, context| {
+        let mut keys = seen.lock().unwrap();
+        keys.push(context.idempotency_key());
+        let is_first = keys.len() == 1;
+        async move {
+            if is_first {
+                context.progress("paying");
+                std::future::pending::<()>().await;
+            }
+            Ok("paid".into())
+        }
+    });
+    let agent =
+        builder(&stepper(&["pay", "pay"])).tool(pay.idempotent()).approver(|call| async move {
+            if call.read_only { Decision::Allow } else { Decision::Suspend }
+        });
+    let session = agent
+        .session_manager(SessionManager::default().resumable(true))
+        .build()
+        .unwrap()
+        .default_session();
+    let allow =
+        |turn: TurnSummary| Resume::new().decide(turn.approval.unwrap().id, Decision::Allow);
+    let asked = session.stream("go").finish().await.unwrap();
+    until(&mut session.resume_turn(allow(asked)), "tool_progress").await;
+    let asked = session.resume_turn(Resume::new()).finish().await.unwrap();
+    let turn = session.resume_turn(allow(asked)).finish().await.unwrap();
+    assert_eq!(results(&turn.messages), vec![("paid".into(), false); 2]);
+    let keys = keys.lock().unwrap();
+    assert!(keys.len() == 3 && keys[0] == keys[1] && keys[1] != keys[2], "{keys:?}");
+}
+
+#[tokio::test]
+async fn a_person_can_supply_the_real_result_of_an_unknown_outcome() {
+    let runs = Counter::default();
+    let agent = builder(&stepper(&["pay"])).tool(runs.hanging_tool("pay"));
+    let session = agent
+        .session_manager(SessionManager::default().resumable(true))
+        .build()
+        .unwrap()
+        .default_session();
+    until(&mut session.stream("go"), "tool_progress").await;
+    let call = session.pending().await.unwrap().unwrap().unknown_outcomes.remove(0);
+    let turn = session
+        .resume_turn(Resume::new().result(call.id, Ok("It was paid.".into())))
+        .finish()
+        .await;
+    assert_eq!(
+        (results(&turn.unwrap().messages), runs.get()),
+        (vec![("It was paid.".into(), false)], 1)
+    );
+}

@@ -292,3 +292,12 @@ async fn a_new_handle_reads_only_what_is_new() {
     }
     assert_eq!(entries_read("one").await, 6);
 }
+
+#[tokio::test]
+async fn a_rewind_stores_no_copy_of_the_history() {
+    let session = builder(&echo()).build().unwrap().default_session();
+    say(&session, &[&"long ".repeat(2000), "again"]).await;
+    let before = session.export().await.unwrap().len();
+    session.rewind(1).await.unwrap();
+    assert!(session.export().await.unwrap().len() < before + 100);
+}

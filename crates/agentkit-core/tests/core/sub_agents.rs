@@ -305,3 +305,36 @@ async fn an_approvers_wait_is_not_the_tools_time_on_another_task_either() {
     let lead = builder(&delegating("worker")).tool(spawning).tool_timeout(hour).build().unwrap();
     assert_eq!(lead.stream("go").finish().await.unwrap().text, "<all done>");
 }
+
+#[tokio::test(start_paused = true)]
+async fn parallel_children_run_side_by_side_although_they_have_side_effects() {
+    let seconds = std::time::Duration::from_secs;
+    for (is_parallel, expected) in [(false, 6), (true, 2)] {
+        let slow = ScriptedProvider::from_fn(move |_| Say::text("done").delay(seconds(2)));
+        let child = builder(&slow).name("child").tool(Counter::default().tool("write"));
+        let child = SubAgent::new(child.build().unwrap(), "");
+        let task = || json!({"prompt": "work"});
+        let three = Say::tool_call("child", task())
+            .and_tool_call("child", task())
+            .and_tool_call("child", task());
+        let lead = builder(&script([three, Say::text("ok")])).tool(if is_parallel {
+            child.parallel()
+        } else {
+            child
+        });
+        let started = tokio::time::Instant::now();
+        lead.build().unwrap().stream("go").finish().await.unwrap();
+        assert_eq!(started.elapsed().as_secs(), expected);
+    }
+}
+
+#[tokio::test]
+async fn an_agent_that_keeps_calling_itself_gets_an_error_at_the_limit() {
+    let itself = std::sync::Arc::new(std::sync::OnceLock::<Agent>::new());
+    let offered = itself.clone();
+    let offer =
+        hook::tools(move |offer, _| offer.add(SubAgent::new(offered.get().unwrap().clone(), "")));
+    let agent = itself.get_or_init(|| builder(&delegating("default")).hook(offer).build().unwrap());
+    let text = agent.stream("go").finish().await.unwrap().text;
+    assert!(text.contains("nested 16 deep") && text.matches('<').count() == 16, "{text}");
+}

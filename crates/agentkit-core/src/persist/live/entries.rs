@@ -44,10 +44,10 @@ impl Run {
     pub(crate) fn new(leased: &LeasedSession, state: &TurnState) -> Self {
         Self {
             id: leased.lease.owner.clone(),
-            turn_id: leased.base.turn_id,
+            turn_id: leased.turn_id,
             turn_key: state.start.key().to_owned(),
             started_at: SystemTime::now(),
-            session_created_at: leased.base.created_at,
+            session_created_at: leased.created_at,
             messages: state.messages(),
         }
     }
