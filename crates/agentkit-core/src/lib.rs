@@ -37,7 +37,7 @@
 //! | `aws`, `gcp` | The cloud's own credentials in place of a key, for providers on Bedrock and Vertex |
 //! | `batch` | `Batch`, a provider that sends calls through a batch API at half price |
 //! | `budgets` | `Budget`, `Prices`, `Limiter` and `Fallback` |
-//! | `detached` | Turns that outlive their reader, and that any process can follow, steer or stop |
+//! | `detached` | Turns that outlive their reader, and that any process can follow, steer or stop; the inbox and the worker |
 //! | `http` | The modules `http` and `kit`, for provider crates: requests, server-sent events, retries and timeouts |
 //! | `json-schema` | `OutputSchema`, for output that is checked against a schema given at run time |
 //! | `schemars` | `FunctionTool::typed` and `EventStream::output`, whose schemas come from Rust types. Implies `json-schema` |
@@ -130,7 +130,7 @@ pub use self::persist::record::{
     SESSION_STATE_VERSION, SessionInfo, SessionRecord, SessionState, SessionUsageSummary,
     TurnRecord,
 };
-pub use self::persist::{manager::SessionManager, record::PendingTurn};
+pub use self::persist::{manager::SessionManager, record::PendingTurn, record::TurnStatus};
 pub use self::storage::{SessionStore, memory::MemoryStore};
 pub use self::tool::{
     Json, Tool, ToolError, ToolOutput, context::ToolContext, function::FunctionTool, hook,
@@ -143,6 +143,8 @@ pub use self::wrap::price::{Price, table::Cost, table::Prices};
 pub use self::wrap::shared::{Period, SharedBudget};
 #[cfg(feature = "budgets")]
 pub use self::wrap::{budget::Budget, fallback::Fallback, limiter::Limiter};
+#[cfg(feature = "detached")]
+pub use self::{agent::worker::EndedTurn, agent::worker::Worker, persist::inbox::Mail};
 #[cfg(feature = "json-schema")]
 pub use self::{output::schema::OutputSchema, turn::typed::Output, turn::typed::OutputStream};
 pub use self::{provider::Provider, provider::environment::Environment, telemetry::Telemetry};

@@ -3,23 +3,31 @@
 pub(crate) mod builder;
 pub(crate) mod session;
 pub(crate) mod sub_agent;
+#[cfg(feature = "detached")]
+mod tend;
+#[cfg(feature = "detached")]
+pub(crate) mod worker;
 pub(crate) mod workspace;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration, time::SystemTime};
 
 use self::{builder::AgentBuilder, session::Session};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, options::QueryOptions, query::Query,
 };
 use crate::persist::{
-    export::parse_export, manager::check_id, side, stored_session::StoredSession,
+    export::parse_export, manager::check_id, record::PendingTurn, side,
+    stored_session::StoredSession,
 };
-use crate::storage::{ListedSession, SessionKey};
+use crate::storage::{ListedSession, SessionKey, work::Search};
 use crate::turn::{config::AgentConfig, start::Input, start::Launch, stream::EventStream};
 use crate::util::ids;
 
 /// Part of a stored session's key, so it can never change.
 const DEFAULT_SESSION_ID: &str = "default";
+
+/// How many keys an operator's call reads from the store at a time.
+const PAGE: usize = 256;
 
 /// A provider, instructions and tools. It never changes, and clones are cheap and share it.
 ///
@@ -188,6 +196,117 @@ impl Agent {
         self.config.settings.sessions.store().write(&key, write).await?;
         let session = Session::handle(self, key);
         session.stored.set_metadata(metadata).await.map(|()| session)
+    }
+
+    /// Sets up a worker, which answers the [inbox](Session::send) of each of this agent's sessions,
+    /// whoever owns it, and finishes the turns that were interrupted.
+    #[cfg(feature = "detached")]
+    pub fn worker(&self) -> worker::Worker {
+        worker::Worker::new(Self { config: self.config.clone(), owner: None })
+    }
+
+    /// Prepares the process for shutdown; see [`SessionManager::drain`](crate::SessionManager::drain).
+    #[cfg(feature = "detached")]
+    pub async fn drain(&self, grace: Duration) {
+        self.config.settings.sessions.drain(grace).await;
+    }
+
+    /// Up to `limit` unfinished turns of this agent and of its owners, which is also the queue of
+    /// approvals. For the next page, pass the last session as `after`.
+    ///
+    /// # Errors
+    /// `Store`; `Unsupported` if the store cannot search.
+    pub async fn unfinished_turns(
+        &self,
+        after: Option<&Session>,
+        limit: usize,
+    ) -> Result<Vec<(Session, PendingTurn)>> {
+        let after = after.map(|session| SessionKey::clone(&session.stored.key));
+        let (mut search, mut turns) =
+            (Search { with_journal: true, after, ..self.search() }, Vec::new());
+        while turns.len() < limit
+            && let Some(keys) = self.next_page(&mut search).await?
+        {
+            for key in keys.into_iter().filter(|key| key.side_record().is_none()) {
+                let session = self.session_of(&key);
+                match session.pending().await {
+                    Ok(turn) => turns.extend(turn.map(|turn| (session, turn))),
+                    Err(error) if error.kind() == ErrorKind::SessionNotFound => {}
+                    Err(error) => return Err(error),
+                }
+                if turns.len() == limit {
+                    break;
+                }
+            }
+        }
+        Ok(turns)
+    }
+
+    /// Deletes the sessions of this agent and of its owners that have not changed for `age`, with their
+    /// side records, and returns how many. One with an unfinished turn or an unread message stays.
+    ///
+    /// # Errors
+    /// `Store`; `Unsupported` if the store cannot search.
+    pub async fn delete_idle_sessions(&self, age: Duration) -> Result<usize> {
+        let before = SystemTime::now()
+            .checked_sub(age)
+            .unwrap_or(SystemTime::UNIX_EPOCH)
+            .max(SystemTime::UNIX_EPOCH);
+        let (mut search, mut deleted) =
+            (Search { changed_before: Some(before), ..self.search() }, 0);
+        while let Some(keys) = self.next_page(&mut search).await? {
+            for key in keys.into_iter().filter(|key| key.side_record().is_none()) {
+                if self.session_of(&key).stored.is_idle_since(before).await? {
+                    self.config.settings.sessions.delete(&key).await?;
+                    deleted += 1;
+                }
+            }
+        }
+        Ok(deleted)
+    }
+
+    /// Erases an owner: deletes its sessions and those of its own owners, with their side records.
+    /// Running turns end as they do for [`delete_session`](Self::delete_session).
+    ///
+    /// # Errors
+    /// `Config` unless this agent came from [`for_owner`](Self::for_owner); `Store`; `Unsupported` if
+    /// the store cannot search.
+    pub async fn delete_all_sessions(&self) -> Result<()> {
+        if self.owner.is_none() {
+            return Err(Error::config(
+                "`delete_all_sessions` erases one owner; call `for_owner` first",
+            ));
+        }
+        let mut search = self.search();
+        while let Some(keys) = self.next_page(&mut search).await? {
+            for key in keys {
+                self.config.settings.sessions.delete(&self.session_of(&key).stored.key).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn search(&self) -> Search {
+        Search { owner: self.owners().first().cloned(), ..Search::new(self.id(), PAGE) }
+    }
+
+    /// The next keys that belong to this handle's owner, or `None` after the last.
+    async fn next_page(&self, search: &mut Search) -> Result<Option<Vec<SessionKey>>> {
+        self.check_owner()?;
+        let mut keys = self.config.settings.sessions.store().find(search.clone()).await?;
+        let Some(last) = keys.last() else { return Ok(None) };
+        search.after = Some(last.clone());
+        let owners: Vec<&str> = self.owners().iter().map(String::as_str).collect();
+        keys.retain(|key| key.lineage().1.starts_with(&owners));
+        Ok(Some(keys))
+    }
+
+    /// A handle on the session that a record of any owner belongs to.
+    fn session_of(&self, record: &SessionKey) -> Session {
+        let root = Self { config: self.config.clone(), owner: None };
+        let agent =
+            record.lineage().1.into_iter().fold(root, |agent, owner| agent.for_owner(owner));
+        Session::handle(&agent, SessionKey::new(agent.store_id(), &record.session_id))
     }
 
     fn key(&self, session_id: &str) -> Result<SessionKey> {

@@ -1,5 +1,7 @@
 //! The handle on a conversation that a store keeps.
 
+#[cfg(feature = "detached")]
+use std::time::Duration;
 use std::{sync::Arc, time::SystemTime};
 
 use serde_json::{Map, Value};
@@ -24,6 +26,10 @@ use crate::{
     data::message::Message, persist::live::control, persist::live::follower::Cursor,
     persist::live::follower::Follower,
 };
+#[cfg(feature = "detached")]
+use crate::{data::summary::TurnSummary, persist::inbox::Inbox, persist::inbox::Mail};
+#[cfg(all(feature = "detached", feature = "schemars"))]
+use crate::{output::schema::Reader, turn::typed::Output};
 
 /// A handle on a stored conversation. Clones are the same handle.
 ///
@@ -51,7 +57,7 @@ use crate::{
 /// ```
 #[derive(Clone)]
 pub struct Session {
-    agent: Agent,
+    pub(super) agent: Agent,
     pub(super) stored: Arc<StoredSession>,
     /// The key of the turn that this handle's actions mean, if it names one.
     meant: Option<String>,
@@ -96,6 +102,11 @@ impl Session {
     /// The session's id.
     pub fn id(&self) -> &str {
         &self.stored.key.session_id
+    }
+
+    /// The names that were given to [`for_owner`](Agent::for_owner), the outermost first.
+    pub fn owners(&self) -> &[String] {
+        self.agent.owners()
     }
 
     /// Runs one turn after the history, and commits it before its last `MessageStop`.
@@ -291,7 +302,68 @@ impl Session {
     /// # Errors
     /// `TurnInProgress`.
     pub async fn discard_pending(&self) -> Result<()> {
+        // The turn's messages would otherwise be unread again. One that is damaged can still go.
+        #[cfg(feature = "detached")]
+        if let Ok(Some(PendingTurn { keys, leased_for: None, .. })) = self.pending().await
+            && !keys.is_empty()
+        {
+            Inbox::read(&self.stored).await?.withdraw(&self.stored, keys).await?;
+        }
         self.stored.discard_pending(self.meant.as_deref()).await
+    }
+
+    /// Stores a message in the session's inbox, and returns once it is durable. A key that the
+    /// session knows does nothing, even after its answer.
+    ///
+    /// A running turn takes the message at its next step, and a suspended one when it goes on.
+    /// Otherwise a [worker](Agent::worker) starts a turn for it.
+    ///
+    /// # Errors
+    /// `InvalidRequest` for a bad key, time or message; `LimitExceeded` if 1,024 messages already wait.
+    #[cfg(feature = "detached")]
+    pub async fn send(&self, mail: Mail) -> Result<()> {
+        Inbox::send(&self.stored, mail).await
+    }
+
+    /// The messages that no turn has taken yet, timers included, in the order of their times.
+    #[cfg(feature = "detached")]
+    pub async fn unread(&self) -> Result<Vec<Mail>> {
+        let mut mail = Inbox::read(&self.stored).await?.mail;
+        let taken = self.pending().await?.map(|turn| turn.keys).unwrap_or_default();
+        mail.retain(|mail| !taken.contains(&mail.key));
+        Ok(mail)
+    }
+
+    /// Withdraws a timer, and returns false if there is none or its time has come. Its key stays known.
+    #[cfg(feature = "detached")]
+    pub async fn withdraw(&self, key: &str) -> Result<bool> {
+        let inbox = Inbox::read(&self.stored).await?;
+        let timer = inbox.mail.iter().find(|mail| mail.key == key && !mail.is_due());
+        inbox.withdraw(&self.stored, Vec::from_iter(timer.map(|mail| mail.key.clone()))).await?;
+        Ok(timer.is_some())
+    }
+
+    /// The turn that answered the message with this key. It waits up to `limit` for one.
+    ///
+    /// # Errors
+    /// `Timeout` if there is no answer yet; `InvalidRequest` if no such message was sent; `Cancelled`
+    /// if it was withdrawn, or its turn was stopped or discarded; the turn's error if it failed for
+    /// good; else as [`finish`](EventStream::finish).
+    #[cfg(feature = "detached")]
+    pub async fn answer(&self, key: &str, limit: Duration) -> Result<TurnSummary> {
+        Inbox::answer(&self.stored, key, limit).await
+    }
+
+    /// The value of the [answer](Self::answer) to a message that asked for a [`T`](Mail::output).
+    ///
+    /// # Errors
+    /// As [`answer`](Self::answer); `InvalidOutput` if the answer is no `T`.
+    #[cfg(all(feature = "detached", feature = "schemars"))]
+    pub async fn output<T>(&self, key: &str, limit: Duration) -> Result<Output<T>>
+    where
+        T: serde::de::DeserializeOwned + schemars::JsonSchema + 'static,
+    {
+        Output::read(self.answer(key, limit).await?, &Reader::of()?)
     }
 
     /// Follows the [detached](crate::EventStream::detach) turn from its start, or from right after
@@ -305,11 +377,11 @@ impl Session {
     }
 
     /// Adds a user message to the detached turn, as [`TurnHandle::steer`](crate::TurnHandle::steer)
-    /// does, and returns once the turn has accepted it. Followers then get `Input` or `Unsent` for it.
+    /// does, and returns once it is in the [inbox](Self::send). Followers get `Input` when the turn
+    /// takes it. They get `Unsent` if the turn ends first, and no worker runs in its process.
     ///
     /// # Errors
-    /// `InvalidRequest` if no detached turn is running, or it ended first; `LimitExceeded` if 64
-    /// messages already wait; `Timeout` if the turn has not answered in a minute.
+    /// `InvalidRequest` if no detached turn is running, or it ended first; else as [`send`](Self::send).
     #[cfg(feature = "detached")]
     pub async fn steer(&self, message: impl Into<Message>) -> Result<()> {
         control::steer(&self.stored, self.meant.as_deref(), message.into()).await
@@ -317,7 +389,8 @@ impl Session {
 
     /// Ends the detached turn and keeps what it has done: its prompt, its finished steps and the text
     /// so far are committed with the stop reason `cancelled`. A call that is running is dropped, and
-    /// gets an error result. It returns once the session is free for the next prompt.
+    /// gets an error result. It returns once the session is free for the next prompt. A turn that has
+    /// crashed or failed is [kept](Self::keep_pending).
     ///
     /// # Errors
     /// `InvalidRequest` if no detached turn is running; `Timeout` if it has not ended in a minute.

@@ -152,6 +152,16 @@ impl From<&str> for Query {
 pub(crate) struct Extensions(Vec<Arc<dyn Any + Send + Sync>>);
 
 impl Extensions {
+    #[cfg(feature = "detached")]
+    pub(crate) fn of(value: impl Any + Send + Sync) -> Self {
+        Self(vec![Arc::new(value)])
+    }
+
+    #[cfg(feature = "detached")]
+    pub(crate) fn extend(&mut self, later: Self) {
+        self.0.extend(later.0);
+    }
+
     pub(crate) fn insert(&mut self, value: impl Any + Send + Sync) {
         self.0.push(Arc::new(value));
     }

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    approval::DeferredCall, approval::PendingApproval, history::History, message::StopReason,
-    usage::ModelCall, usage::Usage,
+    approval::DeferredCall, approval::PendingApproval, history::History, message::Role,
+    message::StopReason, usage::ModelCall, usage::Usage,
 };
 
 /// How a turn that did not fail ended.
@@ -42,4 +42,16 @@ pub struct TurnSummary {
     pub approval: Option<PendingApproval>,
     /// The calls that wait for their results, if the turn is suspended.
     pub deferred: Vec<DeferredCall>,
+}
+
+impl TurnSummary {
+    /// Sets the text of the last reply. One that the server paused is several assistant messages in a row.
+    pub(crate) fn with_text(mut self) -> Self {
+        if self.stop_reason != StopReason::STOPPED {
+            let newest_first = self.messages.iter().rev().skip_while(|m| m.role != Role::Assistant);
+            let reply: Vec<_> = newest_first.take_while(|m| m.role == Role::Assistant).collect();
+            self.text = reply.iter().rev().map(|message| message.text()).collect();
+        }
+        self
+    }
 }

@@ -82,6 +82,14 @@ pub(crate) struct Reader<T> {
 }
 
 impl<T> Reader<T> {
+    #[cfg(feature = "schemars")]
+    pub(crate) fn of() -> Result<Self>
+    where
+        T: serde::de::DeserializeOwned + schemars::JsonSchema + 'static,
+    {
+        Ok(Self { schema: schema_of::<T>()?, convert: |value| crate::schema::deserialize(&value) })
+    }
+
     pub(crate) fn read(&self, reply: &Message) -> Result<T, String> {
         self.schema.read(reply).and_then(self.convert)
     }

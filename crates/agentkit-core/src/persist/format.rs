@@ -131,6 +131,8 @@ kinds!(Step, "journal", {
     Prompt: "prompt", 1, REQUIRED;
     Compaction: "compaction", 1, OPTIONAL;
     Refused: "refusal", 1, OPTIONAL;
+    Pause: "pause", 1, OPTIONAL;
+    Attempt: "attempt", 1, OPTIONAL;
     Spend: "spend", 1, OPTIONAL;
     Reported: "reported", 1, OPTIONAL;
 });

@@ -67,7 +67,7 @@ impl<'a> Journal<'a> {
     }
 
     /// How much longer the lease lasts, if one is held.
-    pub(super) fn held_for(&self) -> Result<Option<Duration>> {
+    pub(crate) fn held_for(&self) -> Result<Option<Duration>> {
         Ok(self.claim()?.and_then(|claim| claim.expires_at.duration_since(SystemTime::now()).ok()))
     }
 
@@ -75,7 +75,7 @@ impl<'a> Journal<'a> {
         self.held_for()?.map_or(Ok(()), |left| Err(in_progress(self.key).with_retry_after(left)))
     }
 
-    pub(super) fn has_turn(&self) -> bool {
+    pub(crate) fn has_turn(&self) -> bool {
         self.entries.iter().any(|entry| entry.is_required() && !is_lease(entry))
             && !self.is_provisional()
     }

@@ -108,6 +108,7 @@ impl Lease {
         key: &Arc<SessionKey>,
         revision: Revision,
         opening: Opening,
+        due_delay: Option<Duration>,
     ) -> Result<Self> {
         let (commands, inbox) = mpsc::unbounded();
         let lease = Self {
@@ -118,7 +119,7 @@ impl Lease {
             commands: Commands(commands),
             ending: false,
         };
-        let writer = LeaseWriter::new(manager, key, &lease.owner, revision);
+        let writer = LeaseWriter::new(manager, key, &lease.owner, revision, due_delay);
         tokio::spawn(Box::new(LeaseTask { writer, inbox }).serve());
         lease.commands.send(Command::Open(opening)).await?;
         Ok(lease)
@@ -195,7 +196,7 @@ impl Drop for LeaseTask {
 impl LeaseTask {
     // The writes are boxed because this future lives as long as the turn, and they rarely run.
     async fn serve(mut self: Box<Self>) {
-        let period = self.writer.manager.lease / 3;
+        let period = self.writer.manager.lease_time() / 3;
         let mut renew_at = Instant::now() + period;
         loop {
             tokio::select! {
@@ -225,6 +226,8 @@ impl LeaseTask {
             }
             Command::Append(steps) => (self.writer.append(steps).await, true),
             Command::Suspend(steps, position) => {
+                // A worker may have a deadline for the suspension.
+                self.writer.due_delay.get_or_insert_default();
                 let result = self.writer.append(steps).await;
                 if self.writer.release().await.is_ok() {
                     let _ = position.send(self.writer.position());

@@ -12,7 +12,7 @@ use super::{
     journal::Journal, log::log_end, manager::SessionManager,
 };
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
+use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write, work::Due};
 
 /// The waits before each retry of a journal write or a commit: 6.3 seconds in all.
 const RETRY_DELAYS_MS: [u64; 7] = [0, 100, 200, 400, 800, 1600, 3200];
@@ -62,6 +62,9 @@ pub(super) struct LeaseWriter {
     expires_at: Instant,
     /// Why steps were given up. No later step may follow the gap that they left.
     gap: Option<Error>,
+    /// If a worker may have to go on with the turn: how long after the lease's end the session is due.
+    pub(super) due_delay: Option<Duration>,
+    due: Due,
 }
 
 impl LeaseWriter {
@@ -70,6 +73,7 @@ impl LeaseWriter {
         key: &Arc<SessionKey>,
         owner: &str,
         at: Revision,
+        due_delay: Option<Duration>,
     ) -> Self {
         Self {
             manager: manager.clone(),
@@ -81,6 +85,8 @@ impl LeaseWriter {
             provisional: false,
             expires_at: Instant::now(),
             gap: None,
+            due_delay,
+            due: Due::Keep,
         }
     }
 
@@ -137,6 +143,7 @@ impl LeaseWriter {
         let has_happened = |writer: &Self, snapshot: &Snapshot| {
             snapshot.log.iter().any(|entry| writer.is_our_turn(entry))
         };
+        self.make_due();
         let (log, journal) = (Edit::Append(entries), Edit::Replace(Vec::new()));
         let failure = match self.write_with_retries(log, journal, has_happened).await {
             Err(error) if error.kind() != ErrorKind::Conflict => error,
@@ -162,6 +169,7 @@ impl LeaseWriter {
 
     pub(super) async fn release(&mut self) -> Result<()> {
         self.catch_up().await?;
+        self.make_due();
         match self.counts.steps == 0 || (self.provisional && !self.counts.has_evidence) {
             true => self.write(Edit::Keep, Edit::Replace(Vec::new())).await?,
             false => self.put_claim(self.claim(SystemTime::UNIX_EPOCH)?).await?,
@@ -189,9 +197,15 @@ impl LeaseWriter {
         self.write(Edit::Keep, Edit::Append(vec![claim])).await
     }
 
+    fn make_due(&mut self) {
+        self.due = self.due_delay.map_or(Due::Keep, |delay| Due::At(SystemTime::now() + delay));
+    }
+
     fn new_claim(&mut self) -> Result<Entry> {
-        self.expires_at = Instant::now() + self.manager.lease;
-        self.claim(SystemTime::now() + self.manager.lease)
+        self.expires_at = Instant::now() + self.manager.lease_time();
+        let expires_at = SystemTime::now() + self.manager.lease_time();
+        self.due = self.due_delay.map_or(Due::Keep, |_| Due::At(expires_at));
+        self.claim(expires_at)
     }
 
     fn claim(&self, expires_at: SystemTime) -> Result<Entry> {
@@ -238,7 +252,7 @@ impl LeaseWriter {
             Edit::Append(entries) => self.counts.plus(entries),
             Edit::Replace(entries) => Counts::default().plus(entries),
         };
-        let write = Write::new(Expect::At(self.revision)).log(log).journal(journal);
+        let write = Write::new(Expect::At(self.revision)).log(log).journal(journal).due(self.due);
         match self.manager.store().write(&self.key, write).await {
             Ok(revision) => {
                 (self.revision, self.counts, self.standing) = (revision, counts, Standing::Sure);

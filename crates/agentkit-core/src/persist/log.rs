@@ -1,6 +1,6 @@
 //! Folds a session's log into its state, and writes a state back as a log.
 
-use std::{sync::Arc, sync::atomic::AtomicBool, time::SystemTime};
+use std::{collections::HashMap, sync::Arc, sync::atomic::AtomicBool, time::SystemTime};
 
 use super::{
     format::Committed, format::Header, format::Lane, format::Settings, format::to_entries,
@@ -37,6 +37,8 @@ pub(crate) struct Log {
     /// Where the session can be rewound to: 0 and the ids of the turns in the history, with its length then.
     history_ends: Vec<(u64, usize)>,
     last_turn_id: u64,
+    /// The turn that took each of the inbox's messages, by its key.
+    pub(crate) keys: HashMap<String, u64>,
     pub(crate) untold: Untold,
     /// The other side effects, each with the turn that shows it or has the note of it.
     told: Vec<(u64, SideEffect)>,
@@ -121,6 +123,7 @@ impl Log {
             turns: Vec::new(),
             turn_ends: vec![(0, 1)],
             last_turn_id: header.base_usage.turn_count,
+            keys: HashMap::new(),
             untold: Untold::default(),
             told: Vec::new(),
             unknown: Vec::new(),
@@ -149,6 +152,7 @@ impl Log {
                 self.turn_ends.push((turn.turn_id, self.revision.log_len));
                 self.history_ends.push((turn.turn_id, self.history.len()));
                 self.last_turn_id = turn.turn_id;
+                self.keys.extend(turn.keys.iter().map(|key| (key.clone(), turn.turn_id)));
                 self.follow_side_effects(&turn, turn_start);
                 self.turns.push(*turn);
             }
@@ -161,6 +165,7 @@ impl Log {
             Committed::Fork(fork) => {
                 self.base_usage =
                     Some(Box::new(self.base_usage().plus(&std::mem::take(&mut self.turns))));
+                self.keys.clear();
                 self.parent_id = Some(fork.parent_id);
                 (self.created_at, self.updated_at) = (fork.created_at, fork.created_at);
             }

@@ -41,7 +41,7 @@ pub(super) const STORE_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct SessionManager {
     store: Timed,
     pub(crate) resumable: bool,
-    pub(super) lease: Duration,
+    lease: Option<Duration>,
     pub(super) caches: Arc<Mutex<SessionCaches>>,
     #[cfg(feature = "detached")]
     pub(crate) detached: Arc<DetachedTurns>,
@@ -53,7 +53,7 @@ impl SessionManager {
         Self {
             store: Timed(Arc::new(store)),
             resumable: false,
-            lease: Duration::from_secs(30),
+            lease: None,
             caches: Arc::default(),
             #[cfg(feature = "detached")]
             detached: Arc::default(),
@@ -67,15 +67,19 @@ impl SessionManager {
         Self { resumable, ..self }
     }
 
-    /// How long a dead process keeps its claim on a session: 30 seconds by default, and from 30
-    /// milliseconds to a day. A live one renews its claim three times in that span.
+    /// How long a dead process keeps its claim on a session: 30 seconds by default, 10 in a process
+    /// with a worker, and from 30 milliseconds to a day.
+    /// A live one renews its claim three times in that span.
     pub fn lease(self, lease: Duration) -> Self {
-        Self { lease, ..self }
+        Self { lease: Some(lease), ..self }
     }
 
-    /// Prepares for shutdown. It refuses new [detached](crate::EventStream::detach) turns, gives the
-    /// running ones `grace` to end, and cancels the rest. When it returns, their leases are given
-    /// back and their followers told, unless the store has not answered for 10 seconds.
+    /// Prepares for shutdown. It stops the workers, refuses new [detached](crate::EventStream::detach)
+    /// turns, gives the running ones `grace` to end, and cancels the rest. When it returns, their leases
+    /// are given back and their followers told, unless the store has not answered for 10 seconds.
+    ///
+    /// A resumable turn parks before its next step, so that no call is cut short: at once in a process
+    /// with a worker, and otherwise after half of `grace`.
     #[cfg(feature = "detached")]
     pub async fn drain(&self, grace: Duration) {
         self.detached.drain(grace).await;
@@ -84,6 +88,17 @@ impl SessionManager {
     /// The store, with a limit of 2 minutes on each call.
     pub fn store(&self) -> &dyn SessionStore {
         &self.store
+    }
+
+    pub(crate) fn lease_time(&self) -> Duration {
+        self.lease.unwrap_or(Duration::from_secs(if self.has_worker() { 10 } else { 30 }))
+    }
+
+    pub(crate) fn has_worker(&self) -> bool {
+        #[cfg(feature = "detached")]
+        return self.detached.has_worker();
+        #[cfg(not(feature = "detached"))]
+        false
     }
 
     /// Deletes a session with its side records, and what this process holds of it.
@@ -102,10 +117,13 @@ impl SessionManager {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        if (Duration::from_millis(30)..=Duration::from_secs(86_400)).contains(&self.lease) {
+        if (Duration::from_millis(30)..=Duration::from_secs(86_400)).contains(&self.lease_time()) {
             return Ok(());
         }
-        Err(Error::config(format!("a `lease` of {:?} is not between 30 ms and a day", self.lease)))
+        Err(Error::config(format!(
+            "a `lease` of {:?} is not between 30 ms and a day",
+            self.lease_time()
+        )))
     }
 }
 
@@ -119,7 +137,7 @@ impl Default for SessionManager {
 debug_as!(SessionManager, |manager, f| {
     f.debug_struct("SessionManager")
         .field("resumable", &manager.resumable)
-        .field("lease", &manager.lease)
+        .field("lease", &manager.lease_time())
         .finish_non_exhaustive()
 });
 

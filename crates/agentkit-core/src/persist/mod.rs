@@ -4,6 +4,8 @@ mod cache;
 pub(crate) mod export;
 pub(crate) mod ext;
 pub(crate) mod format;
+#[cfg(feature = "detached")]
+pub(crate) mod inbox;
 pub(crate) mod journal;
 mod lease;
 pub(crate) mod lease_writer;

@@ -4,12 +4,15 @@ use std::{sync::Arc, time::Duration, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::log::Retained;
+use super::{journal::Recovered, log::Retained};
 use crate::data::{
-    approval::DecisionRecord, approval::DeferredCall, approval::PendingApproval, history::History,
-    message::Message, message::StopReason, message::ToolUse, options::QueryOptions,
-    usage::ModelCall, usage::Usage,
+    approval::DecisionRecord, approval::DeferredCall, approval::PendingApproval, error::Error,
+    history::History, message::Message, message::StopReason, message::ToolUse,
+    options::QueryOptions, usage::ModelCall, usage::Usage,
 };
+#[cfg(feature = "detached")]
+use crate::data::{error::Result, summary::Outcome, summary::TurnSummary};
+use crate::state::step::PauseCause;
 use crate::storage::SessionKey;
 
 /// The version of [`SessionState`]'s layout.
@@ -53,6 +56,12 @@ pub struct TurnRecord {
     /// The decisions that it was resumed with, those on a sub-agent's calls included.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub decisions: Vec<Arc<DecisionRecord>>,
+    /// The keys of the messages that it took from the inbox.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub keys: Vec<String>,
+    /// Whether a worker's callback is to hear of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) notifies: bool,
     /// The positions, among its calls, of those that started a side effect. Earlier releases do not say.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) side_effects: Option<Vec<usize>>,
@@ -63,6 +72,30 @@ pub struct TurnRecord {
 impl TurnRecord {
     pub(crate) fn messages(&self) -> impl Iterator<Item = &Arc<Message>> {
         [&self.input].into_iter().chain(&self.output)
+    }
+
+    /// The turn as `finish` gives it, or an error that carries it if it has no whole answer.
+    #[cfg(feature = "detached")]
+    pub(crate) fn answer(&self) -> Result<TurnSummary> {
+        let is_cut_short =
+            [StopReason::CANCELLED, StopReason::INTERRUPTED].contains(&self.stop_reason);
+        let summary = TurnSummary {
+            turn_id: self.turn_id,
+            outcome: if is_cut_short { Outcome::Cancelled } else { Outcome::Completed },
+            text: String::new(),
+            messages: self.messages().cloned().collect(),
+            usage: self.usage,
+            ledger: self.ledger.clone(),
+            stop_reason: self.stop_reason.clone(),
+            approval: None,
+            deferred: Vec::new(),
+        };
+        match Error::partial_answer(&self.stop_reason)
+            .or_else(|| is_cut_short.then(Error::cancelled))
+        {
+            Some(error) => Err(error.with_summary(summary.with_text())),
+            None => Ok(summary.with_text()),
+        }
     }
 }
 
@@ -195,4 +228,65 @@ pub struct PendingTurn {
     pub usage: Usage,
     /// How much longer its lease lasts, if it is running or its process has just died.
     pub leased_for: Option<Duration>,
+    /// Why it is not committed.
+    pub status: TurnStatus,
+    /// When it was suspended, parked or failed.
+    pub since: Option<SystemTime>,
+    /// How many of its runs have crashed, or have failed since its latest reply.
+    pub attempts: u32,
+    /// Why its latest run failed.
+    pub error: Option<Error>,
+    /// The keys of the messages that it has taken from the inbox.
+    pub keys: Vec<String>,
+}
+
+/// Why a turn is unfinished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TurnStatus {
+    /// A process holds its lease.
+    Running,
+    /// It waits for a decision or a result.
+    Suspended,
+    /// Its process died or shut down, or it failed in a way that may pass. A worker resumes it.
+    Interrupted,
+    /// It failed, and a worker leaves it.
+    Failed,
+}
+
+impl PendingTurn {
+    pub(crate) fn new(turn_id: u64, turn: &Recovered, leased_for: Option<Duration>) -> Self {
+        let Recovered { state, ledger, .. } = turn;
+        let pause = state.pause.as_ref().filter(|_| leased_for.is_none());
+        let error = pause.and_then(|pause| match &pause.cause {
+            PauseCause::Failed { error, retryable } => {
+                Some(error.clone().with_retryable(*retryable))
+            }
+            _ => None,
+        });
+        let status = match (&error, pause.map(|pause| &pause.cause)) {
+            _ if leased_for.is_some() => TurnStatus::Running,
+            (Some(error), _) if !error.is_retryable() => TurnStatus::Failed,
+            (_, Some(PauseCause::Suspended)) => TurnStatus::Suspended,
+            // Earlier releases store no pause. A turn that can go on with nothing was suspended.
+            (_, None) if state.is_blocked() => TurnStatus::Suspended,
+            _ => TurnStatus::Interrupted,
+        };
+        Self {
+            turn_id,
+            key: state.start.key().to_owned(),
+            messages: state.messages(),
+            approval: state.approval().cloned(),
+            deferred: state.deferred(),
+            unknown_outcomes: state.unknown_outcomes().cloned().collect(),
+            usage: Usage::sum(ledger),
+            leased_for,
+            status,
+            since: pause.map(|pause| pause.at),
+            attempts: state.failures + state.crashes,
+            error,
+            keys: state.keys.clone(),
+        }
+    }
 }

@@ -10,10 +10,14 @@ use serde_json::{Map, Value};
 
 use super::{format::Lane, format::Metadata, format::MetadataEntry, manager::MAX_ID_BYTES};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, SessionStore, Snapshot, Write};
+use crate::storage::{
+    Edit, Entry, Expect, Revision, SIDE_RECORDS, SessionKey, SessionStore, Snapshot, Write,
+};
 use crate::util::ids;
 
 pub(crate) const EVENTS: &str = "events";
+#[cfg(feature = "detached")]
+pub(super) const INBOX: &str = "inbox";
 const METADATA: &str = "metadata";
 const MAX_METADATA_BYTES: usize = 64 << 10;
 
@@ -68,7 +72,7 @@ pub(crate) async fn update(
 
 /// Deletes a session, and first its side records, so that a failure leaves none without an owner.
 pub(crate) async fn delete_session(store: &dyn SessionStore, session: &SessionKey) -> Result<()> {
-    for record in [EVENTS, METADATA].into_iter().filter_map(|purpose| key(purpose, session).ok()) {
+    for record in SIDE_RECORDS.into_iter().filter_map(|purpose| key(purpose, session).ok()) {
         store.delete(&record).await?;
     }
     store.delete(session).await

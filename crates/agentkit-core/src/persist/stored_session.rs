@@ -1,12 +1,14 @@
 //! Reads and writes one session in its store.
 
 use std::sync::{Arc, Mutex, atomic::AtomicBool, atomic::Ordering};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
 use serde_json::{Map, Value};
 
 use super::format::{Committed, Forked, Header, Lane, Rewind, Settings, to_entries, turn_entry};
+#[cfg(feature = "detached")]
+use super::inbox::Inbox;
 use super::journal::{Counts, Journal, Recovered, in_progress};
 use super::lease::{self, Lease};
 use super::lease_writer::{Opening, Steps};
@@ -18,9 +20,11 @@ use crate::data::{
     message::StopReason, options::QueryOptions, truncator::ContextTruncator, usage::ModelCall,
     usage::Usage,
 };
-use crate::state::{step::require_turn, turn::TurnState};
-use crate::storage::{Edit, Entry, Expect, Fork, Revision, SessionKey, Snapshot, Write};
+use crate::state::{step::Step, step::require_turn, turn::TurnState};
+use crate::storage::{Edit, Entry, Expect, Fork, Revision, SessionKey, Snapshot, Write, work::Due};
 use crate::util::{ids, sync::lock};
+#[cfg(feature = "detached")]
+use crate::{data::message::Mark, state::step::Added};
 
 /// How often a call that lost a race reads the session again. The winner usually holds the lease by then.
 const MAX_RACES: usize = 8;
@@ -40,7 +44,7 @@ pub(crate) struct StoredSession {
 
 /// The committed state that a turn builds on.
 pub(crate) struct Base {
-    revision: Revision,
+    pub(crate) revision: Revision,
     /// The entries of the journal that the turn goes on with. A new turn has none.
     journal: Option<Counts>,
     created_at: SystemTime,
@@ -143,6 +147,11 @@ impl StoredSession {
         }
     }
 
+    /// Whether the cached log shows this key of the inbox, or is gone and so cannot deny it.
+    pub(crate) fn may_have_taken(&self, key: &str) -> bool {
+        lock(&self.cache.log).as_ref().is_none_or(|log| log.keys.contains_key(key))
+    }
+
     pub(crate) async fn load(&self) -> Result<()> {
         self.view(|_, _| Ok(())).await
     }
@@ -207,7 +216,10 @@ impl StoredSession {
                 journal.require_free()?;
                 let (to_log, to_journal) = decide(log, &journal)?;
                 log.was_idle.store(false, Ordering::Relaxed);
-                Ok(Write::new(Expect::At(log.revision)).log(to_log).journal(to_journal))
+                // Messages may have been waiting behind a turn that this ends.
+                let due =
+                    if to_journal == Edit::Keep { Due::Keep } else { Due::At(SystemTime::now()) };
+                Ok(Write::new(Expect::At(log.revision)).log(to_log).journal(to_journal).due(due))
             });
             unless_lost(self.manager.store().write(&self.key, write.await?).await)
         };
@@ -243,21 +255,26 @@ impl StoredSession {
 
     pub(crate) async fn pending(&self) -> Result<Option<PendingTurn>> {
         self.view(|log, journal| {
-            let Some(Recovered { state, ledger, .. }) = journal.recover(log)? else {
-                return Ok(None);
-            };
-            Ok(Some(PendingTurn {
-                turn_id: log.next_turn_id(),
-                key: state.start.key().to_owned(),
-                messages: state.messages(),
-                approval: state.approval().cloned(),
-                deferred: state.deferred(),
-                unknown_outcomes: state.unknown_outcomes().cloned().collect(),
-                usage: Usage::sum(&ledger),
-                leased_for: journal.held_for()?,
-            }))
+            let leased_for = journal.held_for()?;
+            Ok(journal
+                .recover(log)?
+                .map(|turn| PendingTurn::new(log.next_turn_id(), &turn, leased_for)))
         })
         .await
+    }
+
+    /// Whether the session has not changed since `time`, and has nothing left to do.
+    pub(crate) async fn is_idle_since(&self, time: SystemTime) -> Result<bool> {
+        let is_idle = self.view(|log, journal| {
+            Ok(log.updated_at < time && !journal.has_turn() && journal.held_for()?.is_none())
+        });
+        let is_idle = match is_idle.await {
+            Err(error) if error.kind() == ErrorKind::SessionNotFound => false,
+            is_idle => is_idle?,
+        };
+        #[cfg(feature = "detached")]
+        let is_idle = is_idle && Inbox::read(self).await?.mail.is_empty();
+        Ok(is_idle)
     }
 
     pub(crate) async fn keep_pending(self: &Arc<Self>, meant: Option<&str>) -> Result<()> {
@@ -265,7 +282,7 @@ impl StoredSession {
             require_turn(meant, turn.state.start.key()).map(|()| (turn, Steps::default()))
         };
         let (Recovered { mut state, ledger, .. }, leased) =
-            self.lease_for_pending_turn(check).await?;
+            self.lease_for_pending_turn(Duration::ZERO, check).await?;
         state.interrupt();
         leased.commit(&state, ledger, StopReason::INTERRUPTED).await
     }
@@ -286,8 +303,10 @@ impl StoredSession {
     }
 
     /// Takes the lease for a new turn, if `check` passes. That also returns the journal's first steps.
+    /// With a `due_delay`, the session is due for a worker when the lease expires, or that long after its end.
     pub(crate) async fn lease_for_new_turn<T>(
         self: &Arc<Self>,
+        due_delay: Option<Duration>,
         check: impl Fn(&Base, ()) -> Result<(T, Steps)>,
     ) -> Result<(T, LeasedSession)> {
         let was_idle = |log: &&Log| log.was_idle.swap(false, Ordering::Relaxed);
@@ -297,12 +316,13 @@ impl StoredSession {
             journal.require_no_turn()?;
             Ok((Base { settlement: journal.settlement(log)?, ..Base::of(log, None) }, ()))
         };
-        self.lease(cached, read, check).await
+        self.lease(cached, due_delay, read, check).await
     }
 
     /// Takes the lease for the pending turn, if `check` passes. That also returns steps to add.
     pub(crate) async fn lease_for_pending_turn<T>(
         self: &Arc<Self>,
+        due_delay: Duration,
         check: impl Fn(&Base, Recovered) -> Result<(T, Steps)>,
     ) -> Result<(T, LeasedSession)> {
         let suspended = lock(&self.cache.suspended).take();
@@ -316,12 +336,13 @@ impl StoredSession {
             let none = || Error::invalid_request(format!("{} has no pending turn", self.key));
             Ok((Base::of(log, Some(journal.counts())), journal.recover(log)?.ok_or_else(none)?))
         };
-        self.lease(cached, read, check).await
+        self.lease(cached, Some(due_delay), read, check).await
     }
 
     async fn lease<P, T>(
         self: &Arc<Self>,
         cached: Option<(Base, P)>,
+        due_delay: Option<Duration>,
         read: impl Fn(&Log, &Journal) -> Result<(Base, P)>,
         check: impl Fn(&Base, P) -> Result<(T, Steps)>,
     ) -> Result<(T, LeasedSession)> {
@@ -330,7 +351,7 @@ impl StoredSession {
         // and we read it.
         if let Some((base, turn)) = cached
             && let Ok((checked, steps)) = check(&base, turn)
-            && let Some(leased) = self.try_lease(base, steps).await?
+            && let Some(leased) = self.try_lease(base, steps, due_delay).await?
         {
             return Ok((checked, leased));
         }
@@ -339,7 +360,7 @@ impl StoredSession {
                 self.view(|log, journal| journal.require_free().and_then(|()| read(log, &journal)));
             let (base, turn) = found.await?;
             let (checked, steps) = check(&base, turn)?;
-            Ok(self.try_lease(base, steps).await?.map(|leased| (checked, leased)))
+            Ok(self.try_lease(base, steps, due_delay).await?.map(|leased| (checked, leased)))
         };
         self.until_won(attempt).await
     }
@@ -349,6 +370,7 @@ impl StoredSession {
         self: &Arc<Self>,
         base: Base,
         steps: Steps,
+        due_delay: Option<Duration>,
     ) -> Result<Option<LeasedSession>> {
         if !base.settlement.is_empty() {
             let write = Write::new(Expect::At(base.revision)).log(Edit::Append(base.settlement));
@@ -361,7 +383,8 @@ impl StoredSession {
             Some(counts) => Opening::Continue(counts, steps),
             None => Opening::Fresh(steps.entries),
         };
-        let lease = unless_lost(Lease::take(&self.manager, &self.key, revision, opening).await)?;
+        let lease =
+            unless_lost(Lease::take(&self.manager, &self.key, revision, opening, due_delay).await)?;
         Ok(lease.map(|lease| LeasedSession { session, lease, turn_id, created_at, base: revision }))
     }
 
@@ -403,6 +426,23 @@ impl Base {
 }
 
 impl LeasedSession {
+    /// The steps for the inbox's messages that are due. If it cannot be read, they wait for the next look.
+    #[cfg(feature = "detached")]
+    pub(crate) async fn mail(&self, state: &TurnState, only_steering: bool) -> Vec<Step> {
+        let Ok(inbox) = Box::pin(Inbox::read(&self.session)).await else { return Vec::new() };
+        let mail = inbox.due(&state.keys).filter(|mail| mail.is_steering || !only_steering);
+        let steps = mail.take_while(|mail| mail.output.is_none()).map(|mail| {
+            let message = Arc::new(mail.message.clone().marked(Mark::Steered));
+            Step::Input(Added { message, from_hook: false, mail: Some(mail.key.clone()) })
+        });
+        steps.collect()
+    }
+
+    #[cfg(not(feature = "detached"))]
+    pub(crate) async fn mail(&self, _: &TurnState, _: bool) -> Vec<Step> {
+        Vec::new()
+    }
+
     /// Journals a turn's last `steps`, gives the lease back, and remembers `turn` for its resume.
     pub(crate) async fn suspend(
         self,
@@ -432,6 +472,8 @@ impl LeasedSession {
             stop_reason,
             committed_at: SystemTime::now(),
             rewound: false,
+            keys: state.keys.clone(),
+            notifies: state.notifies,
             decisions: state.decisions.clone(),
             side_effects: state
                 .output()

@@ -71,15 +71,23 @@ impl TurnState {
         if let Some(index) = self.calls.iter().position(|call| call.answers.is_some()) {
             return Action::RunTools(vec![index]);
         }
-        let reachable =
-            self.calls.iter().enumerate().take_while(|(_, call)| !call.holds_up_later_calls());
-        let mut ready =
-            reachable.filter(|(_, call)| call.result.is_none() && call.deferred.is_none());
+        let mut ready = self.ready_calls();
         let Some((index, first)) = ready.next() else { return Action::Suspend };
         // A call with side effects runs alone. Neighbours that have none, or are `parallel`, run together.
         let is_parallel = |call: &OpenCall| !rules.tools.runs_alone(&call.tool_use.name);
         let rest = ready.take_while(|(_, call)| is_parallel(first) && is_parallel(call));
         Action::RunTools([index].into_iter().chain(rest.map(|(index, _)| index)).collect())
+    }
+
+    /// Whether the turn has open calls, and can go on with none of them.
+    pub(crate) fn is_blocked(&self) -> bool {
+        !self.calls.is_empty() && self.ready_calls().next().is_none()
+    }
+
+    fn ready_calls(&self) -> impl Iterator<Item = (usize, &OpenCall)> {
+        let reachable =
+            self.calls.iter().enumerate().take_while(|(_, call)| !call.holds_up_later_calls());
+        reachable.filter(|(_, call)| call.result.is_none() && call.deferred.is_none())
     }
 
     /// The steps that record `reply` with the verdict on it, so that one write stores both.

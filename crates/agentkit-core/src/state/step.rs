@@ -1,6 +1,6 @@
 //! The things that a turn does. Each is stored as one journal entry; see `persist/format.rs`.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -28,7 +28,11 @@ pub(crate) enum Step {
     Prompt(Feedback),
     Compaction(Summary),
     /// The server refused the request, and the turn fails without a reply.
-    Refused(Refused),
+    Refused(Empty),
+    /// The turn stopped running without a commit.
+    Pause(Box<Pause>),
+    /// A worker resumed the turn.
+    Attempt(Empty),
     /// The ledger rows since the last such step.
     Spend(Vec<ModelCall>),
     /// How many ledger rows telemetry had been told of when the turn was last resumed.
@@ -36,6 +40,10 @@ pub(crate) enum Step {
 }
 
 impl Step {
+    pub(crate) fn pause(cause: PauseCause, at: SystemTime) -> Self {
+        Self::Pause(Box::new(Pause { at, cause }))
+    }
+
     /// The result of a call that the loop does not run, or did not see to its end.
     pub(crate) fn unrun(call: usize, tool_use: &ToolUse, why: &str) -> Self {
         Self::ToolResult(Box::new(Answered { call, result: ToolResult::error(tool_use, why) }))
@@ -59,6 +67,12 @@ pub(crate) struct Start {
     /// Follows the input, to tell the model of the side effects that its history does not show.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) note: Option<Arc<Message>>,
+    /// The input's key, if it came from the inbox.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) mail: Option<String>,
+    /// Whether a worker's callback is to hear of the turn.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) notifies: bool,
 }
 
 impl Start {
@@ -100,7 +114,28 @@ impl Replied {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Refused {}
+pub(crate) struct Empty {}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Pause {
+    #[serde(with = "crate::util::clock")]
+    pub(crate) at: SystemTime,
+    #[serde(flatten)]
+    pub(crate) cause: PauseCause,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "cause", rename_all = "snake_case")]
+pub(crate) enum PauseCause {
+    /// It waits for a decision or a result.
+    Suspended,
+    /// Its process shut down.
+    Parked,
+    Failed {
+        error: Error,
+        retryable: bool,
+    },
+}
 
 /// The loop's own message that sends a reply back, because a hook or typed output refused it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -118,6 +153,9 @@ pub(crate) struct Added {
     pub(crate) message: Arc<Message>,
     /// False for a message that was steered or queued.
     pub(crate) from_hook: bool,
+    /// Its key, if it came from the inbox.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) mail: Option<String>,
 }
 
 // `call` is a position among the latest reply's calls, since their ids can repeat.

@@ -42,6 +42,8 @@ fn new_state() -> TurnState {
         reviewed: false,
         key: None,
         note: None,
+        mail: None,
+        notifies: false,
     };
     TurnState::new(History::new(), None, Arc::new(start))
 }
@@ -126,7 +128,11 @@ fn child(call: usize) -> Step {
 }
 
 fn input(from_hook: bool) -> Step {
-    Step::Input(Added { message: Arc::new(Message::user("more").marked(Mark::Private)), from_hook })
+    Step::Input(Added {
+        mail: None,
+        message: Arc::new(Message::user("more").marked(Mark::Private)),
+        from_hook,
+    })
 }
 
 fn prompt() -> Step {

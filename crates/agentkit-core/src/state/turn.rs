@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
-use super::{open_call::OpenCall, open_call::Started, step::Decided, step::Start, step::Step};
+use super::{
+    open_call::OpenCall, open_call::Started, step::Decided, step::Pause, step::PauseCause,
+    step::Start, step::Step,
+};
 use crate::context::compaction::Summary;
 use crate::data::{
     approval::DecisionRecord, approval::DeferredCall, approval::PendingApproval, error::Error,
     error::Result, history::History, message::Block, message::Message, message::Role,
-    message::StopReason, message::ToolUse,
+    message::StopReason, message::ToolUse, summary::Outcome, summary::TurnSummary,
+    usage::ModelCall, usage::Usage,
 };
 use crate::tool::Answers;
 
@@ -40,6 +44,16 @@ pub(crate) struct TurnState {
     /// The positions, among those, of the ones that started a side effect.
     pub(crate) side_effects: Vec<usize>,
     pub(crate) decisions: Vec<Arc<DecisionRecord>>,
+    /// The keys of the inbox's messages that the turn has taken.
+    pub(crate) keys: Vec<String>,
+    /// Whether a worker's callback is to hear of the turn.
+    pub(crate) notifies: bool,
+    /// Why the turn is not running, unless its process died. Any further step ends the pause.
+    pub(crate) pause: Option<Box<Pause>>,
+    /// How many of its runs have failed since its latest reply.
+    pub(crate) failures: u32,
+    /// How often a worker has found that its process died.
+    pub(crate) crashes: u32,
 }
 
 impl TurnState {
@@ -49,6 +63,11 @@ impl TurnState {
         history.extend(start.note.clone());
         Self {
             summary: summary.filter(|summary| summary.fits(&history)),
+            keys: Vec::from_iter(start.mail.clone()),
+            notifies: start.notifies,
+            pause: None,
+            failures: 0,
+            crashes: 0,
             history,
             start,
             input_at,
@@ -69,11 +88,24 @@ impl TurnState {
     /// Returns false if the step cannot follow those before it, as in a damaged journal.
     pub(crate) fn apply(&mut self, step: Step) -> bool {
         let between_calls = self.calls.is_empty();
+        let is_bookkeeping = matches!(step, Step::Spend(_) | Step::Reported(_));
+        let was_paused = self.pause.take_if(|_| !is_bookkeeping).is_some();
         match step {
             Step::Start(_) | Step::Spend(_) | Step::Reported(_) => true,
+            Step::Pause(pause) => {
+                // A worker that gives up stores the last failure again.
+                self.failures +=
+                    u32::from(!was_paused && matches!(pause.cause, PauseCause::Failed { .. }));
+                self.pause = Some(pause);
+                true
+            }
+            Step::Attempt(_) => {
+                (self.crashes, self.notifies) = (self.crashes + u32::from(!was_paused), true);
+                true
+            }
             Step::Reply(reply) => {
                 (self.is_answered, self.was_refused) = (reply.is_final(), false);
-                self.has_hook_input = false;
+                (self.has_hook_input, self.failures) = (false, 0);
                 self.calls = reply.message.tool_uses().cloned().map(OpenCall::new).collect();
                 self.replies = self.replies.saturating_add(1);
                 self.stop_reason = Some(reply.stop_reason);
@@ -89,6 +121,8 @@ impl TurnState {
             Step::Input(input) => {
                 self.is_answered = false;
                 self.has_hook_input |= input.from_hook;
+                self.notifies |= input.mail.is_some();
+                self.keys.extend(input.mail);
                 self.history.push(input.message);
                 between_calls
             }
@@ -213,6 +247,26 @@ impl TurnState {
         let results = Message::new(Role::User, results.map(Block::tool_result));
         messages.extend((!results.content.is_empty()).then_some(results));
         messages
+    }
+
+    /// The turn so far, without its text.
+    pub(crate) fn summary(
+        &self,
+        turn_id: u64,
+        outcome: Outcome,
+        ledger: Vec<ModelCall>,
+    ) -> TurnSummary {
+        TurnSummary {
+            turn_id,
+            outcome,
+            text: String::new(),
+            messages: self.messages(),
+            usage: Usage::sum(&ledger),
+            ledger,
+            stop_reason: self.stop_reason.clone().unwrap_or(StopReason::END_TURN),
+            approval: self.approval().cloned(),
+            deferred: self.deferred(),
+        }
     }
 
     pub(crate) fn summarized_messages(&self) -> usize {

@@ -1,7 +1,9 @@
 //! What a running turn shares with its reader and with other tasks: the slot for its next event, its
 //! inbox, and its cancellation.
 
-use std::sync::{Arc, Mutex, OnceLock, atomic::AtomicU8, atomic::Ordering::SeqCst};
+use std::sync::{
+    Arc, Mutex, OnceLock, atomic::AtomicBool, atomic::AtomicU8, atomic::Ordering::SeqCst,
+};
 use std::{collections::VecDeque, future::poll_fn, pin::Pin, task::Poll};
 
 use futures::{future::BoxFuture, task::AtomicWaker};
@@ -33,6 +35,8 @@ pub(super) struct EventSlot {
     pub(super) inbox: Mutex<Inbox>,
     /// Set to end the turn and keep its work. It holds the text of the reply that was streaming.
     pub(super) stop: OnceLock<String>,
+    /// Set when the process shuts down. A resumable turn then ends before its next step.
+    pub(super) park: AtomicBool,
     pub(super) reader: AtomicWaker,
     /// The running turn's scope, from which a cancelled turn's error gets its ledger.
     pub(super) scope: OnceLock<Arc<Scope>>,
@@ -72,6 +76,10 @@ impl EventSlot {
     /// Returns false if the turn is already cancelled or committing.
     fn cancel(&self) -> bool {
         self.phase.compare_exchange(RUNNING, CANCELLED, SeqCst, SeqCst).is_ok()
+    }
+
+    pub(super) fn must_park(&self) -> bool {
+        self.park.load(SeqCst)
     }
 
     pub(super) fn is_cancelled(&self) -> bool {
@@ -145,6 +153,14 @@ impl TurnHandle {
     #[cfg(feature = "detached")]
     pub fn follow(&self) -> Option<Follower> {
         self.feed.clone().map(Follower::of)
+    }
+
+    /// Waits until a detached turn is over, and its session free.
+    #[cfg(feature = "detached")]
+    pub(crate) async fn ended(&self) {
+        if let Some(feed) = &self.feed {
+            feed.ended.cancelled().await;
+        }
     }
 
     fn send(&self, delivery: Delivery, message: Message) -> Result<()> {

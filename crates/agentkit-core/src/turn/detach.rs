@@ -1,14 +1,14 @@
 //! Moves a turn to a task of its own, where it runs to its end with no reader.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use tokio::sync::oneshot;
 
-use super::{control::TurnHandle, stream::EventStream};
+use super::{control::TurnHandle, start::Driver, stream::EventStream};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::event::Event;
 use crate::persist::{
-    live::entries::ControlAction, live::entries::Receipt, live::entries::Run, live::feed::Feed,
+    live::control, live::entries::ControlAction, live::entries::Run, live::feed::Feed,
     live::publisher::Publisher, live::registry::Admission, side, stored_session::StoredSession,
 };
 use crate::storage::SessionKey;
@@ -55,6 +55,9 @@ impl EventStream {
         let key = side::key(side::EVENTS, &session.key)?;
         let admission = session.manager.detached.admit()?;
         let ((on_lease, leased), (on_start, started)) = (oneshot::channel(), oneshot::channel());
+        if launch.driver == Driver::Reader {
+            launch.driver = Driver::Task;
+        }
         launch.on_lease =
             Some(Box::new(|leased, state| _ = on_lease.send(Run::new(leased, state))));
         let task = self.run_detached(Detached { session, key, admission, leased, on_start });
@@ -86,12 +89,23 @@ impl EventStream {
             publisher.serve(admission).await;
         });
         let last = self.fill(&feed.0, first).await;
-        let (turn_id, unsent) = (feed.0.run.turn_id, self.handle().unsent().into_iter());
-        let mut events: Vec<_> =
-            unsent.map(|message| Event::Unsent { turn_id, message: Arc::new(message) }).collect();
+        let (turn_id, mut unsent, slot) =
+            (feed.0.run.turn_id, self.handle().unsent(), self.slot.clone());
         // Followers learn of the end only when the session is free for the next prompt.
         drop(self);
         session.settled().await;
+        // A message that joined a turn which then failed has had its `Input` event.
+        let joined = slot.messages.get().cloned().unwrap_or_default();
+        let steered = control::take_back(&session, None).await.unwrap_or_default();
+        unsent.extend(
+            steered
+                .into_iter()
+                .filter(|message| joined.iter().all(|other| other.content != message.content)),
+        );
+        let mut events: Vec<_> = unsent
+            .into_iter()
+            .map(|message| Event::Unsent { turn_id, message: Arc::new(message) })
+            .collect();
         let error = last.map(|turn_end| events.push(turn_end)).err();
         feed.0.end(events, error);
     }
@@ -117,8 +131,7 @@ impl EventStream {
     fn obey(&self, feed: &Feed) {
         while let Some(control) = feed.next_control() {
             match control.action {
-                ControlAction::Steer(message) => feed
-                    .answer(Receipt { id: control.id, error: self.handle().steer(message).err() }),
+                ControlAction::Park => self.slot.park.store(true, SeqCst),
                 ControlAction::Stop => _ = self.slot.stop.set(feed.partial_text()),
                 ControlAction::Abandon => self.handle().cancel(),
             }

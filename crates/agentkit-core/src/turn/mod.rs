@@ -18,7 +18,7 @@ use std::{pin::pin, sync::Arc};
 use self::{control::EventSlot, model::ModelCaller, recorder::Recorder, tools::ToolRunner};
 use crate::context::refusal::cancelled_reply;
 use crate::data::summary::{Outcome, TurnSummary};
-use crate::data::{error::Result, message::StopReason, usage::Usage};
+use crate::data::{error::Error, error::ErrorKind, error::Result, message::StopReason};
 use crate::state::{next::Action, next::Rules, step::Replied, step::Step, turn::TurnState};
 use crate::telemetry::watch::TurnWatch;
 use crate::tool::scope::Scope;
@@ -47,7 +47,7 @@ impl Turn {
 
     // Every open stream pays for the size of this future, so all but the model call is boxed.
     async fn run_to_end(&mut self) -> Result<Outcome> {
-        let Self { state, rules, model, tools, recorder, .. } = self;
+        let Self { state, rules, model, tools, recorder, slot, .. } = self;
         if !recorder.can_suspend() && self.scope.hooks.is_some() {
             Box::pin(tools.rewrite_given_results(state, rules)).await?;
         }
@@ -57,6 +57,14 @@ impl Turn {
         }
         loop {
             match state.next(rules) {
+                Action::CallModel | Action::RunTools(_)
+                    if state.start.resumable && slot.must_park() =>
+                {
+                    return Err(Error::new(
+                        ErrorKind::Cancelled,
+                        "the turn is parked, since its process shuts down",
+                    ));
+                }
                 Action::CallModel => model.reply(state, rules, recorder).await?,
                 Action::RunTools(calls) => {
                     Box::pin(tools.run(calls, state, rules, recorder)).await?
@@ -101,25 +109,14 @@ impl Turn {
             Ok(outcome) => outcome,
             Err(error) => {
                 let error = watch.fail(error);
-                if let Some(leased) = self.recorder.abandon() {
+                if let Some(leased) = self.recorder.abandon(&error) {
                     leased.lease.release().await;
                 }
                 return Err(error);
             }
         };
-        let ledger = self.scope.ledger();
-        let summary = TurnSummary {
-            turn_id: self.scope.turn_id,
-            outcome,
-            text: String::new(),
-            messages: self.state.messages(),
-            usage: Usage::sum(&ledger),
-            ledger,
-            stop_reason: self.state.stop_reason.clone().unwrap_or(StopReason::END_TURN),
-            approval: self.state.approval().cloned(),
-            deferred: self.state.deferred(),
-        };
-        let summary = self.recorder.conclude(&self.state, summary, watch).await?;
+        let summary = self.state.summary(self.scope.turn_id, outcome, self.scope.ledger());
+        let summary = self.recorder.conclude(&mut self.state, summary, watch).await?;
         self.is_concluded = true;
         self.recorder.emit().await;
         Ok(summary)
@@ -130,7 +127,7 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         if !self.is_concluded {
-            self.recorder.abandon();
+            self.recorder.abandon(&Error::cancelled());
             self.state.interrupt();
             let _ = self.slot.messages.set(self.state.messages());
         }

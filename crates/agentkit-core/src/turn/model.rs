@@ -17,7 +17,7 @@ use crate::data::{
 use crate::event::Event;
 use crate::provider::{Provider, ProviderEvent, ProviderInfo, Reply, Request};
 use crate::state::{
-    next::Rules, step::Added, step::Refused, step::Replied, step::Step, turn::OUTCOME_UNKNOWN,
+    next::Rules, step::Added, step::Empty, step::Replied, step::Step, turn::OUTCOME_UNKNOWN,
     turn::TurnState,
 };
 use crate::telemetry::watch::{CallWatch, Purpose, Reporter, ToolWatch};
@@ -118,6 +118,10 @@ impl ModelCaller {
         self.reset_request(state);
         // No message may come between the parts of a paused reply.
         let is_paused = state.paused_reply().next().is_some();
+        let mail = if is_paused { Vec::new() } else { recorder.mail(state, false).await };
+        if !mail.is_empty() {
+            recorder.record(state, mail).await?;
+        }
         while let Some(steered) = self.take_steering(is_paused) {
             recorder.record(state, inputs(steered, false)).await?;
         }
@@ -286,10 +290,10 @@ impl ModelCaller {
             usage: Box::new(usage),
             is_rejected: false,
         };
-        self.is_streaming = false;
         let mut steps = match state.steps_for(&reply, feedback.as_deref(), rules) {
             Ok(steps) => steps,
             Err(error) => {
+                self.is_streaming = false;
                 recorder.emit_rejected(reply).await;
                 return Err(error);
             }
@@ -304,8 +308,14 @@ impl ModelCaller {
         self.report_unrun_calls(&reply, &steps);
         let is_sent_back = matches!(steps.last(), Some(Step::Prompt(_)));
         if reply.is_final() && !is_sent_back && state.may_go_on_after(&reply, rules) {
-            steps.extend(inputs(lock(&self.client.slot.inbox).take_or_close(), false));
+            let mail = recorder.mail(state, true).await;
+            steps.extend(if mail.is_empty() {
+                inputs(lock(&self.client.slot.inbox).take_or_close(), false)
+            } else {
+                mail
+            });
         }
+        self.is_streaming = false;
         recorder.record(state, steps).await
     }
 
@@ -434,7 +444,10 @@ fn for_reader(event: ProviderEvent, turn_id: u64, watch: &mut CallWatch) -> Opti
 }
 
 fn inputs(messages: Vec<Arc<Message>>, from_hook: bool) -> Vec<Step> {
-    messages.into_iter().map(|message| Step::Input(Added { message, from_hook })).collect()
+    messages
+        .into_iter()
+        .map(|message| Step::Input(Added { message, from_hook, mail: None }))
+        .collect()
 }
 
 fn source<'a>(
@@ -452,7 +465,7 @@ fn edited(hooked: &Option<Box<Hooked>>, messages: History) -> Result<History> {
 /// Notes in the journal why the turn fails, so that it counts as refused if it is kept.
 async fn record_refusal(state: &mut TurnState, recorder: &mut Recorder) {
     // The refusal is the error to report, even if the store fails too.
-    let _ = recorder.save(state, [Step::Refused(Refused {})]).await;
+    let _ = recorder.save(state, [Step::Refused(Empty {})]).await;
 }
 
 fn check_changed_options(changed: &QueryOptions, before: &QueryOptions) -> Result<()> {

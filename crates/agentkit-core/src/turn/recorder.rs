@@ -1,6 +1,6 @@
 //! Records what a turn does: applies each step to its state, journals it, and tells the reader.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 
 use super::control::EventSlot;
 use crate::data::summary::{Outcome, TurnSummary};
@@ -12,7 +12,9 @@ use crate::persist::{
     export::suspend_child, format::Lane, format::result_entry, format::to_entries,
     journal::Recovered, lease_writer::Steps, stored_session::LeasedSession,
 };
-use crate::state::{step::Added, step::Feedback, step::Replied, step::Step, turn::TurnState};
+use crate::state::{
+    step::Added, step::Feedback, step::PauseCause, step::Replied, step::Step, turn::TurnState,
+};
 use crate::storage::Entry;
 use crate::telemetry::watch::TurnWatch;
 use crate::tool::{context::Deferral, context::ToolContext, scope::Scope};
@@ -59,6 +61,8 @@ pub(super) struct Recorder {
     unsaved: Vec<Unsaved>,
     /// How many rows of the ledger are in the journal.
     saved_rows: usize,
+    /// Whether the turn has no reader, and so hears of steering only through the inbox.
+    is_detached: bool,
     /// The events that the reader has yet to get. Those of a final reply wait here for the commit.
     events: VecDeque<Event>,
 }
@@ -70,15 +74,27 @@ impl Recorder {
         slot: Arc<EventSlot>,
         destination: Destination,
         unsaved: Vec<Step>,
+        is_detached: bool,
     ) -> Self {
         let saved_rows = lock(&scope.ledger).len();
         let unsaved = unsaved.into_iter().map(Unsaved::Step).collect();
-        Self { scope, slot, destination, unsaved, saved_rows, events: VecDeque::new() }
+        Self { scope, slot, destination, unsaved, saved_rows, is_detached, events: VecDeque::new() }
     }
 
     /// Whether a suspended turn can be stored.
     pub(super) fn can_suspend(&self) -> bool {
         !matches!(self.destination, Destination::Nowhere)
+    }
+
+    /// The inbox's messages that join the turn now. After a final reply only steering does, since any
+    /// other message has an answer of its own. So does one that asks for, or follows, typed output.
+    pub(super) async fn mail(&self, state: &TurnState, is_answered: bool) -> Vec<Step> {
+        let Destination::Session(leased, _) = &self.destination else { return Vec::new() };
+        // A turn with a reader looks only between its steps, so that a plain one costs no read.
+        if !self.is_detached && (is_answered || state.replies == 0) {
+            return Vec::new();
+        }
+        leased.mail(state, is_answered || state.start.output.is_some()).await
     }
 
     /// Applies, journals and emits `steps`. A final reply is stored only by the commit, so its events
@@ -169,7 +185,7 @@ impl Recorder {
             Step::ToolResult(answered) => {
                 Event::ToolResult { turn_id, tool_result: answered.result }
             }
-            Step::Input(Added { message, from_hook }) => {
+            Step::Input(Added { message, from_hook, .. }) => {
                 let source = if from_hook { InputSource::Hook } else { InputSource::User };
                 Event::Input {
                     turn_id,
@@ -229,17 +245,24 @@ impl Recorder {
         (!rows.is_empty()).then_some(Step::Spend(rows))
     }
 
-    /// Ends a turn that failed or was dropped. A resumable one journals its spend, so that its resume
-    /// counts it too. The lease's task makes that write before it gives the lease back.
-    pub(super) fn abandon(&mut self) -> Option<LeasedSession> {
+    /// Ends a turn that failed or was dropped. A resumable one journals why, and its spend, so that its
+    /// resume counts that too. The lease's task makes the write before it gives the lease back.
+    pub(super) fn abandon(&mut self, error: &Error) -> Option<LeasedSession> {
         let Destination::Session(leased, journaling) =
             std::mem::replace(&mut self.destination, Destination::Nowhere)
         else {
             return None;
         };
+        let cause = match error.kind() {
+            ErrorKind::Cancelled if self.slot.must_park() => PauseCause::Parked,
+            kind => PauseCause::Failed {
+                error: error.clone(),
+                retryable: error.is_retryable() || kind == ErrorKind::Store,
+            },
+        };
         if journaling == Journaling::EachStep
-            && let Some(spend) = self.new_spend()
-            && let Ok(entries) = to_entries([&spend])
+            && let Ok(entries) =
+                to_entries(self.new_spend().iter().chain([&Step::pause(cause, SystemTime::now())]))
         {
             drop(leased.lease.append(Steps { entries, provisional: false }));
         }
@@ -249,11 +272,17 @@ impl Recorder {
     /// Suspends or commits, and queues the turn's last events.
     pub(super) async fn conclude(
         &mut self,
-        state: &TurnState,
+        state: &mut TurnState,
         summary: TurnSummary,
         watch: TurnWatch,
     ) -> Result<TurnSummary> {
         let is_suspended = summary.outcome == Outcome::Suspended;
+        // A resume that only asks again must not move the time from which the turn has waited.
+        let has_waited =
+            state.pause.as_ref().is_some_and(|pause| matches!(pause.cause, PauseCause::Suspended));
+        if is_suspended && !has_waited && matches!(self.destination, Destination::Session(..)) {
+            self.apply(state, Step::pause(PauseCause::Suspended, SystemTime::now()));
+        }
         let summary = match std::mem::replace(&mut self.destination, Destination::Nowhere) {
             Destination::Caller { call, is_resumed } if is_suspended => {
                 let child = self.take_steps(state).and_then(|steps| {

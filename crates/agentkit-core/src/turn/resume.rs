@@ -4,6 +4,7 @@ use std::{any::Any, sync::Arc, time::Duration, time::SystemTime};
 
 use crate::data::{approval::Decision, approval::DecisionRecord, query::Extensions};
 use crate::state::{step::Step, turn::TurnState};
+use crate::storage::Revision;
 use crate::tool::{Answers, ToolError, ToolOutput};
 
 /// How to go on with a pending turn; see [`Session::resume_turn`](crate::Session::resume_turn).
@@ -31,6 +32,8 @@ pub struct Resume {
     pub(crate) wait: Duration,
     /// The key of the turn that the caller means, if they named one.
     pub(crate) meant: Option<String>,
+    /// The revision from which a worker decided to resume the turn.
+    pub(crate) at: Option<Revision>,
     pub(crate) extensions: Extensions,
 }
 

@@ -20,7 +20,9 @@ use crate::persist::{
     lease_writer::Steps,
 };
 use crate::provider::{Provider, ProviderInfo, Request};
-use crate::state::{next::Rules, step::Start, step::Step, step::require_turn, turn::TurnState};
+use crate::state::{
+    next::Rules, step::Empty, step::Start, step::Step, step::require_turn, turn::TurnState,
+};
 use crate::telemetry::watch::TurnWatch;
 use crate::tool::{
     context::ToolContext, hook::Hook, hook::chain::Hooks, scope::Scope, set::ToolSet,
@@ -37,6 +39,16 @@ pub(crate) enum Input {
     Resume(Resume),
 }
 
+/// Who runs a turn.
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(feature = "detached"), allow(dead_code))]
+pub(crate) enum Driver {
+    Reader,
+    /// A task of its own.
+    Task,
+    Worker,
+}
+
 /// Is told that a session's turn holds the lease, before its first event.
 pub(super) type OnLease = dyn FnOnce(&LeasedSession, &TurnState) + Send + Sync;
 
@@ -49,12 +61,15 @@ pub(crate) struct Launch {
     input: Input,
     owners: Vec<String>,
     pub(super) slot: Arc<EventSlot>,
-    pub(super) output_check: Option<OutputCheck>,
+    pub(crate) output_check: Option<OutputCheck>,
     /// A hook of this turn alone, which checks its typed output.
     pub(super) validator: Option<Arc<dyn Hook>>,
     /// The call that runs this turn as a sub-agent.
     caller: Option<ToolContext>,
     pub(super) on_lease: Option<Box<OnLease>>,
+    pub(crate) driver: Driver,
+    /// The key of the input, if it comes from the inbox.
+    pub(crate) mail: Option<String>,
 }
 
 /// A turn that has passed every check. Making one changes nothing, so a refused turn leaves no trace.
@@ -91,6 +106,8 @@ impl Launch {
             validator: None,
             caller: None,
             on_lease: None,
+            driver: Driver::Reader,
+            mail: None,
         }
     }
 
@@ -144,14 +161,19 @@ impl Launch {
     }
 
     fn start(&self, query: &Query) -> Result<Start> {
+        let sessions = &self.agent.settings.sessions;
+        // With a worker about, no detached turn need be lost.
+        let has_worker = self.driver != Driver::Reader && sessions.has_worker();
         Ok(Start {
             input: query.checked_input()?,
             options: Arc::new(query.options.clone()),
             output: self.output_check.as_ref().map(|check| check.format.clone()),
-            resumable: self.agent.settings.sessions.resumable,
+            resumable: sessions.resumable || has_worker,
             reviewed: !self.agent.settings.hooks.is_empty() || self.callers_hooks().is_some(),
             key: self.session.is_some().then(ids::ulid),
             note: None,
+            mail: self.mail.clone(),
+            notifies: has_worker,
         })
     }
 
@@ -188,6 +210,9 @@ impl Launch {
         let journaling =
             if start.resumable { Journaling::EachStep } else { Journaling::AroundSideEffects };
         let check = |base: &Base, ()| {
+            if self.mail.as_ref().is_some_and(|key| session.may_have_taken(key)) {
+                return Err(Error::new(ErrorKind::Conflict, "another turn has taken the message"));
+            }
             let start = Arc::new(Start { note: base.note.clone(), ..start.clone() });
             let state = TurnState::new(base.history.clone(), base.summary.clone(), start.clone());
             let mut plan = self.plan(state, Some(base))?;
@@ -196,7 +221,8 @@ impl Launch {
                 if start.resumable { std::mem::take(&mut plan.unsaved) } else { Vec::new() };
             Ok((plan, Steps { entries: to_entries(&first_steps)?, provisional: false }))
         };
-        let (plan, leased) = session.lease_for_new_turn(check).await?;
+        let (plan, leased) =
+            session.lease_for_new_turn(start.resumable.then(|| self.due_delay()), check).await?;
         Ok((plan, Destination::Session(leased, journaling)))
     }
 
@@ -206,7 +232,12 @@ impl Launch {
         resume: &Resume,
     ) -> Result<(Plan, Destination)> {
         let check = |base: &Base, Recovered { mut state, ledger, reported_rows }| {
+            if resume.at.is_some_and(|seen| seen != base.revision) {
+                return Err(Error::new(ErrorKind::Conflict, "the turn has moved on"));
+            }
             require_turn(resume.meant.as_deref(), state.start.key())?;
+            let attempt = (self.driver == Driver::Worker).then_some(Step::Attempt(Empty {}));
+            let attempt = attempt.inspect(|attempt| _ = state.apply(attempt.clone()));
             let record = resume.record(&state).inspect(|record| _ = state.apply(record.clone()));
             let decided = state.take_answers(&resume.answers)?;
             let still_waits = decided.is_none() && state.is_waiting();
@@ -220,14 +251,15 @@ impl Launch {
                 still_waits && state.calls.iter().all(|call| call.answers.is_none());
             let reported = (state.start.resumable && reported_rows > 0 && !only_asks_again)
                 .then_some(Step::Reported(reported_rows));
-            let entries = to_entries(record.iter().chain(&decided).chain(&reported))?;
+            let entries =
+                to_entries(attempt.iter().chain(&record).chain(&decided).chain(&reported))?;
             let plan = Plan { ledger, reported_rows, ..self.plan(state, Some(base))? };
             let provisional = journaling == Journaling::AroundSideEffects;
             Ok(((plan, journaling), Steps { entries, provisional }))
         };
         let deadline = Instant::now() + resume.wait.min(LONGEST_WAIT);
         loop {
-            match session.lease_for_pending_turn(check).await {
+            match session.lease_for_pending_turn(self.due_delay(), check).await {
                 Ok(((plan, journaling), leased)) => {
                     return Ok((plan, Destination::Session(leased, journaling)));
                 }
@@ -335,13 +367,29 @@ impl Launch {
                 settings.tool_timeout,
                 settings.max_parallel_tools,
             ),
-            recorder: Recorder::new(scope.clone(), slot.clone(), destination, unsaved),
+            recorder: Recorder::new(
+                scope.clone(),
+                slot.clone(),
+                destination,
+                unsaved,
+                self.driver != Driver::Reader,
+            ),
             state,
             rules,
             scope,
             slot,
             is_concluded: false,
         })
+    }
+
+    /// How long after the turn its session is due. A worker sees to the session itself, and others
+    /// step in only if it dies first.
+    fn due_delay(&self) -> Duration {
+        if self.driver == Driver::Worker {
+            self.agent.settings.sessions.lease_time()
+        } else {
+            Duration::ZERO
+        }
     }
 
     fn parent(&self) -> Option<&Arc<Scope>> {

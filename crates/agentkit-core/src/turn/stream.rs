@@ -9,7 +9,7 @@ use futures::{FutureExt, Stream, StreamExt};
 
 use super::{control::EventSlot, control::TurnHandle, start::Launch};
 use crate::data::summary::{Outcome, TurnSummary};
-use crate::data::{error::Error, error::Result, message::Role, message::StopReason};
+use crate::data::{error::Error, error::Result};
 use crate::event::Event;
 use crate::util::sync::lock;
 
@@ -81,7 +81,7 @@ impl EventStream {
     pub async fn finish_partial(mut self) -> Result<TurnSummary> {
         loop {
             if let Some(ended) = self.ended.take() {
-                return ended.map(with_text);
+                return ended.map(TurnSummary::with_text);
             }
             self.next().await;
         }
@@ -124,17 +124,6 @@ impl Drop for EventStream {
     fn drop(&mut self) {
         self.drop_turn();
     }
-}
-
-/// Sets the text of the last reply. One that the server paused is several assistant messages in a row.
-fn with_text(mut summary: TurnSummary) -> TurnSummary {
-    if summary.stop_reason == StopReason::STOPPED {
-        return summary;
-    }
-    let newest_first = summary.messages.iter().rev().skip_while(|m| m.role != Role::Assistant);
-    let reply: Vec<_> = newest_first.take_while(|m| m.role == Role::Assistant).collect();
-    summary.text = reply.iter().rev().map(|message| message.text()).collect();
-    summary
 }
 
 impl Stream for EventStream {

@@ -27,6 +27,27 @@ pub struct Output<T> {
     pub turn: TurnSummary,
 }
 
+impl<T> Output<T> {
+    pub(crate) fn read(turn: TurnSummary, reader: &Reader<T>) -> Result<Self> {
+        let failure = match turn.messages.last().map(|reply| reader.read(reply)) {
+            _ if turn.outcome == Outcome::Suspended => {
+                let message = "the turn is suspended for approval or a result; answer, and ask `resume_turn` for the output";
+                return Err(Error::new(ErrorKind::TurnPending, message).with_summary(turn));
+            }
+            _ if turn.stop_reason == StopReason::STOPPED => Error::new(
+                ErrorKind::InvalidOutput,
+                "a hook stopped the turn before it had an answer",
+            ),
+            Some(Ok(value)) => return Ok(Output { value, turn }),
+            _ => Error::new(
+                ErrorKind::InvalidOutput,
+                "the answer is not of the type that was asked for",
+            ),
+        };
+        Err(failure.with_ledger(turn.ledger).with_raw_output(turn.text))
+    }
+}
+
 impl EventStream {
     /// Runs the turn, tools and all, for a value of type `T`.
     ///
@@ -64,9 +85,7 @@ impl EventStream {
     where
         T: serde::de::DeserializeOwned + schemars::JsonSchema + 'static,
     {
-        let convert = |value| crate::schema::deserialize(&value);
-        let schema = crate::output::schema::schema_of::<T>();
-        OutputStream::new(self, schema.map(|schema| Reader { schema, convert }))
+        OutputStream::new(self, Reader::of())
     }
 
     /// The streamed form of [`output_json`](Self::output_json).
@@ -172,20 +191,7 @@ impl<T: 'static> OutputStream<T> {
     /// As [`EventStream::output_json`], also if the stream has already yielded the error.
     pub async fn finish(self) -> Result<Output<T>> {
         let reader = self.reader?;
-        let turn = self.events.finish_partial().await?;
-        let failure = match turn.messages.last().map(|reply| reader.read(reply)) {
-            _ if turn.outcome == Outcome::Suspended => {
-                let message = "the turn is suspended for approval or a result; answer, and ask `resume_turn` for the output";
-                return Err(Error::new(ErrorKind::TurnPending, message).with_summary(turn));
-            }
-            _ if turn.stop_reason == StopReason::STOPPED => Error::new(
-                ErrorKind::InvalidOutput,
-                "a hook stopped the turn before it had an answer",
-            ),
-            Some(Ok(value)) => return Ok(Output { value, turn }),
-            _ => Error::new(ErrorKind::InvalidOutput, "the answer no longer reads as it did"),
-        };
-        Err(failure.with_ledger(turn.ledger).with_raw_output(turn.text))
+        Output::read(self.events.finish_partial().await?, &reader)
     }
 }
 

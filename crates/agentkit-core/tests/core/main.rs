@@ -40,4 +40,5 @@ mod tool_calls;
 mod tool_loop;
 mod truncator_oracle;
 mod usage;
+mod worker;
 mod workspace;

@@ -2,14 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{entries::Batch, entries::Control, entries::ControlAction, follower::Source};
+use super::{entries::Control, entries::ControlAction, follower::Source, remote::lease_owner};
 use crate::data::{error::Error, error::ErrorKind, error::Result, message::Message};
-use crate::persist::stored_session::StoredSession;
+use crate::persist::{
+    inbox::Inbox, inbox::Mail, record::TurnStatus, stored_session::StoredSession,
+};
 use crate::state::step::require_turn;
+use crate::storage::work::Due;
 use crate::util::ids;
 
-/// The longest wait for a turn that holds its lease but does not answer.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+/// The longest wait for a turn that holds its lease but does not stop.
+const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) async fn steer(
     session: &Arc<StoredSession>,
@@ -17,60 +20,106 @@ pub(crate) async fn steer(
     message: Message,
 ) -> Result<()> {
     message.check_input()?;
-    control(session, meant, ControlAction::Steer(message)).await.map(drop)
+    let source = running(session, meant).await?.ok_or_else(|| none_is_running(session))?;
+    let (key, mut mail) = (ids::ulid(), Mail::new("", message));
+    (mail.key, mail.is_steering) = (key.clone(), true);
+    Inbox::send(session, mail).await?;
+    // If the turn ended meanwhile, it may not have seen the message, which then goes back.
+    let has_ended = lease_owner(session).await?.1.as_ref() != Some(&source.run().id);
+    if has_ended && take_back(session, Some(&key)).await?.pop().is_some() {
+        return Err(none_is_running(session));
+    }
+    Ok(())
+}
+
+/// Withdraws the steered messages that nothing will read: no worker, and no turn that goes on.
+pub(crate) async fn take_back(session: &StoredSession, only: Option<&str>) -> Result<Vec<Message>> {
+    if session.manager.has_worker() {
+        return Ok(Vec::new());
+    }
+    let inbox = Inbox::read(session).await?;
+    let is_meant = |mail: &&Mail| mail.is_steering && only.is_none_or(|key| key == mail.key);
+    let meant = inbox.mail.iter().filter(is_meant);
+    let (keys, messages): (Vec<_>, Vec<_>) =
+        meant.map(|mail| (mail.key.clone(), mail.message.clone())).unzip();
+    if !inbox.stores_mail || session.pending().await?.is_some() {
+        return Ok(Vec::new());
+    }
+    inbox.withdraw(session, keys).await?;
+    // No worker tidies this inbox. If that fails, the next turn tries again.
+    let _ = async { Inbox::read(session).await?.save(session, Due::Keep).await }.await;
+    Ok(messages)
 }
 
 pub(crate) async fn cancel_turn(session: &Arc<StoredSession>, meant: Option<&str>) -> Result<()> {
-    let turn_key = control(session, meant, ControlAction::Stop).await?;
-    // The turn may have been suspended, or may have failed, just before the request reached it.
-    match session.pending().await? {
-        Some(turn) if turn.key == turn_key && turn.leased_for.is_none() => {
-            session.keep_pending(Some(&turn_key)).await
+    let late = |_| {
+        Error::new(ErrorKind::Timeout, "the turn did not stop within a minute, and may still do so")
+    };
+    tokio::time::timeout(STOP_TIMEOUT, stop(session, meant)).await.map_err(late)?
+}
+
+/// Stops the turn's run, and the next if a worker has resumed it meanwhile, and keeps what is left.
+async fn stop(session: &Arc<StoredSession>, meant: Option<&str>) -> Result<()> {
+    let mut stopped: Option<String> = None;
+    loop {
+        let source = match running(session, stopped.as_deref().or(meant)).await {
+            Err(error) if error.kind() == ErrorKind::Conflict && stopped.is_some() => return Ok(()),
+            source => source?,
+        };
+        if let Some(source) = source {
+            stopped = Some(source.run().turn_key.clone());
+            stop_run(source).await?;
         }
-        _ => Ok(()),
+        let Some(turn) = session.pending().await? else {
+            return stopped.map(drop).ok_or_else(|| none_is_running(session));
+        };
+        match (&stopped, turn.status) {
+            (Some(key), _) if *key != turn.key => return Ok(()),
+            (None, TurnStatus::Running | TurnStatus::Suspended) => {
+                return Err(none_is_running(session));
+            }
+            (_, TurnStatus::Running) => tokio::time::sleep(Duration::from_millis(100)).await,
+            _ => match session.keep_pending(meant.or(Some(&turn.key))).await {
+                Err(error) if error.kind() == ErrorKind::TurnInProgress => stopped = Some(turn.key),
+                kept => return kept,
+            },
+        }
     }
 }
 
-/// Sends a request and waits for its receipt, or for a stop for the run's end. Returns the turn's key.
-async fn control(
-    session: &Arc<StoredSession>,
-    meant: Option<&str>,
-    action: ControlAction,
-) -> Result<String> {
-    let none = || Error::invalid_request(format!("no detached turn is running on {}", session.key));
-    let source = Source::find(session, None).await?.filter(Source::is_running).ok_or_else(none)?;
-    let (run, id, is_stop) =
-        (source.run().clone(), ids::ulid(), matches!(action, ControlAction::Stop));
-    require_turn(meant, &run.turn_key)?;
-    let answer = |batch: Batch| match batch.receipts.into_iter().find(|receipt| receipt.id == id) {
-        Some(receipt) => Some(receipt.error.map_or(Ok(()), Err)),
-        None => batch.end.map(|_| if is_stop { Ok(()) } else { Err(none()) }),
-    };
-    let control = Control { run: run.id.clone(), id: id.clone(), action };
-    let answered = async {
-        match source {
-            Source::Local(feed) => {
-                feed.send(control);
-                feed.wait_for(|feed| answer(feed.batch(u64::MAX, 0, 0))).await
-            }
-            Source::Remote(mut remote) => {
-                remote.send(control).await?;
-                loop {
-                    if let Some(answer) = answer(remote.next_batch().await?) {
-                        return answer;
-                    }
+async fn stop_run(source: Source) -> Result<()> {
+    match source {
+        Source::Local(feed) => {
+            feed.ask(ControlAction::Stop);
+            feed.ended.cancelled().await;
+            Ok(())
+        }
+        Source::Remote(mut remote) => {
+            remote
+                .send(Control {
+                    run: remote.run.id.clone(),
+                    id: ids::ulid(),
+                    action: ControlAction::Stop,
+                })
+                .await?;
+            loop {
+                match remote.next_batch().await {
+                    Ok(batch) if batch.end.is_none() => {}
+                    Err(error) if error.kind() != ErrorKind::Cancelled => return Err(error),
+                    // The run has ended, or its process has died.
+                    _ => return Ok(()),
                 }
             }
         }
-    };
-    let late = |_| {
-        Error::new(
-            ErrorKind::Timeout,
-            "the turn did not answer within a minute, and may still act on the request",
-        )
-    };
-    tokio::time::timeout(ANSWER_TIMEOUT, answered)
-        .await
-        .map_err(late)?
-        .map(|()| run.turn_key.clone())
+    }
+}
+
+async fn running(session: &Arc<StoredSession>, meant: Option<&str>) -> Result<Option<Source>> {
+    let source = Source::find(session, None).await?.filter(Source::is_running);
+    source.iter().try_for_each(|source| require_turn(meant, &source.run().turn_key))?;
+    Ok(source)
+}
+
+fn none_is_running(session: &StoredSession) -> Error {
+    Error::invalid_request(format!("no detached turn is running on {}", session.key))
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::{error::Error, history::History, message::Message};
+use crate::data::{error::Error, history::History};
 use crate::event::Event;
 use crate::persist::{format::kinds, stored_session::LeasedSession};
 use crate::state::turn::TurnState;
@@ -63,8 +63,6 @@ pub(crate) struct Batch {
     /// When it was stored, in seconds since 1970.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) at: Option<u64>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) receipts: Vec<Receipt>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) end: Option<End>,
 }
@@ -92,17 +90,10 @@ pub(crate) struct Control {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum ControlAction {
-    Steer(Message),
     /// End the turn and commit what it has done.
     Stop,
     /// End the turn as dropping its stream would.
     Abandon,
-}
-
-/// A run's answer to the steering request with this id.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Receipt {
-    pub(crate) id: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) error: Option<Error>,
+    /// End a resumable turn before its next step.
+    Park,
 }

@@ -5,8 +5,8 @@ use std::{collections::VecDeque, sync::Arc, sync::Mutex};
 use tokio::sync::Notify;
 
 use super::{
-    entries::Batch, entries::Control, entries::ControlAction, entries::End, entries::Receipt,
-    entries::Run, entries::width,
+    entries::Batch, entries::Control, entries::ControlAction, entries::End, entries::Run,
+    entries::width,
 };
 use crate::data::error::Error;
 use crate::event::Event;
@@ -32,7 +32,6 @@ struct State {
     events: Vec<(u64, Event)>,
     position: u64,
     progress_bytes: usize,
-    receipts: Vec<Receipt>,
     end: Option<End>,
     /// Each has a caller that waits for it, which bounds their number.
     controls: VecDeque<Control>,
@@ -59,8 +58,8 @@ impl Feed {
         self.on_change.notify_waiters();
     }
 
-    /// Up to `limit` events after `from`, with the receipts after the first `receipts_seen`.
-    pub(crate) fn batch(&self, from: u64, limit: usize, receipts_seen: usize) -> Batch {
+    /// Up to `limit` events after `from`.
+    pub(crate) fn batch(&self, from: u64, limit: usize) -> Batch {
         let state = lock(&self.state);
         let first = state.events.partition_point(|(at, event)| at + width(event) <= from);
         let unread = state.events.get(first..).unwrap_or_default();
@@ -73,7 +72,6 @@ impl Feed {
             from,
             events: events.collect(),
             at: None,
-            receipts: state.receipts.get(receipts_seen..).unwrap_or_default().to_vec(),
             end: state.end.clone().filter(|_| unread.len() <= limit),
         }
     }
@@ -111,19 +109,18 @@ impl Feed {
         self.on_control.notify_one();
     }
 
+    /// Sends a request from this process.
+    pub(super) fn ask(&self, action: ControlAction) {
+        self.send(Control { run: self.run.id.clone(), id: String::new(), action });
+    }
+
     /// Asks the turn to end as a drop of its stream would.
     pub(super) fn abandon(&self) {
-        let run = self.run.id.clone();
-        self.send(Control { run, id: String::new(), action: ControlAction::Abandon });
+        self.ask(ControlAction::Abandon);
     }
 
     pub(crate) fn next_control(&self) -> Option<Control> {
         lock(&self.state).controls.pop_front()
-    }
-
-    pub(crate) fn answer(&self, receipt: Receipt) {
-        lock(&self.state).receipts.push(receipt);
-        self.on_change.notify_waiters();
     }
 }
 

@@ -88,9 +88,9 @@ impl Source {
     async fn next_batch(&mut self, from: u64) -> Result<Batch> {
         let has_news = |batch: &Batch| !batch.events.is_empty() || batch.end.is_some();
         match self {
-            Self::Local(feed) => Ok(feed
-                .wait_for(|feed| Some(feed.batch(from, LOCAL_BATCH, usize::MAX)).filter(has_news))
-                .await),
+            Self::Local(feed) => {
+                Ok(feed.wait_for(|feed| Some(feed.batch(from, LOCAL_BATCH)).filter(has_news)).await)
+            }
             Self::Remote(remote) => remote.next_batch().await,
         }
     }

@@ -27,9 +27,8 @@ pub(crate) struct Publisher {
     feed: Arc<Feed>,
     /// The record's revision after our last look, once it has this run's header.
     revision: Option<Revision>,
-    /// How far the feed and its receipts are stored.
+    /// How far the feed is stored.
     position: u64,
-    receipts: usize,
     /// The requests that have been passed on, since one can be read or stored twice.
     seen: HashSet<String>,
     /// What the record's journal should hold once this run's requests are removed from it.
@@ -47,16 +46,14 @@ enum Standing {
 
 impl Publisher {
     pub(crate) fn new(manager: &SessionManager, key: SessionKey, feed: Arc<Feed>) -> Self {
-        let (revision, position, receipts, seen, other_requests) = Default::default();
         Self {
             manager: manager.clone(),
             key,
             feed,
-            revision,
-            position,
-            receipts,
-            seen,
-            other_requests,
+            revision: None,
+            position: 0,
+            seen: HashSet::new(),
+            other_requests: None,
             has_successor: false,
         }
     }
@@ -134,11 +131,10 @@ impl Publisher {
         if self.revision.is_none() {
             self.announce().await?;
         }
-        let batch = self.feed.batch(self.position, MAX_EVENTS_PER_WRITE, self.receipts);
-        let (width, receipts): (u64, _) =
-            (batch.events.iter().map(width).sum(), batch.receipts.len());
+        let batch = self.feed.batch(self.position, MAX_EVENTS_PER_WRITE);
+        let width: u64 = batch.events.iter().map(width).sum();
         let standing = if batch.end.is_some() { Standing::Finished } else { Standing::Running };
-        let is_news = !batch.events.is_empty() || receipts > 0 || batch.end.is_some();
+        let is_news = !batch.events.is_empty() || batch.end.is_some();
         let entry = is_news
             .then(|| {
                 LiveEntry::Batch(Batch { at: Some(since_epoch().as_secs()), ..batch }).to_entry()
@@ -164,7 +160,7 @@ impl Publisher {
         }
         if written.is_some() {
             (self.revision, self.other_requests) = (written, None);
-            (self.position, self.receipts) = (self.position + width, self.receipts + receipts);
+            self.position += width;
         }
         Ok(if is_gone { Standing::Deleted } else { standing })
     }

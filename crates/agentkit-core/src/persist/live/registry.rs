@@ -2,9 +2,9 @@
 
 use std::{collections::HashMap, sync::Arc, sync::Mutex, time::Duration};
 
-use tokio::{sync::Notify, time::timeout};
+use tokio::{sync::Notify, sync::watch, time::timeout};
 
-use super::feed::Feed;
+use super::{entries::ControlAction, feed::Feed};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::storage::SessionKey;
 use crate::util::{clock::LONGEST_WAIT, sync::lock};
@@ -16,6 +16,8 @@ const WIND_DOWN: Duration = Duration::from_secs(10);
 pub(crate) struct DetachedTurns {
     state: Mutex<State>,
     on_leave: Notify,
+    /// Tells this process's workers to look for work, or to stop.
+    wake: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -24,14 +26,27 @@ struct State {
     /// The turns that are beginning, running or storing their last events.
     active: usize,
     phase: Phase,
+    has_worker: bool,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 enum Phase {
     #[default]
     Open,
     Draining,
+    Parking,
     Cancelling,
+}
+
+impl Phase {
+    fn apply(self, feed: &Feed) {
+        if self >= Self::Parking {
+            feed.ask(ControlAction::Park);
+        }
+        if self == Self::Cancelling {
+            feed.abandon();
+        }
+    }
 }
 
 /// Counts a turn as active until it is dropped.
@@ -70,15 +85,42 @@ impl DetachedTurns {
         }
     }
 
+    /// Notes that a worker runs here, and returns what wakes it.
+    pub(crate) fn add_worker(&self) -> watch::Receiver<()> {
+        lock(&self.state).has_worker = true;
+        self.wake.subscribe()
+    }
+
+    pub(crate) fn has_worker(&self) -> bool {
+        lock(&self.state).has_worker
+    }
+
+    pub(crate) fn wake_workers(&self) {
+        self.wake.send_replace(());
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        lock(&self.state).phase != Phase::Open
+    }
+
     pub(crate) async fn drain(&self, grace: Duration) {
-        lock(&self.state).phase = Phase::Draining;
-        if timeout(grace.min(LONGEST_WAIT), self.idle()).await.is_err() {
+        let grace = grace.min(LONGEST_WAIT);
+        // Without a worker nothing resumes a parked turn, so it gets a chance to finish.
+        let before_parking = if self.has_worker() { Duration::ZERO } else { grace / 2 };
+        for (phase, wait) in [
+            (Phase::Draining, before_parking),
+            (Phase::Parking, grace - before_parking),
+            (Phase::Cancelling, WIND_DOWN),
+        ] {
             {
                 let mut state = lock(&self.state);
-                state.phase = Phase::Cancelling;
-                state.latest.values().for_each(|feed| feed.abandon());
+                state.phase = phase;
+                state.latest.values().for_each(|feed| phase.apply(feed));
             }
-            let _ = timeout(WIND_DOWN, self.idle()).await;
+            self.wake_workers();
+            if !wait.is_zero() && timeout(wait, self.idle()).await.is_ok() {
+                return;
+            }
         }
     }
 
@@ -96,9 +138,7 @@ impl DetachedTurns {
 impl Admission {
     pub(crate) fn list(&mut self, key: &SessionKey, feed: &Arc<Feed>) {
         let mut state = lock(&self.turns.state);
-        if state.phase == Phase::Cancelling {
-            feed.abandon();
-        }
+        state.phase.apply(feed);
         state.latest.insert(key.clone(), feed.clone());
         self.listed = Some((key.clone(), feed.clone()));
     }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::persist::{format::Lane, side, stored_session::StoredSession};
-use crate::storage::{Edit, Entry, Revision, SessionKey, Snapshot};
+use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
 
 const POLL: Duration = Duration::from_millis(200);
 /// After this much silence, a follower looks whether the run still holds the session's lease.
@@ -124,15 +124,11 @@ impl Remote {
         Ok(())
     }
 
-    /// Leaves a request for the run's publisher.
+    /// Leaves a request for the run's publisher. It has no condition, which the run's own writes could fail.
     pub(super) async fn send(&self, control: Control) -> Result<()> {
-        let entry = LiveEntry::Control(control).to_entry()?;
-        let (store, session) = (self.session.manager.store(), &self.session.key);
-        let append = side::update(store, &self.key, Some(self.revision), |record| {
-            record.ok_or_else(|| session.not_found())?;
-            Ok(Some((Edit::Keep, Edit::Append(vec![entry.clone()]))))
-        });
-        append.await.map(drop)
+        let write = Write::new(Expect::Any)
+            .journal(Edit::Append(vec![LiveEntry::Control(control).to_entry()?]));
+        self.session.manager.store().write(&self.key, write).await.map(drop)
     }
 }
 
@@ -148,7 +144,7 @@ fn has_expired(run: &Run, log: &[Entry]) -> bool {
 }
 
 /// When the session was created, and who holds its lease.
-async fn lease_owner(session: &StoredSession) -> Result<(SystemTime, Option<String>)> {
+pub(super) async fn lease_owner(session: &StoredSession) -> Result<(SystemTime, Option<String>)> {
     session
         .view(|log, journal| {
             let held = journal.claim()?.filter(|claim| claim.expires_at > SystemTime::now());

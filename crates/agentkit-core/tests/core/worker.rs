@@ -1,0 +1,404 @@
+//! Once a message is accepted, it is answered once. Each `replica` has a manager of its own.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::support::*;
+
+const SOON: Duration = Duration::from_secs(30);
+const MS: Duration = Duration::from_millis(1);
+
+fn replica(store: &MemoryStore, agent: AgentBuilder) -> Agent {
+    agent.session_manager(SessionManager::new(store.clone()).lease(600 * MS)).build().unwrap()
+}
+
+async fn open(agent: &Agent, id: &str) -> Session {
+    agent.open_session(id, QueryOptions::new()).await.unwrap()
+}
+
+async fn eventually<T>(mut look: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + SOON;
+    loop {
+        if let Some(found) = look().await {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "it never happened");
+        tokio::time::sleep(10 * MS).await;
+    }
+}
+
+async fn with_status(session: &Session, status: TurnStatus) -> PendingTurn {
+    eventually(async || session.pending().await.unwrap().filter(|turn| turn.status == status)).await
+}
+
+/// What `on_end` has heard: each turn's keys, and its text, its outcome or its error's kind.
+#[derive(Clone, Default)]
+struct Heard(Arc<Mutex<Vec<String>>>);
+
+impl Heard {
+    fn on(&self, worker: Worker) -> Worker {
+        let heard = self.clone();
+        worker.on_end(move |_, EndedTurn { keys, result, .. }| {
+            let how = match result {
+                Ok(turn) if turn.outcome == Outcome::Completed => turn.text,
+                Ok(turn) => format!("{:?}", turn.outcome),
+                Err(error) => error.kind().to_string(),
+            };
+            heard.0.lock().unwrap().push(format!("{}: {how}", keys.join("+")));
+            async { Ok(()) }
+        })
+    }
+
+    async fn expect(&self, expected: &[&str]) {
+        eventually(async || (self.0.lock().unwrap().len() >= expected.len()).then_some(())).await;
+        assert_eq!(*self.0.lock().unwrap(), expected);
+    }
+}
+
+/// Runs a worker on a runtime of its own until `is_time`, and then ends it as a kill would.
+async fn kill_when(agent: Agent, is_time: impl Fn() -> bool + Send + 'static) {
+    let process = move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            agent.worker().start().await.unwrap();
+            eventually(async || is_time().then_some(())).await;
+        });
+    };
+    tokio::task::spawn_blocking(process).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_message_that_is_delivered_to_two_replicas_again_and_again_is_answered_once() {
+    let (store, model, heard) = (MemoryStore::new(), echo(), Heard::default());
+    let mut sessions = Vec::new();
+    for _ in 0..2 {
+        let agent = replica(&store, builder(&model));
+        heard.on(agent.worker()).start().await.unwrap();
+        sessions.push(open(&agent.for_owner("acme").for_owner("kim"), "chat").await);
+    }
+    for _ in 0..2 {
+        let sends = sessions.iter().map(|session| session.send(Mail::new("event-1", "hi")));
+        futures::future::try_join_all(sends).await.unwrap();
+        assert_eq!(sessions[1].answer("event-1", SOON).await.unwrap().text, "re: hi");
+    }
+    sessions[0].send(Mail::new("event-2", "bye")).await.unwrap();
+    sessions[0].answer("event-2", SOON).await.unwrap();
+    assert_eq!(texts(&sessions[0].history().await.unwrap()), ["hi", "re: hi", "bye", "re: bye"]);
+    eventually(async || heard.0.lock().unwrap().contains(&"event-2: re: bye".into()).then_some(()))
+        .await;
+    // Nothing stays due, and the inbox keeps no text.
+    tokio::time::sleep(900 * MS).await;
+    let far = SystemTime::now() + SOON;
+    assert_eq!(store.claim_due(Claim::new("default", far, far, 9)).await.unwrap(), []);
+    for key in store.find(Search::new("default", 9)).await.unwrap() {
+        let log = store.read(&key, None).await.unwrap().log;
+        assert!(log.iter().all(|entry| entry.kind() != "message"), "{key}");
+    }
+}
+
+#[tokio::test]
+async fn a_timer_fires_at_its_time_unless_it_is_withdrawn() {
+    let agent = replica(&MemoryStore::new(), builder(&echo()));
+    agent.worker().start().await.unwrap();
+    let (session, started) = (open(&agent, "chat").await, Instant::now());
+    for (key, delay) in [("late", 1500), ("never", 1000), ("early", 0)] {
+        session.send(Mail::new(key, key).after(delay * MS)).await.unwrap();
+    }
+    assert!(session.withdraw("never").await.unwrap() && !session.withdraw("early").await.unwrap());
+    fails(session.answer("late", Duration::ZERO).await, ErrorKind::Timeout, "no answer yet");
+    fails(session.answer("never", SOON).await, ErrorKind::Cancelled, "withdrawn");
+    fails(session.answer("other", SOON).await, ErrorKind::InvalidRequest, "no message");
+    session.answer("late", SOON).await.unwrap();
+    assert!(started.elapsed() >= 1500 * MS);
+    assert_eq!(
+        texts(&session.history().await.unwrap()),
+        ["early", "re: early", "late", "re: late"]
+    );
+}
+
+#[tokio::test]
+async fn a_bad_key_or_time_and_a_full_inbox_are_refused_and_nothing_is_lost() {
+    let session = builder(&echo()).build().unwrap().default_session();
+    fails(session.send(Mail::new("", "hi")).await, ErrorKind::InvalidRequest, "0 bytes");
+    fails(session.send(Mail::new("k", " ")).await, ErrorKind::InvalidRequest, "empty");
+    fails(
+        session.send(Mail::new("k", "hi").after(Duration::MAX)).await,
+        ErrorKind::InvalidRequest,
+        "ten years",
+    );
+    for key in 0..1024 {
+        session.send(Mail::new(key.to_string(), "hi")).await.unwrap();
+    }
+    fails(session.send(Mail::new("more", "hi")).await, ErrorKind::LimitExceeded, "1024 messages");
+    session.send(Mail::new("7", "a repeat")).await.unwrap();
+    assert_eq!(session.unread().await.unwrap().len(), 1024);
+}
+
+#[tokio::test]
+async fn a_store_that_cannot_find_work_keeps_its_inbox_and_refuses_a_worker() {
+    let sessions = SessionManager::new(FaultyStore::new(|_| Fault::None));
+    let agent = builder(&stepper(&["look"])).tool(Counter::default().tool("look"));
+    let agent = agent.session_manager(sessions).build().unwrap();
+    fails(agent.worker().start().await, ErrorKind::Unsupported, "claim_due");
+    let session = agent.default_session();
+    session.send(Mail::new("k", "and this")).await.unwrap();
+    let turn = session.stream("go").finish().await.unwrap();
+    assert_eq!(texts(&turn.messages), ["go", "", "", "and this", "all done"]);
+    assert_eq!(session.answer("k", SOON).await.unwrap().turn_id, 1);
+}
+
+#[tokio::test]
+async fn a_job_has_a_typed_answer_and_context_values() {
+    #[derive(Debug, PartialEq, serde::Deserialize, schemars::JsonSchema)]
+    struct Total(u32);
+
+    let whose =
+        tool("whose", |_, context| async move { Ok(context.get::<String>().unwrap().clone()) });
+    let model = script([call("whose"), Say::text("twelve"), Say::text(r#"{"value": 12}"#)]);
+    let agent = replica(&MemoryStore::new(), builder(&model).tool(whose));
+    let owner = |session: Session| async move { Ok(session.owners()[0].clone()) };
+    agent.worker().context(owner).start().await.unwrap();
+    let job = open(&agent.for_owner("acme"), "job-1").await;
+    job.send(Mail::new("job", "Add.").output::<Total>()).await.unwrap();
+    let output = job.output::<Total>("job", SOON).await.unwrap();
+    assert_eq!((output.value, &*results(&output.turn.messages)[0].0), (Total(12), "acme"));
+}
+
+#[tokio::test]
+async fn a_message_waits_behind_an_approval_where_staff_see_it_and_then_reaches_the_model() {
+    let (model, heard, runs) = (stepper(&["refund"]), Heard::default(), Counter::default());
+    let agent = builder(&model).tool(runs.tool("refund")).approver(|_| async { Decision::Suspend });
+    let agent = replica(&MemoryStore::new(), agent);
+    heard.on(agent.worker()).start().await.unwrap();
+    let session = open(&agent.for_owner("acme"), "chat").await;
+    session.send(Mail::new("a", "Refund it.")).await.unwrap();
+    heard.expect(&["a: Suspended"]).await;
+    session.send(Mail::new("b", "No, wrong order.")).await.unwrap();
+
+    let (queued, turn) = agent.unfinished_turns(None, 9).await.unwrap().remove(0);
+    assert_eq!((queued.owners(), turn.status), (&["acme".to_owned()][..], TurnStatus::Suspended));
+    assert_eq!(queued.unread().await.unwrap()[0].message.text(), "No, wrong order.");
+    assert!(agent.unfinished_turns(Some(&queued), 9).await.unwrap().is_empty());
+    assert!(agent.for_owner("other").unfinished_turns(None, 9).await.unwrap().is_empty());
+    let denial = Resume::new().decide(turn.approval.unwrap().id, Decision::Deny("wrong".into()));
+    queued.resume_turn(denial).finish().await.unwrap();
+    heard.expect(&["a: Suspended", "a+b: all done"]).await;
+    assert_eq!((last(&model.requests()[1]).text().as_str(), runs.get()), ("No, wrong order.", 0));
+}
+
+#[tokio::test]
+async fn an_approval_and_a_deferred_call_expire() {
+    let page = FunctionTool::client("page", "", json!({"type": "object"})).read_only();
+    let agent =
+        builder(&stepper(&["refund", "page"])).tools([Counter::default().tool("refund"), page]);
+    let agent = agent.approver(|call| async move {
+        if call.read_only { Decision::Allow } else { Decision::Suspend }
+    });
+    let agent = replica(&MemoryStore::new(), agent);
+    agent.worker().approval_timeout(300 * MS).result_timeout(200 * MS).start().await.unwrap();
+    let (session, started) = (open(&agent, "chat").await, Instant::now());
+    session.stream("go").finish().await.unwrap();
+    let turn = eventually(async || session.turns().await.unwrap().pop()).await;
+    let results = results(&turn.output.into_iter().collect());
+    assert!(
+        results[0].0.contains("no one decided within 300ms")
+            && results[1].0.contains("No result came")
+    );
+    assert!(started.elapsed() >= 500 * MS && turn.decisions[0].by.as_deref() == Some("timeout"));
+}
+
+#[tokio::test]
+async fn a_passing_failure_is_retried_and_any_other_is_left_until_a_new_message_comes() {
+    let failure = |kind| Say::error(Error::new(kind, "the cause"));
+    let overloaded = || failure(ErrorKind::Overloaded);
+    let replies = [
+        overloaded(),
+        overloaded(),
+        Say::text("one"),
+        failure(ErrorKind::Auth),
+        overloaded(),
+        overloaded(),
+        overloaded(),
+    ];
+    let (model, heard) = (script(replies), Heard::default());
+    let agent = replica(&MemoryStore::new(), builder(&model));
+    heard.on(agent.worker()).retries(3, 20 * MS).start().await.unwrap();
+    let session = open(&agent, "chat").await;
+    session.send(Mail::new("a", "a")).await.unwrap();
+    assert_eq!(session.answer("a", SOON).await.unwrap().text, "one");
+
+    session.send(Mail::new("b", "b")).await.unwrap();
+    fails(session.answer("b", SOON).await, ErrorKind::Auth, "the cause");
+    heard.expect(&["a: one", "b: auth"]).await;
+    session.send(Mail::new("c", "c")).await.unwrap();
+    fails(session.answer("c", SOON).await, ErrorKind::Overloaded, "the cause");
+    heard.expect(&["a: one", "b: auth", "b: cancelled", "c: overloaded"]).await;
+    let left = with_status(&session, TurnStatus::Failed).await;
+    assert_eq!((left.keys, left.attempts, model.requests().len()), (vec!["c".to_owned()], 3, 7));
+
+    session.discard_pending().await.unwrap();
+    fails(session.answer("c", SOON).await, ErrorKind::Cancelled, "discarded");
+}
+
+#[tokio::test]
+async fn another_replica_finishes_a_killed_turn_and_repeats_only_an_idempotent_call() {
+    for is_idempotent in [false, true] {
+        let (store, runs) = (MemoryStore::new(), Counter::default());
+        let agent = || {
+            let pay = runs.hanging_tool("pay");
+            replica(
+                &store,
+                builder(&stepper(&["pay"])).tool(if is_idempotent {
+                    pay.idempotent()
+                } else {
+                    pay
+                }),
+            )
+        };
+        let (survivor, started) = (agent(), runs.clone());
+        let session = open(&survivor, "chat").await;
+        session.send(Mail::new("a", "Pay.")).await.unwrap();
+        kill_when(agent(), move || started.get() == 1).await;
+        survivor.worker().start().await.unwrap();
+        let (result, _) = results(&session.answer("a", SOON).await.unwrap().messages).remove(0);
+        let (expected, count) =
+            if is_idempotent { ("second run", 2) } else { ("outcome is unknown", 1) };
+        assert!(result.contains(expected) && runs.get() == count, "{result}");
+    }
+}
+
+#[tokio::test]
+async fn a_turn_that_kills_its_process_each_time_is_left_and_stop_clears_it() {
+    let (store, model) =
+        (MemoryStore::new(), ScriptedProvider::from_fn(|_| Say::text("").then_stall()));
+    let survivor = replica(&store, builder(&model));
+    let session = open(&survivor, "chat").await;
+    session.send(Mail::new("a", "Poison.")).await.unwrap();
+    for calls in 1..=5 {
+        let seen = model.clone();
+        kill_when(replica(&store, builder(&model)), move || seen.requests().len() == calls).await;
+    }
+    survivor.worker().start().await.unwrap();
+    fails(session.answer("a", SOON).await, ErrorKind::Cancelled, "died 5 times");
+    session.cancel_turn().await.unwrap();
+    assert!(session.pending().await.unwrap().is_none() && model.requests().len() == 5);
+}
+
+#[tokio::test]
+async fn a_deploy_parks_turns_between_steps_and_leaves_no_unknown_outcome() {
+    let (store, runs) = (MemoryStore::new(), Counter::default());
+    let agent = || {
+        let runs = runs.clone();
+        let slow = tool("slow", move |_, _| {
+            runs.add();
+            async {
+                tokio::time::sleep(200 * MS).await;
+                Ok("done".into())
+            }
+        });
+        replica(&store, builder(&stepper(&["slow"; 4])).tool(slow))
+    };
+    let (old, new, mut sessions) = (agent(), agent(), Vec::new());
+    for id in 0..20 {
+        sessions.push(open(&new, &id.to_string()).await);
+        sessions[id].send(Mail::new("a", "Go.")).await.unwrap();
+    }
+    old.worker().start().await.unwrap();
+    eventually(async || (runs.get() >= 20).then_some(())).await;
+    old.drain(SOON).await;
+    let parked = new.unfinished_turns(None, 99).await.unwrap();
+    assert!(
+        parked.iter().all(|(_, turn)| (turn.status, turn.attempts) == (TurnStatus::Interrupted, 0))
+    );
+    assert!(!parked.is_empty() && runs.get() < 80);
+    new.worker().start().await.unwrap();
+    for session in sessions {
+        let turn = session.answer("a", SOON).await.unwrap();
+        assert_eq!(results(&turn.messages), vec![("done".into(), false); 4]);
+    }
+    assert_eq!(runs.get(), 80);
+}
+
+#[tokio::test]
+async fn a_callback_that_fails_is_called_again_and_holds_up_no_answer() {
+    let (agent, calls, posted) =
+        (replica(&MemoryStore::new(), builder(&echo())), Counter::default(), Heard::default());
+    let (is_up, heard) = (Counter::default(), posted.clone());
+    let (up, counted) = (is_up.clone(), calls.clone());
+    let post = move |_, turn: EndedTurn| {
+        let is_up = (counted.add(), up.get() > 0).1;
+        let heard = heard.clone();
+        async move {
+            assert!(is_up, "a panic is a failure too");
+            heard.0.lock().unwrap().push(turn.result?.text);
+            Ok(())
+        }
+    };
+    agent.worker().retries(3, 20 * MS).on_end(post).start().await.unwrap();
+    let session = open(&agent, "chat").await;
+    for key in ["a", "b"] {
+        session.send(Mail::new(key, key)).await.unwrap();
+        session.answer(key, SOON).await.unwrap();
+    }
+    eventually(async || (calls.get() > 2).then_some(())).await;
+    is_up.add();
+    posted.expect(&["re: a", "re: b"]).await;
+}
+
+#[tokio::test]
+async fn one_owners_backlog_does_not_starve_another_and_concurrency_is_bounded() {
+    let (running, most) = (Arc::new(()), Arc::new(Mutex::new(0)));
+    let (held, seen) = (Arc::downgrade(&running), most.clone());
+    let slow = tool("slow", move |_, _| {
+        let held = held.upgrade().unwrap();
+        let mut most = seen.lock().unwrap();
+        *most = (Arc::strong_count(&held) - 1).max(*most);
+        async move {
+            tokio::time::sleep(50 * MS).await;
+            drop(held);
+            Ok(String::new())
+        }
+    });
+    let model = stepper(&["slow"]);
+    let agent = replica(&MemoryStore::new(), builder(&model).tool(slow));
+    for job in 0..1000 {
+        open(&agent.for_owner("big"), &job.to_string())
+            .await
+            .send(Mail::new("job", "Go."))
+            .await
+            .unwrap();
+    }
+    let small = open(&agent.for_owner("small"), "only").await;
+    small.send(Mail::new("job", "Go.")).await.unwrap();
+    agent.worker().concurrency(4).start().await.unwrap();
+    small.answer("job", SOON).await.unwrap();
+    assert!(model.requests().len() < 500, "{}", model.requests().len());
+    assert_eq!(*most.lock().unwrap(), 4);
+    agent.drain(SOON).await;
+}
+
+#[tokio::test]
+async fn retention_takes_only_idle_sessions_and_erasure_takes_all_of_an_owner() {
+    let store = MemoryStore::new();
+    let asks = builder(&stepper(&["pay"])).tool(Counter::default().tool("pay"));
+    let agent = replica(&store, asks.approver(|_| async { Decision::Suspend }));
+    let (acme, other) = (agent.for_owner("acme"), agent.for_owner("acme:other"));
+    open(&acme.for_owner("kim"), "old").await.set_metadata("title", "Old").await.unwrap();
+    open(&acme.for_owner("kim"), "asks").await.stream("go").finish().await.unwrap();
+    open(&acme, "timer").await.send(Mail::new("k", "later").after(SOON)).await.unwrap();
+    tokio::time::sleep(1000 * MS).await;
+    open(&other, "fresh").await.set_metadata("title", "Fresh").await.unwrap();
+    let stored = async || {
+        let keys = store.find(Search::new("default", 99)).await.unwrap();
+        let mut ids: Vec<_> = keys.into_iter().map(|key| key.session_id).collect();
+        ids.sort();
+        ids.join(" ")
+    };
+    assert_eq!(agent.delete_idle_sessions(900 * MS).await.unwrap(), 1);
+    assert_eq!(stored().await, "asks fresh fresh timer timer");
+    fails(agent.delete_all_sessions().await, ErrorKind::Config, "for_owner");
+    acme.for_owner("kim").delete_all_sessions().await.unwrap();
+    assert_eq!(stored().await, "fresh fresh timer timer");
+    acme.delete_all_sessions().await.unwrap();
+    assert_eq!(stored().await, "fresh fresh");
+}
