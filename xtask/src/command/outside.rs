@@ -37,6 +37,7 @@ schemars = "1"
 serde = { version = "1", features = ["derive"] }
 serde_json = "1"
 tokio = { version = "1", features = ["io-std", "io-util", "macros", "rt-multi-thread", "signal"] }
+tracing-subscriber = "0.3"
 "#;
 
 pub(crate) fn run() -> Result<()> {

@@ -94,9 +94,21 @@ impl SubAgent {
         refusal.into()
     }
 
-    fn note(&self, event: Event, path: &[String]) -> Option<Note> {
+    /// Progress cannot be taken back, so a reply that awaits a verdict `is_held` until it stands.
+    fn note(&self, event: Event, path: &[String], is_held: &mut bool) -> Option<Note> {
         match event {
-            Event::TextDelta { text, .. } if self.is_separate => Some(Note::ChildText(text)),
+            Event::MessageStart { awaits_verdict, .. } if self.is_separate => {
+                *is_held = awaits_verdict;
+                None
+            }
+            Event::TextDelta { text, .. } if self.is_separate && !*is_held => {
+                Some(Note::ChildText(text))
+            }
+            Event::MessageStop { message, stop_reason, is_rejected: false, .. }
+                if *is_held && stop_reason != StopReason::PAUSE_TURN =>
+            {
+                Some(message.text()).filter(|text| !text.is_empty()).map(Note::ChildText)
+            }
             _ if self.is_separate => None,
             // The caller asks these questions as its own, once it has stored them.
             Event::ApprovalRequest { .. } | Event::ToolDeferred { .. } => None,
@@ -161,9 +173,9 @@ impl Tool for SubAgent {
             let budgets = callers.describe(None).payers.0;
             launch.provider = budgets.iter().fold(launch.provider, |own, budget| budget.cover(own));
         }
-        let mut events = EventStream::new(launch);
+        let (mut events, mut is_held) = (EventStream::new(launch), false);
         while let Some(Ok(event)) = events.next().await {
-            if let Some(note) = self.note(event, &path) {
+            if let Some(note) = self.note(event, &path, &mut is_held) {
                 context.send(note).await;
             }
         }

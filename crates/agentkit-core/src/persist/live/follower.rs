@@ -19,11 +19,19 @@ const LOCAL_BATCH: usize = 16;
 type Events = BoxStream<'static, Result<(Cursor, Event)>>;
 
 /// A place in a detached turn's events, which means the same on every replica. Its text suits the
-/// `id` of a server-sent event.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// `id` of a server-sent event. Of two cursors in the same events, the later is the greater.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cursor {
     run: Arc<str>,
     position: u64,
+}
+
+impl Cursor {
+    /// The place before the first of the same events.
+    #[must_use]
+    pub fn start(&self) -> Self {
+        Self { run: self.run.clone(), position: 0 }
+    }
 }
 
 impl fmt::Display for Cursor {
