@@ -1,13 +1,15 @@
 //! The agent that every route serves.
 
-use std::{path::Path, sync::Arc};
+use std::sync::Arc;
 
 use agentkit::{
-    Agent, Decision, FunctionTool, Provider, Result, SessionManager, SubAgent, hook, json,
+    Agent, Decision, FunctionTool, Hook, Provider, Result, SessionManager, SubAgent,
+    hook::{self, Verdict},
+    json,
     ui::ag_ui,
 };
 
-use crate::notes;
+use crate::{Options, notes};
 
 /// The tag that says which front end started a turn. It is stored, so a resumed turn has it too.
 pub(crate) const FRONT_END: &str = "front_end";
@@ -17,14 +19,20 @@ const LIBRARIAN: &str = "librarian";
 
 pub(crate) fn build(
     provider: Arc<dyn Provider>,
-    notes: &Path,
+    options: &Options,
     sessions: SessionManager,
 ) -> Result<Agent> {
-    let librarian = Agent::builder()
+    let with_notes = || {
+        let builder =
+            Agent::builder().provider(provider.clone()).tools(notes::tools(&options.notes));
+        match options.forbid.clone() {
+            Some(phrase) => builder.hook(guardrail(phrase)),
+            None => builder,
+        }
+    };
+    let librarian = with_notes()
         .name(LIBRARIAN)
-        .provider(provider.clone())
         .instructions("You look things up in the user's notes, and add to them when asked.")
-        .tools(notes::tools(notes))
         .build()?;
     let librarian = SubAgent::new(librarian, "Hands a longer job on the notes to another agent.");
     let no_input = json!({"type": "object", "properties": {}});
@@ -32,11 +40,10 @@ pub(crate) fn build(
         FunctionTool::client("get_location", "Asks the browser where the user is.", no_input)
             .read_only();
 
-    Agent::builder()
+    let staff_approve = options.staff_approve;
+    with_notes()
         .id("server")
-        .provider(provider)
         .instructions("You are a helpful assistant who can keep notes. You may use Markdown.")
-        .tools(notes::tools(notes))
         // These need a client that can show a sub-agent, or run a tool.
         .hook(hook::tools(move |offer, turn| {
             let Some(front_end) = turn.tags().get(FRONT_END) else { return };
@@ -48,10 +55,25 @@ pub(crate) fn build(
         .hook(ag_ui::client_tools())
         // A suspended turn waits in the store, not in this process. The librarian's own calls come
         // here too, so it may start unasked.
-        .approver(|call| async move {
-            let is_safe = call.read_only || call.tool_use.name == LIBRARIAN;
-            if is_safe { Decision::Allow } else { Decision::Suspend }
+        .approver(move |call| async move {
+            if call.read_only || call.tool_use.name == LIBRARIAN {
+                Decision::Allow
+            } else if staff_approve {
+                Decision::Suspend
+            } else {
+                Decision::AskUser
+            }
         })
         .session_manager(sessions)
         .build()
+}
+
+/// With such a hook, clients get each reply only once it is accepted.
+fn guardrail(phrase: String) -> impl Hook {
+    hook::after_model(move |reply, _| {
+        std::future::ready(Ok(match reply.message.text().contains(&phrase) {
+            true => Verdict::Retry(format!("Answer again, and do not say {phrase:?}.")),
+            false => Verdict::Accept,
+        }))
+    })
 }

@@ -6,8 +6,10 @@ use std::{
 };
 
 use agentkit::{
-    Agent, Decision, Error, ErrorKind, Event, EventStream, QueryOptions, Resume, Session, Value,
+    Agent, Decision, Error, ErrorKind, Event, EventStream, PendingApproval, QueryOptions, Resume,
+    Session, Value,
     store::ListedSession,
+    ui::{self, Filter},
 };
 use axum::{
     Json, Router,
@@ -19,7 +21,7 @@ use axum::{
     },
     routing::{delete, get, post},
 };
-use futures::{FutureExt, StreamExt, stream};
+use futures::{FutureExt, StreamExt, future, stream};
 use serde::Deserialize;
 use tokio::sync::watch;
 
@@ -37,6 +39,8 @@ const MAX_ID_BYTES: usize = 512;
 #[derive(Clone)]
 pub(crate) struct Api {
     pub(crate) agent: Agent,
+    /// Whether this replica's clients are staff, who may decide any approval.
+    pub(crate) is_for_staff: bool,
     pub(crate) stage: watch::Receiver<Stage>,
     pub(crate) client_timeout: Duration,
     /// It has a receiver for each turn that a response owns, until that turn's lease is given back.
@@ -45,28 +49,44 @@ pub(crate) struct Api {
 
 impl Api {
     /// The session, which is created if there is none.
-    pub(crate) async fn open(&self, id: &str) -> Result<Session, Error> {
-        self.agent.open_session(checked(id)?, QueryOptions::new()).await
+    pub(crate) async fn open(&self, id: &str) -> Result<Session, Failure> {
+        Ok(self.agent.open_session(checked(id)?, QueryOptions::new()).await?)
     }
 
-    pub(crate) async fn resume(&self, id: &str) -> Result<Session, Error> {
-        self.agent.resume_session(checked(id)?).await
+    pub(crate) async fn resume(&self, id: &str) -> Result<Session, Failure> {
+        Ok(self.agent.resume_session(checked(id)?).await?)
     }
 
     /// The session, if there is one. A page looks at a new chat before its first message makes it.
-    pub(crate) async fn find(&self, id: &str) -> Result<Option<Session>, Error> {
-        match self.resume(id).await {
+    pub(crate) async fn find(&self, id: &str) -> Result<Option<Session>, Failure> {
+        match self.agent.resume_session(checked(id)?).await {
             Err(error) if error.kind() == ErrorKind::SessionNotFound => Ok(None),
-            found => found.map(Some),
+            found => Ok(Some(found?)),
+        }
+    }
+
+    pub(crate) fn may_decide(&self, approval: &PendingApproval) -> bool {
+        approval.user_may_decide || self.is_for_staff
+    }
+
+    /// Fails if the session waits for a decision that the client may neither make nor cut short.
+    pub(crate) async fn require_no_others_approval(
+        &self,
+        session: &Session,
+    ) -> Result<(), Failure> {
+        match session.pending().await?.and_then(|turn| turn.approval) {
+            Some(approval) if !self.may_decide(&approval) => {
+                Err(Failure::refusal(StatusCode::FORBIDDEN, "this call waits for staff to decide"))
+            }
+            _ => Ok(()),
         }
     }
 }
 
 /// To the library a bad id is a fault of the program; here it is the client's.
-fn checked(id: &str) -> Result<&str, Error> {
+fn checked(id: &str) -> Result<&str, Failure> {
     if id.is_empty() || id.len() > MAX_ID_BYTES {
-        let message = format!("a session id has from 1 to {MAX_ID_BYTES} bytes");
-        return Err(Error::new(ErrorKind::InvalidRequest, message));
+        return Err(Failure::invalid(format!("a session id has from 1 to {MAX_ID_BYTES} bytes")));
     }
     Ok(id)
 }
@@ -89,7 +109,7 @@ async fn list(State(api): State<Api>) -> Result<Json<Vec<ListedSession>>, Failur
 }
 
 async fn show(State(api): State<Api>, Path(id): Path<String>) -> Result<Json<Value>, Failure> {
-    Ok(Json(transcript::of(&api.resume(&id).await?).await?))
+    Ok(Json(transcript::of(&api, &api.resume(&id).await?).await?))
 }
 
 async fn remove(State(api): State<Api>, Path(id): Path<String>) -> Result<StatusCode, Failure> {
@@ -104,9 +124,9 @@ struct Prompt {
     detach: bool,
 }
 
-fn not_empty(text: String) -> Result<String, Error> {
+fn not_empty(text: String) -> Result<String, Failure> {
     match text.trim().is_empty() {
-        true => Err(Error::new(ErrorKind::InvalidRequest, "`text` is empty")),
+        true => Err(Failure::invalid("`text` is empty")),
         false => Ok(text),
     }
 }
@@ -135,7 +155,9 @@ async fn decide(
 ) -> Result<Response, Failure> {
     let decision = if allow { Decision::Allow } else { Decision::Deny("the user said no".into()) };
     let session = api.resume(&id).await?;
-    let turn = session.resume_turn(Resume::new().decide(approval, decision));
+    api.require_no_others_approval(&session).await?;
+    let name = if api.is_for_staff { "staff" } else { "user" };
+    let turn = session.resume_turn(Resume::new().decide(approval, decision).decided_by(name));
     events(&api, turn, session, detach).await
 }
 
@@ -160,7 +182,9 @@ async fn discard(
     Path(id): Path<String>,
     meant: Meant,
 ) -> Result<StatusCode, Failure> {
-    meant.of(&api.resume(&id).await?).discard_pending().await?;
+    let session = meant.of(&api.resume(&id).await?);
+    api.require_no_others_approval(&session).await?;
+    session.discard_pending().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -174,7 +198,7 @@ async fn follow(
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
     let after = last_seen.map(|id| id.to_str().unwrap_or_default().parse()).transpose()?;
-    let follower = api.resume(&id).await?.follow(after).await?;
+    let follower = Filter::follow(&api.resume(&id).await?, after).await?;
     // An `EventSource` reconnects until it gets a 204.
     Ok(follower.map_or_else(|| StatusCode::NO_CONTENT.into_response(), detached::respond))
 }
@@ -198,7 +222,10 @@ async fn cancel(
     let session = meant.of(&api.resume(&id).await?);
     match session.cancel_turn().await {
         // A turn that is suspended or interrupted has stopped already, and only needs keeping.
-        Err(error) if error.kind() == ErrorKind::InvalidRequest => session.keep_pending().await,
+        Err(error) if error.kind() == ErrorKind::InvalidRequest => {
+            api.require_no_others_approval(&session).await?;
+            session.keep_pending().await
+        }
         outcome => outcome,
     }
     .map_err(no_turn)?;
@@ -208,7 +235,7 @@ async fn cancel(
 /// A sound request that finds no turn to act on conflicts with the session's state.
 fn no_turn(error: Error) -> Failure {
     match error.kind() {
-        ErrorKind::InvalidRequest => Failure::refusal(StatusCode::CONFLICT, error.message()),
+        ErrorKind::InvalidRequest => Failure::refusal(StatusCode::CONFLICT, "no turn is running"),
         _ => error.into(),
     }
 }
@@ -221,10 +248,10 @@ async fn events(
     detach: bool,
 ) -> Result<Response, Failure> {
     if detach {
-        return Ok(detached::respond(detached::start(turn, session).await?));
+        return Ok(detached::respond((detached::start(turn, session).await?, Filter::new())));
     }
     let mut stopping = reached(Stage::Cancelling, api.stage.clone()).boxed().fuse();
-    let lease = Lease { session: Some(session), counted: api.leases.subscribe() };
+    let lease = Lease { session: Some(session.clone()), counted: api.leases.subscribe() };
     let mut owned = OwnedTurn { turn, lease };
     let mut turn = stream::poll_fn(move |context| {
         if stopping.poll_unpin(context).is_ready() {
@@ -234,9 +261,14 @@ async fn events(
     });
     // A turn that cannot start says so in its first item, in time for the status.
     let first = turn.next().await.transpose()?;
-    let events = stream::iter(first.map(Ok)).chain(turn).map(|item| match item {
-        Ok(event) => sse::Event::default().json_data(event),
-        Err(error) => sse::Event::default().json_data(failure::as_event(&error)),
+    let mut filter = Filter::new();
+    let events = stream::iter(first.map(Ok)).chain(turn).filter_map(move |item| {
+        ui::log_failure(&session, item.as_ref());
+        let frame = sse::Event::default();
+        future::ready(match item {
+            Ok(event) => filter.event(event).map(|event| frame.json_data(event)),
+            Err(error) => Some(frame.json_data(failure::as_event(&filter.error(&error)))),
+        })
     });
     Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
 }

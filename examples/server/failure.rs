@@ -8,19 +8,25 @@ use axum::{
     response::{IntoResponse, Response},
 };
 
+/// A status, and an error whose message is for the client.
 pub(crate) struct Failure(StatusCode, Error);
 
 impl Failure {
     pub(crate) fn refusal(status: StatusCode, message: impl Into<String>) -> Self {
         Self(status, Error::new(ErrorKind::InvalidRequest, message))
     }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::refusal(StatusCode::BAD_REQUEST, message)
+    }
 }
 
+/// The error's own message goes to the log.
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status =
             StatusCode::from_u16(ui::status(&error)).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        Self(status, error)
+        Self(status, Error::new(error.kind(), ui::explain(&error)))
     }
 }
 
@@ -60,11 +66,11 @@ impl<E: Into<Failure>> From<E> for Explained {
 impl IntoResponse for Explained {
     fn into_response(self) -> Response {
         let Failure(status, error) = self.0;
-        (status, ui::explain(&error)).into_response()
+        (status, error.message().to_owned()).into_response()
     }
 }
 
-/// `{"type":"error","kind":"...","message":"..."}`
+/// `{"type":"error","kind":"...","message":"..."}`, for an error whose message is for the client.
 pub(crate) fn as_event(error: &Error) -> Value {
     json!({"type": "error", "kind": error.kind(), "message": error.message()})
 }

@@ -57,11 +57,21 @@ struct Options {
     /// One cap on input plus output tokens, for all replicas on the store
     #[arg(long, value_name = "N")]
     cap_tokens: Option<u64>,
+    /// Send back any reply whose text has this phrase
+    #[arg(long, value_name = "PHRASE")]
+    forbid: Option<String>,
+    /// Saving a note waits for staff, and not for the chat's user
+    #[arg(long)]
+    staff_approve: bool,
+    /// This replica's page and session routes are for staff, who may decide any approval
+    #[arg(long)]
+    for_staff: bool,
 }
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let environment = agentkit_examples::environment()?;
     let url = options.store.as_deref().or(environment.get("AGENTKIT_STORE"));
     let store = agentkit::store::open(url.unwrap_or("sqlite:sessions.db")).await?;
@@ -71,12 +81,18 @@ async fn main() -> anyhow::Result<()> {
         provider = Arc::new(budget.wrap(provider));
     }
     let manager = SessionManager::new(store).resumable(true);
-    let agent = agent::build(provider, &options.notes, manager.clone())?;
+    let agent = agent::build(provider, &options, manager.clone())?;
 
     let leases = watch::Sender::new(());
     let stage = watch::Sender::new(Stage::Serving);
     let client_timeout = Duration::from_secs(options.client_timeout.get().into());
-    let api = Api { agent, stage: stage.subscribe(), client_timeout, leases: leases.clone() };
+    let api = Api {
+        agent,
+        is_for_staff: options.for_staff,
+        stage: stage.subscribe(),
+        client_timeout,
+        leases: leases.clone(),
+    };
 
     let routes = api::routes().merge(front_ends::routes()).nest("/page", page::routes());
     let app = page::files()

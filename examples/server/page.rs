@@ -69,7 +69,7 @@ async fn list(
         let (nanos, id) = after.split_once(':')?;
         Some(ListedSession::new(id, UNIX_EPOCH + Duration::from_nanos(nanos.parse().ok()?)))
     };
-    let invalid = || Error::new(ErrorKind::InvalidRequest, "`after` is not the `next` of a page");
+    let invalid = || Failure::invalid("`after` is not the `next` of a page");
     let after = paging?.0.after.map(|after| parse(after).ok_or_else(invalid)).transpose()?;
     let agent = &api.agent;
     let mut rows = agent.list_sessions(after.as_ref(), CHATS_PER_PAGE + 1).await?;
@@ -81,13 +81,14 @@ async fn list(
     });
     let mut chats = Vec::new();
     for ListedSession { session_id, .. } in rows {
-        // A chat that cannot be read is still listed, so that it can be deleted.
         let title =
-            async { title(&api, &session_id, &agent.session_metadata(&session_id).await?).await }
-                .await;
-        chats.push(
-            json!({"title": title.unwrap_or_else(|_| "Unreadable chat".into()), "id": session_id}),
-        );
+            async { title(&api, &session_id, &agent.session_metadata(&session_id).await?).await };
+        // A chat that cannot be read is still listed, so that it can be deleted.
+        let title = title.await.unwrap_or_else(|error| {
+            tracing::error!(session_id, ?error, "cannot read a chat");
+            "Unreadable chat".into()
+        });
+        chats.push(json!({"title": title, "id": session_id}));
     }
     Ok(Json(json!({"chats": chats, "next": next})))
 }
@@ -98,7 +99,7 @@ async fn title(api: &Api, id: &str, metadata: &Map<String, Value>) -> Result<Str
     if let Some(title) = [TITLE, OPENING].iter().find_map(|key| metadata.get(*key)?.as_str()) {
         return Ok(title.to_owned());
     }
-    let session = api.resume(id).await?;
+    let session = api.agent.resume_session(id).await?;
     let (turns, pending) = transcript::turns(&session).await?;
     let Some(first) =
         turns.first().map(|turn| &turn.input).or_else(|| pending.as_ref()?.messages.get(0))
@@ -158,8 +159,8 @@ async fn view(
     let failure = metadata.get(FAILURE).unwrap_or(&Value::Null);
     let unfinished = pending.as_ref().map(|turn| {
         let messages = follower.as_ref().map_or(&turn.messages, |follower| follower.prompt());
-        let events = messages.iter().flat_map(|message| transcript::replay(message));
-        let events: Vec<_> = events.chain(transcript::question(turn)).collect();
+        let mut events = transcript::replay(messages.iter(), None);
+        events.extend(transcript::question(&api, turn));
         json!({"id": turn.turn_id, "key": turn.key, "events": events})
     });
     let mut view = json!({
@@ -181,8 +182,6 @@ async fn view(
 }
 
 fn committed(turn: &TurnRecord) -> Value {
-    let messages = [&turn.input].into_iter().chain(&turn.output);
-    let events: Vec<_> = messages.flat_map(|message| transcript::replay(message)).collect();
     let is_blank = turn.output.last().is_none_or(|reply| reply.text().trim().is_empty());
     let notice = match turn.stop_reason.as_str() {
         "cancelled" | "stopped" => Some("The answer was stopped."),
@@ -192,7 +191,7 @@ fn committed(turn: &TurnRecord) -> Value {
         "model_context_window_exceeded" => Some("The answer was cut off: this chat is too long."),
         _ => is_blank.then_some("The model gave an empty answer."),
     };
-    json!({"id": turn.turn_id, "events": events, "notice": notice})
+    json!({"id": turn.turn_id, "events": transcript::committed(turn), "notice": notice})
 }
 
 fn has_calls<'a>(mut messages: impl Iterator<Item = &'a Arc<Message>>) -> bool {
@@ -213,6 +212,7 @@ async fn settle(
     Body(Settlement { turn, discard }): Body<Settlement>,
 ) -> Result<StatusCode, Failure> {
     let session = api.resume(&id).await?.for_turn(turn);
+    api.require_no_others_approval(&session).await?;
     match session.pending().await? {
         Some(turn) if discard && !has_calls(turn.messages.iter()) => {
             session.discard_pending().await?

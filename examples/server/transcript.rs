@@ -1,9 +1,13 @@
 //! A stored session as the events that it streamed, so that the page draws both in one way.
 
+use std::sync::Arc;
+
 use agentkit::{
-    BlockKind, Message, PendingApproval, PendingTurn, Result, Role, Session, ToolUse, TurnRecord,
-    Value, json,
+    BlockKind, Message, PendingTurn, Result, Role, Session, StopReason, ToolUse, TurnRecord, Value,
+    json, ui,
 };
+
+use crate::api::Api;
 
 /// The turns that have not been rewound, and the unfinished one.
 pub(crate) async fn turns(session: &Session) -> Result<(Vec<TurnRecord>, Option<PendingTurn>)> {
@@ -24,12 +28,13 @@ pub(crate) fn state(pending: Option<&PendingTurn>) -> &'static str {
 }
 
 /// `{"state":"idle","events":[...]}`, and `turn` with the key of an unfinished turn.
-pub(crate) async fn of(session: &Session) -> Result<Value> {
+pub(crate) async fn of(api: &Api, session: &Session) -> Result<Value> {
     let (turns, pending) = turns(session).await?;
-    let committed = turns.iter().flat_map(|turn| [&turn.input].into_iter().chain(&turn.output));
-    let messages = committed.chain(pending.iter().flat_map(|turn| turn.messages.iter()));
-    let mut events: Vec<_> = messages.flat_map(|message| replay(message)).collect();
-    events.extend(pending.as_ref().and_then(question));
+    let mut events: Vec<_> = turns.iter().flat_map(committed).collect();
+    if let Some(pending) = &pending {
+        events.extend(replay(pending.messages.iter(), None));
+        events.extend(question(api, pending));
+    }
     let mut transcript = json!({"state": state(pending.as_ref()), "events": events});
     if let Some(pending) = pending {
         transcript["turn"] = pending.key.into();
@@ -37,14 +42,30 @@ pub(crate) async fn of(session: &Session) -> Result<Value> {
     Ok(transcript)
 }
 
-/// The `approval_request` event of a turn that waits for a decision.
-pub(crate) fn question(pending: &PendingTurn) -> Option<Value> {
-    let PendingApproval { id, tool_use, .. } =
-        pending.approval.as_ref().filter(|_| pending.leased_for.is_none())?;
-    Some(json!({"type": "approval_request", "approval_id": id, "tool_use": call(tool_use)}))
+/// The `approval_request` event of a turn that waits for a decision. As in a stream, it has no id and
+/// no input if the decision is someone else's.
+pub(crate) fn question(api: &Api, pending: &PendingTurn) -> Option<Value> {
+    let approval = pending.approval.as_ref().filter(|_| pending.leased_for.is_none())?;
+    let (mut id, mut tool_use) = (approval.id.as_str(), call(&approval.tool_use));
+    if !api.may_decide(approval) {
+        (id, tool_use["input"]) = ("", json!({}));
+    }
+    Some(json!({"type": "approval_request", "approval_id": id, "tool_use": tool_use}))
 }
 
-pub(crate) fn replay(message: &Message) -> impl Iterator<Item = Value> {
+pub(crate) fn committed(turn: &TurnRecord) -> Vec<Value> {
+    replay([&turn.input].into_iter().chain(&turn.output), Some(&turn.stop_reason))
+}
+
+/// What a browser may see of one turn's messages.
+pub(crate) fn replay<'a>(
+    messages: impl Iterator<Item = &'a Arc<Message>>,
+    stop_reason: Option<&StopReason>,
+) -> Vec<Value> {
+    ui::public_messages(messages, stop_reason).iter().flat_map(|message| events(message)).collect()
+}
+
+fn events(message: &Message) -> impl Iterator<Item = Value> {
     message.content.iter().filter_map(|block| match &block.kind {
         BlockKind::Text { text, .. } if message.role == Role::User => {
             Some(json!({"type": "prompt", "text": text}))

@@ -3,6 +3,7 @@
 export const OFFLINE = "The server cannot be reached.";
 const HANDLED = "This chat was changed somewhere else, so that was not done.";
 const REFUSALS = {
+  403: "That is not allowed here.",
   404: "This chat was deleted.",
   409: HANDLED,
   413: "That message is too long.",

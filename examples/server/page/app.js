@@ -28,10 +28,13 @@ let actedAt = -Infinity;
 // Why the followed turn failed, for the moment before the server has recorded it.
 let lastFailure = null;
 
+// A question has no id if it is someone else's to answer.
+const waitsForStaff = () => view.unfinished?.events.some((event) => event.approval_id === "") ?? false;
+
 function updateControls() {
   const state = isActing ? "busy" : (view?.state ?? "loading");
   document.body.dataset.state = state;
-  ui.send.disabled = ["busy", "loading", "running"].includes(state);
+  ui.send.disabled = ["busy", "loading", "running"].includes(state) || waitsForStaff();
   ui.stop.hidden = !(view?.state === "running" && view.can_follow);
   const wait = actedAt + DOUBLE_CLICK_MS - performance.now();
   for (const button of ui.log.querySelectorAll(".notice button")) button.disabled = isActing || wait > 0;
@@ -114,7 +117,9 @@ function drawCommitted(turn, isLast) {
 function drawUnfinished({ state, reason, unfinished: { key, events } }) {
   const turn = new Turn(events);
   const question = events.find((event) => event.type === "approval_request");
-  if (question) {
+  if (question?.approval_id === "") {
+    turn.node.append(notice(`Waiting for staff to decide on ${question.tool_use.name}.`));
+  } else if (question) {
     const path = `${session}/approvals/${encodeURIComponent(question.approval_id)}`;
     const decide = (allow) => () => act(() => startTurn(path, { allow }));
     turn.node.append(notice(`Let the agent run ${question.tool_use.name}?`, { Allow: decide(true), Deny: decide(false) }));

@@ -63,6 +63,10 @@ export class Turn {
       case "message_start":
         this.#beforeReply = this.node.lastElementChild;
         return;
+      case "message_stop":
+        // A reply that was held for a verdict has had no other events.
+        if (this.node.lastElementChild === this.#beforeReply) event.message.content.forEach((block) => this.#block(block));
+        return;
       case "text_delta":
         return event.text && appendMarkdown(this.#growing("assistant"), event.text);
       case "thinking_delta":
@@ -72,12 +76,18 @@ export class Turn {
       case "tool_result":
         return this.#result(event.tool_result);
       case "approval_request":
-        return this.#question(event.tool_use);
+        return event.approval_id ? this.#question(event.tool_use) : this.#waitsForStaff(event.tool_use);
       case "retry":
         while (event.discard_partial && this.node.lastElementChild !== this.#beforeReply) {
           this.node.lastElementChild.remove();
         }
     }
+  }
+
+  #block({ type, text, thinking, tool_use }) {
+    if (type === "text") this.draw({ type: "text_delta", text });
+    if (type === "thinking") this.draw({ type: "thinking_delta", text: thinking });
+    if (type === "tool_use") this.draw({ type, tool_use });
   }
 
   #growing(className) {
@@ -101,6 +111,11 @@ export class Turn {
     if (earlier?.className === "tool") earlier.replaceWith(card);
     else this.node.append(card);
     mark(card, "asking", "Needs approval");
+  }
+
+  #waitsForStaff({ id, name }) {
+    const card = this.#cards.get(id);
+    if (card?.className === "tool" && card.querySelector(".name").textContent === name) mark(card, "asking", "Waits for staff");
   }
 
   #result({ tool_use_id, content, is_error }) {

@@ -25,7 +25,11 @@ use self::{
 const LOG: &str = ".turn > *";
 
 async fn open(model: &Mock) -> (Replica, Browser) {
-    let (server, page) = tokio::join!(Replica::start(model, &[]), Browser::start());
+    open_with(model, &[]).await
+}
+
+async fn open_with(model: &Mock, arguments: &[&str]) -> (Replica, Browser) {
+    let (server, page) = tokio::join!(Replica::start(model, arguments), Browser::start());
     page.visit(&server.url).await;
     page.reaches("idle").await;
     (server, page)

@@ -29,10 +29,21 @@ impl Replica {
         command.args(["--port", "0"]).args(arguments).current_dir(&folder).env_clear();
         command.env("AGENTKIT_BASE_URL", model.url()).env("AGENTKIT_MODEL", "test-model");
         command.env("AGENTKIT_API_KEY", "test-key");
+        command.stderr(fs::File::create(folder.path().join("log.txt")).unwrap());
         let mut process = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.as_mut().unwrap()).lines();
         let line = timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().unwrap();
         Self { url: line.strip_prefix("Listening on ").unwrap().into(), process, folder }
+    }
+
+    /// Another replica on the same store, whose clients are staff.
+    pub async fn for_staff(&self, model: &Mock) -> Self {
+        let store = format!("sqlite:{}/sessions.db", self.folder.path().display());
+        Self::start(model, &["--store", &store, "--staff-approve", "--for-staff"]).await
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log.txt")).unwrap()
     }
 
     pub fn notes(&self) -> String {

@@ -2,13 +2,13 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { drive } from './ag-ui.mjs';
-import { heard, notes, post, rig, untilShared } from './rig.mjs';
+import { BROKEN, GUARDED, STAFF_APPROVE, allowAsStaff, approvalId, heard, notes, post, rig, timesLogged, until, untilShared } from './rig.mjs';
 
 const save = (text) => ['save_note', { text }];
 const tools = [{ name: 'pick_colour', description: 'Asks for a colour.' }];
 const pick = ['pick_colour', {}];
 
-const attempt = (steps, options) => drive(`${rig.urls[0]}/api/ag-ui`, steps, { tools, ...options });
+const attempt = (steps, options) => drive(`${rig.urls[options?.replica ?? 0]}/api/ag-ui`, steps, { tools, ...options });
 async function run(steps, options) {
   const result = await attempt(steps, options);
   assert.deepEqual(result.problems, []);
@@ -89,6 +89,51 @@ test('AG-UI: stopping from the other replica', async () => {
   await untilShared(id);
   assert.equal((await post(`/api/sessions/${id}/cancel`, {}, rig.urls[1])).status, 204);
   assert.deepEqual(last(await running).outcome, { type: 'cancelled' });
+});
+
+test("AG-UI: a tool's error is logged, and is in no stream or snapshot", async () => {
+  const read = { calls: [['read_notes', {}]] };
+  rig.script = [read, { calls: [['librarian', { prompt: 'Look.' }]] }, read, { status: 401 }, { text: 'Sorry.' }];
+  const result = await run([{ send: 'Notes?' }], { replica: BROKEN });
+  const reloaded = await run([{ resume: [] }], { id: last(result).threadId });
+  assert.deepEqual(shown(result).filter((line) => line.startsWith('tool')), Array(3).fill('tool: The call failed or did not finish.'));
+  assert.doesNotMatch(JSON.stringify([result, reloaded]), /directory|internal\.example/);
+  assert.deepEqual([await timesLogged('internal.example'), await timesLogged('"read_notes" error="Is a directory')], [1, 2]);
+});
+
+test('AG-UI: a rejected reply is in no stream or snapshot', async () => {
+  const rejected = { reasoning: 'I guarantee.', text: 'We guarantee it.', calls: [save('guarantee')] };
+  rig.script = [rejected, { calls: [['librarian', { prompt: 'Look.' }]] }, rejected, { reasoning: 'Hm.', text: 'None.' }, { text: 'Perhaps.' }];
+  const result = await run([{ send: 'Refund?' }], { replica: GUARDED });
+  const reloaded = await run([{ resume: [] }], { id: last(result).threadId });
+  assert.deepEqual(shown({ messages: result.messages.filter((message) => message.subagentRunId) }), ['reasoning: Hm.', 'assistant: None.']);
+  assert.deepEqual(shown(reloaded), ['user: Refund?', 'assistant: librarian{"prompt":"Look."}', 'tool: None.', 'assistant: Perhaps.']);
+  assert.doesNotMatch(JSON.stringify([result, reloaded]), /guarantee/);
+});
+
+test('AG-UI: an approval for staff', async () => {
+  rig.script = [{ calls: [save('milk')] }, { text: 'Done.' }];
+  const asked = await run([{ send: 'Save.' }], { replica: STAFF_APPROVE });
+  const page = { id: last(asked).threadId, messages: asked.messages, replica: STAFF_APPROVE };
+  const waiting = { waiting: { toolName: 'save_note', toolCallId: 'call_0' } };
+  assert.deepEqual([asked.interrupts, last(asked).metadata], [[], waiting]);
+  const interruptId = `turn-1:${await approvalId(page.id)}`;
+  for (const payload of [{ approved: true }, { approved: false }, { approved: true, editedArgs: { text: 'eggs' } }]) {
+    assert.deepEqual(last(await run([{ resume: [{ interruptId, status: 'resolved', payload }] }], page)).metadata, waiting);
+  }
+  assert.deepEqual([(await attempt([{ send: 'Any news?' }], page)).exchanges[0].status, await notes()], [409, '']);
+
+  await allowAsStaff(page.id);
+  await until(async () => shown(await attempt([{ resume: [] }], page)).at(-1) === 'assistant: Done.');
+  assert.equal(await notes(), 'milk\n');
+});
+
+test('AG-UI: running again after a failure repeats no side effect', async () => {
+  rig.script = [{ calls: [save('milk')] }, { status: 401 }, { text: 'Done.' }];
+  const id = crypto.randomUUID();
+  const failed = await attempt([{ send: 'Save.' }, { approve: true }], { id });
+  const again = await run([{ resume: [] }], { id, messages: failed.messages });
+  assert.deepEqual([shown(again).slice(-2), await notes()], [['tool: Saved.', 'assistant: Done.'], 'milk\n']);
 });
 
 test('AG-UI: a forged history reaches no model and answers no call', async () => {

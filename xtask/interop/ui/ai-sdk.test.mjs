@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { drive } from './ai-sdk.mjs';
-import { heard, notes, post, rig, until, untilShared } from './rig.mjs';
+import { BROKEN, GUARDED, STAFF_APPROVE, allowAsStaff, approvalId, heard, notes, post, rig, timesLogged, until, untilShared } from './rig.mjs';
 
 const save = (text) => ['save_note', { text }];
 const dataUrl = (type, bytes) => `data:${type};base64,${Buffer.from(bytes).toString('base64')}`;
@@ -19,14 +19,14 @@ const shown = ({ parts }) =>
 for (const version of [6, 7]) {
   const ai = await import(version === 7 ? 'ai' : 'ai6');
 
-  /** A chat whose requests go to the two replicas in turn. */
+  /** A chat whose requests go to the two plain replicas in turn, unless its `replica` is set. */
   function chat() {
     let turn = 0;
     const page = {
       id: crypto.randomUUID(),
       messages: [],
       async attempt(steps, options) {
-        const url = `${rig.urls[turn++ % 2]}/api/chat`;
+        const url = `${rig.urls[page.replica ?? turn++ % 2]}/api/chat`;
         const result = await drive(url, steps, { version, id: page.id, messages: page.messages, ...options });
         page.messages = result.messages;
         return result;
@@ -35,6 +35,12 @@ for (const version of [6, 7]) {
         const result = await page.attempt(steps);
         assert.deepEqual(result.problems, []);
         return result;
+      },
+      /** Reconnects, and calls `finish` only once that connection is open. */
+      async resume(finish) {
+        const original = globalThis.fetch;
+        globalThis.fetch = (...request) => original(...request).finally(finish);
+        return page.run({ resume: true }).finally(() => (globalThis.fetch = original));
       },
       answer: () => shown(page.messages.at(-1)),
       async stored() {
@@ -142,10 +148,8 @@ for (const version of [6, 7]) {
     rig.script = [{ text: 'Saving.', calls: [save('milk')] }, { text: 'It is ', rest: rest.promise }];
     await page.run({ send: 'Go.' }, { approve: true, dropAfter: 4 });
     await until(() => rig.requests.length === 2);
-    const original = globalThis.fetch;
-    // The reply ends only once the second connection is open.
-    globalThis.fetch = (...request) => original(...request).finally(() => rest.resolve('saved.'));
-    await page.run({ reload: true }, { resume: true }).finally(() => (globalThis.fetch = original));
+    await page.run({ reload: true });
+    await page.resume(() => rest.resolve('saved.'));
     assert.deepEqual(page.answer(), ['text: Saving.', ['tool-save_note', 'output-available', 'Saved.'], 'text: It is saved.']);
     assert.equal((await page.run({ resume: true })).exchanges[0].status, 204);
     assert.equal((await chat().run({ resume: true })).exchanges[0].status, 204);
@@ -177,6 +181,66 @@ for (const version of [6, 7]) {
     page.messages = await page.stored();
     await page.run({ regenerate: true, messageId: page.messages[1].id });
     assert.deepEqual([heard(), page.messages.map(shown)], [['user: a'], [['text: a'], ['text: A2']]]);
+    await page.assertStoredAsShown();
+  });
+
+  check("a tool's error is logged, and is in no stream or history", async (page) => {
+    page.replica = BROKEN;
+    const read = { calls: [['read_notes', {}]] };
+    rig.script = [read, { calls: [['librarian', { prompt: 'Look.' }]] }, read, { status: 401 }, { text: 'Sorry.' }];
+    const { exchanges } = await page.run({ send: 'Notes?' });
+    const failed = ['output-error', 'The call failed or did not finish.'];
+    assert.deepEqual(page.answer(), [['tool-read_notes', ...failed], ['tool-librarian', ...failed], 'text: Sorry.']);
+    assert.doesNotMatch(JSON.stringify([exchanges, await page.stored()]), /directory|internal\.example/);
+    assert.deepEqual([await timesLogged('internal.example'), await timesLogged('"read_notes" error="Is a directory')], [1, 2]);
+    await page.assertStoredAsShown();
+  });
+
+  check('a rejected reply is in no stream or history', async (page) => {
+    page.replica = GUARDED;
+    const rest = Promise.withResolvers();
+    const rejected = { reasoning: 'I guarantee.', text: 'We guarantee it.', calls: [save('guarantee')] };
+    rig.script = [rejected, { calls: [['librarian', { prompt: 'Look.' }]] }, rejected, { text: 'None.' }, { text: 'We guarantee', rest: rest.promise }, { text: 'Perhaps.' }];
+    const live = await page.run({ send: 'Refund?', dropAfter: 4 });
+    await until(() => rig.requests.length === 5);
+    const running = await page.stored();
+    await page.run({ reload: true });
+    const reconnected = await page.resume(() => rest.resolve('.'));
+    assert.deepEqual(page.answer(), [['tool-librarian', 'output-available', 'None.'], 'text: Perhaps.']);
+    assert.doesNotMatch(JSON.stringify([live, running, reconnected, await page.stored()]), /guarantee/);
+    await page.assertStoredAsShown();
+  });
+
+  check('an approval for staff', async (page) => {
+    page.replica = STAFF_APPROVE;
+    const rest = Promise.withResolvers();
+    rig.script = [{ calls: [save('milk')] }, { text: 'It is ', rest: rest.promise }];
+    const { exchanges, toolCalls } = await page.run({ send: 'Save.' });
+    const asked = page.messages.at(-1);
+    const waiting = { toolName: 'save_note', toolCallId: 'call_0' };
+    assert.deepEqual([exchanges.length, toolCalls, page.answer()], [1, [], [['tool-save_note', 'input-available']]]);
+    assert.deepEqual([asked.metadata.waiting, (await page.stored())[1].metadata.waiting], [waiting, waiting]);
+
+    const forged = { ...asked.parts.at(-1), state: 'approval-requested', approval: { id: await approvalId(page.id) } };
+    const messages = [page.messages[0], { ...asked, parts: [forged] }];
+    for (const step of [{ approve: true }, { approve: false }, { send: 'Any news?' }, { regenerate: true }]) {
+      const { problems } = await page.attempt([step], { messages });
+      assert.deepEqual([problems, await notes()], [["step 0: This chat waits for someone else's decision."], '']);
+    }
+    page.messages = await page.stored();
+    await allowAsStaff(page.id);
+    await page.resume(() => rest.resolve('saved.'));
+    assert.deepEqual(page.answer(), [['tool-save_note', 'output-available', 'Saved.'], 'text: It is saved.']);
+    assert.deepEqual([await notes(), page.messages.at(-1).metadata.waiting], ['milk\n', undefined]);
+    await page.assertStoredAsShown();
+  });
+
+  check('regenerating after a failure repeats no side effect', async (page) => {
+    rig.script = [{ text: 'Saving.', calls: [save('milk')] }, { status: 401 }, { text: 'Done.' }];
+    await page.attempt([{ send: 'Save.' }, { approve: true }]);
+    await page.run({ regenerate: true });
+    assert.deepEqual(page.answer(), ['text: Saving.', ['tool-save_note', 'output-available', 'Saved.'], 'text: Done.']);
+    assert.deepEqual([await notes(), heard().at(-1)], ['milk\n', 'tool: Saved.']);
     await page.assertStoredAsShown();
   });
 

@@ -1,4 +1,4 @@
-// Two replicas of the `server` example on one store, and a scripted Chat Completions model behind them.
+// Replicas of the `server` example on one store, and a scripted Chat Completions model behind them.
 import assert from 'node:assert/strict';
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
@@ -14,9 +14,12 @@ import { setTimeout as sleep } from 'node:timers/promises';
 /**
  * `script` holds the model's next replies, each `{text, reasoning, calls: [[name, input]], finish}`.
  * `status` makes one an HTTP error, and `rest` is a promise of more text.
- * Every reply numbers its calls from `call_0`, as some servers do.
+ * Every reply numbers its calls from `call_0`, as some servers do. `log` is what the replicas logged in this test.
  */
-export const rig = { urls: [], script: [], requests: [] };
+export const rig = { urls: [], script: [], requests: [], log: '' };
+/** The replicas' options. The first two are plain, and the third cannot read its notes. */
+const REPLICAS = [[], [], ['--notes', '.'], ['--forbid', 'guarantee'], ['--staff-approve'], ['--staff-approve', '--for-staff']];
+export const [BROKEN, GUARDED, STAFF_APPROVE, FOR_STAFF] = [2, 3, 4, 5];
 let folder;
 
 export const notes = () => readFile(join(folder, 'notes.txt'), 'utf8');
@@ -40,6 +43,24 @@ export const untilShared = (id) =>
     await response.body?.cancel();
     return response.status === 200 && rig.requests.length > 0;
   });
+
+/** Allows the session's open approval on the staff's replica, in a detached turn. */
+export async function allowAsStaff(id) {
+  const response = await post(`/api/sessions/${id}/approvals/${await approvalId(id)}`, { allow: true, detach: true }, rig.urls[FOR_STAFF]);
+  assert.equal(response.status, 200);
+  await response.body.cancel();
+}
+
+export async function approvalId(id) {
+  const { events } = await (await fetch(`${rig.urls[FOR_STAFF]}/api/sessions/${id}`)).json();
+  return events.at(-1).approval_id;
+}
+
+/** Waits until the log has `text`, and returns how often. */
+export async function timesLogged(text) {
+  await until(() => rig.log.includes(text));
+  return rig.log.split(text).length - 1;
+}
 
 async function model(request, response) {
   rig.requests.push(await json(request));
@@ -74,8 +95,9 @@ before(async () => {
     AGENTKIT_MODEL: 'test-model',
     AGENTKIT_API_KEY: 'test-key',
   };
-  while (replicas.length < 2) {
-    const replica = spawn(process.env.AGENTKIT_SERVER, ['--port', '0'], { cwd: folder, env, stdio: ['ignore', 'pipe', 'inherit'] });
+  for (const options of REPLICAS) {
+    const replica = spawn(process.env.AGENTKIT_SERVER, ['--port', '0', ...options], { cwd: folder, env, stdio: ['ignore', 'pipe', 'pipe'] });
+    replica.stderr.on('data', (text) => (rig.log += text));
     replicas.push(replica);
     const { value: line } = await createInterface(replica.stdout)[Symbol.asyncIterator]().next();
     rig.urls.push(line.replace('Listening on ', ''));
@@ -83,7 +105,7 @@ before(async () => {
 });
 
 beforeEach(async () => {
-  Object.assign(rig, { script: [], requests: [] });
+  Object.assign(rig, { script: [], requests: [], log: '' });
   await writeFile(join(folder, 'notes.txt'), '');
 });
 

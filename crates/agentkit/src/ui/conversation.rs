@@ -5,10 +5,13 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    failure::invalid,
+    failure::{invalid, refusal},
+    public_messages,
     update::{Encoder, Translator, Update},
 };
-use crate::{Block, Message, Native, PendingTurn, Result, Role, Session, StopReason, Usage};
+use crate::{
+    Block, ErrorKind, Message, Native, PendingTurn, Result, Role, Session, StopReason, Usage,
+};
 
 const LABEL_FORMAT: &str = "agentkit.ui";
 const MAX_ID_BYTES: usize = 512;
@@ -45,6 +48,7 @@ pub(super) struct Turn {
     pub(super) name: String,
     pub(super) label: Label,
     pub(super) prompt: Arc<Message>,
+    /// What the client may see of the answer.
     pub(super) output: Vec<Arc<Message>>,
     ending: Option<(StopReason, Usage)>,
 }
@@ -89,19 +93,37 @@ impl Conversation {
                 turn.output.push(message.clone());
             }
         }
+        for turn in &mut turns {
+            turn.output = public_messages(&turn.output, Some(&StopReason::END_TURN));
+        }
         let own = |id, prompt| Turn::new(Some(id), turn_name(id), prompt);
         turns.extend(records.iter().map(|record| Turn {
-            output: record.output.clone(),
+            output: public_messages(&record.output, Some(&record.stop_reason)),
             ending: Some((record.stop_reason.clone(), record.usage)),
             ..own(record.turn_id, &record.input)
         }));
         if let Some(pending) = &pending
             && let Some(prompt) = pending.messages.get(0)
         {
-            let output = pending.messages.iter().skip(1).cloned().collect();
+            let output = public_messages(pending.messages.iter().skip(1), None);
             turns.push(Turn { output, ..own(pending.turn_id, prompt) });
         }
         Ok(Self { turns, pending })
+    }
+
+    /// The unfinished turn, if it waits for no answer. It has failed, unless it is still running.
+    pub(super) fn interrupted(&self) -> Option<&PendingTurn> {
+        self.pending.as_ref().filter(|turn| turn.approval.is_none() && turn.deferred.is_empty())
+    }
+
+    /// Fails if the chat waits for a decision that only the application may make.
+    pub(super) fn require_no_others_approval(&self) -> Result<()> {
+        match self.pending.as_ref().and_then(|pending| pending.approval.as_ref()) {
+            Some(approval) if !approval.user_may_decide => {
+                Err(refusal(ErrorKind::TurnPending, "this chat waits for someone else's decision"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// A translator that has seen the turns before this one, and so gives its calls new ids.
@@ -129,7 +151,7 @@ impl Conversation {
     /// Tells `encoder` the pending turn so far, and returns the translator for the rest of it.
     pub(super) fn catch_up(&self, pending: &PendingTurn, encoder: &mut impl Encoder) -> Translator {
         let mut translator = self.translator_before(pending.turn_id);
-        translator.replay(pending.messages.iter().skip(1), encoder);
+        translator.replay(self.turns.last().into_iter().flat_map(|turn| &turn.output), encoder);
         translator.replay_questions(pending, encoder);
         translator
     }

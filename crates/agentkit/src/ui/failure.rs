@@ -1,6 +1,13 @@
-//! Errors as a client may see them.
+//! Errors as a client may see them, and their causes for the log.
 
-use crate::{Error, ErrorKind};
+use std::error::Error as _;
+
+use crate::{Error, ErrorKind, Event, Session};
+
+/// The source of each error whose message was written for the client.
+const FOR_THE_CLIENT: &str = "the client is told this";
+/// The most of a tool's error that is logged.
+const MAX_LOGGED_BYTES: usize = 2000;
 
 /// The HTTP status for an error that refused a request before its stream began.
 pub fn status(error: &Error) -> u16 {
@@ -13,14 +20,25 @@ pub fn status(error: &Error) -> u16 {
     }
 }
 
-/// A plain sentence about an error, for the person who is chatting.
+/// Logs an error that refused a request, and returns a plain sentence for the person who is chatting.
 ///
 /// The error's own message can hold host names, paths or a proxy's HTML page. It is passed on only
-/// if it says what is wrong with the request. Log the error itself.
+/// if this module wrote it, to say what is wrong with the request.
 pub fn explain(error: &Error) -> String {
+    match status(error) {
+        500.. => tracing::error!(target: "agentkit", ?error, "a request failed"),
+        _ => tracing::info!(target: "agentkit", ?error, "a request was refused"),
+    }
+    sentence(error)
+}
+
+pub(super) fn sentence(error: &Error) -> String {
+    if error.source().is_some_and(|source| source.to_string() == FOR_THE_CLIENT) {
+        return as_sentence(error.message());
+    }
     let sentence = match error.kind() {
-        ErrorKind::InvalidRequest | ErrorKind::Unsupported if error.status().is_none() => {
-            return as_sentence(error.message());
+        ErrorKind::InvalidRequest if error.status().is_none() => {
+            "This request cannot be carried out."
         }
         ErrorKind::InvalidRequest | ErrorKind::Unsupported => {
             "The model could not take this request."
@@ -53,6 +71,39 @@ fn as_sentence(message: &str) -> String {
     rest.next().into_iter().flat_map(char::to_uppercase).chain(rest).chain(['.']).collect()
 }
 
+/// An error whose message is for the client.
+pub(super) fn refusal(kind: ErrorKind, message: impl Into<String>) -> Error {
+    Error::new(kind, message).with_source(FOR_THE_CLIENT)
+}
+
 pub(super) fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidRequest, message)
+    refusal(ErrorKind::InvalidRequest, message)
+}
+
+/// Logs the cause that a [`Filter`](super::Filter) hides, if this item of a turn's stream is a failure:
+/// the turn's error, a retry, or a tool's error. [`detach`](super::detach) does so by itself.
+pub fn log_failure(session: &Session, item: Result<&Event, &Error>) {
+    let session_id = session.id();
+    match item {
+        Err(error) => tracing::error!(target: "agentkit", session_id, ?error, "a turn failed"),
+        Ok(Event::Retry { error, .. }) => {
+            tracing::warn!(target: "agentkit", session_id, ?error, "a model call is tried again");
+        }
+        Ok(Event::ToolResult { tool_result: result, .. })
+            if result.is_error && !result.is_denied() =>
+        {
+            let (tool, text) = (result.name.as_str(), result.text());
+            let error = &text[..text.floor_char_boundary(MAX_LOGGED_BYTES)];
+            tracing::warn!(target: "agentkit", session_id, tool, error, "a tool call failed");
+        }
+        Ok(Event::Nested { event, .. }) => log_failure(session, Ok(event)),
+        Ok(_) => {}
+    }
+}
+
+/// A turn's own process logs its failure. It cannot if it has died, or if only a follower's reads fail.
+pub(super) fn log_lost_turn(session_id: &str, error: &Error) {
+    if matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Store) {
+        tracing::warn!(target: "agentkit", session_id, ?error, "a follower lost its turn");
+    }
 }

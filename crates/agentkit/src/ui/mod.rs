@@ -5,7 +5,10 @@
 //! [detached](crate::EventStream::detach), so it goes on if the client disconnects.
 //!
 //! The session holds the history. From the client's copy only three things are taken: the new user
-//! message, the decision on an open approval, and the results of open client-side calls.
+//! message, the decision on an approval that is the user's, and the results of open client-side calls.
+//!
+//! A client gets only what passes a [`Filter`]. The causes of failures go to `tracing`, so install
+//! a subscriber.
 
 #[cfg(feature = "ag-ui")]
 pub mod ag_ui;
@@ -14,11 +17,14 @@ pub mod ai_sdk;
 mod attachment;
 mod conversation;
 mod failure;
+mod filter;
 mod launch;
 mod sse;
 mod update;
 
 pub use self::{
-    failure::{explain, status},
+    failure::{explain, log_failure, status},
+    filter::{Filter, public_messages},
+    launch::detach,
     sse::Sse,
 };

@@ -9,9 +9,12 @@ use std::{
 };
 
 use futures::{Stream, StreamExt, stream, stream::BoxStream};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
-use super::update::{Encoder, Translator, Update};
+use super::{
+    Filter,
+    update::{Encoder, Translator, Update},
+};
 use crate::{Error, ErrorKind, Event, Follower, Value};
 
 /// Proxies close a connection that stays silent, as one does during a long tool call.
@@ -25,36 +28,58 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 pub struct Sse(BoxStream<'static, String>);
 
 impl Sse {
-    /// Sends what `encoder` already holds, and then the events of a turn.
+    /// Sends what `encoder` already holds, and then the events of a turn that pass the filter.
     pub(super) fn relay(
-        follower: Follower,
+        (follower, filter): (Follower, Filter),
         translator: Translator,
         mut encoder: impl Encoder + Send + 'static,
     ) -> Self {
-        let opening = encoder.take_frames();
-        let relay = (follower, translator, encoder);
-        let rest = stream::unfold(Some(relay), |relay| async move {
-            let (mut follower, mut translator, mut encoder) = relay?;
-            let Ok(item) = timeout(KEEP_ALIVE, follower.next()).await else {
-                return Some((":\n\n".to_owned(), Some((follower, translator, encoder))));
-            };
-            let cut = || Err(Error::new(ErrorKind::Cancelled, "the turn's events ended early"));
-            let item = item.unwrap_or_else(cut);
-            match &item {
-                Ok((_, event)) => translator.event(event, &mut encoder),
-                Err(error) => encoder.update(Update::Failure(error)),
-            }
-            let is_last = matches!(item, Ok((_, Event::TurnEnd { .. })) | Err(_));
-            let frames = encoder.take_frames();
-            Some((frames, (!is_last).then_some((follower, translator, encoder))))
-        });
-        let frames = stream::iter([opening]).chain(rest);
-        Self(frames.filter(|frames| std::future::ready(!frames.is_empty())).boxed())
+        let opening = Some(encoder.take_frames()).filter(|frames| !frames.is_empty());
+        let relay = Relay { follower, filter, translator, encoder, is_over: false };
+        let rest =
+            stream::unfold(
+                relay,
+                |mut relay| async move { Some((relay.next_frames().await?, relay)) },
+            );
+        Self(stream::iter(opening).chain(rest).boxed())
     }
 
     #[cfg(feature = "ag-ui")]
     pub(super) fn whole(frames: String) -> Self {
         Self(stream::iter([frames]).boxed())
+    }
+}
+
+struct Relay<E> {
+    follower: Follower,
+    filter: Filter,
+    translator: Translator,
+    encoder: E,
+    is_over: bool,
+}
+
+impl<E: Encoder> Relay<E> {
+    async fn next_frames(&mut self) -> Option<String> {
+        // Events that are withheld leave the connection as silent as none do.
+        let deadline = Instant::now() + KEEP_ALIVE;
+        while !self.is_over {
+            let Ok(item) = timeout_at(deadline, self.follower.next()).await else {
+                return Some(":\n\n".into());
+            };
+            let cut = || Err(Error::new(ErrorKind::Cancelled, "the turn's events ended early"));
+            let item = item.unwrap_or_else(cut);
+            self.is_over = matches!(item, Ok((_, Event::TurnEnd { .. })) | Err(_));
+            match item.map(|(_, event)| self.filter.event(event)) {
+                Ok(Some(event)) => self.translator.event(&event, &mut self.encoder),
+                Ok(None) => continue,
+                Err(error) => self.encoder.update(Update::Failure(&self.filter.error(&error))),
+            }
+            let frames = self.encoder.take_frames();
+            if !frames.is_empty() {
+                return Some(frames);
+            }
+        }
+        None
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use crate::{
     BlockKind, Error, Event, Message, Outcome, PendingTurn, Role, StopReason, ToolResult, ToolUse,
-    Usage, Value,
+    Usage, Value, json,
 };
 
 /// A change to the answer on the screen. Each `call` is an id that is unique in the conversation.
@@ -25,7 +25,7 @@ pub(super) enum Update<'a> {
     },
     /// The model's reply is whole.
     ReplyEnd,
-    /// What the step has shown came from a failed attempt.
+    /// What the step has shown came from a failed attempt, or was rejected.
     Discard,
     Progress {
         call: &'a str,
@@ -45,15 +45,18 @@ pub(super) enum Update<'a> {
     /// The turn is ending without this steered message.
     Unsent(&'a Message),
     Question(Question<'a>),
+    /// The turn waits for someone else's decision on the call that this describes.
+    Waiting(Value),
     /// The turn is over. It has no stop reason if it is suspended.
     End {
         stop_reason: Option<&'a StopReason>,
         usage: Usage,
     },
+    /// The turn failed. The error's message is for the client.
     Failure(&'a Error),
 }
 
-/// What a suspended turn waits for.
+/// What a suspended turn asks the client.
 pub(super) struct Question<'a> {
     /// The id that a resume answers it by.
     pub(super) id: &'a str,
@@ -90,6 +93,7 @@ pub(super) struct Translator {
     /// The model's id of the reply's first call, whose input is shown as it is written.
     streamed: Option<String>,
     has_text: bool,
+    has_reasoning: bool,
     /// Why the latest reply stopped, if nothing has followed it.
     stop_reason: Option<StopReason>,
 }
@@ -103,11 +107,13 @@ impl Translator {
         translator
     }
 
+    /// Takes an event that has passed the filter.
     pub(super) fn event(&mut self, event: &Event, out: &mut impl Encoder) {
         match event {
             Event::MessageStart { .. } => self.begin_step(out),
             Event::TextDelta { text, .. } => self.text(text, out),
             Event::ThinkingDelta { text, .. } if !text.is_empty() => {
+                self.has_reasoning = true;
                 out.update(Update::Reasoning(text));
             }
             Event::ToolInputDelta { tool_use_id, name, text, .. } => {
@@ -116,16 +122,17 @@ impl Translator {
                     out.update(Update::CallDelta { call: &self.next_id(tool_use_id), name, text });
                 }
             }
+            Event::MessageStop { is_rejected: true, .. }
+            | Event::Retry { discard_partial: true, .. } => {
+                let was_shown = self.has_text || self.has_reasoning || self.streamed.is_some();
+                (self.streamed, self.has_text, self.has_reasoning) = (None, false, false);
+                if was_shown {
+                    out.update(Update::Discard);
+                }
+            }
             Event::MessageStop { message, stop_reason, .. } => {
                 self.stop_reason = Some(stop_reason.clone());
-                if !self.has_text {
-                    self.text(&message.text(), out);
-                }
                 self.end_reply(message, out);
-            }
-            Event::Retry { discard_partial: true, .. } => {
-                (self.streamed, self.has_text) = (None, false);
-                out.update(Update::Discard);
             }
             Event::ToolProgress { tool_use_id, text, .. } => {
                 if let Some(call) = self.show(tool_use_id, out) {
@@ -146,6 +153,9 @@ impl Translator {
             Event::ToolDeferred { deferred_id, tool_use, agent_path, .. } => {
                 self.ask(deferred_id, false, tool_use, agent_path, out);
             }
+            Event::ApprovalRequest { user_may_decide: false, tool_use, agent_path, .. } => {
+                self.wait(tool_use, agent_path, out);
+            }
             Event::ApprovalRequest { approval_id, tool_use, agent_path, .. } => {
                 self.ask(approval_id, true, tool_use, agent_path, out);
             }
@@ -157,7 +167,7 @@ impl Translator {
         }
     }
 
-    /// Takes the messages that follow a turn's prompt.
+    /// Takes the public messages that follow a turn's prompt.
     pub(super) fn replay<'a>(
         &mut self,
         messages: impl IntoIterator<Item = &'a Arc<Message>>,
@@ -166,15 +176,6 @@ impl Translator {
         for message in messages {
             if message.role == Role::Assistant {
                 self.begin_step(out);
-                for block in &message.content {
-                    match &block.kind {
-                        BlockKind::Text { text, .. } => self.text(text, out),
-                        BlockKind::Thinking { thinking, .. } if !thinking.is_empty() => {
-                            out.update(Update::Reasoning(thinking));
-                        }
-                        _ => {}
-                    }
-                }
                 self.end_reply(message, out);
             } else if message.tool_results().next().is_some() {
                 message.tool_results().for_each(|result| self.result(result, out));
@@ -188,8 +189,12 @@ impl Translator {
         for call in &pending.deferred {
             self.ask(&call.id, false, &call.tool_use, &call.agent_path, out);
         }
-        if let Some(call) = &pending.approval {
-            self.ask(&call.id, true, &call.tool_use, &call.agent_path, out);
+        match &pending.approval {
+            Some(call) if call.user_may_decide => {
+                self.ask(&call.id, true, &call.tool_use, &call.agent_path, out);
+            }
+            Some(call) => self.wait(&call.tool_use, &call.agent_path, out),
+            None => {}
         }
     }
 
@@ -220,7 +225,18 @@ impl Translator {
         self.uses.get(models_id).map_or(models_id.into(), |uses| format!("{models_id}~{uses}"))
     }
 
+    /// Shows what no delta has shown. That is all of a reply that was stored or withheld.
     fn end_reply(&mut self, reply: &Message, out: &mut impl Encoder) {
+        let (had_text, had_reasoning) = (self.has_text, self.has_reasoning);
+        for block in &reply.content {
+            match &block.kind {
+                BlockKind::Text { text, .. } if !had_text => self.text(text, out),
+                BlockKind::Thinking { thinking, .. } if !had_reasoning && !thinking.is_empty() => {
+                    out.update(Update::Reasoning(thinking));
+                }
+                _ => {}
+            }
+        }
         for tool_use in reply.tool_uses() {
             let id = self.next_id(&tool_use.id);
             *self.uses.entry(tool_use.id.clone()).or_default() += 1;
@@ -255,6 +271,16 @@ impl Translator {
         if self.calls.iter().take(self.shown).all(|call| call.has_result) {
             self.show_first(self.shown + 1, out);
         }
+    }
+
+    fn wait(&mut self, tool_use: &ToolUse, agent_path: &[String], out: &mut impl Encoder) {
+        let mut waiting = json!({"toolName": tool_use.name});
+        if agent_path.is_empty()
+            && let Some(call) = self.show(&tool_use.id, out)
+        {
+            waiting["toolCallId"] = call.id.as_str().into();
+        }
+        out.update(Update::Waiting(waiting));
     }
 
     fn ask(

@@ -8,16 +8,12 @@ use agentkit::{
 };
 use futures::StreamExt;
 
-use crate::{agent, events, of_type};
+use crate::{agent, client::said, events, of_type};
 
 /// A request with only the last message, as a page that trims its requests sends it.
 fn request(message: Value) -> ai_sdk::Request {
     let body = json!({"id": "chat", "messageId": message["edits"], "messages": [message]});
     serde_json::from_value(body).unwrap()
-}
-
-fn said(id: &str, text: &str) -> Value {
-    json!({"id": id, "role": "user", "parts": [{"type": "text", "text": text}]})
 }
 
 async fn edit(session: &Session, mut message: Value) -> Result<Sse> {
@@ -103,7 +99,7 @@ async fn an_approval_shows_the_input_that_runs_and_the_resume_has_its_context() 
         },
     );
     let cap = hook::before_tool(|_| async { Ok(Decision::AllowWith(json!({"cents": 500}))) });
-    let agent = agent(&model).tool(refund).hook(cap).approver(|_| async { Decision::Suspend });
+    let agent = agent(&model).tool(refund).hook(cap).approver(|_| async { Decision::AskUser });
     let session = agent.build().unwrap().default_session();
     let first = request(said("1", "Refund.")).options(QueryOptions::new().max_tokens(77));
     let asked = events(first.respond(&session).await.unwrap()).await;
@@ -133,7 +129,7 @@ async fn the_approved_call_of_a_separate_agent_is_closed() {
     ]);
     let file =
         FunctionTool::raw("file", "Files.", json!({"type": "object"}), |_, _| async { Ok(()) });
-    let clerk = agent(&model).name("clerk").tool(file).approver(|_| async { Decision::Suspend });
+    let clerk = agent(&model).name("clerk").tool(file).approver(|_| async { Decision::AskUser });
     let lead = agent(&model).tool(agent_tool(clerk.build().unwrap(), "Files."));
     let session = lead.build().unwrap().default_session();
     let asked = events(request(said("1", "Go.")).respond(&session).await.unwrap()).await;

@@ -1,9 +1,13 @@
 //! The protocols for front ends, without a client. `cargo xtask interop ui` runs the official ones.
-#![cfg(all(feature = "ag-ui", feature = "ai-sdk", feature = "testing"))]
+#![cfg(all(feature = "ag-ui", feature = "ai-sdk", feature = "schemars", feature = "testing"))]
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, missing_docs, unreachable_pub)]
 
 mod ag_ui;
 mod ai_sdk;
+mod client;
+mod refunds;
+mod secrets;
+mod verdicts;
 
 use agentkit::{Agent, AgentBuilder, Value, testing::ScriptedProvider, ui::Sse};
 use futures::StreamExt;

@@ -3,7 +3,7 @@
 use agentkit_mock::{Fault, Mock, Reply};
 use serde_json::json;
 
-use crate::{LOG, open, save, stalled};
+use crate::{LOG, open, open_with, save, stalled};
 
 #[tokio::test]
 #[ignore = "needs Chromium"]
@@ -123,4 +123,24 @@ async fn a_double_click_is_one_action() {
     page.shows(".user, .assistant", &["Note both.", "A story.", "Once"]).await;
     assert_eq!((model.requests().len(), server.notes()), (2, "One.\n".into()));
     model.assert_valid();
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn the_page_waits_for_staff_and_shows_the_rest() {
+    let model = Mock::script([save("Milk."), Reply::new().text("Saved it.")]);
+    let (server, page) = open_with(&model, &["--staff-approve"]).await;
+    let staff = server.for_staff(&model).await;
+    page.send("Note milk.", "suspended").await;
+    let waiting = ["Waits for staff", "Waiting for staff to decide on save_note."];
+    page.shows(".tool .status, .notice > *", &waiting).await;
+    assert_eq!(page.evaluate("send.disabled").await, true);
+
+    let address = page.evaluate("location.search").await;
+    let [customers, _] = page.second_tab().await;
+    page.visit(&format!("{}/{}", staff.url, address.as_str().unwrap())).await;
+    page.click("Allow").await;
+    page.switch_to(&customers).await;
+    page.shows(".tool .status, .assistant, .notice", &["Done", "Saved it."]).await;
+    assert_eq!((staff.notes(), page.errors().await), ("Milk.\n".into(), json!([])));
 }

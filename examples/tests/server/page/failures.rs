@@ -1,8 +1,9 @@
 //! Answers that fail, and a server that is gone.
 
 use agentkit_mock::{Fault, Mock, Reply, Stop};
+use serde_json::json;
 
-use crate::{LOG, open};
+use crate::{LOG, open, open_with, stalled};
 
 #[tokio::test]
 #[ignore = "needs Chromium"]
@@ -49,7 +50,7 @@ async fn each_failure_has_a_sentence_that_lasts_and_a_retry() {
         ),
     ];
     let model = Mock::script([]);
-    let (_server, page) = open(&model).await;
+    let (server, page) = open(&model).await;
     for (replies, state, sentence) in cases {
         model.push(replies.into_iter().chain([Reply::new().text("Hello.")]));
         page.send("Hi.", state).await;
@@ -62,6 +63,7 @@ async fn each_failure_has_a_sentence_that_lasts_and_a_retry() {
         page.reaches("idle").await;
     }
     page.shows(LOG, &["Hi.", "Hello."].repeat(6)).await;
+    assert!(server.log().contains("Gateway down"));
     model.assert_valid();
 }
 
@@ -76,4 +78,23 @@ async fn a_server_that_is_gone_loses_no_typing() {
     page.shows("#problem", &["The server cannot be reached."]).await;
     assert_eq!(page.evaluate("text.value").await, "Still there?");
     page.shows(LOG, &["Hi.", "Hello."]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_rejected_reply_and_a_tools_error_are_not_shown() {
+    let model = Mock::script([
+        Reply::new().text("We guarantee it."),
+        Reply::new().text("Looking.").call("read_notes", json!({})),
+        stalled(),
+    ]);
+    let (_server, page) = open_with(&model, &["--forbid", "guarantee", "--notes", "."]).await;
+    page.send("Hi.", "running").await;
+    let (selector, shown) =
+        (".user, .assistant, .result", ["Hi.", "Looking.", "The call failed or did not finish."]);
+    page.shows(selector, &shown).await;
+    page.click("Stop").await;
+    page.reaches("idle").await;
+    page.reload("idle").await;
+    page.shows(selector, &shown).await;
 }

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
 use agentkit_mock::{End, Mock, Reply, Usage};
 use anyhow::{Context, Result, ensure};
@@ -14,6 +15,8 @@ use super::{require_contains, require_valid};
 /// The tenants' bearer tokens.
 const ACME: &str = "token-a";
 const GLOBEX: &str = "token-g";
+const ACME_STAFF: &str = "staff-a";
+const GLOBEX_STAFF: &str = "staff-g";
 
 pub(super) fn check(project: &Project, database_url: &str) -> Result<()> {
     let mock = Mock::script([]);
@@ -28,12 +31,14 @@ pub(super) fn check(project: &Project, database_url: &str) -> Result<()> {
     mock.push([Reply::new().text("That was long.").usage(usage)]);
     backend.ask(ACME, "long", "Read every order.")?.chunk("finish")?;
     check_only_acme_is_refused(&mock, &backend, "before-restart")?;
-    backend.program.stop();
+    let printed = backend.program.stop();
+    let logged = printed.iter().filter(|line| line.contains("BudgetExceeded"));
+    ensure!(logged.count() == 1, "the failure's cause is not logged once: {printed:?}");
     check_only_acme_is_refused(&mock, &start()?, "after-restart")?;
     require_valid(&mock)
 }
 
-/// One turn waits for the browser and then for an approval, which another process takes.
+/// One turn waits for the browser and then for the staff's approval, which another process takes.
 fn check_refund(mock: &Mock, start: impl Fn() -> Result<Backend>) -> Result<()> {
     let backend = start()?;
     let prompt = user_message("Refund this order.");
@@ -53,25 +58,33 @@ fn check_refund(mock: &Mock, start: impl Fn() -> Result<Backend>) -> Result<()> 
     });
     mock.push([Reply::new().call("refund", json!({"order": 1042, "cents": 1999}))]);
     let response = backend.submit(ACME, "refund", &[&prompt, &answer(&[&output])])?;
-    let question = response.chunk("tool-approval-request")?;
+    let waiting = response.chunk("finish")?["messageMetadata"]["waiting"].take();
+    ensure!(waiting["toolName"] == "refund", "got {}", response.body);
     require_contains(&mock.last().results().concat(), "Order 1042, 19.99")?;
     let printed = backend.program.stop();
     ensure!(printed.is_empty(), "the refund ran with no approval: {printed:?}");
 
-    // The page's copy of the input is changed, and must not count.
+    let backend = start()?;
+    let question = backend.send(ACME_STAFF, "GET /staff/chat/refund", "")?.body;
+    let approval_id = serde_json::from_str::<Value>(&question)?["id"].take();
     let approval = json!({
-        "type": "tool-refund", "toolCallId": question["toolCallId"],
-        "input": {"order": 1042, "cents": 50_000}, "state": "approval-responded",
-        "approval": {"id": question["approvalId"], "approved": true},
+        "type": "tool-refund", "toolCallId": waiting["toolCallId"], "state": "approval-responded",
+        "approval": {"id": approval_id, "approved": true},
     });
     let messages = [&prompt, &answer(&[&output, &approval])];
-    let backend = start()?;
-    mock.push([Reply::new().text("It is refunded.")]);
-    backend.submit(GLOBEX, "refund", &messages)?;
-    ensure!(mock.requests().len() == 2, "another tenant's approval continued the turn");
-    require_contains(&backend.submit(ACME, "refund", &messages)?.text(), "It is refunded.")?;
+    ensure!(backend.submit(ACME, "refund", &messages)?.status == 409, "the page could approve");
+    let allow = json!([approval_id, "allow"]).to_string();
+    let decide = |token| backend.send(token, "POST /staff/chat/refund", &allow);
+    ensure!(decide(ACME)?.status == 401, "a chat's token passed for the staff's");
+    ensure!(decide(GLOBEX_STAFF)?.status == 404, "another tenant's staff found the chat");
+
+    mock.push([Reply::new().text("It is refunded.").delay(Duration::from_secs(2))]);
+    ensure!(decide(ACME_STAFF)?.status == 202);
+    let rest = backend.send(ACME, "GET /api/chat/refund/stream", "")?;
+    require_contains(&rest.text(), "It is refunded.")?;
     require_contains(&mock.last().results().concat(), "Refunded.")?;
-    let printed = backend.program.stop();
+    let mut printed = backend.program.stop();
+    printed.retain(|line| line.contains("cents"));
     ensure!(printed == ["acme refunds 1999 cents of order 1042"], "got {printed:?}");
     Ok(())
 }
@@ -140,6 +153,7 @@ impl Backend {
         let mut command = project.command("support", mock);
         command.env("DATABASE_URL", database_url).env("ADDRESS", "127.0.0.1:0");
         command.env("TENANTS", json!({ACME: "acme", GLOBEX: "globex"}).to_string());
+        command.env("STAFF", json!({ACME_STAFF: "acme", GLOBEX_STAFF: "globex"}).to_string());
         let program = Program::start(command)?;
         Ok(Self { address: program.expect("listening on ")?, program })
     }

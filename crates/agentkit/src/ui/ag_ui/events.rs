@@ -2,7 +2,7 @@
 
 use super::thread::{Thread, content};
 use crate::ui::sse::without_nulls;
-use crate::{Message, ToolResult, ToolUse, Value, json};
+use crate::{BlockKind, Message, ToolResult, ToolUse, Value, json};
 
 /// The events of a run that have not been sent, and the messages that all its events make.
 #[derive(Default)]
@@ -100,6 +100,22 @@ impl Writer {
             json!({"type": "REASONING_MESSAGE_CONTENT", "messageId": id, "delta": delta}),
             out,
         );
+    }
+
+    /// Writes the reasoning and the text of a reply that had no deltas.
+    pub(super) fn show_if_withheld(&mut self, reply: &Message, out: &mut Events) {
+        if !self.messages_of_step.is_empty() {
+            return;
+        }
+        for block in &reply.content {
+            match &block.kind {
+                BlockKind::Text { text, .. } if !text.is_empty() => self.text(text, out),
+                BlockKind::Thinking { thinking, .. } if !thinking.is_empty() => {
+                    self.reasoning(thinking, out);
+                }
+                _ => {}
+            }
+        }
     }
 
     fn begin_call(&mut self, call: &str, name: &str, out: &mut Events) {

@@ -12,6 +12,7 @@ use super::{
 use crate::ui::{
     Sse, attachment,
     conversation::{Conversation, Label, turn_name},
+    explain,
     failure::invalid,
     launch::{Launcher, decision, keep_unfinished},
     update::{Encoder, Update},
@@ -66,6 +67,13 @@ impl Request {
         self
     }
 
+    /// Streams a reply ahead of an `after_model` hook's verdict. The user can then read one that is
+    /// rejected, until it is taken back.
+    pub fn stream_ahead(mut self) -> Self {
+        self.launcher.streams_ahead = true;
+        self
+    }
+
     /// Does what the request asks in a detached turn, and streams the answer.
     ///
     /// - A new user message starts a turn. An unfinished turn is first kept as history.
@@ -76,13 +84,14 @@ impl Request {
     /// A message, tool or `resume` entry that cannot be used gets a stream with `RUN_ERROR`.
     ///
     /// # Errors
+    /// `TurnPending` for a new message while the chat waits for someone else's decision;
     /// `TurnInProgress`; `Conflict`; `Store`. [`status`](crate::ui::status) and
     /// [`explain`](crate::ui::explain) make a response of them.
     pub async fn respond(self, session: &Session) -> Result<Sse> {
         let mut refusal = Run::new(&self.thread_id, &self.run_id);
         match self.run(session).await {
             Err(error) if error.kind() == ErrorKind::InvalidRequest => {
-                refusal.update(Update::Failure(&error));
+                refusal.update(Update::Failure(&invalid(explain(&error))));
                 Ok(Sse::whole(refusal.take_frames()))
             }
             other => other,
@@ -101,10 +110,10 @@ impl Request {
                 return Err(invalid("send an approval and a new message in separate runs"));
             }
             keep_unfinished(session, &conversation).await?;
-            let follower = self.launcher.start(session, prompt).await?;
+            let (follower, filter) = self.launcher.start(session, prompt).await?;
             run.set_turn(follower.turn_id());
             let translator = conversation.translator_before(follower.turn_id());
-            return Ok(Sse::relay(follower, translator, run));
+            return Ok(Sse::relay((follower, filter), translator, run));
         }
         if let Some(pending) = &conversation.pending {
             run.set_turn(pending.turn_id);
@@ -112,7 +121,7 @@ impl Request {
             let mut earlier = Run::new(&self.thread_id, &self.run_id);
             let translator = conversation.catch_up(pending, &mut earlier);
             let mut answers = results(pending, &earlier, &mut run)?;
-            let is_waiting = pending.approval.is_some() || !pending.deferred.is_empty();
+            let is_waiting = conversation.interrupted().is_none();
             if decided.is_some() || !run.out.answered_by_client.is_empty() || !is_waiting {
                 if let Some((id, decision)) = decided {
                     answers = answers.decide(id, decision);
@@ -122,8 +131,8 @@ impl Request {
                     run.out.thread = Run::new("", "").snapshot(&conversation).out.thread;
                     run.out.push_snapshot();
                 }
-                let follower = self.launcher.resume(session, pending, answers).await?;
-                return Ok(Sse::relay(follower, translator, run));
+                let turn = self.launcher.resume(session, pending, answers).await?;
+                return Ok(Sse::relay(turn, translator, run));
             }
             if pending.leased_for.is_some() {
                 return Err(Error::new(ErrorKind::TurnInProgress, "a turn is running"));
@@ -133,10 +142,10 @@ impl Request {
         Ok(Sse::whole(snapshot.take_frames()))
     }
 
-    /// The decision on the open approval, with its id. An entry for an earlier one changes nothing.
+    /// The decision on the user's open approval, with its id. An entry for another changes nothing.
     fn decision(&self, conversation: &Conversation) -> Result<Option<(String, Decision)>> {
         let open = conversation.pending.as_ref().and_then(|pending| {
-            let id = &pending.approval.as_ref()?.id;
+            let id = &pending.approval.as_ref().filter(|approval| approval.user_may_decide)?.id;
             Some((id, interrupt_id(&turn_name(pending.turn_id), id)))
         });
         let mut decided = None;
@@ -209,7 +218,7 @@ fn results(pending: &PendingTurn, earlier: &Run, run: &mut Run) -> Result<Resume
             continue;
         };
         let result = match message["error"].as_str() {
-            Some(why) => Err(ToolError::new(why)),
+            Some(why) => Err(ToolError::public(why)),
             None => Ok(blocks(&message["content"])?.into()),
         };
         answers = answers.result(&deferred.id, result);

@@ -6,7 +6,6 @@ use super::events::{Events, Writer};
 use super::thread::content;
 use crate::ui::{
     conversation::{Conversation, turn_name},
-    explain,
     sse::{frames, without_nulls},
     update::{Encoder, Question, Translator, Update, input, nested_call_id},
 };
@@ -24,6 +23,8 @@ pub(super) struct Run {
     /// The ids of the calls that wait for the client's results.
     pub(super) waiting_calls: Vec<String>,
     interrupts: Vec<Value>,
+    /// The call that waits for someone else's decision.
+    waiting: Option<Value>,
     thread_id: String,
     run_id: String,
     turn_name: String,
@@ -44,6 +45,7 @@ impl Run {
             out: Events::default(),
             waiting_calls: Vec::new(),
             interrupts: Vec::new(),
+            waiting: None,
             thread_id: thread_id.into(),
             run_id: run_id.into(),
             turn_name: String::new(),
@@ -76,6 +78,7 @@ impl Run {
                 .push(json!({"id": turn.label.id, "role": "user", "content": content}));
             self.out.thread.0.append(&mut stored.out.thread.0);
             (self.interrupts, self.waiting_calls) = (stored.interrupts, stored.waiting_calls);
+            self.waiting = stored.waiting;
         }
         self.out.push_snapshot();
         self.finish(None, None);
@@ -127,19 +130,23 @@ impl Run {
             Event::MessageStart { .. } => writer.begin_step(out),
             Event::TextDelta { text, .. } if !text.is_empty() => writer.text(text, out),
             Event::ThinkingDelta { text, .. } if !text.is_empty() => writer.reasoning(text, out),
-            Event::ToolUse { tool_use, .. } => {
-                let base = nested_call_id(&self.turn_name, path, &tool_use.id);
-                let id = match out.thread.calls_like(&base).count() {
-                    0 => base,
-                    uses => format!("{base}~{uses}"),
-                };
-                writer.call(&id, tool_use, out);
-            }
             Event::ToolResult { tool_result, .. } if let Some(call) = answered => {
                 writer.result(&call, tool_result, out);
             }
-            Event::MessageStop { .. } => writer.close(out),
-            Event::Retry { discard_partial: true, .. } => writer.discard(out),
+            Event::MessageStop { is_rejected: true, .. }
+            | Event::Retry { discard_partial: true, .. } => writer.discard(out),
+            Event::MessageStop { message, .. } => {
+                writer.show_if_withheld(message, out);
+                for tool_use in message.tool_uses() {
+                    let base = nested_call_id(&self.turn_name, path, &tool_use.id);
+                    let id = match out.thread.calls_like(&base).count() {
+                        0 => base,
+                        uses => format!("{base}~{uses}"),
+                    };
+                    writer.call(&id, tool_use, out);
+                }
+                writer.close(out);
+            }
             Event::TurnEnd { outcome, .. } => {
                 let kind = if *outcome == Outcome::Suspended { "suspended" } else { "success" };
                 writer.close(out);
@@ -212,10 +219,11 @@ impl Run {
                 "cacheWriteInputTokens": usage.cache_creation_input_tokens,
             }))]
         });
+        let metadata = without_nulls(json!({"stopReason": stop_reason, "waiting": self.waiting}));
         self.out.push(json!({
             "type": "RUN_FINISHED", "threadId": self.thread_id, "runId": self.run_id,
             "outcome": outcome, "usage": usage,
-            "metadata": stop_reason.map(|reason| json!({"stopReason": reason})),
+            "metadata": (metadata != json!({})).then_some(metadata),
         }));
     }
 }
@@ -243,11 +251,12 @@ impl Encoder for Run {
                 out.push(json!({"type": "CUSTOM", "name": "unsent", "value": value}));
             }
             Update::Question(question) => self.ask(question),
+            Update::Waiting(call) => self.waiting = Some(call),
             Update::End { stop_reason, usage } => self.finish(stop_reason, Some(usage)),
             Update::Failure(error) => {
                 writer.close(out);
                 self.fail_sub_agents(None);
-                let (message, code) = (explain(error), error.kind());
+                let (message, code) = (error.message(), error.kind());
                 self.out.push(json!({"type": "RUN_ERROR", "message": message, "code": code}));
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::ui::{
-    attachment, explain,
+    attachment,
     sse::{frames, without_nulls},
     update::{Encoder, Question, Update, input, nested_call_id},
 };
@@ -11,7 +11,6 @@ use crate::{Block, Event, StopReason, ToolResult, ToolUse, Usage, Value, json};
 
 /// The most of a running call's progress that is shown. Beyond it the older half is dropped.
 const MAX_PROGRESS_BYTES: usize = 64 << 10;
-const CHANGED_INPUT: &str = "[The approver changed the input to ";
 
 /// A question that the client has been asked.
 pub(super) struct Asked {
@@ -26,6 +25,8 @@ pub(super) struct Asked {
 struct Progress {
     text: String,
     unsent_bytes: usize,
+    /// Whether a sub-agent's current reply has come in deltas.
+    has_deltas: bool,
 }
 
 /// Every call is marked `providerExecuted` except while the client has to run it. Otherwise a page
@@ -34,6 +35,8 @@ struct Progress {
 pub(super) struct Chunks {
     pub(super) chunks: Vec<Value>,
     pub(super) questions: Vec<Asked>,
+    /// The call that waits for someone else's decision.
+    pub(super) waiting: Option<Value>,
     pub(super) can_reset_step: bool,
     message_id: String,
     is_in_step: bool,
@@ -57,7 +60,7 @@ impl Chunks {
     /// Drops the chunks so far, which the client has from an earlier request.
     pub(super) fn restart(&mut self) {
         self.chunks = vec![json!({"type": "start", "messageId": self.message_id})];
-        (self.is_in_step, self.has_step_for_sub_agents) = (false, false);
+        (self.is_in_step, self.has_step_for_sub_agents, self.waiting) = (false, false, None);
     }
 
     fn begin_step(&mut self) {
@@ -123,7 +126,7 @@ impl Chunks {
     /// Each preliminary output repeats the text so far. One is sent whenever the text has grown by
     /// an eighth, which keeps their sum proportional to the text.
     fn progress(&mut self, call: &str, more: &str) {
-        let Progress { text, unsent_bytes } = self.progress.entry(call.into()).or_default();
+        let Progress { text, unsent_bytes, .. } = self.progress.entry(call.into()).or_default();
         text.push_str(more);
         *unsent_bytes += more.len();
         if text.len() > MAX_PROGRESS_BYTES {
@@ -140,12 +143,18 @@ impl Chunks {
 
     fn nested(&mut self, call: &str, agent_path: &[String], event: &Event) {
         match event {
-            // The error of a retry is not for clients.
-            Event::Retry { discard_partial, .. } => {
-                self.progress.retain(|id, _| id != call || !discard_partial);
-                return;
+            Event::Retry { discard_partial: true, .. }
+            | Event::MessageStop { is_rejected: true, .. } => drop(self.progress.remove(call)),
+            Event::TextDelta { text, .. } => {
+                self.progress(call, text);
+                self.progress.entry(call.into()).or_default().has_deltas = true;
             }
-            Event::TextDelta { text, .. } => self.progress(call, text),
+            Event::MessageStop { message, .. } => {
+                let progress = self.progress.entry(call.into()).or_default();
+                if !std::mem::take(&mut progress.has_deltas) {
+                    self.progress(call, &message.text());
+                }
+            }
             Event::ToolResult { tool_result, .. } => {
                 let id = nested_call_id(&self.message_id, agent_path, &tool_result.tool_use_id);
                 if self.questions.iter().any(|asked| asked.call == id && asked.answer.is_some()) {
@@ -247,7 +256,9 @@ impl Chunks {
             "cacheReadTokens": usage.cache_read_input_tokens,
             "cacheWriteTokens": usage.cache_creation_input_tokens,
         }));
-        let metadata = without_nulls(json!({"stopReason": stop_reason, "usage": usage}));
+        let metadata = without_nulls(
+            json!({"stopReason": stop_reason, "usage": usage, "waiting": self.waiting}),
+        );
         self.chunks
             .push(json!({"type": "finish", "finishReason": reason, "messageMetadata": metadata}));
         self.is_finished = true;
@@ -285,10 +296,11 @@ impl Encoder for Chunks {
                 self.chunks.push(json!({"type": "data-unsent", "data": data, "transient": true}));
             }
             Update::Question(question) => self.ask(question),
+            Update::Waiting(call) => self.waiting = Some(call),
             Update::End { stop_reason, usage } => self.finish(stop_reason, usage),
             Update::Failure(error) => {
                 self.end_step();
-                self.chunks.push(json!({"type": "error", "errorText": explain(error)}));
+                self.chunks.push(json!({"type": "error", "errorText": error.message()}));
                 self.chunks.push(json!({"type": "finish", "finishReason": "error"}));
                 self.is_finished = true;
             }
@@ -305,13 +317,7 @@ fn output(result: &ToolResult) -> Value {
     if result.content.iter().any(|block| block.as_text().is_none()) {
         return result.content.iter().filter_map(part).collect();
     }
-    // The note of a changed input is for the model, and would turn a JSON output into a string.
-    let text = match &result.content[..] {
-        [value, note] if note.as_text().is_some_and(|note| note.starts_with(CHANGED_INPUT)) => {
-            value.as_text().unwrap_or_default().into()
-        }
-        _ => result.text(),
-    };
+    let text = result.text();
     let parsed = serde_json::from_str::<Value>(&text).ok();
     parsed.filter(|value| value.is_object() || value.is_array()).unwrap_or_else(|| text.into())
 }

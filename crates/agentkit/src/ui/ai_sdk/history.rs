@@ -20,10 +20,13 @@ pub async fn messages(session: &Session) -> Result<Vec<Value>> {
     for turn in &conversation.turns {
         let mut chunks = Chunks::new(turn.name.clone());
         conversation.replay(turn, &mut translator, &mut chunks);
-        messages.extend([prompt(turn), answer(&turn.name, chunks.chunks)]);
+        messages.extend([prompt(turn), answer(&turn.name, chunks)]);
     }
-    // The AI SDK's validation refuses a message with no parts.
-    messages.retain(|message| message["parts"] != json!([]));
+    // An answer with nothing in it would be an empty bubble, or fail the AI SDK's validation.
+    messages.retain(|message| {
+        let mut parts = message["parts"].as_array().into_iter().flatten();
+        parts.any(|part| part["type"] != "step-start")
+    });
     Ok(messages)
 }
 
@@ -46,7 +49,7 @@ fn prompt(turn: &Turn) -> Value {
 }
 
 /// Folds the chunks of a replayed answer into its message, as the client does.
-fn answer(id: &str, chunks: Vec<Value>) -> Value {
+fn answer(id: &str, Chunks { chunks, waiting, .. }: Chunks) -> Value {
     let (mut message, mut parts) = (json!({"id": id, "role": "assistant"}), Vec::<Value>::new());
     for mut chunk in chunks {
         let kind = chunk["type"].as_str().unwrap_or_default().to_owned();
@@ -66,6 +69,9 @@ fn answer(id: &str, chunks: Vec<Value>) -> Value {
             _ if kind.starts_with("tool-") => fold_tool_chunk(&kind, chunk, &mut parts),
             _ => {}
         }
+    }
+    if let Some(call) = waiting {
+        message["metadata"] = json!({"waiting": call});
     }
     message["parts"] = parts.into();
     message

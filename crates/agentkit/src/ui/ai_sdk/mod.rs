@@ -19,10 +19,11 @@ mod request;
 use self::chunks::Chunks;
 pub use self::{history::messages, request::Request};
 use super::{
-    Sse,
+    Filter, Sse,
     conversation::{Conversation, turn_name},
+    public_messages,
 };
-use crate::{Result, Session};
+use crate::{Follower, Result, Session};
 
 /// The headers of a response whose body is an [`Sse`] of this protocol.
 pub const HEADERS: [(&str, &str); 4] = [
@@ -38,13 +39,19 @@ pub const HEADERS: [(&str, &str); 4] = [
 /// # Errors
 /// As [`Session::follow`].
 pub async fn follow(session: &Session) -> Result<Option<Sse>> {
-    let Some(follower) = session.follow(None).await?.filter(|follower| follower.is_running())
+    let Some(turn) = Filter::follow(session, None).await?.filter(|(turn, _)| turn.is_running())
     else {
         return Ok(None);
     };
-    let mut translator = Conversation::load(session).await?.translator_before(follower.turn_id());
+    Ok(Some(whole_answer(turn, &Conversation::load(session).await?, false)))
+}
+
+/// Streams a turn to a client that builds its message anew, so the steps from before a resume come first.
+fn whole_answer(turn: (Follower, Filter), earlier: &Conversation, can_reset_step: bool) -> Sse {
+    let (follower, _) = &turn;
+    let mut translator = earlier.translator_before(follower.turn_id());
     let mut chunks = Chunks::new(turn_name(follower.turn_id()));
-    // The client rebuilds the whole message, including the steps from before a suspension.
-    translator.replay(follower.prompt().iter().skip(1), &mut chunks);
-    Ok(Some(Sse::relay(follower, translator, chunks)))
+    chunks.can_reset_step = can_reset_step;
+    translator.replay(&public_messages(follower.prompt().iter().skip(1), None), &mut chunks);
+    Sse::relay(turn, translator, chunks)
 }

@@ -4,7 +4,7 @@ use std::{any::Any, fmt};
 
 use serde::Deserialize;
 
-use super::chunks::Chunks;
+use super::{chunks::Chunks, whole_answer};
 use crate::ui::{
     Sse, attachment,
     conversation::{Conversation, Label, turn_name},
@@ -67,15 +67,24 @@ impl Request {
         self
     }
 
+    /// Streams a reply ahead of an `after_model` hook's verdict. The user can then read one that is
+    /// rejected, until it is taken back.
+    pub fn stream_ahead(mut self) -> Self {
+        self.launcher.streams_ahead = true;
+        self
+    }
+
     /// Does what the request asks in a detached turn, and streams the answer.
     ///
     /// - A new user message starts a turn. An unfinished turn is first kept as history.
-    /// - An edit or a regeneration [rewinds](Session::rewind) to before that message.
+    /// - An edit or a regeneration [rewinds](Session::rewind) to before that message. But regenerating
+    ///   a turn that failed resumes it, so that nothing that it did is done again.
     /// - A decision, or the output of a client-side tool, resumes the suspended turn.
     ///
     /// # Errors
     /// `InvalidRequest` for a message or attachment that cannot be used, or if nothing waits for
-    /// the client's answers; `TurnInProgress`; `Conflict`; `Store`. [`status`](crate::ui::status)
+    /// the client's answers; `TurnPending` while the chat waits for someone else's decision;
+    /// `TurnInProgress`; `Conflict`; `Store`. [`status`](crate::ui::status)
     /// and [`explain`](crate::ui::explain) make a response of them.
     pub async fn respond(mut self, session: &Session) -> Result<Sse> {
         let conversation = Conversation::load(session).await?;
@@ -102,6 +111,13 @@ impl Request {
         let turns = &conversation.turns;
         let position = |id: &str| turns.iter().rposition(|turn| turn.label.id == id);
         let stored = position(&message.id);
+        if let Some(pending) = conversation.interrupted()
+            && self.trigger == Trigger::RegenerateMessage
+            && stored.is_some_and(|at| turns[at].id == Some(pending.turn_id))
+        {
+            let turn = self.launcher.resume(session, pending, Resume::new()).await?;
+            return Ok(whole_answer(turn, &conversation, self.reset_step));
+        }
         let is_edit = self.message_id.as_ref() == Some(&message.id);
         let (prompt, first_dropped) = match stored {
             Some(at) if self.trigger == Trigger::RegenerateMessage => {
@@ -122,11 +138,8 @@ impl Request {
             conversation.turns.truncate(at);
             session.rewind(conversation.turns.last().and_then(|turn| turn.id).unwrap_or(0)).await?;
         }
-        let follower = self.launcher.start(session, prompt).await?;
-        let translator = conversation.translator_before(follower.turn_id());
-        let mut chunks = Chunks::new(turn_name(follower.turn_id()));
-        chunks.can_reset_step = self.reset_step;
-        Ok(Sse::relay(follower, translator, chunks))
+        let turn = self.launcher.start(session, prompt).await?;
+        Ok(whole_answer(turn, &conversation, self.reset_step))
     }
 
     async fn resume(
@@ -165,17 +178,18 @@ impl Request {
                 }
                 (false, Some("output-error")) => {
                     let why = part["errorText"].as_str().unwrap_or("The tool failed.");
-                    answers.result(id, Err(ToolError::new(why)))
+                    answers.result(id, Err(ToolError::public(why)))
                 }
                 _ => continue,
             };
             (question.answer, is_answered) = (Some(part.clone()), true);
         }
         if !is_answered {
+            conversation.require_no_others_approval()?;
             return Err(not_open());
         }
-        let follower = self.launcher.resume(session, pending, answers).await?;
-        Ok(Sse::relay(follower, translator, chunks))
+        let turn = self.launcher.resume(session, pending, answers).await?;
+        Ok(Sse::relay(turn, translator, chunks))
     }
 }
 
