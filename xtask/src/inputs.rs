@@ -22,12 +22,14 @@ impl Inputs {
         let unless = |present: bool, cure: &str| (!present).then(|| cure.to_owned());
         let installation = postgres.as_ref().err().map(|error| format!("install it ({error:#})"));
         let any_server = postgres.is_ok() || is_set(postgres::URL_VARIABLE);
+        let pooler = postgres.is_ok() && (works("pgbouncer -V") || works("/usr/sbin/pgbouncer -V"));
         let mount = works("unshare -rm mount -t tmpfs probe /tmp");
         let sandbox = works("bwrap --unshare-all --ro-bind / / --proc /proc true");
         Self(BTreeMap::from([
             ("recordings", unless(is_set(RECORDINGS_VARIABLE), "set AGENTKIT_STREAMS")),
             ("PostgreSQL", unless(any_server, "install it, or set AGENTKIT_TEST_PG_URL")),
             ("a PostgreSQL installation", installation),
+            ("PgBouncer", unless(pooler, "install it and PostgreSQL")),
             ("unshare", unless(mount, "install util-linux, and allow user namespaces")),
             ("bubblewrap", unless(sandbox, "install it, and allow user namespaces")),
             ("Chromium", unless(works("chromedriver --version"), "install it and chromedriver")),

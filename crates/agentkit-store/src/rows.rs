@@ -1,22 +1,33 @@
 //! How a session lies in rows, the same in both databases, and how damage to them is found.
 
-use std::{borrow::Cow, cmp::Ordering, fmt};
+use std::{
+    borrow::Cow,
+    fmt,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
-use agentkit_core::store::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
+use agentkit_core::store::{
+    Due, Edit, Entry, Expect, Revision, Search, SessionKey, Snapshot, Write,
+};
 
 use crate::fault::Outcome;
 
 /// The version of the tables. The layout of an entry's data is core's, and versioned apart.
-pub(crate) const SCHEMA_VERSION: i32 = 1;
+pub(crate) const SCHEMA_VERSION: i32 = 2;
+/// How long opening waits for a migration, unless the store's timeout is longer.
+pub(crate) const MIGRATION_LIMIT: Duration = Duration::from_secs(15 * 60);
+/// From 1970 to the end of the year 9999.
+const TIME_SPAN: Duration = Duration::from_secs(253_402_300_800);
 
+/// Accepts the current version, and those that can be migrated to it.
 pub(crate) fn check_schema_version(found: i32) -> Outcome<()> {
-    let fault = match found.cmp(&SCHEMA_VERSION) {
-        Ordering::Equal => return Ok(()),
-        Ordering::Greater => format!(
+    let fault = match found {
+        1..=SCHEMA_VERSION => return Ok(()),
+        ..=0 => format!("its schema version is {found}, which no agentkit writes"),
+        _ => format!(
             "its schema has version {found}, and this agentkit knows version {SCHEMA_VERSION}; \
              upgrade agentkit"
         ),
-        Ordering::Less => format!("its schema version is {found}, which no agentkit writes"),
     };
     Err(fault.into())
 }
@@ -66,15 +77,26 @@ pub(crate) struct Row<'a> {
     pub(crate) data: Cow<'a, [u8]>,
 }
 
-impl Row<'_> {
+impl<'a> Row<'a> {
+    pub(crate) fn new(lane: Lane, position: i64, entry: &'a Entry) -> Self {
+        let row = Self {
+            lane: lane as i16,
+            position,
+            kind: entry.kind().as_bytes().into(),
+            version: entry.version().into(),
+            required: entry.is_required(),
+            checksum: 0,
+            data: entry.data().into(),
+        };
+        Self { checksum: row.crc32_at(position), ..row }
+    }
+
     /// Covers the place, so that swapped rows are found, but not the session, so that a fork can
     /// copy rows as they are.
-    fn crc32(&self) -> i64 {
+    pub(crate) fn crc32_at(&self, position: i64) -> i64 {
         let mut crc = crc32fast::Hasher::new();
         let kind_len = self.kind.len() as i64;
-        for number in
-            [self.lane.into(), self.position, self.version, self.required.into(), kind_len]
-        {
+        for number in [self.lane.into(), position, self.version, self.required.into(), kind_len] {
             crc.update(&i64::to_be_bytes(number));
         }
         crc.update(&self.kind);
@@ -83,7 +105,7 @@ impl Row<'_> {
     }
 
     fn into_entry(self) -> Option<Entry> {
-        if self.crc32() != self.checksum {
+        if self.crc32_at(self.position) != self.checksum {
             return None;
         }
         let kind = String::from_utf8(self.kind.into_owned()).ok()?;
@@ -92,48 +114,38 @@ impl Row<'_> {
 }
 
 pub(crate) fn rows(lane: Lane, start: i64, entries: &[Entry]) -> impl Iterator<Item = Row<'_>> {
-    entries.iter().enumerate().map(move |(index, entry)| {
-        let row = Row {
-            lane: lane as i16,
-            position: start.saturating_add(index as i64),
-            kind: entry.kind().as_bytes().into(),
-            version: entry.version().into(),
-            required: entry.is_required(),
-            checksum: 0,
-            data: entry.data().into(),
-        };
-        Row { checksum: row.crc32(), ..row }
-    })
+    let row = move |(index, entry)| Row::new(lane, start.saturating_add(index as i64), entry);
+    entries.iter().enumerate().map(row)
 }
 
-/// What a write does to the rows.
-pub(crate) struct Change<'a> {
-    pub(crate) cleared_lanes: Vec<i16>,
-    pub(crate) added: Vec<Row<'a>>,
-    pub(crate) journal_len: i64,
-    pub(crate) log_changed: bool,
-}
-
-impl<'a> Change<'a> {
-    pub(crate) fn new(write: &'a Write, head: Option<Head>) -> Self {
-        let (mut cleared_lanes, mut added) = (Vec::new(), Vec::new());
-        let mut apply = |lane, edit: &'a Edit, len: i64| {
-            let (start, entries) = match edit {
-                Edit::Keep => return len,
-                Edit::Append(entries) => (len, entries),
-                Edit::Replace(entries) => {
-                    cleared_lanes.push(lane as i16);
-                    (0, entries)
-                }
-            };
-            added.extend(rows(lane, start, entries));
-            start.saturating_add(entries.len() as i64)
-        };
-        apply(Lane::Log, &write.log, head.map_or(0, |head| head.revision.log_len.cast_signed()));
-        let journal_len =
-            apply(Lane::Journal, &write.journal, head.map_or(0, |head| head.journal_len));
-        Self { cleared_lanes, added, journal_len, log_changed: write.log != Edit::Keep }
+/// The entries that an edit adds to its lane.
+pub(crate) fn added(edit: &Edit) -> &[Entry] {
+    match edit {
+        Edit::Keep => &[],
+        Edit::Append(entries) | Edit::Replace(entries) => entries,
     }
+}
+
+/// A record's next due time is the earlier of its current one, if the flag keeps that, and this one.
+pub(crate) fn due_change(due: Due) -> (bool, Option<SystemTime>) {
+    let keeps = matches!(due, Due::Keep | Due::NoLaterThan(_));
+    (keeps, due.applied_to(None).map(storable))
+}
+
+/// The nearest time that both databases hold, in whole microseconds.
+pub(crate) fn storable(time: SystemTime) -> SystemTime {
+    let elapsed = time.duration_since(UNIX_EPOCH).unwrap_or_default().min(TIME_SPAN);
+    UNIX_EPOCH + Duration::new(elapsed.as_secs(), elapsed.subsec_micros() * 1000)
+}
+
+pub(crate) fn limit(limit: usize) -> i64 {
+    i64::try_from(limit).unwrap_or(i64::MAX)
+}
+
+/// The agent id and session id that a search begins after.
+pub(crate) fn search_start(search: &Search) -> (&[u8], &[u8]) {
+    let after = search.after.as_ref();
+    after.map_or((&[], &[]), |key| (key.agent_id.as_bytes(), key.session_id.as_bytes()))
 }
 
 /// Checks that `rows` are the log from `since` on and the whole journal, each row intact.
@@ -169,8 +181,8 @@ fn entries(lane: Lane, start: i64, end: i64, rows: Vec<Row<'_>>) -> Outcome<Vec<
 }
 
 /// Checks that a fork's key is free.
-pub(crate) fn check_absent(key: &SessionKey, head: Option<Head>) -> Outcome<()> {
-    Write::new(Expect::Absent).next_revision(key, head.map(|head| head.revision))?;
+pub(crate) fn check_absent(key: &SessionKey, exists: bool) -> Outcome<()> {
+    Write::new(Expect::Absent).next_revision(key, exists.then(|| Revision::new(0, 0, 0)))?;
     Ok(())
 }
 
@@ -182,8 +194,17 @@ pub(crate) fn check_copied(copied: u64, wanted: u64) -> Outcome<()> {
     Err(format!("log entries are missing: {copied} of the first {wanted} are there").into())
 }
 
-pub(crate) fn session_id(bytes: Vec<u8>) -> Outcome<String> {
+pub(crate) fn id(bytes: Vec<u8>) -> Outcome<String> {
     String::from_utf8(bytes).map_err(|error| {
-        format!("the session id \"{}\" is damaged", error.as_bytes().escape_ascii()).into()
+        format!("the id \"{}\" is damaged", error.as_bytes().escape_ascii()).into()
     })
+}
+
+pub(crate) fn key(agent_id: Vec<u8>, session_id: Vec<u8>) -> Outcome<SessionKey> {
+    Ok(SessionKey::new(id(agent_id)?, id(session_id)?))
+}
+
+/// A key that tells the root agent and the owner of `agent_id`. A damaged id must not stop a migration.
+pub(crate) fn key_of_agent(agent_id: &[u8]) -> SessionKey {
+    SessionKey::new(String::from_utf8_lossy(agent_id), "")
 }

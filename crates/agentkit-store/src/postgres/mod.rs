@@ -1,41 +1,49 @@
 //! The PostgreSQL store: its settings, and the time limit around each call.
 
+mod database;
+mod gates;
 mod pool;
 mod queries;
+mod queue;
+mod read;
+mod schema;
 mod tls;
 mod url;
+mod write;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use agentkit_core::{
     Result, SessionStore, async_trait,
-    store::{Fork, ListedSession, Revision, SessionKey, Snapshot, Write},
+    store::{Claim, Fork, ListedSession, Revision, Search, SessionKey, Snapshot, Write},
 };
-use tokio::{task::spawn_blocking, time::timeout};
-use tokio_postgres::Client;
+use tokio::task::spawn_blocking;
 
 use self::{
-    pool::{Access, Lock, Pool, StoreThread, Work},
+    database::Database,
+    pool::{Pool, StoreThread},
     url::Target,
 };
-use crate::{config, fault};
+use crate::{
+    config,
+    fault::{self, Outcome},
+};
 
 const DEFAULT_CONNECTIONS: usize = 10;
 const MOST_CONNECTIONS: usize = 10_000;
 
 /// Keeps sessions in PostgreSQL, which any number of replicas may share.
 ///
-/// A write is durable when it returns. Connections are pooled, and made anew when the server has
-/// closed them. Calls run on a thread of the store's own, so they need no polls after the first,
-/// and any runtime may make them. Dropping a call's future closes its connection, so that the
-/// write happens whole or not at all. Clones share the pool and the thread.
+/// A read or a write is one round trip, also behind PgBouncer, and a write is durable when it
+/// returns. Connections are pooled, and made anew when the server has closed them. Calls run on a
+/// thread of the store's own, so they need no polls after the first, and any runtime may make them. A
+/// write that has been sent ends even if its future is dropped. Clones share the pool and the thread.
 #[derive(Clone)]
 pub struct PostgresStore {
-    pool: Arc<Pool>,
+    database: Arc<Database>,
     thread: Arc<StoreThread>,
     /// The server and database, with no password.
     place: Arc<str>,
-    timeout: Duration,
 }
 
 /// The settings of a [`PostgresStore`].
@@ -70,36 +78,31 @@ impl PostgresStore {
         }
     }
 
-    async fn run<T: Send + 'static>(
+    async fn run<T: Send + 'static, F: Future<Output = Outcome<T>> + Send + 'static>(
         &self,
-        access: Access,
         action: String,
-        work: impl FnOnce(&Client) -> Work<'_, T> + Send + 'static,
+        call: impl FnOnce(Arc<Database>) -> F,
     ) -> Result<T> {
-        let (limit, pool) = (self.timeout, Arc::clone(&self.pool));
-        let timed = async move {
-            let silent = |_| format!("the server gave no answer within {limit:?}");
-            timeout(limit, pool.transact(access, work)).await.map_err(silent)?
-        };
+        let (pool, call) = (Arc::clone(&self.database.pool), call(Arc::clone(&self.database)));
+        let timed = async move { pool.within(pool.timeout, call).await };
         self.thread.run(timed).await.map_err(|fault| fault::explain(fault, action, &self.place))
     }
 }
 
 impl PostgresStoreBuilder {
-    /// How long one call may take in all, with waiting for a connection. The server also ends a
-    /// transaction whose client has been silent this long. The default is 30 s.
+    /// How long one call may take in all, with waiting for a connection. The default is 30 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// How many connections the store may have open. A call holds one; a running turn does not.
-    /// The default is 10.
+    /// How many connections the store may have open. A running turn holds none, and calls that
+    /// wait for one share it. The default is 10.
     pub fn max_connections(self, max_connections: usize) -> Self {
         Self { max_connections, ..self }
     }
 
-    /// Connects, and creates the tables if they are absent. Dropping the future leaves the schema
-    /// whole or absent.
+    /// Connects, and creates the tables or migrates those of an earlier release. Dropping the future
+    /// leaves the schema up to date or as it was.
     ///
     /// # Errors
     /// `Config` if the URL, a certificate file or a setting is not valid. `Store` if the server
@@ -117,49 +120,36 @@ impl PostgresStoreBuilder {
         let connector = spawn_blocking(move || tls.connector())
             .await
             .map_err(|error| fault::explain(error.into(), "set up TLS", &place))??;
-        let pool =
-            Arc::new(Pool::new(driver, tls_after_refusal, connector, max_connections, timeout));
+        let pool = Pool::new(driver, tls_after_refusal, connector, max_connections, timeout);
+        let database = Arc::new(Database::new(pool));
         let thread = StoreThread::start().await;
         let thread = thread.map_err(|fault| fault::explain(fault, "start a thread", &place))?;
-        let store = PostgresStore { pool, thread: thread.into(), place: place.into(), timeout };
-        let (access, action) = (Access::Write(Lock::SCHEMA), "open the store".to_owned());
-        store.run(access, action, |db| Box::pin(queries::prepare_schema(db))).await?;
-        Ok(store)
+        let opening = Arc::clone(&database);
+        let prepared = thread.run(async move { opening.prepare_schema().await }).await;
+        prepared.map_err(|fault| fault::explain(fault, "open the store", &place))?;
+        Ok(PostgresStore { database, thread: thread.into(), place: place.into() })
     }
 }
 
 #[async_trait]
 impl SessionStore for PostgresStore {
     async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
-        let key = key.clone();
-        let (access, action) = (Access::Write(Lock::session(&key)), format!("write {key}"));
-        self.run(access, action, move |db| {
-            Box::pin(async move { queries::write(db, &key, &write).await })
-        })
-        .await
+        let (action, key) = (format!("write {key}"), key.clone());
+        self.run(action, |db| async move { db.write(key, write).await }).await
     }
 
     async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
-        let key = key.clone();
-        let (access, action) = (Access::Read(Lock::session(&key)), format!("read {key}"));
-        self.run(access, action, move |db| {
-            Box::pin(async move { queries::read(db, &key, since).await })
-        })
-        .await
+        let (action, key) = (format!("read {key}"), key.clone());
+        self.run(action, |db| async move { db.read(key, since).await }).await
     }
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
-        let key = key.clone();
-        let (access, action) = (Access::Write(Lock::session(&key)), format!("delete {key}"));
-        self.run(access, action, move |db| Box::pin(async move { queries::delete(db, &key).await }))
-            .await
+        let (action, key) = (format!("delete {key}"), key.clone());
+        self.run(action, |db| async move { db.delete(key).await }).await
     }
 
     async fn fork(&self, fork: Fork) -> Result<Revision> {
-        let (access, action) =
-            (Access::Write(Lock::session(&fork.to)), format!("fork {}", fork.from));
-        self.run(access, action, move |db| Box::pin(async move { queries::fork(db, &fork).await }))
-            .await
+        self.run(format!("fork {}", fork.from), |db| async move { db.fork(fork).await }).await
     }
 
     async fn list(
@@ -169,12 +159,18 @@ impl SessionStore for PostgresStore {
         limit: usize,
     ) -> Result<Vec<ListedSession>> {
         let (agent_id, after) = (agent_id.to_owned(), after.cloned());
-        let (access, action) =
-            (Access::Read(Lock::SCHEMA), format!("list the sessions of agent {agent_id:?}"));
-        self.run(access, action, move |db| {
-            Box::pin(async move { queries::list(db, &agent_id, after.as_ref(), limit).await })
-        })
-        .await
+        let action = format!("list the sessions of agent {agent_id:?}");
+        self.run(action, |db| async move { db.list(agent_id, after, limit).await }).await
+    }
+
+    async fn claim_due(&self, claim: Claim) -> Result<Vec<SessionKey>> {
+        let action = format!("claim the due work of agent {:?}", claim.agent);
+        self.run(action, |db| async move { db.claim_due(claim).await }).await
+    }
+
+    async fn find(&self, search: Search) -> Result<Vec<SessionKey>> {
+        let action = format!("search the sessions of agent {:?}", search.agent);
+        self.run(action, |db| async move { db.find(search).await }).await
     }
 }
 

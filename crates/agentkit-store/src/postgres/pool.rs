@@ -1,63 +1,41 @@
-//! Connections, their transactions, and the thread that they run on.
+//! Connections, how they fail, and the thread that they run on.
 //!
 //! A connection returns to the pool only after a call that ended in a known state; general pools
-//! also take back one whose call was cut short. No setting, lock or statement outlives its
-//! transaction.
+//! also take back one whose call was cut short.
 
 use std::{
-    pin::Pin,
-    sync::Mutex,
+    error::Error,
+    fmt,
+    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
 
-use agentkit_core::store::SessionKey;
 use tokio::{
     runtime::{Builder, Handle},
-    sync::{Semaphore, oneshot},
+    sync::{OwnedSemaphorePermit, Semaphore, oneshot},
     time::{sleep, timeout},
 };
-use tokio_postgres::{Client, Config, config::SslMode};
+use tokio_postgres::{
+    Client, Config,
+    config::SslMode,
+    error::{DbError, Severity, SqlState},
+};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::tls;
-use crate::fault::{self, Outcome};
+use crate::fault::{self, Fault, Outcome};
 
 /// Routers forget idle connections without telling either end, some after four minutes.
 const LONGEST_IDLE: Duration = Duration::from_secs(180);
 /// How long a dropped connection has to say goodbye before its socket is closed.
 const FAREWELL: Duration = Duration::from_millis(100);
-const STOPPED: &str = "the store's thread has stopped";
-
-/// An advisory lock. Unlike a row's lock, it also covers a session that does not exist yet.
-#[derive(Clone, Copy)]
-pub(super) struct Lock(i64);
-
-impl Lock {
-    pub(super) const SCHEMA: Self = Self(i64::from_be_bytes(*b"agentkit"));
-
-    /// Sessions whose hashes collide only wait for each other's writes.
-    pub(super) fn session(key: &SessionKey) -> Self {
-        let mut hash = crc32fast::Hasher::new();
-        hash.update(key.agent_id.as_bytes());
-        hash.update(key.session_id.as_bytes());
-        Self(i64::from_be_bytes(*b"agkt\0\0\0\0") | i64::from(hash.finalize()))
-    }
-}
-
-pub(super) enum Access {
-    /// Holds the lock.
-    Write(Lock),
-    /// Waits until no other holds the lock, without keeping it. A read after a write that lost its
-    /// connection thus sees that write's final outcome.
-    Read(Lock),
-}
-
-/// What a transaction does. It is boxed, since the future of an async closure cannot be named `Send`.
-pub(super) type Work<'a, T> = Pin<Box<dyn Future<Output = Outcome<T>> + Send + 'a>>;
+/// How long the pool stays smaller by a connection for which the server had no room.
+const FULL_PAUSE: Duration = Duration::from_secs(1);
+pub(super) const STOPPED: &str = "the store's thread has stopped";
 
 struct Connection {
-    client: Client,
+    client: Arc<Client>,
     /// Dropping it ends the task that owns the socket.
     _alive: oneshot::Sender<()>,
 }
@@ -67,10 +45,12 @@ pub(super) struct Pool {
     /// Whether a plain connection that the server refuses is tried again with TLS.
     tls_after_refusal: bool,
     tls: MakeRustlsConnect,
-    permits: Semaphore,
+    /// How long a call may take.
+    pub(super) timeout: Duration,
+    permits: Arc<Semaphore>,
     idle: Mutex<Vec<(Connection, Instant)>>,
-    /// The statements that begin a transaction.
-    begin: String,
+    /// When the server last had no room for a connection, and its words.
+    last_full: Mutex<Option<(Instant, String)>>,
 }
 
 impl Pool {
@@ -81,57 +61,74 @@ impl Pool {
         size: usize,
         timeout: Duration,
     ) -> Self {
-        let limit = timeout.as_millis();
-        // The limits free the locks of a frozen client. Where one session fills most of the table,
-        // the planner would scan all of it to read another.
-        let begin = format!(
-            "BEGIN ISOLATION LEVEL READ COMMITTED;
-             SET LOCAL statement_timeout = {limit};
-             SET LOCAL idle_in_transaction_session_timeout = {limit};
-             SET LOCAL enable_seqscan = off;
-             SET LOCAL jit = off"
-        );
-        let permits = Semaphore::new(size);
-        Self { driver, tls_after_refusal, tls, permits, idle: Mutex::default(), begin }
+        let permits = Arc::new(Semaphore::new(size));
+        let (idle, last_full) = (Mutex::default(), Mutex::default());
+        Self { driver, tls_after_refusal, tls, timeout, permits, idle, last_full }
     }
 
-    /// Runs `work` in a transaction. Commits a success, rolls a failure back, and returns a sound
-    /// connection to the pool. Dropping the future closes the connection, which rolls back too.
-    pub(super) async fn transact<T>(
+    /// Waits for the right to use a connection.
+    pub(super) async fn reserve(&self) -> Outcome<OwnedSemaphorePermit> {
+        Ok(Arc::clone(&self.permits).acquire_owned().await?)
+    }
+
+    /// Runs `work` on a connection, which returns to the pool unless it broke or `limit` passed.
+    pub(super) async fn call<T, F: Future<Output = Outcome<T>>>(
         &self,
-        access: Access,
-        work: impl FnOnce(&Client) -> Work<'_, T>,
+        permit: OwnedSemaphorePermit,
+        limit: Duration,
+        work: impl FnOnce(Arc<Client>) -> F,
     ) -> Outcome<T> {
-        let begin = &self.begin;
-        let opening = &match access {
-            Access::Write(Lock(lock)) => format!(
-                "{begin}; SELECT pg_advisory_xact_lock({lock});
-                 SELECT set_config('synchronous_commit', 'on', true)
-                     WHERE current_setting('synchronous_commit') = 'off'"
-            ),
-            Access::Read(Lock(lock)) => {
-                format!("{begin}; SELECT pg_advisory_xact_lock_shared({lock}); COMMIT; {begin}")
+        self.within(limit, async {
+            let (connection, _permit) = self.check_out(permit).await?;
+            let outcome = work(Arc::clone(&connection.client)).await;
+            let mut idle = fault::lock(&self.idle);
+            if outcome.as_ref().is_err_and(is_broken) {
+                // What broke one connection has most often broken the others.
+                idle.clear();
+            } else {
+                idle.push((connection, Instant::now()));
             }
-        };
-        let _permit = self.permits.acquire().await?;
-        // The opening changes no data, so it can be sent again when a pooled connection proves dead.
-        let connection = match self.take_idle() {
-            Some(old) if old.client.batch_execute(opening).await.is_ok() => old,
-            _ => {
-                let new = self.connect().await?;
-                new.client.batch_execute(opening).await?;
-                new
+            outcome
+        })
+        .await
+    }
+
+    /// Fails `work` once `limit` has passed, with the cause if it is known.
+    pub(super) async fn within<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Outcome<T>>,
+    ) -> Outcome<T> {
+        timeout(limit, work).await.map_err(|_| match &*fault::lock(&self.last_full) {
+            Some((at, words)) if at.elapsed() <= limit + FULL_PAUSE => {
+                format!("no connection became free within {limit:?}, and a new one got: {words}")
             }
-        };
-        let outcome = work(&connection.client).await;
-        match &outcome {
-            Err(fault) if fault.is::<tokio_postgres::Error>() => return outcome,
-            Ok(_) => connection.client.batch_execute("COMMIT").await?,
-            Err(_) if connection.client.batch_execute("ROLLBACK").await.is_ok() => {}
-            Err(_) => return outcome,
+            _ => format!("the server gave no answer within {limit:?}"),
+        })?
+    }
+
+    async fn check_out(
+        &self,
+        mut permit: OwnedSemaphorePermit,
+    ) -> Outcome<(Connection, OwnedSemaphorePermit)> {
+        loop {
+            if let Some(connection) = self.take_idle() {
+                return Ok((connection, permit));
+            }
+            let error = match self.connect().await {
+                Ok(connection) => return Ok((connection, permit)),
+                Err(error) => error,
+            };
+            let Some(full) = error.as_db_error().filter(|error| is_full(error)) else {
+                return Err(Failure { kind: Kind::Other, cause: tls::advise(error).into() }.into());
+            };
+            *fault::lock(&self.last_full) = Some((Instant::now(), full.message().to_owned()));
+            tokio::spawn(async move {
+                sleep(FULL_PAUSE).await;
+                drop(permit);
+            });
+            permit = self.reserve().await?;
         }
-        fault::lock(&self.idle).push((connection, Instant::now()));
-        outcome
     }
 
     fn take_idle(&self) -> Option<Connection> {
@@ -140,7 +137,7 @@ impl Pool {
         idle.pop().map(|(connection, _)| connection)
     }
 
-    async fn connect(&self) -> Outcome<Connection> {
+    async fn connect(&self) -> Result<Connection, tokio_postgres::Error> {
         let mut connected = self.driver.connect(self.tls.clone()).await;
         let is_refused = connected.as_ref().is_err_and(|error| error.as_db_error().is_some());
         if self.tls_after_refusal && is_refused {
@@ -148,7 +145,7 @@ impl Pool {
             // `Prefer` repeats the refusal of a server that has no TLS, which is the useful error.
             connected = driver.ssl_mode(SslMode::Prefer).connect(self.tls.clone()).await;
         }
-        let (client, mut socket) = connected.map_err(tls::advise)?;
+        let (client, mut socket) = connected?;
         let (_alive, dropped) = oneshot::channel();
         // The socket's errors reach the client's calls. Left alone, it would wait for ever for the
         // answer to a call that was given up.
@@ -158,7 +155,70 @@ impl Pool {
                 _ = dropped => drop(timeout(FAREWELL, socket).await),
             }
         });
-        Ok(Connection { client, _alive })
+        Ok(Connection { client: Arc::new(client), _alive })
+    }
+}
+
+/// PgBouncer has no code of its own for this.
+fn is_full(error: &DbError) -> bool {
+    *error.code() == SqlState::TOO_MANY_CONNECTIONS
+        || error.message().starts_with("no more connections allowed")
+}
+
+/// Whether the connection failed during a statement, which may or may not have taken effect.
+pub(super) fn is_broken(fault: &Fault) -> bool {
+    Kind::of(fault) == Kind::Broken
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    /// The server rolled the statement back, and the connection is sound.
+    Refusal,
+    Broken,
+    Other,
+}
+
+impl Kind {
+    fn of(fault: &Fault) -> Self {
+        let Some(error) = fault.downcast_ref::<tokio_postgres::Error>() else {
+            return fault.downcast_ref::<Failure>().map_or(Self::Other, |failure| failure.kind);
+        };
+        // A pooler's lost server, a cancellation and a lack of memory can follow a procedure's commit.
+        let is_refusal = error.as_db_error().is_some_and(|error| {
+            error.parsed_severity() == Some(Severity::Error)
+                && !["08", "57", "53200"].iter().any(|code| error.code().code().starts_with(code))
+        });
+        if is_refusal { Self::Refusal } else { Self::Broken }
+    }
+}
+
+/// A fault that several calls can share.
+#[derive(Clone, Debug)]
+pub(super) struct Failure {
+    kind: Kind,
+    cause: Arc<dyn Error + Send + Sync>,
+}
+
+impl Failure {
+    pub(super) fn of(fault: Fault) -> Self {
+        Self { kind: Kind::of(&fault), cause: fault.into() }
+    }
+
+    /// Whether the statement is certain to have had no effect.
+    pub(super) fn is_refusal(&self) -> bool {
+        self.kind == Kind::Refusal
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.cause.fmt(f)
+    }
+}
+
+impl Error for Failure {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        self.cause.source()
     }
 }
 

@@ -15,7 +15,7 @@ use rusqlite::{Connection, ErrorCode, TransactionBehavior, config::DbConfig};
 
 use crate::{
     fault::Outcome,
-    rows::{self, SCHEMA_VERSION},
+    rows::{self, MIGRATION_LIMIT, SCHEMA_VERSION},
 };
 
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"agkt");
@@ -42,14 +42,21 @@ pub(super) fn open(path: &Path, timeout: Duration) -> Outcome<[Connection; 2]> {
     let mut writer = connect(&path, timeout)?;
     // Closing would otherwise move another program's write-ahead log into its file.
     writer.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, has_wal)?;
-    if !has_schema(&writer)? {
-        create_schema(&mut writer)?;
+    // Without this, deleted rows stay readable in the file's free space.
+    writer.pragma_update(None, "secure_delete", true)?;
+    match version(&writer)? {
+        SCHEMA_VERSION => {}
+        0 => upgrade(&mut writer)?,
+        _ => {
+            // Another process may be migrating a large file.
+            writer.busy_timeout(timeout.max(MIGRATION_LIMIT))?;
+            upgrade(&mut writer)?;
+            writer.busy_timeout(timeout)?;
+        }
     }
     writer.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     use_wal(&writer, timeout)?;
     writer.pragma_update(None, "journal_size_limit", WAL_LIMIT)?;
-    // Without this, deleted rows stay readable in the file's free space.
-    writer.pragma_update(None, "secure_delete", true)?;
     Ok([writer, connect(&path, timeout)?])
 }
 
@@ -73,8 +80,8 @@ fn connect(path: &Path, timeout: Duration) -> Outcome<Connection> {
     Ok(connection)
 }
 
-/// False for an empty database, and an error for any that we cannot use.
-fn has_schema(db: &Connection) -> Outcome<bool> {
+/// 0 for an empty database, and an error for any that we cannot use.
+fn version(db: &Connection) -> Outcome<i32> {
     let marks: (i32, i32, i64) = db.query_row(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
          FROM pragma_application_id, pragma_user_version",
@@ -82,22 +89,42 @@ fn has_schema(db: &Connection) -> Outcome<bool> {
         |row| row.try_into(),
     )?;
     match marks {
-        (0, 0, 0) => Ok(false),
-        (APPLICATION_ID, version, _) => rows::check_schema_version(version).map(|()| true),
+        (0, 0, 0) => Ok(0),
+        (APPLICATION_ID, version, _) => rows::check_schema_version(version).map(|()| version),
         _ => {
             Err("it is another program's database, not a session store; choose another path".into())
         }
     }
 }
 
-fn create_schema(db: &mut Connection) -> Outcome<()> {
+/// Brings the schema to the current version in one transaction.
+fn upgrade(db: &mut Connection) -> Outcome<()> {
     let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    if !has_schema(&transaction)? {
-        transaction.execute_batch(include_str!("schema.sql"))?;
-        transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
-        transaction.pragma_update(None, "user_version", SCHEMA_VERSION)?;
+    match version(&transaction)? {
+        SCHEMA_VERSION => return Ok(()),
+        0 => transaction.execute_batch(include_str!("schema/1.sql"))?,
+        _ => {}
     }
+    record_lineage(&transaction)?;
+    transaction.execute_batch(include_str!("schema/2.sql"))?;
+    transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+    transaction.pragma_update(None, "user_version", SCHEMA_VERSION)?;
     Ok(transaction.commit()?)
+}
+
+/// Fills the table from which `2.sql` takes each session's root agent and owner.
+fn record_lineage(db: &Connection) -> Outcome<()> {
+    db.execute_batch(
+        "CREATE TABLE agentkit_lineage (agent_id BLOB PRIMARY KEY, root_agent BLOB, owner BLOB)",
+    )?;
+    let mut insert = db.prepare("INSERT INTO agentkit_lineage VALUES (?, ?, ?)")?;
+    let mut select = db.prepare("SELECT DISTINCT agent_id FROM agentkit_sessions")?;
+    for agent in select.query_map([], |row| row.get::<_, Vec<u8>>(0))? {
+        let agent = agent?;
+        let key = rows::key_of_agent(&agent);
+        insert.execute((agent, key.root_agent().as_bytes(), key.owner().as_bytes()))?;
+    }
+    Ok(())
 }
 
 fn use_wal(db: &Connection, timeout: Duration) -> Outcome<()> {

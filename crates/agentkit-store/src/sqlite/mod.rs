@@ -13,7 +13,7 @@ use std::{
 
 use agentkit_core::{
     Result, SessionStore, async_trait,
-    store::{Edit, Fork, ListedSession, Revision, SessionKey, Snapshot, Write},
+    store::{Claim, Edit, Fork, ListedSession, Revision, Search, SessionKey, Snapshot, Write},
 };
 use rusqlite::Connection;
 use tokio::task::spawn_blocking;
@@ -78,7 +78,8 @@ impl SqliteStoreBuilder {
     }
 
     /// Opens the file, and creates it if it is absent or empty. Its folder must exist, and only its
-    /// owner can read a new one. Dropping the future leaves the schema whole or absent.
+    /// owner can read a new one. An earlier release's file is migrated. Dropping the future leaves the
+    /// schema up to date or as it was.
     ///
     /// # Errors
     /// `Config` if a setting is not valid. `Store` if the file cannot be opened, is not a session
@@ -151,6 +152,16 @@ impl SessionStore for SqliteStore {
             queries::list(db, &agent_id, after.as_ref(), limit)
         })
         .await
+    }
+
+    async fn claim_due(&self, claim: Claim) -> Result<Vec<SessionKey>> {
+        let action = format!("claim the due work of agent {:?}", claim.agent);
+        self.run(Access::Write, action, move |db| queries::claim_due(db, &claim)).await
+    }
+
+    async fn find(&self, search: Search) -> Result<Vec<SessionKey>> {
+        let action = format!("search the sessions of agent {:?}", search.agent);
+        self.run(Access::Read, action, move |db| queries::find(db, &search)).await
     }
 }
 

@@ -1,29 +1,34 @@
 //! The store's calls in SQLite's SQL. Each runs in a transaction that it may share, so a write
 //! checks its expectations before it changes a row.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{
+    collections::HashSet,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
-use agentkit_core::store::{Fork, ListedSession, Revision, SessionKey, Snapshot, Write};
+use agentkit_core::store::{
+    Claim, Due, Edit, Fork, ListedSession, Revision, Search, SessionKey, Snapshot, Write,
+};
 use rusqlite::{Connection, OptionalExtension, params};
 
 use crate::{
     fault::Outcome,
-    rows::{self, Change, Head, Lane, Row},
+    rows::{self, Head, Lane, Row},
 };
 
 pub(super) fn write(db: &Connection, key: &SessionKey, write: &Write) -> Outcome<Revision> {
     let head = head(db, key)?;
     let revision = write.next_revision(key, head.map(|head| head.revision))?;
-    let change = Change::new(write, head);
+    let kept = head.filter(|_| !matches!(write.journal, Edit::Replace(_)));
+    let added = rows::added(&write.journal).len() as i64;
+    let journal_len = kept.map_or(0, |head| head.journal_len).saturating_add(added);
     let id = match head {
-        Some(Head { id, .. }) => update_head(db, id, revision, &change).map(|()| id)?,
-        None => insert_head(db, key, revision, change.journal_len)?,
+        Some(Head { id, .. }) => update_head(db, id, revision, journal_len, write).map(|()| id)?,
+        None => insert_head(db, key, revision, journal_len)?,
     };
-    for lane in change.cleared_lanes {
-        db.prepare_cached("DELETE FROM agentkit_entries WHERE session = ? AND lane = ?")?
-            .execute(params![id, lane])?;
-    }
-    insert(db, id, change.added)?;
+    change_due(db, id, write.due)?;
+    edit(db, id, Lane::Log, &write.log, revision.log_len.cast_signed())?;
+    edit(db, id, Lane::Journal, &write.journal, journal_len)?;
     Ok(revision)
 }
 
@@ -61,7 +66,7 @@ pub(super) fn delete(db: &Connection, key: &SessionKey) -> Outcome<()> {
 pub(super) fn fork(db: &Connection, fork: &Fork) -> Outcome<Revision> {
     let parent = head(db, &fork.from)?.ok_or_else(|| fork.from.not_found())?;
     let revision = fork.check(parent.revision)?;
-    rows::check_absent(&fork.to, head(db, &fork.to)?)?;
+    rows::check_absent(&fork.to, head(db, &fork.to)?.is_some())?;
     let id = insert_head(db, &fork.to, revision, 0)?;
     let entries = fork.entries.cast_signed();
     let copied = db.execute(
@@ -82,7 +87,7 @@ pub(super) fn list(
     limit: usize,
 ) -> Outcome<Vec<ListedSession>> {
     let (time, id) = after.map_or((i64::MAX, ""), |row| (micros(row.updated_at), &row.session_id));
-    let limit = i64::try_from(limit).unwrap_or(i64::MAX);
+    let limit = rows::limit(limit);
     let mut statement = db.prepare_cached(
         "SELECT session_id, updated_at FROM agentkit_sessions
          WHERE agent_id = ? AND (updated_at, session_id) < (?, ?)
@@ -90,13 +95,60 @@ pub(super) fn list(
     )?;
     let parameters = params![agent_id.as_bytes(), time, id.as_bytes(), limit];
     let listed = statement.query_and_then(parameters, |row| {
-        let id = rows::session_id(row.get(0)?)?;
+        let id = rows::id(row.get(0)?)?;
         let elapsed = u64::try_from(row.get::<_, i64>(1)?).ok().map(Duration::from_micros);
         let time = elapsed.and_then(|elapsed| UNIX_EPOCH.checked_add(elapsed));
         let time = time.ok_or_else(|| format!("the time of session {id:?} is damaged"))?;
         Ok(ListedSession::new(id, time))
     })?;
     listed.collect()
+}
+
+pub(super) fn claim_due(db: &Connection, claim: &Claim) -> Outcome<Vec<SessionKey>> {
+    let mut statement = db.prepare_cached(
+        "SELECT id, owner, agent_id, session_id FROM agentkit_sessions
+         INDEXED BY agentkit_sessions_due WHERE root_agent = ? AND due_at <= ? ORDER BY due_at",
+    )?;
+    let mut due = statement.query((claim.agent.as_bytes(), micros(claim.now)))?;
+    let left: HashSet<_> = claim.except_owners.iter().map(String::as_bytes).collect();
+    let (mut ids, mut keys) = (Vec::new(), Vec::new());
+    while keys.len() < claim.limit
+        && let Some(row) = due.next()?
+    {
+        if !left.contains(row.get_ref(1)?.as_blob()?) {
+            ids.push(row.get(0)?);
+            keys.push(rows::key(row.get(2)?, row.get(3)?)?);
+        }
+    }
+    drop(due);
+    ids.into_iter().try_for_each(|id| change_due(db, id, Due::At(claim.until)))?;
+    Ok(keys)
+}
+
+pub(super) fn find(db: &Connection, search: &Search) -> Outcome<Vec<SessionKey>> {
+    // Without statistics, the planner would take any index that begins with the root agent.
+    let source = match (search.with_journal, &search.owner) {
+        (true, _) => {
+            "agentkit_sessions_with_journal WHERE journal_len > 0 AND (?4 IS NULL OR owner = ?4)"
+        }
+        (false, Some(_)) => "agentkit_sessions_by_owner WHERE owner = ?4",
+        (false, None) => "sqlite_autoindex_agentkit_sessions_1 WHERE ?4 IS NULL",
+    };
+    let mut statement = db.prepare_cached(&format!(
+        "SELECT agent_id, session_id FROM agentkit_sessions INDEXED BY {source}
+             AND root_agent = ?1 AND (agent_id, session_id) > (?2, ?3) AND updated_at < ?5
+         ORDER BY agent_id, session_id LIMIT ?6"
+    ))?;
+    let (agent, session) = rows::search_start(search);
+    let parameters = (
+        search.agent.as_bytes(),
+        agent,
+        session,
+        search.owner.as_ref().map(String::as_bytes),
+        search.changed_before.map_or(i64::MAX, micros),
+        rows::limit(search.limit),
+    );
+    statement.query_and_then(parameters, |row| rows::key(row.get(0)?, row.get(1)?))?.collect()
 }
 
 fn head(db: &Connection, key: &SessionKey) -> Outcome<Option<Head>> {
@@ -116,28 +168,72 @@ fn insert_head(
 ) -> Outcome<i64> {
     let mut statement = db.prepare_cached(
         "INSERT INTO agentkit_sessions
-             (agent_id, session_id, epoch, sequence, log_len, journal_len, updated_at)
-         VALUES (?, ?, ?, ?, ?, ?, ?)",
+             (agent_id, session_id, root_agent, owner, epoch, sequence, log_len, journal_len, updated_at)
+         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
     )?;
     let (agent, session) = (key.agent_id.as_bytes(), key.session_id.as_bytes());
     let [epoch, sequence, log_len] = rows::columns(revision);
     let now = micros(SystemTime::now());
-    Ok(statement.insert((agent, session, epoch, sequence, log_len, journal_len, now))?)
+    let (root, owner) = (key.root_agent().as_bytes(), key.owner().as_bytes());
+    Ok(statement.insert((
+        agent,
+        session,
+        root,
+        owner,
+        epoch,
+        sequence,
+        log_len,
+        journal_len,
+        now,
+    ))?)
 }
 
-fn update_head(db: &Connection, id: i64, revision: Revision, change: &Change) -> Outcome<()> {
+fn update_head(
+    db: &Connection,
+    id: i64,
+    revision: Revision,
+    journal_len: i64,
+    write: &Write,
+) -> Outcome<()> {
     let [epoch, sequence, log_len] = rows::columns(revision);
     db.prepare_cached(
         "UPDATE agentkit_sessions SET epoch = ?, sequence = ?, log_len = ?, journal_len = ?
          WHERE id = ?",
     )?
-    .execute([epoch, sequence, log_len, change.journal_len, id])?;
+    .execute([epoch, sequence, log_len, journal_len, id])?;
     // The time has its own statement, because setting it rewrites an index even to the same value.
-    if change.log_changed {
+    if write.log != Edit::Keep {
         db.prepare_cached("UPDATE agentkit_sessions SET updated_at = ? WHERE id = ?")?
             .execute([micros(SystemTime::now()), id])?;
     }
     Ok(())
+}
+
+/// Leaves the row and its index alone if the time stays as it is.
+fn change_due(db: &Connection, id: i64, due: Due) -> Outcome<()> {
+    if due != Due::Keep {
+        let (keeps, time) = rows::due_change(due);
+        db.prepare_cached(
+            "UPDATE agentkit_sessions SET due_at = ?2
+             WHERE id = ?1 AND due_at IS NOT ?2 AND (?3 AND due_at < ?2) IS NOT TRUE",
+        )?
+        .execute((id, time.map(micros), keeps))?;
+    }
+    Ok(())
+}
+
+/// `end` is the lane's length after the edit.
+fn edit(db: &Connection, id: i64, lane: Lane, edit: &Edit, end: i64) -> Outcome<()> {
+    if let Edit::Replace(_) = edit {
+        db.prepare_cached("DELETE FROM agentkit_entries WHERE session = ? AND lane = ?")?
+            .execute((id, lane as i16))?;
+    }
+    match rows::added(edit) {
+        [] => Ok(()),
+        entries => {
+            insert(db, id, rows::rows(lane, end.saturating_sub(entries.len() as i64), entries))
+        }
+    }
 }
 
 fn insert<'a>(db: &Connection, id: i64, rows: impl IntoIterator<Item = Row<'a>>) -> Outcome<()> {
@@ -150,6 +246,6 @@ fn insert<'a>(db: &Connection, id: i64, rows: impl IntoIterator<Item = Row<'a>>)
 }
 
 fn micros(time: SystemTime) -> i64 {
-    let elapsed = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    let elapsed = rows::storable(time).duration_since(UNIX_EPOCH).unwrap_or_default();
     i64::try_from(elapsed.as_micros()).unwrap_or(i64::MAX)
 }

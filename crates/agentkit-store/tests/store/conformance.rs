@@ -1,6 +1,11 @@
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use agentkit_core::{
     ErrorKind, Result, SessionStore, async_trait,
-    store::{Edit, Entry, Expect, ListedSession, Revision, SessionKey, Snapshot, Write},
+    store::{
+        Claim, Due, Edit, Entry, Expect, ListedSession, Revision, Search, SessionKey, Snapshot,
+        Write,
+    },
     testing::check_store,
 };
 use agentkit_store::MemoryStore;
@@ -20,6 +25,29 @@ async fn memory_conforms() {
     check_store(&MemoryStore::new()).await.unwrap();
 }
 
+/// Has only the methods that the trait requires.
+struct Minimal(MemoryStore);
+
+#[async_trait]
+impl SessionStore for Minimal {
+    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
+        self.0.write(key, write).await
+    }
+
+    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
+        self.0.read(key, since).await
+    }
+
+    async fn delete(&self, key: &SessionKey) -> Result<()> {
+        self.0.delete(key).await
+    }
+}
+
+#[tokio::test]
+async fn a_store_without_the_optional_methods_conforms() {
+    check_store(&Minimal(MemoryStore::new())).await.unwrap();
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Flaw {
     IgnoresExpectations,
@@ -30,9 +58,14 @@ enum Flaw {
     ChecksThenWrites,
     ReadsLanesApart,
     ListsOldestFirst,
+    PostponesDueTimes,
+    ClaimsForEveryOwner,
+    SharesRacingClaims,
+    FindsEmptyJournals,
 }
 
-struct Flawed(MemoryStore, Flaw);
+/// The number is that of the claims under way.
+struct Flawed(MemoryStore, Flaw, AtomicUsize);
 
 impl Flawed {
     fn key(&self, key: &SessionKey) -> SessionKey {
@@ -62,6 +95,11 @@ impl SessionStore for Flawed {
                 write.expect = Expect::Any;
             }
             (Flaw::ReadsLanesApart, ..) => yield_now().await,
+            (Flaw::PostponesDueTimes, ..) => {
+                if let Due::NoLaterThan(time) = write.due {
+                    write.due = Due::At(time);
+                }
+            }
             _ => {}
         }
         self.0.write(&self.key(key), write).await
@@ -87,7 +125,31 @@ impl SessionStore for Flawed {
         after: Option<&ListedSession>,
         limit: usize,
     ) -> Result<Vec<ListedSession>> {
-        Ok(self.0.list(agent_id, after, limit).await?.into_iter().rev().collect())
+        let mut rows = self.0.list(agent_id, after, limit).await?;
+        if self.1 == Flaw::ListsOldestFirst {
+            rows.reverse();
+        }
+        Ok(rows)
+    }
+
+    async fn claim_due(&self, mut claim: Claim) -> Result<Vec<SessionKey>> {
+        if self.1 == Flaw::ClaimsForEveryOwner {
+            claim.except_owners.clear();
+        } else if self.1 == Flaw::SharesRacingClaims {
+            // Claims that overlap leave their records due.
+            let under_way = self.2.fetch_add(1, Ordering::Relaxed);
+            yield_now().await;
+            self.2.fetch_sub(1, Ordering::Relaxed);
+            if under_way > 0 {
+                claim.until = claim.now;
+            }
+        }
+        self.0.claim_due(claim).await
+    }
+
+    async fn find(&self, mut search: Search) -> Result<Vec<SessionKey>> {
+        search.with_journal &= self.1 != Flaw::FindsEmptyJournals;
+        self.0.find(search).await
     }
 }
 
@@ -102,8 +164,12 @@ async fn the_suite_names_the_check_that_a_flawed_store_fails() {
         (Flaw::ChecksThenWrites, "races"),
         (Flaw::ReadsLanesApart, "atomicity"),
         (Flaw::ListsOldestFirst, "listing"),
+        (Flaw::PostponesDueTimes, "due times"),
+        (Flaw::ClaimsForEveryOwner, "claims"),
+        (Flaw::SharesRacingClaims, "racing claims"),
+        (Flaw::FindsEmptyJournals, "searches"),
     ] {
-        let outcome = check_store(&Flawed(MemoryStore::new(), flaw)).await;
+        let outcome = check_store(&Flawed(MemoryStore::new(), flaw, AtomicUsize::new(0))).await;
         fails(outcome, ErrorKind::Store, &format!("the check of {check}:"));
     }
 }

@@ -1,6 +1,6 @@
 //! An empty database of either kind, and small aids that the tests share.
 
-use std::{fmt::Debug, path::PathBuf, sync::Arc};
+use std::{collections::BTreeSet, fmt::Debug, path::PathBuf, sync::Arc};
 
 use agentkit_core::{
     Error, ErrorKind, Result, SessionStore,
@@ -64,10 +64,36 @@ impl Database {
     }
 
     pub async fn execute(&self, sql: &str) {
+        self.try_execute(sql).await.unwrap();
+    }
+
+    pub async fn try_execute(&self, sql: &str) -> Result<(), String> {
         if self.is_sqlite() {
-            rusqlite::Connection::open(self.file()).unwrap().execute_batch(sql).unwrap();
+            let db = rusqlite::Connection::open(self.file()).unwrap();
+            db.execute_batch(sql).map_err(|error| format!("{error:?}"))
         } else {
-            postgres_server::connect(&self.url).await.batch_execute(sql).await.unwrap();
+            let db = postgres_server::connect(&self.url).await;
+            db.batch_execute(sql).await.map_err(|error| format!("{error:?}"))
+        }
+    }
+
+    /// The keys of the sessions whose rows meet `condition`.
+    pub async fn keys(&self, condition: &str) -> BTreeSet<SessionKey> {
+        let sql = format!("SELECT agent_id, session_id FROM agentkit_sessions WHERE {condition}");
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        let key = |(agent, session)| SessionKey::new(text(agent), text(session));
+        if self.is_sqlite() {
+            let db = rusqlite::Connection::open(self.file()).unwrap();
+            let mut statement = db.prepare(&sql).unwrap();
+            statement
+                .query_map([], |row| row.try_into())
+                .unwrap()
+                .map(Result::unwrap)
+                .map(key)
+                .collect()
+        } else {
+            let rows = postgres_server::connect(&self.url).await.query(&sql, &[]).await.unwrap();
+            rows.iter().map(|row| key((row.get(0), row.get(1)))).collect()
         }
     }
 

@@ -28,9 +28,9 @@ async fn a_newer_schema_is_refused(database: Database) {
     database.open().await;
     let sqlite = database.is_sqlite();
     let sql =
-        if sqlite { "PRAGMA user_version = 2" } else { "UPDATE agentkit_schema SET version = 2" };
+        if sqlite { "PRAGMA user_version = 3" } else { "UPDATE agentkit_schema SET version = 3" };
     database.execute(sql).await;
-    let words = "version 2, and this agentkit knows version 1; upgrade";
+    let words = "version 3, and this agentkit knows version 2; upgrade";
     fails(try_open(&database.url).await, ErrorKind::Store, words);
 }
 

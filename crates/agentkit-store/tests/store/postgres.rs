@@ -1,12 +1,19 @@
-use std::{net::TcpListener, time::Duration};
+use std::{
+    net::TcpListener,
+    time::{Duration, UNIX_EPOCH},
+};
 
-use agentkit_core::{ErrorKind, SessionStore};
+use agentkit_core::{
+    ErrorKind, SessionStore,
+    store::{Claim, Due, Edit},
+};
 use agentkit_store::PostgresStore;
-use futures::future::join_all;
+use futures::future::{join, join_all};
 
 use crate::{
     database::{Database, append, fails, key, notes, try_open},
-    postgres_server::{PASSWORD, Server},
+    postgres_server::{PASSWORD, Server, connect},
+    sessions::world::until,
 };
 
 const TABLES: &str =
@@ -33,7 +40,7 @@ async fn the_store_lives_beside_an_applications_tables() {
     let database = Database::postgres().await;
     database.execute("CREATE TABLE sessions (id int)").await;
     let store = PostgresStore::open(&database.url).await.unwrap();
-    assert_eq!(database.number(TABLES).await, 4);
+    assert_eq!(database.number(TABLES).await, 5);
     assert!(!format!("{store:?}").contains(PASSWORD));
 }
 
@@ -59,6 +66,34 @@ async fn no_call_scans_a_table_that_one_session_fills() {
     let reported = async { while count("n_tup_del").await == 0 {} };
     tokio::time::timeout(Duration::from_secs(120), reported).await.unwrap();
     assert!(count("seq_tup_read + idx_tup_fetch").await < 100);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn plans_that_were_made_for_empty_tables_stay_cheap() {
+    let database = Database::postgres().await;
+    let store = PostgresStore::builder(&database.url).max_connections(1).open().await.unwrap();
+    database.execute("ALTER TABLE agentkit_sessions SET (autovacuum_enabled = off)").await;
+    for number in 0..500 {
+        let key = key(&number.to_string());
+        let write = append(&["x"]).journal(Edit::Replace(notes(&["y"]))).due(Due::At(UNIX_EPOCH));
+        store.write(&key, write.clone()).await.unwrap();
+        store.write(&key, write).await.unwrap();
+        store.read(&key, None).await.unwrap();
+    }
+    store.claim_due(Claim::new("agent", UNIX_EPOCH, UNIX_EPOCH, 1)).await.unwrap();
+    store.delete(&key("0")).await.unwrap();
+
+    drop(store);
+    let sessions = "relid = 'agentkit_sessions'::regclass";
+    let deleted = format!("SELECT n_tup_del FROM pg_stat_user_tables WHERE {sessions}");
+    until(async || database.number(&deleted).await == 1).await;
+    let others = "pg_stat_user_indexes WHERE indexrelname NOT LIKE '%key'";
+    let scans = format!("SELECT sum(idx_scan)::bigint FROM {others} AND {sessions}");
+    assert_eq!(database.number(&scans).await, 1, "only the claim needs another index than a key's");
+    let read = "SELECT sum(seq_tup_read + idx_tup_fetch)::bigint FROM pg_stat_user_tables
+                WHERE schemaname = current_schema()";
+    assert!(database.number(read).await < 500 * 20);
 }
 
 #[tokio::test]
@@ -108,13 +143,26 @@ async fn the_pool_is_bounded_and_reconnects_and_commits_are_durable() {
 
     let store = PostgresStore::builder(server.url()).max_connections(3).open().await.unwrap();
     let key = key("s");
-    for outcome in join_all((0..30).map(|_| store.write(&key, append(&["x"])))).await {
+    let blocker = connect(&server.url()).await;
+    blocker.batch_execute("BEGIN; LOCK TABLE agentkit_sessions").await.unwrap();
+    let release = async {
+        let waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
+        until(async || database.number(waiting).await >= 3).await;
+        blocker.batch_execute("ROLLBACK").await.unwrap();
+    };
+    let (lists, ()) = join(join_all((0..30).map(|_| store.list("agent", None, 1))), release).await;
+    assert!(lists.iter().all(Result::is_ok));
+    // Under the server's own isolation level, these would fail each other.
+    let other =
+        PostgresStore::open(format!("{}?application_name=other", server.url())).await.unwrap();
+    let writes =
+        [&store, &other].repeat(15).into_iter().map(|store| store.write(&key, append(&["x"])));
+    for outcome in join_all(writes).await {
         outcome.unwrap();
     }
     let ours = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'agentkit'";
     assert_eq!(database.number(ours).await, 3);
 
-    // This thread is blocked meanwhile, so the pool has not noticed that its connections died.
     server.crash();
     server.start_again();
     store.write(&key, append(&["x"])).await.unwrap();

@@ -5,7 +5,7 @@
 use std::{
     env, fs,
     io::Write,
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     os::unix::{
         fs::{MetadataExt, PermissionsExt, chown},
         process::CommandExt,
@@ -121,6 +121,23 @@ pub struct Server {
 impl Server {
     /// A test that calls this is marked `#[ignore = "needs a PostgreSQL installation"]`.
     pub fn start() -> Self {
+        Self::start_with(|server| {
+            server.put("password", PASSWORD.as_bytes());
+            let initdb =
+                "-D data -U agentkit --pwfile password -A scram-sha-256 -E UTF8 --no-locale -N";
+            server.run("initdb", initdb).unwrap();
+            server.configure("listen_addresses = '127.0.0.1'\nunix_socket_directories = ''");
+            server.configure("max_connections = 200\nshared_buffers = 64MB");
+        })
+    }
+
+    /// Another server, which replicates this one.
+    pub fn standby(&self) -> Self {
+        let copy = format!("-D data -R -N -c fast -d {}", self.url());
+        Self::start_with(|standby| standby.run("pg_basebackup", &copy).unwrap())
+    }
+
+    fn start_with(make_data: impl FnOnce(&Self)) -> Self {
         let programs =
             PROGRAMS.as_ref().expect("install PostgreSQL's server, or set AGENTKIT_TEST_PG_BIN");
         let folder = tempfile::Builder::new().prefix("agentkit-pg-").tempdir().unwrap().keep();
@@ -133,15 +150,10 @@ impl Server {
         janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         let mut server = Self { port: 0, folder, user, janitor: janitor.spawn().unwrap() };
 
-        server.put("password", PASSWORD.as_bytes());
-        let initdb =
-            "-D data -U agentkit --pwfile password -A scram-sha-256 -E UTF8 --no-locale -N";
-        server.run("initdb", initdb).unwrap();
-        server.configure("listen_addresses = '127.0.0.1'\nunix_socket_directories = ''");
-        server.configure("max_connections = 200\nshared_buffers = 64MB");
+        make_data(&server);
         // Another process may take the port between our look and the server's start.
         let started = (0..5).any(|_| {
-            server.port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+            server.port = free_port();
             server.try_start()
         });
         assert!(started, "PostgreSQL did not start:\n{}", server.log());
@@ -149,7 +161,36 @@ impl Server {
     }
 
     pub fn url(&self) -> String {
-        format!("postgres://agentkit:{PASSWORD}@127.0.0.1:{}/postgres", self.port)
+        Self::url_at(self.port)
+    }
+
+    /// The URL of a server, or of something in front of one, on `port`.
+    pub fn url_at(port: u16) -> String {
+        format!("postgres://agentkit:{PASSWORD}@127.0.0.1:{port}/postgres")
+    }
+
+    /// A test that calls this is marked `#[ignore = "needs PgBouncer"]`.
+    pub fn pgbouncer(&self, settings: &str) -> PgBouncer {
+        let port = free_port();
+        let configuration = format!(
+            "[databases]\npostgres = host=127.0.0.1 port={}\n[pgbouncer]\npool_mode = transaction\n\
+             listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n\
+             auth_type = scram-sha-256\nauth_file = users\n{settings}\n",
+            self.port
+        );
+        self.put("pgbouncer.ini", configuration.as_bytes());
+        self.put("users", format!("\"agentkit\" \"{PASSWORD}\"\n").as_bytes());
+        let mut janitor = self.user.command(Path::new("sh"));
+        janitor
+            .args(["-c", "PATH=$PATH:/usr/sbin pgbouncer -q pgbouncer.ini & read -r _; kill $!"]);
+        let janitor = janitor.current_dir(&self.folder).stdin(Stdio::piped()).spawn().unwrap();
+        let pooler = PgBouncer { url: Self::url_at(port), janitor };
+        let listens = (0..600).any(|_| {
+            thread::sleep(Duration::from_millis(50));
+            TcpStream::connect(("127.0.0.1", port)).is_ok()
+        });
+        assert!(listens, "PgBouncer did not start; is it installed?");
+        pooler
     }
 
     /// Ends the server without a checkpoint, as a crash would.
@@ -207,4 +248,20 @@ impl Drop for Server {
         // Waiting closes the janitor's input first.
         let _ = self.janitor.wait();
     }
+}
+
+/// A pooler in transaction mode. It stops when it is dropped or this process ends.
+pub struct PgBouncer {
+    pub url: String,
+    janitor: Child,
+}
+
+impl Drop for PgBouncer {
+    fn drop(&mut self) {
+        let _ = self.janitor.wait();
+    }
+}
+
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }

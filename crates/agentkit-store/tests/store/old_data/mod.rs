@@ -65,7 +65,7 @@ fn fixture_text(name: &str) -> String {
 
 /// A database with the fixture `STEM.db` or `STEM.sql`, or an empty one to import exports into.
 /// Dropping it removes its file.
-async fn restore(form: Form, stem: &str) -> (Database, Arc<dyn SessionStore>) {
+pub async fn unopened(form: Form, stem: &str) -> Database {
     let mut database = Database::sqlite();
     match form {
         Form::Sqlite => fs::write(database.file(), fixture(&format!("{stem}.db"))).unwrap(),
@@ -77,6 +77,11 @@ async fn restore(form: Form, stem: &str) -> (Database, Arc<dyn SessionStore>) {
         }
         Form::Export => {}
     }
+    database
+}
+
+async fn restore(form: Form, stem: &str) -> (Database, Arc<dyn SessionStore>) {
+    let database = unopened(form, stem).await;
     let store = database.open().await;
     (database, store)
 }
