@@ -4,7 +4,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use agentkit::{
     ApprovalRequest, Decision, Hook, ToolError,
-    tools::{Change, Edit, Permissions, Workspace, Write},
+    tools::{Bash, Change, Edit, Permissions, Workspace, Write},
 };
 use similar::{ChangeTag, TextDiff};
 use tokio::sync::Mutex;
@@ -36,6 +36,9 @@ impl Approver {
         let is_required = self.rules_require_question(&request).await;
         if !can_ask() {
             let cure = match is_required {
+                true if Bash::requested_access(&request.tool_use).is_some() => {
+                    "The user can run chat with --allow-host, --add-dir or --no-sandbox."
+                }
                 true => {
                     "A permission rule asks about it, or it cannot be checked against the rules."
                 }
@@ -101,7 +104,7 @@ impl Approver {
                     continue;
                 }
             }
-            return Decision::Allow;
+            return Bash::grant(&request.tool_use);
         }
     }
 
@@ -112,7 +115,13 @@ impl Approver {
             ("Write", _) => show_diff(&Write::new(&self.workspace).preview(input).await?),
             ("Edit", _) => show_diff(&Edit::new(&self.workspace).preview(input).await?),
             ("Bash", Some(command)) => {
-                notice(Style::Bold, &format!("  $ {}", command.replace('\n', "\n    ")))
+                notice(Style::Bold, &format!("  $ {}", command.replace('\n', "\n    ")));
+                if let Some(folder) = input["workdir"].as_str().filter(|name| !name.is_empty()) {
+                    notice(Style::Bold, &format!("  in {folder}"));
+                }
+                if let Some(access) = Bash::requested_access(&request.tool_use) {
+                    notice(Style::Red, &format!("  {access}"));
+                }
             }
             _ => notice(Style::Bold, &format!("  {input}")),
         }

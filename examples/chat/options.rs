@@ -43,9 +43,21 @@ pub(crate) struct Options {
     /// Start the servers of the root's .mcp.json, apply its allow rules, and trust ./.env
     #[arg(long, requires = "root")]
     pub(crate) trust_project: bool,
-    /// Give Bash no network or writes outside the root
-    #[arg(long, requires = "root")]
-    pub(crate) sandbox: bool,
+    /// Confine commands to the root, which is the default
+    #[arg(long, overrides_with = "no_sandbox")]
+    sandbox: bool,
+    /// Let commands reach whatever you can, as inside a container of your own
+    #[arg(long, overrides_with = "sandbox")]
+    pub(crate) no_sandbox: bool,
+    /// Let commands reach this host, such as example.com or *.example.com
+    #[arg(long, value_name = "HOST", requires = "root")]
+    pub(crate) allow_host: Vec<String>,
+    /// Let commands read and change this folder too
+    #[arg(long, value_name = "DIR", requires = "root")]
+    pub(crate) add_dir: Vec<PathBuf>,
+    /// Let commands see this variable, though it looks like a secret
+    #[arg(long, value_name = "NAME", requires = "root")]
+    pub(crate) pass_env: Vec<String>,
     /// Keep sessions in sqlite:PATH or postgres://...
     #[arg(long, value_name = "URL")]
     pub(crate) store: Option<String>,

@@ -24,6 +24,7 @@ pub(crate) struct Toolbox {
     pub(crate) mcp: Mcp,
     pub(crate) checkpoints: Checkpoints,
     workspace: Workspace,
+    bash: Bash,
     permissions: Permissions,
     /// Only a run with `--root` has them.
     skills: Option<Skills>,
@@ -67,6 +68,7 @@ impl Toolbox {
             mcp: Mcp::new(servers.into_iter().map(limit)),
             checkpoints: Checkpoints::new(&workspace),
             skills: options.root.as_ref().map(|_| Skills::load(&workspace)),
+            bash: bash(&workspace, options)?,
             workspace,
             permissions,
         };
@@ -151,7 +153,7 @@ impl Toolbox {
             agent = agent
                 .workspace(root)
                 .tools(self.workspace.file_tools())
-                .tool(Bash::new(&self.workspace).sandbox(options.sandbox))
+                .tool(self.bash.clone())
                 .hook(skills)
                 .hook(NestedInstructions::new(&self.workspace));
         }
@@ -162,4 +164,13 @@ impl Toolbox {
             None => agent.hook(ToolSearch::new()),
         }
     }
+}
+
+fn bash(workspace: &Workspace, options: &Options) -> Result<Bash> {
+    let mut bash = Bash::new(workspace).sandbox(!options.no_sandbox);
+    for folder in &options.add_dir {
+        bash = bash.allow_write(Workspace::open(folder)?.root());
+    }
+    let bash = options.allow_host.iter().fold(bash, Bash::allow_host);
+    Ok(options.pass_env.iter().fold(bash, Bash::pass_env))
 }

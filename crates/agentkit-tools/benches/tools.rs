@@ -1,4 +1,5 @@
-//! Grep against ripgrep, and the peak memory of Read and Bash on 2 GB. Needs Linux and `rg`.
+//! Grep against ripgrep, the cost of Bash's sandbox, and the peak memory of Read and Bash on 2 GB.
+//! Needs Linux, `rg` and bubblewrap.
 //!
 //! `cargo bench -p agentkit-tools [-- TREE]`. The tree defaults to Cargo's downloaded sources.
 
@@ -9,7 +10,7 @@ use std::{
     io::Write,
     path::{Path, PathBuf},
     process::{Command, ExitCode},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use agentkit_core::{Tool, ToolContext, Value, json};
@@ -18,6 +19,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 const MAX_RATIO: f64 = 1.25;
 const MAX_MEGABYTES: f64 = 64.0;
+const MAX_SANDBOX_MS: f64 = 25.0;
 const BIG: usize = 2_000_000_000;
 const RUNS: usize = 9;
 const SEARCHES: [(&str, bool); 4] = [
@@ -40,7 +42,7 @@ async fn main() -> Result<ExitCode> {
                 .join("registry/src")
         }
     };
-    let met = compare_with_ripgrep(&tree).await? & measure_memory()?;
+    let met = compare_with_ripgrep(&tree).await? & time_sandbox().await? & measure_memory()?;
     // `cargo xtask bench` takes 2 for a missed target, and any other failure for a fault.
     Ok(ExitCode::from(if met { 0 } else { 2 }))
 }
@@ -117,6 +119,43 @@ async fn compare_with_ripgrep(tree: &Path) -> Result<bool> {
     Ok(all_met)
 }
 
+async fn time_sandbox() -> Result<bool> {
+    println!("Bash running `true`, median of {RUNS} calls, target {MAX_SANDBOX_MS} ms more");
+    let mut all_met = true;
+    for folders in [10, 5000] {
+        let home = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let root = home.path().join("project");
+        for folder in (0..folders).map(|n| root.join(format!("{}/{n}", n % 50))) {
+            fs::create_dir_all(&folder)?;
+            (0..10).try_for_each(|n| fs::write(folder.join(format!("{n}.rs")), ""))?;
+        }
+        // Folders that have only just changed are searched again by every call.
+        tokio::time::sleep(Duration::from_secs(4)).await;
+        let confined = Bash::new(&Workspace::open(&root)?).env("HOME", home.path());
+        let (first, later) = time_calls(&confined).await?;
+        let (_, bare) = time_calls(&confined.sandbox(false)).await?;
+        let met = later - bare <= MAX_SANDBOX_MS;
+        all_met &= met;
+        println!(
+            "  {:6} files  {later:5.1} ms against {bare:4.1} ms, the first call {first:4.0} ms  {}",
+            folders * 10,
+            verdict(met)
+        );
+    }
+    Ok(all_met)
+}
+
+/// The milliseconds of the first call, and the median of those after it.
+async fn time_calls(bash: &Bash) -> Result<(f64, f64)> {
+    let mut times = Vec::new();
+    for _ in 0..=RUNS {
+        let start = Instant::now();
+        call(bash, json!({"command": "true"})).await?;
+        times.push(start.elapsed().as_secs_f64() * 1e3);
+    }
+    Ok((times.remove(0), median(times)))
+}
+
 fn measure_memory() -> Result<bool> {
     println!("Peak memory of a process that makes one call, target {MAX_MEGABYTES} MB");
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
@@ -148,7 +187,7 @@ async fn report_memory(tool: &str, root: &str) -> Result<ExitCode> {
     let (output, expected) = match tool {
         "Read" => (call(&Read::new(&workspace), json!({"path": "big.log"})).await?, "2000 MB"),
         _ => (
-            call(&Bash::new(&workspace), json!({"command": "cat big.log"})).await?,
+            call(&Bash::new(&workspace).sandbox(false), json!({"command": "cat big.log"})).await?,
             "2000000000 bytes",
         ),
     };

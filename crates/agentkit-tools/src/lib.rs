@@ -16,8 +16,8 @@
 //! }
 //! ```
 //!
-//! The five file tools cannot leave the [`Workspace`]. **`Bash` can**: it starts there, but without
-//! its sandbox a command can reach whatever the user can.
+//! The five file tools cannot leave the [`Workspace`]. `Bash` runs commands in a sandbox, where they
+//! can change only the workspace, and see neither the user's other files nor the network.
 //!
 //! The crate also has these hooks, which you add with `AgentBuilder::hook`:
 //!

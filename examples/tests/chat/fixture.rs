@@ -56,6 +56,8 @@ impl Desk {
     /// For arguments that hold spaces.
     pub fn start_with<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Child {
         let mut chat = Command::new(crate::program::example("chat"));
+        // A machine may lack the sandbox. Its tests turn it on again.
+        chat.arg("--no-sandbox");
         chat.args(arguments).current_dir(&self.dir).env_clear().envs(self.variables());
         chat.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }

@@ -8,6 +8,7 @@ mod mcp;
 mod program;
 mod project;
 mod rules;
+mod sandbox;
 mod scripted;
 mod sessions;
 mod steering;

@@ -151,13 +151,3 @@ fn neither_dot_env_nor_its_key_reaches_a_command() {
     assert_eq!(desk.mock.last().header("authorization"), Some("Bearer made-up"));
     assert_eq!(desk.mock.last().results(), ["[]\n[exit code 0]"]);
 }
-
-#[test]
-#[ignore = "needs bubblewrap"]
-fn the_sandbox_option_reaches_bash() {
-    let desk = Desk::new([bash(": > inside; : > ../outside"), say("Done.")]);
-    std::fs::create_dir(desk.dir.path().join("ws")).unwrap();
-    desk.run("--root ws --yes --sandbox Go").ok();
-    assert_has(&desk.mock.last().body, "No network");
-    assert_eq!((desk.get("outside"), desk.get("ws/inside")), (None, Some(String::new())));
-}

@@ -40,6 +40,7 @@ impl Terminal {
         let (pty, pts) = open().unwrap();
         pty.resize(Size::new(24, 100)).unwrap();
         let chat = Command::new(crate::program::example("chat"))
+            .arg("--no-sandbox")
             .args(arguments.split_whitespace())
             .current_dir(&desk.dir);
         let child =

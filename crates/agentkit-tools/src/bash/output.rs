@@ -1,6 +1,8 @@
 //! A command's output in bounded memory: its start, its end, and what is new since the last look.
 
-use super::{progress::Progress, terminal::Terminal};
+use std::sync::Arc;
+
+use super::{log::Log, progress::Progress, terminal::Terminal};
 use crate::util::text::{head, tail};
 
 pub(super) struct Output {
@@ -8,22 +10,24 @@ pub(super) struct Output {
     /// Gets the text after the terminal has drawn it, so that redraws take none of its room.
     excerpt: Excerpt,
     pub(super) progress: Progress,
+    log: Arc<Log>,
 }
 
 impl Output {
-    pub(super) fn new(budget: usize) -> Self {
+    pub(super) fn new(budget: usize, log: Arc<Log>) -> Self {
         let excerpt = Excerpt { budget, start: Vec::new(), end: Vec::new(), total: 0 };
-        Self { terminal: Terminal::default(), excerpt, progress: Progress::default() }
+        Self { terminal: Terminal::default(), excerpt, progress: Progress::default(), log }
     }
 
     pub(super) fn push(&mut self, bytes: &[u8]) {
+        self.log.push(bytes);
         self.terminal.push(bytes, |text| self.progress.push(text));
         self.terminal.scroll(|settled| self.excerpt.push(settled));
     }
 
     pub(super) fn into_text(mut self) -> String {
         self.excerpt.push(&self.terminal.into_text());
-        self.excerpt.into_text()
+        self.excerpt.into_text(&self.log)
     }
 }
 
@@ -42,7 +46,7 @@ impl Excerpt {
         keep_last(&mut self.end, bytes, self.budget);
     }
 
-    fn into_text(self) -> String {
+    fn into_text(self, log: &Log) -> String {
         // Replacement characters are longer than the bytes they stand for, so text is what is cut.
         let (start, end) =
             (String::from_utf8_lossy(&self.start), String::from_utf8_lossy(&self.end));
@@ -50,10 +54,10 @@ impl Excerpt {
             return start.into_owned();
         }
         format!(
-            "{}\n[Cut: these are the start and the end of {} bytes. To see the rest, send the \
-             output to a file.]\n{}",
+            "{}\n[Cut: these are the start and the end of {} bytes. {}]\n{}",
             head(&start, self.budget / 2),
             self.total,
+            log.keep(),
             tail(&end, self.budget / 2)
         )
     }

@@ -11,7 +11,7 @@ use std::{
 use agentkit_core::{ToolContext, ToolError};
 use process_wrap::tokio::{ChildWrapper, CommandWrap, ProcessSession};
 use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
-use tokio::{io::AsyncReadExt, net::unix::pipe, runtime, sync::oneshot, time};
+use tokio::{io::AsyncReadExt, net::unix::pipe, runtime, sync::watch, time};
 
 use super::output::Output;
 use crate::util::Result;
@@ -28,34 +28,56 @@ pub(super) enum Ending {
     TimedOut,
 }
 
-/// Runs `command` until it exits or `limit` passes. Dropping the future kills it.
-///
-/// A thread with a runtime of its own watches the command. So its output is read and its deadline
-/// holds even while nobody polls this future, or the caller's runtime is blocked.
-pub(super) async fn run(
-    command: Command,
-    mut output: Output,
-    limit: Duration,
-    context: ToolContext,
-) -> Result<(Output, Ending)> {
-    let group = Group::default();
-    let _kill_on_drop = group.clone();
-    let (sender, receiver) = oneshot::channel();
-    let watch = move || {
-        let watched = async move {
-            let process = Process::spawn(command, group).map_err(not_started)?;
-            let ending = process.finish(&mut output, limit, &context).await?;
-            Ok((output, ending))
+/// What the model is told of a command that has ended.
+pub(super) type Report = Result<String, String>;
+
+/// A command that has been started. Dropping it kills the command.
+pub(super) struct Running {
+    group: Group,
+    report: watch::Receiver<Option<Report>>,
+}
+
+impl Running {
+    /// Runs `command` until it exits or `limit` passes. `report` is called however it ends.
+    ///
+    /// A thread with a runtime of its own watches the command. So its output is read and its
+    /// deadline holds even while nobody waits for it, or the caller's runtime is blocked.
+    pub(super) fn start(
+        command: Command,
+        mut output: Output,
+        limit: Duration,
+        context: ToolContext,
+        report: impl FnOnce(Output, Result<Ending>) -> Report + Send + 'static,
+    ) -> Result<Self> {
+        let (sender, receiver) = watch::channel(None);
+        let running = Self { group: Group::default(), report: receiver };
+        let group = running.group.clone();
+        let watch = move || {
+            let watched = async {
+                let process = Process::spawn(command, group).map_err(not_started)?;
+                Ok(process.finish(&mut output, limit, &context).await?)
+            };
+            let runtime = runtime::Builder::new_current_thread().enable_all().build();
+            let ending = runtime.map_err(not_started).and_then(|runtime| runtime.block_on(watched));
+            sender.send_replace(Some(report(output, ending)));
         };
-        let result = match runtime::Builder::new_current_thread().enable_all().build() {
-            Ok(runtime) => runtime.block_on(watched),
-            Err(cause) => Err(not_started(cause)),
-        };
-        // Sending fails only if the call was dropped.
-        let _ = sender.send(result);
-    };
-    thread::Builder::new().name("agentkit-bash".into()).spawn(watch).map_err(not_started)?;
-    receiver.await?
+        thread::Builder::new().name("agentkit-bash".into()).spawn(watch).map_err(not_started)?;
+        Ok(running)
+    }
+
+    pub(super) async fn ended(&self) -> Report {
+        let mut receiver = self.report.clone();
+        let report = receiver.wait_for(Option::is_some).await.ok().and_then(|done| done.clone());
+        report.unwrap_or_else(|| Err("The command's result was lost.".into()))
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.report.borrow().is_some()
+    }
+
+    pub(super) fn kill(&self) {
+        drop(self.group.clone());
+    }
 }
 
 fn not_started(cause: io::Error) -> ToolError {

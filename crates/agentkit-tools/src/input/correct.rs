@@ -21,6 +21,10 @@ const JSON_ENDINGS: [&str; 9] = [
     ".prettierrc",
 ];
 
+/// Other agents' names for our parameters, in lower case and without separators.
+const OTHER_NAMES: [(&str, &str); 3] =
+    [("filepath", "path"), ("cwd", "workdir"), ("dangerouslydisablesandbox", "unsandboxed")];
+
 /// Corrects `input` only if the call belongs to no turn, where there is no approver to get past.
 ///
 /// In a turn, input arrives uncorrected only from a wrapper that does not forward
@@ -56,10 +60,10 @@ pub(crate) fn parameter_names(input: &mut Value, parameters: &[Parameter]) {
     }
 }
 
-/// Whether `given` is `name` in another case style, or `file_path` for `path`.
+/// Whether `given` is `name` in another case style, or what other agents' tools call it.
 fn means(given: &str, name: &str) -> bool {
     let given = given.replace(['_', '-'], "").to_ascii_lowercase();
-    given == name.replace('_', "") || (name == "path" && given == "filepath")
+    given == name.replace('_', "") || OTHER_NAMES.contains(&(&given, name))
 }
 
 fn rename(values: &mut Map<String, Value>, alias: &str, name: &str) {
@@ -69,6 +73,24 @@ fn rename(values: &mut Map<String, Value>, alias: &str, name: &str) {
     }
     if let Some(value) = values.shift_remove(alias).filter(|value| !value.is_null()) {
         values.insert(name.to_owned(), value);
+    }
+}
+
+/// Turns other agents' time limits, which are in milliseconds, into `timeout_secs`. A `timeout`
+/// under 1,000 is taken for seconds, since nobody gives a command less than one.
+#[cfg(unix)]
+pub(crate) fn timeout(input: &mut Value) {
+    let Value::Object(values) = input else { return };
+    for alias in ["timeout", "timeout_ms"] {
+        let Some(value) = values.get_mut(alias) else { continue };
+        let Some(given) = value.as_f64().or_else(|| value.as_str()?.parse().ok()) else { continue };
+        let in_seconds = alias == "timeout" && given < 1000.0;
+        let seconds = if in_seconds { given } else { given / 1000.0 };
+        let original = std::mem::replace(value, (seconds.ceil() as u64).into());
+        rename(values, alias, "timeout_secs");
+        if let Some(refused) = values.get_mut(alias) {
+            *refused = original;
+        }
     }
 }
 

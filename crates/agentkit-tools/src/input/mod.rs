@@ -4,6 +4,8 @@
 //! "not given", and `"12"` is 12. An unknown parameter is refused: ignoring it would answer
 //! another question than the one asked.
 
+#[cfg(any(unix, feature = "permissions"))]
+pub(crate) mod bash;
 pub(crate) mod correct;
 
 use agentkit_core::{ToolDefinition, ToolError, Value, json};

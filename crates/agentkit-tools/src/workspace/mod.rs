@@ -105,7 +105,7 @@ impl Workspace {
         &self.root
     }
 
-    /// Read, Grep, Glob, Write, Edit and, on Unix, Bash without its sandbox.
+    /// Read, Grep, Glob, Write, Edit and, on Unix, Bash in its sandbox.
     pub fn tools(&self) -> Vec<Arc<dyn Tool>> {
         let mut tools = self.file_tools();
         #[cfg(unix)]

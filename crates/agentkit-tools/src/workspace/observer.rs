@@ -2,12 +2,15 @@
 
 use std::{
     path::Path,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex, Weak, atomic::AtomicU64},
 };
 
 use agentkit_core::ToolContext;
 
 use crate::{files::change::Plan, util::locked};
+
+/// Grows whenever any rules change, so that what was worked out from them can be kept until then.
+pub(crate) static RULES_VERSION: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) trait Observer: Send + Sync {
     /// As [`Hook::hides_file`](agentkit_core::Hook::hides_file), for all users of the workspace.

@@ -9,7 +9,7 @@ use std::{
 use memchr::memmem;
 
 /// Programs run what is in a file or folder with one of these names, or take their rules from it.
-const GRANT_POWER: [&str; 29] = [
+const GRANT_POWER: [&str; 30] = [
     ".bash_aliases",
     ".bash_login",
     ".bash_logout",
@@ -24,6 +24,7 @@ const GRANT_POWER: [&str; 29] = [
     ".gemini",
     ".git",
     ".gitconfig",
+    ".githooks",
     ".gitmodules",
     ".husky",
     ".idea",

@@ -11,7 +11,7 @@ use crate::fixture::{Fixture, assert_has};
 
 fn turn(f: &Fixture, calls: ScriptedReply) -> EventStream {
     let provider = ScriptedProvider::new([calls, ScriptedReply::text("Done.")]);
-    Agent::builder().provider(provider).tools(f.workspace.tools()).build().unwrap().stream("Go")
+    Agent::builder().provider(provider).tools(f.tools()).build().unwrap().stream("Go")
 }
 
 #[tokio::test]

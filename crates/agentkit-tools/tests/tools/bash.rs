@@ -1,7 +1,6 @@
 use std::{process::Command, time::Duration};
 
 use agentkit_core::{Value, json};
-use agentkit_tools::Bash;
 
 use crate::fixture::{Fixture, assert_has, call, eventually};
 
@@ -64,7 +63,7 @@ async fn a_timeout_kills_the_group_and_keeps_the_output() {
     );
     eventually("the group is gone", || !survivors(&f)).await;
 
-    let brief = Bash::new(&f.workspace).max_timeout(Duration::from_millis(200));
+    let brief = f.bash().max_timeout(Duration::from_millis(200));
     let error = call(&brief, json!({"command": "yes", "timeout_secs": 1e30})).await.unwrap_err();
     assert_has(&error, "after 0.2 s. That is the longest allowed");
 }
@@ -96,7 +95,7 @@ async fn long_output_keeps_its_start_and_end_as_whole_characters() {
     assert!(f.ok("Bash", run("cat a")).await.len() <= 40_000);
 }
 
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 16] = [
     "AGENTKIT_API_KEY",
     "ANTHROPIC_API_KEY",
     "ANTHROPIC_AUTH_TOKEN",
@@ -107,6 +106,12 @@ const KEYS: [&str; 10] = [
     "DEEPSEEK_API_KEY",
     "OPENROUTER_API_KEY",
     "openai_api_key",
+    "GITHUB_TOKEN",
+    "AWS_SECRET_ACCESS_KEY",
+    "PGPASSWORD",
+    "DB_PASS",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "npm_config__authToken",
 ];
 
 /// Runs itself again in a process that has the keys, since a test must not set its own variables.
@@ -117,6 +122,9 @@ async fn keys_and_dot_env_stay_out_of_the_shell() {
             .args(["--exact", "bash::keys_and_dot_env_stay_out_of_the_shell"])
             .envs(KEYS.map(|name| (name, "sk-made-up")))
             .envs([("HAS_KEYS", "yes"), ("AGENTKIT_MODEL", "small")])
+            .env("AGENTKIT_STORE", "postgres://app:sk-made-up@db/app")
+            .env("CONNECTION", "Host=db;Password=sk-made-up")
+            .envs(["KEYBOARD", "TOKENIZERS_PARALLELISM"].map(|name| (name, "ssh://git@a.test:22")))
             .env_remove("DATABASE_URL")
             .output()
             .unwrap();
@@ -125,13 +133,11 @@ async fn keys_and_dot_env_stay_out_of_the_shell() {
     let f = Fixture::new();
     f.put(".env", "DATABASE_URL=dev-db\n");
     assert_eq!(f.ok("Bash", run("env | grep -c sk-made-up; true")).await, "0\n[exit code 0]");
+    assert_eq!(f.ok("Bash", run("env | grep -c git@a.test")).await, "2\n[exit code 0]");
     let echo = run(r#"echo "[$DATABASE_URL] [$OPENAI_API_KEY] [$AGENTKIT_MODEL] [$EXTRA]""#);
     assert_eq!(f.ok("Bash", echo.clone()).await, "[] [] [small] []\n[exit code 0]");
 
-    let bash = Bash::new(&f.workspace)
-        .pass_env("OPENAI_API_KEY")
-        .hide_env("AGENTKIT_MODEL")
-        .env("EXTRA", "hush");
+    let bash = f.bash().pass_env("OPENAI_API_KEY").hide_env("AGENTKIT_MODEL").env("EXTRA", "hush");
     assert_eq!(call(&bash, echo).await.unwrap(), "[] [sk-made-up] [] [hush]\n[exit code 0]");
     assert!(!format!("{bash:?}").contains("hush"));
 }

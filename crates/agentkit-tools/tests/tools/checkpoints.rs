@@ -16,7 +16,7 @@ fn write(path: &str, content: &str) -> (&'static str, Value) {
 
 async fn setup(f: &Fixture) -> (Checkpoints, Session) {
     let checkpoints = Checkpoints::new(&f.workspace);
-    let agent = builder(&obedient()).tools(f.workspace.tools()).hook(checkpoints.clone());
+    let agent = builder(&obedient()).tools(f.tools()).hook(checkpoints.clone());
     (checkpoints, session(agent).await)
 }
 
@@ -78,9 +78,9 @@ async fn a_turn_includes_its_sub_agent_and_what_ran_after_an_approval() {
     let f = Fixture::new();
     f.put("mine", "old");
     let checkpoints = Checkpoints::new(&f.workspace);
-    let child = builder(&obedient()).name("Task").tools(f.workspace.tools()).build().unwrap();
+    let child = builder(&obedient()).name("Task").tools(f.tools()).build().unwrap();
     let agent = builder(&obedient())
-        .tools(f.workspace.tools())
+        .tools(f.tools())
         .tool(SubAgent::new(child, "Helps."))
         .hook(checkpoints.clone())
         .approver(|call| async move {
@@ -103,7 +103,7 @@ async fn a_turn_includes_its_sub_agent_and_what_ran_after_an_approval() {
 async fn one_owner_never_undoes_the_turn_of_another_with_the_same_session_id() {
     let f = Fixture::new();
     let checkpoints = Checkpoints::new(&f.workspace);
-    let agent = builder(&obedient()).tools(f.workspace.tools()).hook(checkpoints.clone());
+    let agent = builder(&obedient()).tools(f.tools()).hook(checkpoints.clone());
     let tenant = agent.build().unwrap().for_owner("tenant");
     for user in ["ann", "bob"] {
         let agent = tenant.for_owner(user);

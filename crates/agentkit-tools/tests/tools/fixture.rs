@@ -1,7 +1,7 @@
-use std::{fs, os::unix::fs::symlink, path::PathBuf, process::Command, time::Duration};
+use std::{fs, os::unix::fs::symlink, path::PathBuf, process::Command, sync::Arc, time::Duration};
 
 use agentkit_core::{Tool, ToolContext, ToolOutput, Value};
-use agentkit_tools::Workspace;
+use agentkit_tools::{Bash, Workspace};
 use tempfile::TempDir;
 
 /// A workspace `ws` in a temporary directory, so that a test has an outside too.
@@ -62,8 +62,17 @@ impl Fixture {
         names
     }
 
+    /// Bash without its sandbox, which a machine may lack.
+    pub fn bash(&self) -> Bash {
+        Bash::new(&self.workspace).sandbox(false)
+    }
+
+    pub fn tools(&self) -> Vec<Arc<dyn Tool>> {
+        [self.workspace.file_tools(), vec![Arc::new(self.bash())]].concat()
+    }
+
     pub async fn call(&self, name: &str, input: Value) -> Result<String, String> {
-        let tools = self.workspace.tools();
+        let tools = self.tools();
         call(tools.iter().find(|tool| tool.definition().name == name).unwrap(), input).await
     }
 

@@ -36,7 +36,7 @@ fn the_tools_have_their_fixed_names_and_inputs() {
             "Glob true pattern path?",
             "Write false path content encoding?",
             "Edit false path old_string new_string replace_all? encoding?",
-            "Bash false command timeout_secs?",
+            "Bash false command timeout_secs? workdir? run_in_background? hosts? unsandboxed?",
         ]
     );
 }

@@ -10,6 +10,7 @@ mod edit;
 mod encodings;
 mod fixture;
 mod inputs;
+mod jobs;
 mod mcp;
 mod names;
 mod nested_instructions;

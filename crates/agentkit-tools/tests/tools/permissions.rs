@@ -113,8 +113,8 @@ async fn a_protected_file_shows_nowhere_even_to_a_sub_agent() {
     f.put("vault/a", "key VAULT").put("sub/x", "").link("sub/AGENTS.md", "../.env");
     let hook = rules(&f, &["-Read(.env)", "?Read(vault/**)", "+Task"]);
     let (provider, grep) = (obedient(), ("Grep", json!({"pattern": "key"})));
-    let child = builder(&provider).name("Task").tools(f.workspace.tools()).build().unwrap();
-    let agent = builder(&provider).tools(f.workspace.tools()).tool(SubAgent::new(child, "Helps."));
+    let child = builder(&provider).name("Task").tools(f.tools()).build().unwrap();
+    let agent = builder(&provider).tools(f.tools()).tool(SubAgent::new(child, "Helps."));
     let agent = agent.hook(NestedInstructions::new(&f.workspace));
     let session = session(agent.hook(hook.on_ask(|_| async { Decision::Allow }))).await;
     let read = ("read", json!({"file_path": ".env"}));
@@ -210,7 +210,7 @@ async fn tool_rules_go_by_deny_then_ask_then_allow() {
 async fn a_denied_tool_is_hidden_and_a_question_suspends_the_turn() {
     let f = Fixture::new();
     let (provider, permissions) = (obedient(), rules(&f, &["-Bash", "-Edit(b)"]));
-    let agent = || builder(&provider).tools(f.workspace.tools());
+    let agent = || builder(&provider).tools(f.tools());
     let write = |path: &str| ("Write", json!({"path": path, "content": "x"}));
     let waiting = session(agent().hook(permissions.clone())).await;
     let turn = waiting.stream(calls(&[("Glob", json!({"pattern": "*"})), write("a")]));

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     Workspace,
+    input::bash::{JobCommand, asks_for_access},
     workspace::{names::expand_home, protected},
 };
 
@@ -48,7 +49,14 @@ impl Evaluator<'_> {
     pub(super) fn call(&self, tool: &str, input: &Value) -> Ruling {
         let text = |key: &str| input[key].as_str().filter(|text| !text.trim().is_empty());
         let ruling = match (tool, text("command"), text("path")) {
-            ("Bash", Some(script), _) => self.script(script),
+            ("Bash", Some(script), _) => {
+                let ruling = self.script(script, text("workdir").unwrap_or(".").as_ref());
+                match asks_for_access(input) {
+                    true => ruling.max(Ruling::Ask),
+                    false if JobCommand::parse(script).is_some() => ruling.unless_unmatched(),
+                    false => ruling,
+                }
+            }
             (_, _, Some(path)) if FILE_TOOLS.contains(&tool) => self.file(tool, path.as_ref()),
             ("Grep" | "Glob", ..) => self.file(tool, ".".as_ref()),
             _ => {
@@ -155,7 +163,9 @@ impl Evaluator<'_> {
         if start != file && (is_opened || self.is_protected(tool, file)) {
             return true;
         }
-        let is_relevant = |rule: &&Rule| rule.restricts_tool(tool);
+        // A rule for a whole tool says nothing about a file, so it does not close it to commands.
+        let is_relevant =
+            |rule: &&Rule| rule.restricts_tool(tool) && matches!(rule.scope, Scope::Paths(_));
         if !self.rules.deny.iter().chain(&self.rules.ask).any(|rule| is_relevant(&rule)) {
             return false;
         }
@@ -166,7 +176,7 @@ impl Evaluator<'_> {
             || asking.any(|rule| !restricts_path(&rule.scope, &comparable(start)))
     }
 
-    fn script(&self, text: &str) -> Ruling {
+    fn script(&self, text: &str, workdir: &Path) -> Ruling {
         let text = text.trim();
         let script = Script::parse(text);
         let spaced = single_spaced(text);
@@ -176,7 +186,7 @@ impl Evaluator<'_> {
         let is_exactly = |pattern: &Wildcard| pattern.is_exact() && pattern.matches(text);
         let whole = self.bash(restricts_all, is_exactly);
 
-        let folders = folders(&script.commands);
+        let folders = folders(&script.commands, workdir);
         let rulings = script.commands.iter().map(|part| self.command(part, folders.as_deref()));
         let mut parts = rulings.max().unwrap_or(Ruling::Allow);
         let mut hides_a_path = false;
@@ -206,7 +216,7 @@ impl Evaluator<'_> {
     /// The parts of a script that are not allowed, as they are written.
     pub(super) fn unallowed(&self, text: &str) -> Vec<String> {
         let script = Script::parse(text.trim());
-        let folders = folders(&script.commands);
+        let folders = folders(&script.commands, ".".as_ref());
         let is_open = |part: &&Command| self.command(part, folders.as_deref()) != Ruling::Allow;
         let redirects = script.redirects.iter().filter_map(|redirect| {
             let operator = if redirect.writes { '>' } else { '<' };
@@ -314,8 +324,8 @@ fn restricts_path(scope: &Scope, path: &Path) -> bool {
 
 /// Each folder that a script may be in, since any `cd` may fail or be undone by a subshell. `None`
 /// if they are not known.
-fn folders(commands: &[Command]) -> Option<Vec<PathBuf>> {
-    let mut folders = vec![PathBuf::from(".")];
+fn folders(commands: &[Command], start: &Path) -> Option<Vec<PathBuf>> {
+    let mut folders = vec![start.to_owned()];
     for target in commands.iter().filter_map(Command::new_folder) {
         let target = expand_home(target?.as_ref()).ok()?;
         let reached: Vec<_> = folders.iter().map(|folder| folder.join(&target)).collect();

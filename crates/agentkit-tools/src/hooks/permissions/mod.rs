@@ -13,7 +13,7 @@ use std::{
     fmt,
     path::Path,
     pin::Pin,
-    sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
+    sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, atomic::Ordering},
 };
 
 use agentkit_core::{
@@ -27,7 +27,10 @@ use self::{
 };
 use crate::{
     Workspace,
-    workspace::{CancelFlag, json_file, observer::Observer},
+    workspace::{
+        CancelFlag, json_file,
+        observer::{Observer, RULES_VERSION},
+    },
 };
 
 type Asker =
@@ -50,7 +53,7 @@ type Asker =
 /// share the rules, and a rule that is added applies from the next call.
 ///
 /// **Rules are no sandbox.** They judge a command by its text, and a program that is allowed can do
-/// whatever the user can.
+/// whatever Bash's sandbox lets it.
 #[derive(Clone)]
 pub struct Permissions {
     shared: Arc<Shared>,
@@ -245,7 +248,9 @@ impl Shared {
     }
 
     fn rules_mut(&self) -> RwLockWriteGuard<'_, Rules> {
-        self.rules.write().unwrap_or_else(PoisonError::into_inner)
+        let rules = self.rules.write().unwrap_or_else(PoisonError::into_inner);
+        RULES_VERSION.fetch_add(1, Ordering::SeqCst);
+        rules
     }
 }
 

@@ -11,12 +11,13 @@ use crate::{Workspace, util::mcp_name};
 
 pub(super) const FILE_TOOLS: [&str; 5] = ["Read", "Grep", "Glob", "Write", "Edit"];
 /// The parameters of the built-in tools that a rule can name, beside those for a path or command.
-const PARAMETERS: [&str; 14] = [
+const PARAMETERS: [&str; 17] = [
     "content",
     "context",
     "encoding",
     "files_only",
     "glob",
+    "hosts",
     "ignore_case",
     "limit",
     "new_string",
@@ -26,6 +27,8 @@ const PARAMETERS: [&str; 14] = [
     "replace_all",
     "run_in_background",
     "timeout_secs",
+    "unsandboxed",
+    "workdir",
 ];
 
 #[derive(Clone, Default)]

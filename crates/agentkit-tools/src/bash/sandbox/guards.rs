@@ -1,0 +1,276 @@
+//! Finds the files, among those that commands see, that they must not read or must not change.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io::{self, Read},
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+    sync::{Arc, atomic::Ordering},
+    time::{Duration, SystemTime},
+};
+
+use agentkit_core::ToolContext;
+
+use super::view::{View, is_within, outermost};
+use crate::{
+    Workspace,
+    util::Result,
+    workspace::{
+        observer::{Observer, RULES_VERSION},
+        protected,
+    },
+};
+
+/// Agents and shells take these from the root unasked.
+const SETTINGS: [&str; 5] = [".claude", ".cursor", ".envrc", ".gemini", ".mcp.json"];
+/// Whoever can write one of these in a repository's own folder can make git run a program.
+const GIT_SETTINGS: [&str; 4] = ["commondir", "config", "config.worktree", "hooks"];
+/// Folders of built or installed files, each with a file that shows it to be one. Only their top
+/// is searched, since the files are many, and the keys among them are for tests.
+const GENERATED: [(&str, &str); 4] = [
+    ("node_modules", "."),
+    ("target", "CACHEDIR.TAG"),
+    (".venv", "pyvenv.cfg"),
+    ("venv", "pyvenv.cfg"),
+];
+const MAX_FOLDERS: usize = 200_000;
+const MAX_GUARDS: usize = 1000;
+/// A folder that has changed within this time could change again and keep its time stamp.
+const SETTLING_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default)]
+pub(super) struct Guards {
+    pub(super) hidden: Vec<PathBuf>,
+    pub(super) read_only: Vec<PathBuf>,
+    /// Folders that must keep their names, since a guard below them goes by its path.
+    pub(super) pinned: Vec<PathBuf>,
+    /// No mount can guard a missing file or a link. These are such paths, with the link's target.
+    pub(super) watched: Vec<(PathBuf, Option<PathBuf>)>,
+}
+
+impl Guards {
+    /// Renames what has appeared at a watched path, and returns the new names. It is not deleted,
+    /// because the user may have made it meanwhile.
+    pub(super) fn set_aside_planted_files(&self, root: &Path) -> Vec<String> {
+        let is_planted = |(path, link): &&(PathBuf, Option<PathBuf>)| {
+            let is_missing = path.symlink_metadata().is_err_and(|cause| {
+                matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+            });
+            !is_missing && (link.is_none() || path.read_link().ok() != *link)
+        };
+        let set_aside = |(path, _): &(PathBuf, _)| {
+            let aside = path.with_added_extension(format!("blocked-{:08x}", fastrand::u32(..)));
+            let name = aside.strip_prefix(root).unwrap_or(&aside).display();
+            Some(match unlock(path.parent()?).and_then(|()| fs::rename(path, &aside)) {
+                Ok(()) => name.to_string(),
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => return None,
+                Err(cause) => format!("{name} (which failed: {cause})"),
+            })
+        };
+        self.watched.iter().filter(is_planted).filter_map(set_aside).collect()
+    }
+
+    fn keep_unchanged(&mut self, path: PathBuf) {
+        if path.is_symlink() || !path.exists() {
+            self.watched.push((path.clone(), path.read_link().ok()));
+        }
+        self.read_only.push(path);
+    }
+
+    /// Guards a repository's own folder, and those of its worktrees and submodules.
+    fn add_repository(&mut self, git: &Path) {
+        let mut folders = vec![git.to_owned()];
+        while let Some(folder) = folders.pop() {
+            if folder == git || folder.join("HEAD").exists() {
+                GIT_SETTINGS.iter().for_each(|name| self.keep_unchanged(folder.join(name)));
+                folders.extend(["modules", "worktrees"].map(|name| folder.join(name)));
+                self.pinned.push(folder);
+            } else if !folder.is_symlink() {
+                let entries = folder.read_dir().into_iter().flatten().flatten();
+                let inner = entries.filter(|entry| entry.file_type().is_ok_and(|t| t.is_dir()));
+                folders.extend(inner.map(|entry| entry.path()));
+            }
+        }
+    }
+
+    /// Follows links, and drops what commands cannot reach anyway or another guard covers.
+    fn simplify(&mut self, view: &View) {
+        let real = |paths: &[PathBuf]| outermost(paths.iter().flat_map(fs::canonicalize).collect());
+        self.hidden = real(&self.hidden);
+        self.hidden.retain(|path| view.shows(path));
+        let is_open =
+            |path: &Path| is_within(path, &view.writable) && !is_within(path, &self.hidden);
+        self.read_only = real(&self.read_only);
+        self.read_only.retain(|path| is_open(path));
+        let above = self.pinned.iter().flat_map(|folder| folder.ancestors());
+        self.pinned = above.filter(|folder| is_open(folder)).map(Into::into).collect();
+        self.pinned.retain(|folder| !view.writable.contains(folder));
+        self.pinned.sort();
+        self.pinned.dedup();
+    }
+}
+
+/// Gives a folder's owner back the rights that a command may have taken, to keep its file in place.
+fn unlock(folder: &Path) -> io::Result<()> {
+    match folder.metadata()?.mode() {
+        mode if mode & 0o700 == 0o700 => Ok(()),
+        mode => fs::set_permissions(folder, fs::Permissions::from_mode(mode | 0o700)),
+    }
+}
+
+/// What one folder holds.
+#[derive(Default)]
+struct Listing {
+    /// The folder's inode and time of change, unless it had changed just before.
+    stamp: Option<(u64, i64, i64)>,
+    guards: Guards,
+    folders: Vec<PathBuf>,
+    repository: Option<PathBuf>,
+}
+
+/// Remembers each folder's listing, so that a later call of the turn costs one `stat` for it.
+#[derive(Default)]
+pub(super) struct Scanner {
+    /// The agent, turn and version of the rules for which the listings hold.
+    made_for: (String, u64, u64),
+    listings: HashMap<PathBuf, Listing>,
+}
+
+impl Scanner {
+    pub(super) fn scan(
+        &mut self,
+        workspace: &Workspace,
+        view: &View,
+        call: &ToolContext,
+    ) -> Result<Guards> {
+        let now = (call.agent_id().into(), call.turn_id(), RULES_VERSION.load(Ordering::SeqCst));
+        let mut known = std::mem::take(&mut self.listings);
+        if std::mem::replace(&mut self.made_for, now) != self.made_for {
+            known.clear();
+        }
+        let judge = Judge { workspace, view, call, observers: workspace.observers.current() };
+        let mut guards = Guards { hidden: view.credentials().collect(), ..Guards::default() };
+        let settings = SETTINGS.iter().map(|name| view.root.join(name));
+        for path in settings.filter(|path| !workspace.is_unprotected(path)) {
+            guards.keep_unchanged(path);
+        }
+        view.common_git.iter().for_each(|git| guards.add_repository(git));
+
+        let mut folders = outermost(view.named.clone());
+        while let Some(folder) = folders.pop() {
+            let stamp = stamp(&folder);
+            let listing = known.remove(&folder).filter(|old| stamp.is_some() && old.stamp == stamp);
+            let listing = listing.unwrap_or_else(|| Listing { stamp, ..judge.list(&folder) });
+            folders.extend_from_slice(&listing.folders);
+            guards.hidden.extend_from_slice(&listing.guards.hidden);
+            guards.read_only.extend_from_slice(&listing.guards.read_only);
+            guards.pinned.extend_from_slice(&listing.guards.pinned);
+            listing.repository.iter().for_each(|git| guards.add_repository(git));
+            self.listings.insert(folder, listing);
+            if self.listings.len() > MAX_FOLDERS {
+                return Err(too_many(MAX_FOLDERS, "folders to search for secrets").into());
+            }
+        }
+        guards.simplify(view);
+        if guards.hidden.len() + guards.read_only.len() + guards.pinned.len() > MAX_GUARDS {
+            return Err(too_many(MAX_GUARDS, "secret, protected or denied files").into());
+        }
+        Ok(guards)
+    }
+}
+
+fn too_many(limit: usize, what: &str) -> String {
+    format!(
+        "The command did not run: the sandbox has over {limit} {what}. Ask the user for a smaller \
+         workspace, or for rules that name whole folders."
+    )
+}
+
+fn stamp(folder: &Path) -> Option<(u64, i64, i64)> {
+    let found = folder.symlink_metadata().ok()?;
+    let now = SystemTime::UNIX_EPOCH.elapsed().ok()?;
+    let is_settled = found.ctime() < now.saturating_sub(SETTLING_TIME).as_secs().cast_signed();
+    is_settled.then(|| (found.ino(), found.ctime(), found.ctime_nsec()))
+}
+
+/// Decides about each file, by the built-in protection and the turn's rules.
+struct Judge<'a> {
+    workspace: &'a Workspace,
+    view: &'a View,
+    call: &'a ToolContext,
+    observers: Vec<Arc<dyn Observer>>,
+}
+
+impl Judge<'_> {
+    fn list(&self, folder: &Path) -> Listing {
+        let mut listing = Listing::default();
+        let entries: Vec<_> = match folder.join(".").read_dir() {
+            Ok(entries) => entries.flatten().collect(),
+            Err(cause) => {
+                // A command could make the folder readable again, and find its secrets unguarded.
+                if cause.kind() == io::ErrorKind::PermissionDenied {
+                    listing.guards.pinned.push(folder.into());
+                    listing.guards.hidden.push(folder.into());
+                }
+                return listing;
+            }
+        };
+        let is_generated = !self.view.named.iter().any(|named| named == folder)
+            && GENERATED
+                .iter()
+                .any(|(name, mark)| folder.ends_with(name) && folder.join(mark).exists());
+        for entry in entries {
+            let name = PathBuf::from(entry.file_name());
+            let (path, is_folder) =
+                (folder.join(&name), entry.file_type().is_ok_and(|t| t.is_dir()));
+            let is_protected = || !self.workspace.is_unprotected(&path);
+            if self.denies("Read", &path, is_folder)
+                || !is_folder && is_secret(&path) && is_protected()
+            {
+                listing.guards.pinned.push(folder.into());
+                listing.guards.hidden.push(path);
+                continue;
+            } else if is_folder && name == Path::new(".git") {
+                listing.repository = is_protected().then(|| path.clone());
+                continue;
+            } else if protected::grants_power(&name) && is_protected() {
+                listing.guards.read_only.push(path.clone());
+            } else if self.denies("Write", &path, is_folder) {
+                listing.guards.pinned.push(folder.into());
+                listing.guards.read_only.push(path.clone());
+            }
+            if is_folder && !is_generated {
+                listing.folders.push(path);
+            }
+        }
+        listing
+    }
+
+    /// A folder is denied as a whole if a file of any name in it would be.
+    fn denies(&self, tool: &str, path: &Path, is_folder: bool) -> bool {
+        let root = &self.view.root;
+        let hides = |file: &Path| {
+            self.call.hides_file(tool, root, file)
+                || self.observers.iter().any(|observer| observer.hides(tool, root, file))
+        };
+        hides(path) || is_folder && hides(&path.join("\u{1}"))
+    }
+}
+
+fn is_secret(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().as_encoded_bytes();
+    let is_key = || {
+        // Keys are small, and a pipe would never end.
+        let found =
+            file.metadata().ok().filter(|found| found.is_file() && found.len() < 1 << 16)?;
+        let mut start = Vec::new();
+        match File::open(file).and_then(|open| open.take(8192).read_to_end(&mut start)) {
+            Ok(_) => Some(protected::is_private_key(file, &start)),
+            Err(_) => Some(found.permissions().mode() & 0o400 == 0),
+        }
+    };
+    let may_be_key = name.starts_with(b"id_")
+        || [&b".pem"[..], b".key", b"_key", b".json"].iter().any(|end| name.ends_with(end));
+    protected::is_dot_env(file) && file.is_file() || may_be_key && is_key() == Some(true)
+}
