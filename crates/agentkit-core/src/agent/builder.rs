@@ -45,7 +45,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
             name: None,
             instructions: None,
             pins_instructions: false,
-            options: QueryOptions::new(),
+            options: Arc::default(),
             sessions: SessionManager::default(),
             listeners: Arc::default(),
             hooks: Vec::new(),
@@ -130,7 +130,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
 
     /// The options that apply where a session and a turn set none.
     pub fn options(mut self, options: QueryOptions) -> Self {
-        self.settings.options = options;
+        self.settings.options = Arc::new(options);
         self
     }
 
@@ -203,7 +203,7 @@ impl<A: From<Agent>> AgentBuilder<A> {
     pub fn build(self) -> Result<A> {
         let mut settings = self.settings;
         if self.model.is_some() {
-            settings.options.model = self.model;
+            Arc::make_mut(&mut settings.options).model = self.model;
         }
         check_id("agent", &settings.id)?;
         settings.options.check()?;

@@ -82,7 +82,7 @@ impl Agent {
     /// Runs one stateless turn: asks the model, runs its calls and sends their results back, until
     /// it gives a final reply. Errors, those of the query too, arrive through the stream.
     pub fn stream(&self, query: impl Into<Query>) -> EventStream {
-        self.launch(None, Input::New(query.into()))
+        EventStream::new(self.launch(None, Input::New(query.into())))
     }
 
     /// This agent, as seen by one owner, such as a user or a tenant. Its sessions are kept apart from
@@ -315,8 +315,8 @@ impl Agent {
         Ok(SessionKey::new(self.store_id(), session_id))
     }
 
-    fn launch(&self, session: Option<Arc<StoredSession>>, input: Input) -> EventStream {
-        EventStream::new(Launch::new(self.config.clone(), self.owners().to_vec(), session, input))
+    fn launch(&self, session: Option<Arc<StoredSession>>, input: Input) -> Launch {
+        Launch::new(self.config.clone(), self.owners().to_vec(), session, input)
     }
 
     fn owners(&self) -> &[String] {

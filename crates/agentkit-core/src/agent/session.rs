@@ -18,7 +18,8 @@ use crate::persist::{
 };
 use crate::storage::{Edit, SessionKey};
 use crate::turn::{
-    resume::Resume, start::Input, start::history_is_the_sessions, stream::EventStream,
+    resume::Resume, start::Input, start::Launch, start::history_is_the_sessions,
+    stream::EventStream,
 };
 use crate::util::sync::lock;
 #[cfg(feature = "detached")]
@@ -116,10 +117,10 @@ impl Session {
     /// and `TurnPending` if one is unfinished. Later, `Conflict` if the session was taken over, and
     /// `CommitUnknown` if the store failed so that the commit's outcome cannot be told.
     pub fn stream(&self, query: impl Into<Query>) -> EventStream {
-        self.launch(Input::New(query.into()))
+        EventStream::new(self.launch(Input::New(query.into())))
     }
 
-    fn launch(&self, input: Input) -> EventStream {
+    pub(super) fn launch(&self, input: Input) -> Launch {
         self.agent.launch(Some(self.stored.clone()), input)
     }
 
@@ -284,7 +285,7 @@ impl Session {
     /// result names a question that is not open. The turn then stays as it was.
     pub fn resume_turn(&self, mut resume: Resume) -> EventStream {
         resume.meant.clone_from(&self.meant);
-        self.launch(Input::Resume(resume))
+        EventStream::new(self.launch(Input::Resume(resume)))
     }
 
     /// Commits what the pending turn has finished, with the stop reason `interrupted`. Each call
@@ -293,6 +294,7 @@ impl Session {
     /// # Errors
     /// `TurnInProgress`; `InvalidRequest` if no turn is pending; `Conflict`; `CommitUnknown`.
     pub async fn keep_pending(&self) -> Result<()> {
+        self.report_killed_run().await;
         self.stored.keep_pending(self.meant.as_deref()).await
     }
 
@@ -309,7 +311,12 @@ impl Session {
         {
             Inbox::read(&self.stored).await?.withdraw(&self.stored, keys).await?;
         }
+        self.report_killed_run().await;
         self.stored.discard_pending(self.meant.as_deref()).await
+    }
+
+    async fn report_killed_run(&self) {
+        Box::pin(self.launch(Input::Resume(Resume::new())).report_killed_run()).await;
     }
 
     /// Stores a message in the session's inbox, and returns once it is durable. A key that the
@@ -396,7 +403,8 @@ impl Session {
     /// `InvalidRequest` if no detached turn is running; `Timeout` if it has not ended in a minute.
     #[cfg(feature = "detached")]
     pub async fn cancel_turn(&self) -> Result<()> {
-        control::cancel_turn(&self.stored, self.meant.as_deref()).await
+        let keep = |key: String| async move { self.for_turn(key).keep_pending().await };
+        control::cancel_turn(&self.stored, self.meant.as_deref(), keep).await
     }
 
     /// A clone that acts only on the turn with this [key](crate::PendingTurn::key). Its `resume_turn`,

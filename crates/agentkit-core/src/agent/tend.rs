@@ -118,7 +118,7 @@ async fn step(worker: &Worker, session: &Session) -> Result<bool> {
             resume.at = Some(seen.revision);
             return run(launch(session, Input::Resume(*resume))).await;
         }
-        Next::Keep(key) => return session.stored.keep_pending(Some(&key)).await.map(|()| true),
+        Next::Keep(key) => return session.for_turn(key).keep_pending().await.map(|()| true),
         Next::GiveUp(error) => {
             let pause =
                 Step::pause(PauseCause::Failed { error, retryable: false }, SystemTime::now());
@@ -298,8 +298,7 @@ async fn guarded<T>(callback: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 fn launch(session: &Session, input: Input) -> Launch {
-    let (config, owners) = (session.agent.config.clone(), session.owners().to_vec());
-    let mut launch = Launch::new(config, owners, Some(session.stored.clone()), input);
+    let mut launch = session.launch(input);
     launch.driver = Driver::Worker;
     launch
 }

@@ -217,6 +217,29 @@ impl QueryOptions {
         }
     }
 
+    /// As [`over`](Self::over), with no copy if nothing is set, since each open stream would hold one.
+    pub(crate) fn shared_over(self, base: &Arc<Self>) -> Arc<Self> {
+        match &self {
+            Self {
+                history,
+                allowed_tools: None,
+                model: None,
+                max_turns: None,
+                max_tokens: None,
+                stop_sequences: None,
+                temperature: None,
+                tool_choice: None,
+                budget_tokens: None,
+                effort: None,
+                output_retries: None,
+                vendor,
+                tags,
+                context_truncator: None,
+            } if history.is_empty() && vendor.is_empty() && tags.is_empty() => base.clone(),
+            _ => Arc::new(self.over(base)),
+        }
+    }
+
     /// Rejects values that are wrong for every provider.
     pub(crate) fn check(&self) -> Result<()> {
         let fault = if self.model.as_ref().is_some_and(|model| model.trim().is_empty()) {

@@ -32,7 +32,7 @@ pub(crate) struct AgentSettings {
     pub(crate) name: Option<String>,
     pub(crate) instructions: Option<Arc<str>>,
     pub(crate) pins_instructions: bool,
-    pub(crate) options: QueryOptions,
+    pub(crate) options: Arc<QueryOptions>,
     pub(crate) sessions: SessionManager,
     pub(crate) listeners: Arc<Listeners>,
     pub(crate) hooks: Vec<Arc<dyn Hook>>,

@@ -33,6 +33,8 @@ pub(super) struct ModelCaller {
     hooked: Option<Box<Hooked>>,
     /// Whether a reply has been asked for and is not recorded yet.
     is_streaming: bool,
+    /// Whether a reply that the window cut stands if no room can be made, as it does with no policy.
+    keeps_cut_reply: bool,
 }
 
 /// Makes single calls: their deltas go to the reader, and their usage to the ledger.
@@ -62,12 +64,17 @@ struct Retries {
 }
 
 impl ModelCaller {
-    pub(super) fn new(client: Client, context: ContextManager, tools: &ToolSet) -> Self {
+    pub(super) fn new(
+        client: Client,
+        context: ContextManager,
+        tools: &ToolSet,
+        keeps_cut_reply: bool,
+    ) -> Self {
         let hooked = client.reporter.scope.hooks.clone().map(|hooks| {
             let (request, tools) = (client.request.clone(), tools.clone());
             Box::new(Hooked { hooks, request, tools, view_edits: ViewEdits::default() })
         });
-        Self { client, context, hooked, is_streaming: false }
+        Self { client, context, hooked, is_streaming: false, keeps_cut_reply }
     }
 
     /// Whether a reply is streaming whose text no hook has to judge.
@@ -94,13 +101,20 @@ impl ModelCaller {
         let mut retries: Option<Box<Retries>> = None;
         let reply = loop {
             let sent = request.messages.clone();
-            let error = match self.client.call(request, Purpose::Reply).await {
-                Ok(reply) if self.is_overflow(&reply) => window_filled(),
+            let (error, cut) = match self.client.call(request, Purpose::Reply).await {
+                Ok(reply) if self.is_overflow(&reply) => (window_filled(), Some(reply)),
                 Ok(reply) => break reply,
-                Err(error) => error,
+                Err(error) => (error, None),
             };
             let tried = retries.get_or_insert_default();
-            request = Box::pin(self.recover(sent, error, tried, state, rules, recorder)).await?;
+            let next = Box::pin(self.recover(sent, error, tried, state, rules, recorder)).await;
+            request = match (next, cut.filter(|_| self.keeps_cut_reply)) {
+                (Err(error), Some(reply)) if error.kind() == ErrorKind::ContextOverflow => {
+                    retries = None;
+                    break reply;
+                }
+                (next, _) => next?,
+            };
         };
         if let Some(tried) = retries {
             self.context.recovered(&self.client, &tried.view);

@@ -31,6 +31,8 @@ use crate::util::{clock::LONGEST_WAIT, ids, sync::lock};
 
 /// How often a resume that waits for a lease looks whether it was given back early.
 const LEASE_POLL: Duration = Duration::from_millis(250);
+
+static UNSET: std::sync::LazyLock<Arc<QueryOptions>> = std::sync::LazyLock::new(Arc::default);
 const OWNER_TAG: &str = "owner";
 
 #[allow(clippy::large_enum_variant, reason = "its `Launch` is boxed")]
@@ -75,7 +77,7 @@ pub(crate) struct Launch {
 /// A turn that has passed every check. Making one changes nothing, so a refused turn leaves no trace.
 struct Plan {
     state: TurnState,
-    options: QueryOptions,
+    options: Arc<QueryOptions>,
     tools: ToolSet,
     info: ProviderInfo,
     model: String,
@@ -131,6 +133,28 @@ impl Launch {
         Box::pin(turn.conclude(outcome, watch)).await
     }
 
+    /// Reports the model calls that a killed process left unreported, for a pending turn that is about
+    /// to end without a resume.
+    pub(crate) async fn report_killed_run(self) {
+        let listeners = self.agent.settings.listeners.clone();
+        let Some(session) = self.session.as_ref().filter(|_| !listeners.telemetry.is_empty())
+        else {
+            return;
+        };
+        let pending = session.view(|log, journal| {
+            journal.require_free()?;
+            Ok(journal.recover(log)?.map(|turn| (log.next_turn_id(), turn)))
+        });
+        // The caller's own read reports any error.
+        if let Ok(Some((turn_id, turn))) = pending.await
+            && let Some(rows @ [first, ..]) = turn.ledger.get(turn.reported_rows..)
+        {
+            let options = QueryOptions { tags: first.tags.clone(), ..QueryOptions::new() };
+            let scope = Scope { ledger: rows.to_vec().into(), ..self.scope(turn_id, &options) };
+            drop(TurnWatch::start(listeners, scope));
+        }
+    }
+
     /// Starts reporting the turn, so that one which is refused before it begins is reported too.
     fn watch(&self) -> TurnWatch {
         let mut tags = self.agent.settings.options.tags.clone();
@@ -166,7 +190,7 @@ impl Launch {
         let has_worker = self.driver != Driver::Reader && sessions.has_worker();
         Ok(Start {
             input: query.checked_input()?,
-            options: Arc::new(query.options.clone()),
+            options: query.options.clone().shared_over(&UNSET),
             output: self.output_check.as_ref().map(|check| check.format.clone()),
             resumable: sessions.resumable || has_worker,
             reviewed: !self.agent.settings.hooks.is_empty() || self.callers_hooks().is_some(),
@@ -281,7 +305,7 @@ impl Launch {
             options =
                 options.over(&session.options(&base.settings, &self.provider.describe(None).name));
         }
-        let options = options.over(&self.agent.settings.options);
+        let options = options.shared_over(&self.agent.settings.options);
         let tools = self.agent.tools.allowed_by(&options, self.agent.tools_may_grow)?;
         let info = self.provider.describe(options.model.as_deref());
         let Some(model) = options.model.clone().or_else(|| info.model.clone()) else {
@@ -308,7 +332,7 @@ impl Launch {
         destination: Destination,
         watch: &mut TurnWatch,
     ) -> Box<Turn> {
-        let Plan { state, options, tools, info, model, stored, unsaved, ledger, reported_rows } =
+        let Plan { state, mut options, tools, info, model, stored, unsaved, ledger, reported_rows } =
             plan;
         let (settings, slot) = (&self.agent.settings, self.slot.clone());
         let leased =
@@ -340,7 +364,10 @@ impl Launch {
         request.output = output_check.as_ref().map(|check| check.format.clone());
         request.cache_key = Some(self.cache_key(&request));
         let rules = Rules::new(&state, &options, tools, output_check);
-        request.options = Arc::new(QueryOptions { tags: scope.tags.clone(), ..options });
+        if options.tags != scope.tags {
+            Arc::make_mut(&mut options).tags.clone_from(&scope.tags);
+        }
+        request.options = options;
 
         // A session compacts unless the program has chosen a policy, or none.
         let is_default = leased.is_some() && request.options.context_truncator.is_none();
@@ -360,7 +387,12 @@ impl Launch {
             slot: slot.clone(),
         };
         Box::new(Turn {
-            model: ModelCaller::new(client, context, &rules.tools),
+            model: ModelCaller::new(
+                client,
+                context,
+                &rules.tools,
+                is_default && settings.compaction.is_none(),
+            ),
             tools: ToolRunner::new(
                 reporter,
                 slot.clone(),

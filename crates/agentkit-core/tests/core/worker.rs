@@ -3,6 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
+use futures::StreamExt;
+
 use crate::support::*;
 
 const SOON: Duration = Duration::from_secs(30);
@@ -401,4 +403,92 @@ async fn retention_takes_only_idle_sessions_and_erasure_takes_all_of_an_owner() 
     assert_eq!(stored().await, "fresh fresh timer timer");
     acme.delete_all_sessions().await.unwrap();
     assert_eq!(stored().await, "fresh fresh");
+}
+
+#[tokio::test]
+async fn a_killed_turns_calls_are_billed_once_when_it_is_kept_or_discarded() {
+    #[derive(Clone, Default)]
+    struct Billing(Arc<Mutex<Vec<Option<String>>>>);
+    impl Telemetry for Billing {
+        fn on_turn_complete(&self, report: &telemetry::TurnReport) {
+            self.0.lock().unwrap().extend(report.ledger.iter().map(|call| call.id.clone()));
+        }
+    }
+    for keeps in [true, false] {
+        let (store, runs, billing) = (MemoryStore::new(), Counter::default(), Billing::default());
+        let agent = || builder(&stepper(&["pay"])).tool(runs.hanging_tool("pay"));
+        let session = open(&replica(&store, agent().telemetry(billing.clone())), "chat").await;
+        session.send(Mail::new("a", "Pay.")).await.unwrap();
+        let started = runs.clone();
+        kill_when(replica(&store, agent()), move || started.get() == 1).await;
+        with_status(&session, TurnStatus::Interrupted).await;
+        if keeps { session.keep_pending().await } else { session.discard_pending().await }.unwrap();
+        session.discard_pending().await.unwrap();
+        assert!(matches!(billing.0.lock().unwrap()[..], [Some(_)]));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_followers_of_a_turn_in_another_process_share_one_poll_until_the_last_leaves() {
+    let store = FaultyStore::new(|_| Fault::None);
+    let model = ScriptedProvider::from_fn(|_| Say::text("It begins").then_stall());
+    let here = builder(&model).session_manager(SessionManager::new(store.inner.clone()));
+    let there =
+        builder(&model).session_manager(SessionManager::new(store.clone())).build().unwrap();
+    open(&here.build().unwrap(), "chat").await.stream("Go.").detach().await.unwrap();
+    let (mut followers, texts) = (tokio::task::JoinSet::new(), Arc::new(Mutex::new(String::new())));
+    for _ in 0..50 {
+        let (session, texts) = (open(&there, "chat").await, texts.clone());
+        let mut follower = session.follow(None).await.unwrap().unwrap();
+        session.close().await;
+        followers.spawn(async move {
+            while let Some(item) = follower.next().await {
+                if let (_, Event::TextDelta { text, .. }) = item.unwrap() {
+                    texts.lock().unwrap().push_str(&text);
+                }
+            }
+        });
+    }
+    let calls_in_five_seconds = async || {
+        let before = store.connection().calls;
+        tokio::time::sleep(5000 * MS).await;
+        store.connection().calls - before
+    };
+    assert!((20..40).contains(&calls_in_five_seconds().await));
+    assert!(followers.try_join_next().is_none());
+    assert_eq!(*texts.lock().unwrap(), "It begins".repeat(50));
+    followers.shutdown().await;
+    assert_eq!(calls_in_five_seconds().await, 0);
+}
+
+#[tokio::test]
+async fn a_resumed_run_stores_what_it_adds_and_another_process_gets_its_earlier_messages() {
+    let (store, runs) = (FaultyStore::new(|_| Fault::None), Counter::default());
+    let agent = |sessions| {
+        let agent =
+            builder(&stepper(&["a", "a", "a"])).tool(runs.tool("a")).session_manager(sessions);
+        agent.approver(|_| async { Decision::Suspend }).build().unwrap()
+    };
+    let here = open(&agent(SessionManager::new(store.clone())), "chat").await;
+    let there = open(&agent(SessionManager::new(store.inner.clone())), "chat").await;
+    let mut turn = here.stream("Go.").detach().await.unwrap();
+    for messages in [2, 4, 6] {
+        turn.follow().unwrap().count().await;
+        let approval = here.pending().await.unwrap().unwrap().approval.unwrap();
+        turn = here
+            .resume_turn(Resume::new().decide(approval.id, Decision::Allow))
+            .detach()
+            .await
+            .unwrap();
+        let local = turn.follow().unwrap();
+        let prompt = local.prompt().clone();
+        local.count().await;
+        assert_eq!(prompt.len(), messages);
+        assert_eq!(*there.follow(None).await.unwrap().unwrap().prompt(), prompt);
+    }
+    let events = store::SessionKey::new("agentkit:events:default", "chat");
+    let log = store::SessionStore::read(&store.inner, &events, None).await.unwrap().log;
+    let sizes: Vec<_> =
+        log.iter().filter(|entry| entry.kind() == "run").map(|entry| entry.data().len()).collect();
+    assert!(sizes.len() == 4 && sizes[3] < sizes[0] + 40, "{sizes:?}");
 }

@@ -103,7 +103,9 @@ async fn a_refused_turn_is_stored_and_never_sent_again(protocol: Protocol) {
     assert_eq!(finish(rig.session().await.stream("Something else")).await.text, "Sure.");
     let body = &rig.mock.last().body;
     assert!(body.contains("Hi.") && !body.contains("Fetch it") && !body.contains("cannot help"));
-    assert_eq!(rig.session().await.history().await.unwrap().len(), 8);
+    let history = rig.session().await.history().await.unwrap();
+    let note_of_the_call = history.iter().filter(|message| !message.is_public());
+    assert_eq!((history.len(), note_of_the_call.count()), (9, 1));
 }
 
 async fn an_image_that_the_server_refuses_becomes_a_note_for_good(protocol: Protocol) {

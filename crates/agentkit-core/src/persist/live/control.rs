@@ -51,15 +51,24 @@ pub(crate) async fn take_back(session: &StoredSession, only: Option<&str>) -> Re
     Ok(messages)
 }
 
-pub(crate) async fn cancel_turn(session: &Arc<StoredSession>, meant: Option<&str>) -> Result<()> {
+/// `keep` commits the pending turn with the given key.
+pub(crate) async fn cancel_turn<F: Future<Output = Result<()>>>(
+    session: &Arc<StoredSession>,
+    meant: Option<&str>,
+    keep: impl Fn(String) -> F,
+) -> Result<()> {
     let late = |_| {
         Error::new(ErrorKind::Timeout, "the turn did not stop within a minute, and may still do so")
     };
-    tokio::time::timeout(STOP_TIMEOUT, stop(session, meant)).await.map_err(late)?
+    tokio::time::timeout(STOP_TIMEOUT, stop(session, meant, keep)).await.map_err(late)?
 }
 
 /// Stops the turn's run, and the next if a worker has resumed it meanwhile, and keeps what is left.
-async fn stop(session: &Arc<StoredSession>, meant: Option<&str>) -> Result<()> {
+async fn stop<F: Future<Output = Result<()>>>(
+    session: &Arc<StoredSession>,
+    meant: Option<&str>,
+    keep: impl Fn(String) -> F,
+) -> Result<()> {
     let mut stopped: Option<String> = None;
     loop {
         let source = match running(session, stopped.as_deref().or(meant)).await {
@@ -79,7 +88,7 @@ async fn stop(session: &Arc<StoredSession>, meant: Option<&str>) -> Result<()> {
                 return Err(none_is_running(session));
             }
             (_, TurnStatus::Running) => tokio::time::sleep(Duration::from_millis(100)).await,
-            _ => match session.keep_pending(meant.or(Some(&turn.key))).await {
+            _ => match keep(meant.unwrap_or(&turn.key).to_owned()).await {
                 Err(error) if error.kind() == ErrorKind::TurnInProgress => stopped = Some(turn.key),
                 kept => return kept,
             },
@@ -94,6 +103,8 @@ async fn stop_run(source: Source) -> Result<()> {
             feed.ended.cancelled().await;
             Ok(())
         }
+        // Only a follower is given a mirror.
+        Source::Mirrored(_) => Ok(()),
         Source::Remote(mut remote) => {
             remote
                 .send(Control {

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::{error::Error, history::History};
+use crate::data::{error::Error, history::History, message::Role};
 use crate::event::Event;
 use crate::persist::{format::kinds, stored_session::LeasedSession};
 use crate::state::turn::TurnState;
@@ -25,7 +25,7 @@ kinds!(LiveEntry, "events", {
 });
 
 /// One stretch of a turn, from its start or a resume to its end or a suspension.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Run {
     /// The owner of the session's lease during the run.
     pub(crate) id: String,
@@ -38,6 +38,9 @@ pub(crate) struct Run {
     pub(crate) session_created_at: SystemTime,
     /// The turn's messages before the run's first event.
     pub(crate) messages: History,
+    /// How many those are, if only the first is here and the session has the others.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) message_count: Option<usize>,
 }
 
 impl Run {
@@ -49,7 +52,18 @@ impl Run {
             started_at: SystemTime::now(),
             session_created_at: leased.created_at,
             messages: state.messages(),
+            message_count: None,
         }
+    }
+
+    /// The header to store. A resumed turn's steps stay out, or each resume would store them again.
+    pub(super) fn header(&self) -> LiveEntry {
+        let mut stored = self.clone();
+        if self.messages.iter().any(|message| message.role == Role::Assistant) {
+            (stored.messages, stored.message_count) =
+                (self.messages.first(1), Some(self.messages.len()));
+        }
+        LiveEntry::Run(Arc::new(stored))
     }
 }
 

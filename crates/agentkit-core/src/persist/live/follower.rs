@@ -5,6 +5,7 @@ use std::{
 };
 
 use futures::{FutureExt, Stream, StreamExt, stream, stream::BoxStream, stream::Peekable};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
     entries::Batch, entries::End, entries::Run, entries::width, feed::Feed, remote::Remote,
@@ -58,6 +59,30 @@ impl FromStr for Cursor {
 pub(super) enum Source {
     Local(Arc<Feed>),
     Remote(Box<Remote>),
+    Mirrored(Arc<Mirror>),
+}
+
+/// A copy of a run in another process. One task polls for it, until its last follower has left.
+pub(super) struct Mirror {
+    pub(super) feed: Arc<Feed>,
+    _polling: DropGuard,
+}
+
+impl Mirror {
+    fn start(remote: Box<Remote>) -> Self {
+        let (feed, stop) = (Arc::new(Feed::new(Run::clone(&remote.run))), CancellationToken::new());
+        let mirror = Self { feed: feed.clone(), _polling: stop.clone().drop_guard() };
+        let mut events = Follower::new(Source::Remote(remote.with_own_handle()), 0);
+        tokio::spawn(stop.run_until_cancelled_owned(async move {
+            loop {
+                match events.next().await {
+                    Some(Ok((_, event))) => feed.push(event),
+                    end => return feed.end(Vec::new(), end.and_then(Result::err)),
+                }
+            }
+        }));
+        mirror
+    }
 }
 
 impl Source {
@@ -83,6 +108,7 @@ impl Source {
         match self {
             Self::Local(feed) => &feed.run,
             Self::Remote(remote) => &remote.run,
+            Self::Mirrored(mirror) => &mirror.feed.run,
         }
     }
 
@@ -90,17 +116,18 @@ impl Source {
         match self {
             Self::Local(feed) => !feed.ended.is_cancelled(),
             Self::Remote(remote) => remote.is_running,
+            Self::Mirrored(_) => true,
         }
     }
 
     async fn next_batch(&mut self, from: u64) -> Result<Batch> {
         let has_news = |batch: &Batch| !batch.events.is_empty() || batch.end.is_some();
-        match self {
-            Self::Local(feed) => {
-                Ok(feed.wait_for(|feed| Some(feed.batch(from, LOCAL_BATCH)).filter(has_news)).await)
-            }
-            Self::Remote(remote) => remote.next_batch().await,
-        }
+        let feed = match self {
+            Self::Local(feed) => feed,
+            Self::Mirrored(mirror) => &mirror.feed,
+            Self::Remote(remote) => return remote.next_batch().await,
+        };
+        Ok(feed.wait_for(|feed| Some(feed.batch(from, LOCAL_BATCH)).filter(has_news)).await)
     }
 }
 
@@ -123,6 +150,18 @@ impl Follower {
         after: Option<Cursor>,
     ) -> Result<Option<Self>> {
         let source = Source::find(session, after.as_ref().map(|cursor| &*cursor.run)).await?;
+        let source = match source {
+            Some(Source::Remote(mut remote)) => {
+                remote.load_messages().await?;
+                let (turns, id) = (&session.manager.detached, remote.run.id.clone());
+                Some(if remote.is_running {
+                    Source::Mirrored(turns.mirror(id, || Mirror::start(remote)))
+                } else {
+                    Source::Remote(remote)
+                })
+            }
+            source => source,
+        };
         let mut follower =
             source.map(|source| Self::new(source, after.map_or(0, |cursor| cursor.position)));
         // A reader who has seen the last event has nothing to follow.

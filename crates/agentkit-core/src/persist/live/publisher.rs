@@ -61,7 +61,17 @@ impl Publisher {
     /// Adds this run's header. The run before it stays, and any of the last minute, so that their
     /// followers can read them to the end.
     pub(crate) async fn announce(&mut self) -> Result<()> {
-        let (store, run) = (self.manager.store(), &self.feed.run);
+        let (store, run, turns) = (self.manager.store(), &self.feed.run, &self.manager.detached);
+        let ours = run.header().to_entry()?;
+        // Reading the record for each run would make many quick runs cost the square of their number.
+        if let Some(trimmed_at) = turns.trimmed_at(&self.key).filter(|at| at.elapsed() < KEPT_FOR) {
+            let write = Write::new(Expect::Any)
+                .log(Edit::Append(vec![ours]))
+                .journal(Edit::Replace(Vec::new()));
+            self.revision = Some(store.write(&self.key, write).await?);
+            turns.announce(&self.key, &run.id, trimmed_at);
+            return Ok(());
+        }
         let add_header = side::update(store, &self.key, None, |record| {
             let mut log = record.map(|record| record.log).unwrap_or_default();
             let headers = log.iter().enumerate().filter_map(|(index, entry)| match header(entry) {
@@ -77,7 +87,7 @@ impl Publisher {
             let first_kept =
                 headers.iter().rfind(|(_, earlier)| is_old(earlier.started_at)).or(headers.first());
             let first_kept = first_kept.map_or(log.len(), |(index, _)| *index);
-            let ours = LiveEntry::Run(run.clone()).to_entry()?;
+            let ours = ours.clone();
             let edit = match first_kept {
                 0 => Edit::Append(vec![ours]),
                 _ => Edit::Replace(log.drain(first_kept..).chain([ours]).collect()),
@@ -85,6 +95,7 @@ impl Publisher {
             Ok(Some((edit, Edit::Replace(Vec::new()))))
         });
         self.revision = add_header.await?;
+        turns.announce(&self.key, &run.id, Instant::now());
         Ok(())
     }
 
@@ -106,6 +117,7 @@ impl Publisher {
                 Ok(Standing::Deleted) => {
                     // The turn would otherwise run on until its next write, out of everyone's reach.
                     self.feed.abandon();
+                    self.manager.detached.retire(&self.key, &self.feed.run.id);
                     return self.feed.ended.cancelled().await;
                 }
                 Ok(Standing::Running) => {}
@@ -117,14 +129,15 @@ impl Publisher {
                 break;
             }
         }
-        if self.has_successor {
-            return;
-        }
-        let Self { manager, key, feed, revision, .. } = self;
+        let Self { manager, key, feed, revision, has_successor, .. } = self;
         let run = feed.run.id.clone();
         drop((feed, admission));
-        sleep(KEPT_FOR).await;
-        let _ = clear(&manager, &key, &run, revision).await;
+        if !has_successor {
+            sleep(KEPT_FOR).await;
+        }
+        if manager.detached.retire(&key, &run) && !has_successor {
+            let _ = clear(&manager, &key, &run, revision).await;
+        }
     }
 
     async fn publish(&mut self) -> Result<Standing> {

@@ -1,10 +1,10 @@
 //! The detached turns that run in this process under one manager.
 
-use std::{collections::HashMap, sync::Arc, sync::Mutex, time::Duration};
+use std::{collections::HashMap, sync::Arc, sync::Mutex, sync::Weak, time::Duration};
 
-use tokio::{sync::Notify, sync::watch, time::timeout};
+use tokio::{sync::Notify, sync::watch, time::Instant, time::timeout};
 
-use super::{entries::ControlAction, feed::Feed};
+use super::{entries::ControlAction, feed::Feed, follower::Mirror};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::storage::SessionKey;
 use crate::util::{clock::LONGEST_WAIT, sync::lock};
@@ -23,6 +23,10 @@ pub(crate) struct DetachedTurns {
 #[derive(Default)]
 struct State {
     latest: HashMap<SessionKey, Arc<Feed>>,
+    /// The followed runs of other processes, by their ids.
+    mirrors: HashMap<String, Weak<Mirror>>,
+    /// The latest run that this process has announced in an `events` record, and when it last trimmed that.
+    announced: HashMap<SessionKey, (String, Instant)>,
     /// The turns that are beginning, running or storing their last events.
     active: usize,
     phase: Phase,
@@ -70,6 +74,38 @@ impl DetachedTurns {
 
     pub(crate) fn find(&self, key: &SessionKey) -> Option<Arc<Feed>> {
         lock(&self.state).latest.get(key).cloned()
+    }
+
+    /// The mirror that this process has of a run, or else a new one.
+    pub(super) fn mirror(&self, run: String, start: impl FnOnce() -> Mirror) -> Arc<Mirror> {
+        let mirrors = &mut lock(&self.state).mirrors;
+        let known = mirrors.get(&run).and_then(Weak::upgrade);
+        known.filter(|mirror| !mirror.feed.ended.is_cancelled()).unwrap_or_else(|| {
+            if mirrors.len() == mirrors.capacity() {
+                mirrors.retain(|_, mirror| mirror.strong_count() > 0);
+            }
+            let mirror = Arc::new(start());
+            mirrors.insert(run, Arc::downgrade(&mirror));
+            mirror
+        })
+    }
+
+    pub(super) fn trimmed_at(&self, record: &SessionKey) -> Option<Instant> {
+        lock(&self.state).announced.get(record).map(|(_, at)| *at)
+    }
+
+    pub(super) fn announce(&self, record: &SessionKey, run: &str, trimmed_at: Instant) {
+        lock(&self.state).announced.insert(record.clone(), (run.to_owned(), trimmed_at));
+    }
+
+    /// Forgets a run that is over, and returns false if this process has announced a later one.
+    pub(super) fn retire(&self, record: &SessionKey, run: &str) -> bool {
+        let announced = &mut lock(&self.state).announced;
+        let is_latest = announced.get(record).is_none_or(|(latest, _)| latest == run);
+        if is_latest {
+            announced.remove(record);
+        }
+        is_latest
     }
 
     /// Makes the turn of a deleted session unreachable, so that a new one of that id cannot follow it.

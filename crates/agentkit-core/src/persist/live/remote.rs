@@ -8,7 +8,7 @@ use super::{
     entries::Batch, entries::Control, entries::LiveEntry, entries::Run, publisher::KEPT_FOR,
     publisher::clear, publisher::header,
 };
-use crate::data::{error::Error, error::ErrorKind, error::Result};
+use crate::data::{error::Error, error::ErrorKind, error::Result, history::History};
 use crate::persist::{format::Lane, side, stored_session::StoredSession};
 use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
 
@@ -66,6 +66,33 @@ impl Remote {
             heard_at: now,
             in_doubt_since: None,
         }))
+    }
+
+    /// Takes from the session the messages that the header leaves out. A failed turn's may be gone.
+    pub(super) async fn load_messages(&mut self) -> Result<()> {
+        let Some(count) = self.run.message_count else { return Ok(()) };
+        let run = &self.run;
+        let messages = self.session.view(|log, journal| {
+            let unfinished = journal.fold(&History::new(), None)?.map(|turn| turn.state);
+            let committed = log.turns.iter().rfind(|turn| turn.turn_id == run.turn_id);
+            Ok(match unfinished.filter(|state| state.start.key() == run.turn_key) {
+                Some(state) => Some(state.messages()),
+                None => committed
+                    .filter(|turn| run.messages.get(0) == Some(&turn.input))
+                    .map(|turn| turn.messages().cloned().collect()),
+            })
+        });
+        if let Some(messages) = messages.await?.filter(|messages| messages.len() >= count) {
+            Arc::make_mut(&mut self.run).messages = messages.first(count);
+        }
+        Ok(())
+    }
+
+    /// Stops using the caller's handle, which may be closed while others still follow.
+    pub(super) fn with_own_handle(mut self: Box<Self>) -> Box<Self> {
+        let key = SessionKey::clone(&self.session.key);
+        self.session = Arc::new(StoredSession::new(&self.session.manager, key));
+        self
     }
 
     /// The run's next batch, which may repeat earlier ones. Dropping this future loses nothing.

@@ -143,14 +143,15 @@ async fn a_killed_process_leaves_its_followers_an_error_and_its_turn_pending() {
     until(&mut follower, is_progress).await;
     replica.kill().await.unwrap();
 
-    let (steered, (_, error)) = tokio::join!(session.steer("Too late."), rest(follower));
-    assert_eq!([steered.unwrap_err().kind(), error.unwrap().kind()], [ErrorKind::Cancelled; 2]);
+    let (steered, (_, error)) = tokio::join!(session.steer("Still there?"), rest(follower));
+    steered.unwrap();
+    assert_eq!(error.unwrap().kind(), ErrorKind::Cancelled);
     let pending = session.pending().await.unwrap().unwrap();
     assert_eq!((pending.unknown_outcomes.len(), pending.leased_for), (1, None));
     session.resume_turn(Resume::new()).detach().await.unwrap();
     assert!(rest(follow(&site.session().await).await).await.1.is_none());
     assert_eq!(session.history().await.unwrap().last().unwrap().text(), "Done.");
-    assert_eq!(["Take care.", "outcome is unknown", "Too late."].map(|t| site.sent(t)), [1, 1, 0]);
+    assert_eq!(["Take care.", "outcome is unknown", "Still there?"].map(|t| site.sent(t)), [1; 3]);
     assert_eq!(fs::read_to_string(folder.join("effects")).unwrap(), "x");
 }
 

@@ -105,7 +105,7 @@ async fn typed_output_is_the_answer_to_the_last_message_after_feedback_and_steer
 }
 
 #[tokio::test]
-async fn a_drain_hands_back_a_waiting_message_and_keeps_one_that_was_taken() {
+async fn a_drain_keeps_a_waiting_message_and_one_that_was_taken() {
     let stalls = says("It beg").until("beg").end(End::Stall);
     let site = Site::new(Protocol::Chat, [stalls, says("Done.")]);
     let sessions = manager(site.folder.path()).await;
@@ -120,10 +120,10 @@ async fn a_drain_hands_back_a_waiting_message_and_keeps_one_that_was_taken() {
     sessions.drain(Duration::ZERO).await;
 
     let (events, error) = rest(follower).await;
-    assert!(
-        matches!(events.last(), Some(Event::Unsent { message, .. }) if message.text() == "Waiting.")
-    );
+    assert!(!events.iter().any(|event| matches!(event, Event::Unsent { .. })));
     assert_eq!(error.unwrap().kind(), ErrorKind::Cancelled);
-    assert_eq!(finish(there.resume_turn(Resume::new())).await.text, "Done.");
-    assert_eq!(["Taken.", "Waiting."].map(|text| site.sent(text)), [1, 0]);
+    there.resume_turn(Resume::new()).detach().await.unwrap();
+    assert!(rest(follow(&there).await).await.1.is_none());
+    assert_eq!(there.history().await.unwrap().last().unwrap().text(), "Done.");
+    assert_eq!(["Taken.", "Waiting."].map(|text| site.sent(text)), [1, 1]);
 }
