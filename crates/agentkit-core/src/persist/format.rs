@@ -104,6 +104,7 @@ macro_rules! kinds {
         }
     };
 }
+#[cfg(any(feature = "batch", feature = "budgets", feature = "detached"))]
 pub(crate) use kinds;
 
 kinds!(Committed, "log", {

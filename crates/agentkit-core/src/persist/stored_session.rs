@@ -63,6 +63,7 @@ pub(crate) struct LeasedSession {
     pub(crate) session: Arc<StoredSession>,
     pub(crate) lease: Lease,
     pub(crate) turn_id: u64,
+    #[cfg_attr(not(feature = "detached"), expect(dead_code))]
     pub(crate) created_at: SystemTime,
     /// The revision that the turn builds on.
     base: Revision,

@@ -10,6 +10,7 @@ pub(crate) mod http;
 #[cfg(feature = "http")]
 pub(crate) mod kit;
 
+#[cfg(feature = "budgets")]
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{pin::Pin, sync::Arc, time::Duration};
 
@@ -173,6 +174,7 @@ pub struct Request {
     #[cfg(feature = "budgets")]
     pub(crate) charged_to: Vec<String>,
     /// How many wrappers hold this request, or a clone of it, in their queues.
+    #[cfg(feature = "budgets")]
     queued: Arc<AtomicUsize>,
     /// A batch may answer this only from a request that it has already submitted.
     #[cfg_attr(not(feature = "batch"), allow(dead_code))]
@@ -180,8 +182,10 @@ pub struct Request {
 }
 
 /// Marks a request as queued for as long as it lives.
+#[cfg(feature = "budgets")]
 pub(crate) struct Queued(Arc<AtomicUsize>);
 
+#[cfg(feature = "budgets")]
 impl Drop for Queued {
     fn drop(&mut self) {
         self.0.fetch_sub(1, SeqCst);
@@ -202,17 +206,20 @@ impl Request {
             prefix: encoded::PrefixCache::default(),
             #[cfg(feature = "budgets")]
             charged_to: Vec::new(),
+            #[cfg(feature = "budgets")]
             queued: Arc::default(),
             collect_only: false,
         }
     }
 
     /// Tells the wrappers further out that the request has not been sent yet.
+    #[cfg(feature = "budgets")]
     pub(crate) fn mark_queued(&self) -> Queued {
         self.queued.fetch_add(1, SeqCst);
         Queued(self.queued.clone())
     }
 
+    #[cfg(feature = "budgets")]
     pub(crate) fn is_queued(&self) -> bool {
         self.queued.load(SeqCst) > 0
     }
@@ -239,6 +246,7 @@ impl Request {
         size
     }
 
+    #[cfg(feature = "budgets")]
     pub(crate) fn size(&self) -> Size {
         let mut size = self.preamble_size();
         self.messages.iter().for_each(|message| size.add_message(message));
