@@ -9,15 +9,39 @@ use crate::{
     workspace::names::{expand_home, plain_name},
 };
 
+/// One glob, or several with commas or spaces between them.
+pub(super) struct Filter(Vec<Pattern>);
+
+impl Filter {
+    pub(super) fn new(given: &str, root: &Path) -> Result<Self> {
+        let mut depth = 0;
+        let is_separator = |character| {
+            depth += i32::from("{[".contains(character)) - i32::from("}]".contains(character));
+            depth == 0 && ", ".contains(character)
+        };
+        let mut parts: Vec<_> = given.split(is_separator).filter(|part| !part.is_empty()).collect();
+        // A file's name can have a comma or a space too.
+        if parts.is_empty() || !parts.iter().all(|part| part.contains('*')) {
+            parts = vec![given];
+        }
+        parts.into_iter().map(|part| Pattern::new(part, root)).collect::<Result<_>>().map(Self)
+    }
+
+    pub(super) fn admits(&self, path: &Path, start: &Path) -> bool {
+        let fits = |inverted| self.0.iter().any(|p| p.inverted == inverted && p.fits(path, start));
+        (fits(false) || self.0.iter().all(|pattern| pattern.inverted)) && !fits(true)
+    }
+}
+
 /// A glob as in ignore files: without a slash it fits a name at any depth, and `!` inverts it.
-pub(super) struct Filter {
+struct Pattern {
     glob: GlobMatcher,
     whole_path: bool,
     inverted: bool,
 }
 
-impl Filter {
-    pub(super) fn new(given: &str, root: &Path) -> Result<Self> {
+impl Pattern {
+    fn new(given: &str, root: &Path) -> Result<Self> {
         let given = given.trim();
         let pattern = given.strip_prefix('!').unwrap_or(given);
         let whole_path = pattern.contains('/');
@@ -44,18 +68,17 @@ impl Filter {
         Ok(Self { glob: glob.compile_matcher(), whole_path, inverted: given.starts_with('!') })
     }
 
-    pub(super) fn admits(&self, path: &Path, start: &Path) -> bool {
+    fn fits(&self, path: &Path, start: &Path) -> bool {
         let fits = |path: &Path| match path.to_str().filter(|text| !text.is_ascii()) {
             Some(text) => self.glob.is_match(plain_name(text)),
             None => self.glob.is_match(path),
         };
         // Models write a glob from the root as often as from the directory that they named.
-        let fitting = if self.whole_path {
+        if self.whole_path {
             fits(path) || path.strip_prefix(start).is_ok_and(fits)
         } else {
             path.file_name().is_some_and(|name| fits(name.as_ref()))
-        };
-        fitting != self.inverted
+        }
     }
 }
 

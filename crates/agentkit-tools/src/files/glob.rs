@@ -63,7 +63,11 @@ fn find(
         }
     });
     let results = walk.results();
-    let when_empty = "No files match. Ignored directories are searched only when named in `path`.";
+    let mut when_empty =
+        "No files match. Ignored directories are searched only when named in `path`.".to_owned();
+    if pattern.contains("/*") && !pattern.contains("**") {
+        when_empty += " Directories are not listed, and `*` does not enter them: use `**`.";
+    }
     let when_cut = format!("[Cut: {} files match. Narrow `pattern` or `path`.]", results.files);
-    Ok(results.render(when_empty, &when_cut).into())
+    Ok(results.render(&when_empty, &when_cut).into())
 }

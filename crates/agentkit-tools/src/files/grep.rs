@@ -41,10 +41,26 @@ const PARAMETERS: &[Parameter] = &[
     optional("context", "integer", "Lines to show around each match. Default 0"),
     optional("files_only", "boolean", "List only the file names. Default false"),
     ENCODING,
+    optional("multiline", "boolean", "Let a match span lines. Default false"),
+    optional("before", "integer", "Lines to show before each match").unlisted(),
+    optional("after", "integer", "Lines to show after each match").unlisted(),
+    optional("count", "boolean", "Show only each file's number of matching lines").unlisted(),
+    optional("type", "string", "One of ripgrep's file types, such as py or rust").unlisted(),
+    optional("head_limit", "integer", "Most lines of the result to show").unlisted(),
+    optional("offset", "integer", "Lines of the result to skip").unlisted(),
 ];
 
-/// `Grep {pattern, path?, glob?, ignore_case?, context?, files_only?, encoding?}`: the lines that
-/// match a regular expression, as `path:line:text`, sorted by path.
+/// What is shown of a file that matches.
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Lines,
+    Name,
+    Count,
+}
+
+/// `Grep {pattern, path?, glob?, ignore_case?, context?, files_only?, encoding?, multiline?}`: the
+/// lines that match a regular expression, as `path:line:text`, sorted by path. It also takes Claude
+/// Code's options.
 ///
 /// It searches in this process, on all cores, and skips binary files and what `.gitignore` and
 /// `.ignore` name. Dropping a call stops the search.
@@ -67,6 +83,7 @@ impl Tool for Grep {
 
     fn correct_input(&self, input: &mut Value) {
         correct::parameter_names(input, PARAMETERS);
+        correct::output_mode(input);
     }
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
@@ -83,11 +100,23 @@ fn grep(
     stop: &CancelFlag,
 ) -> Result<ToolOutput> {
     let (pattern, named) = (input.non_empty_text("pattern")?, encoding::named_in(input)?);
-    let matcher = matcher(pattern, input.flag("ignore_case")?)?;
-    let files_only = input.flag("files_only")?;
-    let context = input.number("context")?.filter(|_| !files_only).unwrap_or(0).min(MAX_CONTEXT);
+    let multiline = input.flag("multiline")?;
+    let matcher = matcher(pattern, input.flag("ignore_case")?, multiline)?;
+    let mode = match (input.flag("files_only")?, input.flag("count")?) {
+        (_, true) => Mode::Count,
+        (true, false) => Mode::Name,
+        (false, false) => Mode::Lines,
+    };
+    let context = |side| -> Result<usize> {
+        let lines = input.number(side)?.or(input.number("context")?);
+        Ok(lines.filter(|_| mode == Mode::Lines).unwrap_or(0).min(MAX_CONTEXT))
+    };
+    let (before, after) = (context("before")?, context("after")?);
     let (path, glob) = (input.optional_text("path")?, input.optional_text("glob")?);
-    let walk = Walk::new("Grep", workspace, call, path, glob)?;
+    let mut walk = Walk::new("Grep", workspace, call, path, glob)?;
+    input.optional_text("type")?.map_or(Ok(()), |name| walk.select_type(name))?;
+    let (offset, limit) = (input.number("offset")?, input.number("head_limit")?);
+    let budget = walk.results().show_only(offset.unwrap_or(0), limit);
     if walk.is_one_file && Format::of_file(workspace.open_file(&walk.start)?, named)?.is_none() {
         return Err(format!("{} is a binary file. Grep searches only text.", walk.start).into());
     }
@@ -96,9 +125,10 @@ fn grep(
     walk.run(stop, || {
         let searcher = SearcherBuilder::new()
             .line_terminator(LineTerminator::crlf())
-            .line_number(!files_only)
-            .before_context(context)
-            .after_context(context)
+            .line_number(mode == Mode::Lines)
+            .multi_line(multiline)
+            .before_context(before)
+            .after_context(after)
             .bom_sniffing(false)
             .heap_limit(Some(MAX_LINE_BYTES))
             .build();
@@ -111,27 +141,31 @@ fn grep(
             start: vec![0; CHUNK],
             named,
             is_ascii_pattern: pattern.is_ascii(),
-            files_only,
+            mode,
+            budget,
         };
         move |shown: &Path, real: &Path| worker.visit(shown, real)
     });
 
     let results = walk.results();
     let mut total = count(results.files, "file");
-    if !files_only {
+    if mode != Mode::Name {
         total = format!("{} in {total}", count(results.matches, "line"));
     }
     let when_cut = format!("[Cut: {total} match. Narrow `pattern`, `path` or `glob`.]");
     Ok(results.render("No matches.", &when_cut).into())
 }
 
-fn matcher(pattern: &str, ignore_case: bool) -> Result<RegexMatcher> {
+fn matcher(pattern: &str, ignore_case: bool, multiline: bool) -> Result<RegexMatcher> {
     let mut builder = RegexMatcherBuilder::new();
     builder.case_insensitive(ignore_case).multi_line(true).crlf(true);
+    if multiline {
+        builder.line_terminator(None).dot_matches_new_line(true);
+    }
     let matcher = builder.build(pattern).map_err(|error| {
         format!(
-            "`pattern` is not a valid regular expression for one line: {}\nTo find any of \
-             ( ) [ ] {{ }} . * + ? | as text, put \\ before it.",
+            "`pattern` is not a valid regular expression: {}\nTo find any of ( ) [ ] {{ }} . * + ? | \
+             as text, put \\ before it. To match a line break, set `multiline`.",
             head(&error.to_string(), 1000)
         )
     })?;
@@ -156,13 +190,21 @@ struct Worker<'a> {
     start: Vec<u8>,
     named: &'static Encoding,
     is_ascii_pattern: bool,
-    files_only: bool,
+    mode: Mode,
+    budget: usize,
 }
 
 impl Worker<'_> {
     fn visit(&mut self, shown: &Path, real: &Path) {
         match self.search(shown, real) {
-            Ok(found) if found.matches > 0 => self.walk.results().add(shown, found),
+            Ok(mut found) if found.matches > 0 => {
+                match self.mode {
+                    Mode::Lines => {}
+                    Mode::Name => found.text = format!("{}\n", shown.display()),
+                    Mode::Count => found.text = format!("{}:{}\n", shown.display(), found.matches),
+                }
+                self.walk.results().add(shown, found);
+            }
             Err(cause) if self.workspace.dir().is_file(real) => {
                 self.walk.results().fail(format_args!("{}: {cause}", shown.display()));
             }
@@ -172,13 +214,13 @@ impl Worker<'_> {
 
     fn search(&mut self, shown: &Path, real: &Path) -> io::Result<Found> {
         let file = self.workspace.open_unchecked(real)?;
-        let (matcher, walk, files_only) = (&self.matcher, self.walk, self.files_only);
+        let (matcher, walk, mode) = (&self.matcher, self.walk, self.mode);
         let mut lines = Lines {
             path: shown,
             matcher,
             walk,
-            files_only,
-            budget: self.workspace.budget(),
+            mode,
+            budget: self.budget,
             found: Found::default(),
         };
         let start = fill(&mut self.start, &mut self.stop.watch(&file))?;
@@ -225,7 +267,7 @@ struct Lines<'a> {
     path: &'a Path,
     matcher: &'a RegexMatcher,
     walk: &'a Walk<'a>,
-    files_only: bool,
+    mode: Mode,
     budget: usize,
     found: Found,
 }
@@ -250,14 +292,14 @@ impl Lines<'_> {
 impl Sink for Lines<'_> {
     type Error = io::Error;
 
-    fn matched(&mut self, _: &Searcher, line: &SinkMatch<'_>) -> io::Result<bool> {
-        self.found.matches += 1;
-        if self.files_only {
-            self.found.text = format!("{}\n", self.path.display());
-        } else {
-            self.push(':', line.line_number(), line.bytes());
+    fn matched(&mut self, _: &Searcher, found: &SinkMatch<'_>) -> io::Result<bool> {
+        for (number, line) in (found.line_number().unwrap_or_default()..).zip(found.lines()) {
+            self.found.matches += 1;
+            if self.mode == Mode::Lines {
+                self.push(':', Some(number), line);
+            }
         }
-        Ok(!self.files_only)
+        Ok(self.mode != Mode::Name)
     }
 
     fn context(&mut self, _: &Searcher, line: &SinkContext<'_>) -> io::Result<bool> {

@@ -75,7 +75,8 @@ fn read(
 ) -> Result<ToolOutput> {
     let path = input.non_empty_text("path")?;
     let place = workspace.resolve_for("Read", path, call)?;
-    let first = input.number("offset")?.unwrap_or(1);
+    let from_end = input.negative("offset");
+    let mut first = if from_end.is_some() { 1 } else { input.number("offset")?.unwrap_or(1) };
     let limit = input.number("limit")?.unwrap_or(DEFAULT_LINES);
     let failed = |cause| workspace.explain(&place, &cause);
 
@@ -105,6 +106,10 @@ fn read(
     let is_locked = || !workspace.unlocks("Read", &place.0, call);
     if protected::is_private_key(&place.0, &start) && is_locked() {
         return Err(format!("{place} is a private key, which is withheld.").into());
+    }
+    if let Some(wanted) = from_end {
+        let mut whole = format.reader(stop.watch(workspace.open_file(&place)?));
+        first += skip_lines(&mut whole, usize::MAX).map_err(failed)?.saturating_sub(wanted);
     }
     let mut text: Box<dyn BufRead> = Box::new(format.reader(start.chain(stop.watch(file))));
     let is_dot_env = protected::is_dot_env(path.as_ref()) || protected::is_dot_env(&place.0);

@@ -8,6 +8,10 @@ use std::{
 
 use crate::util::text::{count, head};
 
+/// Room for a line that `offset` skips, with its path, and for all of them.
+const SKIPPED_LINE_BYTES: usize = 1024;
+const MAX_SKIPPED_BYTES: usize = 16 << 20;
+
 /// Lines of output for one file.
 #[derive(Default)]
 pub(super) struct Found {
@@ -19,7 +23,11 @@ pub(super) struct Found {
 
 #[derive(Default)]
 pub(super) struct Results {
+    /// The bytes that are kept, which include the lines before `offset`.
     budget: usize,
+    output_budget: usize,
+    offset: usize,
+    limit: Option<usize>,
     kept: BTreeMap<PathBuf, Found>,
     kept_bytes: usize,
     pub(super) files: usize,
@@ -30,7 +38,15 @@ pub(super) struct Results {
 
 impl Results {
     pub(super) fn new(budget: usize) -> Self {
-        Self { budget, ..Self::default() }
+        Self { budget, output_budget: budget, ..Self::default() }
+    }
+
+    /// Chooses the lines of the result to show, and returns how many bytes are worth collecting.
+    pub(super) fn show_only(&mut self, offset: usize, limit: Option<usize>) -> usize {
+        (self.offset, self.limit) = (offset, limit);
+        let skipped = offset.saturating_mul(SKIPPED_LINE_BYTES).min(MAX_SKIPPED_BYTES);
+        self.budget = self.output_budget.saturating_add(skipped);
+        self.budget
     }
 
     /// Whether the files that sort before `path` leave any room for it.
@@ -66,19 +82,23 @@ impl Results {
     pub(super) fn render(&self, when_empty: &str, when_cut: &str) -> String {
         let mut output = String::new();
         let mut cut = self.kept.len() < self.files;
-        for found in self.kept.values() {
-            let room = head(&found.text, self.budget - output.len());
-            let lines = room.get(..room.rfind('\n').map_or(0, |end| end + 1)).unwrap_or_default();
-            output += lines;
-            if found.cut || lines.len() < found.text.len() {
+        let whole = self.kept.values().position(|found| found.cut).map_or(usize::MAX, |at| at + 1);
+        cut |= whole != usize::MAX;
+        let lines =
+            self.kept.values().take(whole).flat_map(|found| found.text.split_inclusive('\n'));
+        for (shown, line) in lines.skip(self.offset).enumerate() {
+            if Some(shown) == self.limit || output.len() + line.len() > self.output_budget {
                 cut = true;
                 break;
             }
+            output += line;
         }
         if self.files == 0 {
             output.extend([when_empty, "\n"]);
         } else if cut {
             output.extend([when_cut, "\n"]);
+        } else if output.is_empty() {
+            output += "[`offset` is past the end of the result.]\n";
         }
         if let Some(first) = &self.first_failure {
             let paths = count(self.failures, "path");

@@ -7,12 +7,15 @@ use std::{
 };
 
 use agentkit_core::ToolContext;
-use ignore::{DirEntry, WalkBuilder, WalkState};
+use ignore::{
+    DirEntry, WalkBuilder, WalkState,
+    types::{Types, TypesBuilder},
+};
 
 use super::{filter::Filter, results::Results};
 use crate::{
     Workspace,
-    util::Result,
+    util::{Result, text::head},
     workspace::{CancelFlag, RelativePath, observer::Observer},
 };
 
@@ -28,6 +31,7 @@ pub(super) struct Walk<'a> {
     absolute_start: PathBuf,
     pub(super) is_one_file: bool,
     filter: Option<Filter>,
+    types: Types,
     results: Arc<Mutex<Results>>,
 }
 
@@ -60,8 +64,17 @@ impl<'a> Walk<'a> {
             absolute_start,
             is_one_file,
             filter,
+            types: Types::empty(),
             results,
         })
+    }
+
+    /// Keeps only the files of one of ripgrep's types.
+    pub(super) fn select_type(&mut self, name: &str) -> Result<()> {
+        self.types = TypesBuilder::new().add_defaults().select(name).build().map_err(|_| {
+            format!("There is no file type `{}`. Use `glob`, as in *.tsx.", head(name, 40))
+        })?;
+        Ok(())
     }
 
     pub(super) fn results(&self) -> MutexGuard<'_, Results> {
@@ -82,6 +95,7 @@ impl<'a> Walk<'a> {
         let in_repository = root.ancestors().any(|dir| dir.join(".git").exists());
         let (workspace, results) = (self.workspace.clone(), Arc::clone(&self.results));
         WalkBuilder::new(&self.absolute_start)
+            .types(self.types.clone())
             .hidden(false)
             .git_global(false)
             // In a repository, the ignore files above its top do not count.

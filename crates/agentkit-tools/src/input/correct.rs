@@ -22,8 +22,16 @@ const JSON_ENDINGS: [&str; 9] = [
 ];
 
 /// Other agents' names for our parameters, in lower case and without separators.
-const OTHER_NAMES: [(&str, &str); 3] =
-    [("filepath", "path"), ("cwd", "workdir"), ("dangerouslydisablesandbox", "unsandboxed")];
+const OTHER_NAMES: [(&str, &str); 8] = [
+    ("a", "after"),
+    ("b", "before"),
+    ("c", "context"),
+    ("cwd", "workdir"),
+    ("dangerouslydisablesandbox", "unsandboxed"),
+    ("filepath", "path"),
+    ("i", "ignore_case"),
+    ("include", "glob"),
+];
 
 /// Corrects `input` only if the call belongs to no turn, where there is no approver to get past.
 ///
@@ -91,6 +99,22 @@ pub(crate) fn timeout(input: &mut Value) {
         if let Some(refused) = values.get_mut(alias) {
             *refused = original;
         }
+    }
+}
+
+/// Turns Claude Code's `output_mode` into Grep's flags, and drops `-n`, since lines are always
+/// numbered. An unknown mode stays, to be refused.
+pub(crate) fn output_mode(input: &mut Value) {
+    let Value::Object(values) = input else { return };
+    values.shift_remove("-n");
+    let (name, value) = match values.get("output_mode").and_then(Value::as_str) {
+        Some("content" | "") => ("files_only", false),
+        Some("files_with_matches") => ("files_only", true),
+        Some("count") => ("count", true),
+        _ => return,
+    };
+    if *values.entry(name).or_insert(value.into()) == value {
+        values.shift_remove("output_mode");
     }
 }
 

@@ -18,10 +18,18 @@ pub(crate) struct Parameter {
     kind: &'static str,
     description: &'static str,
     required: bool,
+    is_offered: bool,
+}
+
+impl Parameter {
+    /// Leaves it out of the schema, which every request pays for. Models that know it can use it.
+    pub(crate) const fn unlisted(self) -> Self {
+        Self { is_offered: false, ..self }
+    }
 }
 
 pub(crate) const fn required(name: &'static str, description: &'static str) -> Parameter {
-    Parameter { name, kind: "string", description, required: true }
+    Parameter { name, kind: "string", description, required: true, is_offered: true }
 }
 
 pub(crate) const fn optional(
@@ -29,7 +37,7 @@ pub(crate) const fn optional(
     kind: &'static str,
     description: &'static str,
 ) -> Parameter {
-    Parameter { name, kind, description, required: false }
+    Parameter { name, kind, description, required: false, is_offered: true }
 }
 
 pub(crate) const FILE_PATH: Parameter =
@@ -42,6 +50,7 @@ pub(crate) fn definition(
 ) -> ToolDefinition {
     let properties: Map<_, _> = parameters
         .iter()
+        .filter(|p| p.is_offered)
         .map(|p| (p.name.to_owned(), json!({"type": p.kind, "description": p.description})))
         .collect();
     let required: Vec<_> = parameters.iter().filter(|p| p.required).map(|p| p.name).collect();
@@ -93,6 +102,13 @@ impl Input {
             Some(n) if n >= 0.0 && n.fract() == 0.0 => Ok(Some(n as usize).filter(|&n| n > 0)),
             _ => Err(self.fault(name, "must be a whole number, 0 or more")),
         }
+    }
+
+    /// The size of a whole number below 0, if that is what was given.
+    pub(crate) fn negative(&self, name: &str) -> Option<usize> {
+        let value = self.given(name)?;
+        let number = value.as_i64().or_else(|| value.as_str()?.trim().parse().ok())?;
+        usize::try_from(number.checked_neg()?).ok().filter(|&size| size > 0)
     }
 
     pub(crate) fn flag(&self, name: &str) -> Result<bool> {

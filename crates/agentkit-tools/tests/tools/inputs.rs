@@ -32,7 +32,7 @@ fn the_tools_have_their_fixed_names_and_inputs() {
         Fixture::new().workspace.tools().iter().map(describe).collect::<Vec<_>>(),
         [
             "Read true path offset? limit? encoding?",
-            "Grep true pattern path? glob? ignore_case? context? files_only? encoding?",
+            "Grep true pattern path? glob? ignore_case? context? files_only? encoding? multiline?",
             "Glob true pattern path?",
             "Write false path content encoding?",
             "Edit false path old_string new_string replace_all? encoding?",
@@ -76,7 +76,7 @@ async fn a_wrong_call_is_told_how_to_correct_itself() {
         ("Write", json!({"path": "a", "content": "", "append": true}), "no parameter `append`"),
         ("Write", json!({"path": "a.txt", "content": ["a", "b"]}), "`content` must be a string"),
         ("Write", json!(["a.json"]), "must be a JSON object"),
-        ("Read", json!({"path": "a", "offset": -1}), "`offset` must be a whole number"),
+        ("Read", json!({"path": "a", "offset": 1.5}), "`offset` must be a whole number"),
         ("Read", json!({"path": "a", "limit": "all"}), "`limit` must be a whole number"),
         ("Read", json!({"path": ["a"]}), "`path` must be a string"),
         ("Read", json!({"path": "a\0b"}), "is not a path"),

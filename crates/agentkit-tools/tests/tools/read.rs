@@ -112,3 +112,11 @@ async fn what_is_not_text_gets_a_clear_word() {
     let devices = Read::new(&Workspace::open("/dev").unwrap());
     assert_has(&call(&devices, json!({"path": "zero"})).await.unwrap_err(), "device, not a file");
 }
+
+#[tokio::test]
+async fn a_negative_offset_counts_from_the_end() {
+    let f = Fixture::new();
+    f.put("a", "x\ny\nz");
+    assert_eq!(f.ok("Read", json!({"path": "a", "offset": -2})).await, "2\ty\n3\tz");
+    assert_eq!(f.ok("Read", json!({"path": "a", "offset": "-9"})).await, "1\tx\n2\ty\n3\tz");
+}

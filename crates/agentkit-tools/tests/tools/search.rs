@@ -119,3 +119,48 @@ async fn a_huge_line_is_shortened_and_other_files_are_still_listed() {
     assert!(b.starts_with("b:1:...中") && b.contains("中needle中") && b.len() < 600);
     assert!(b.ends_with("中... [line of 2100006 bytes shortened]"));
 }
+
+#[tokio::test]
+async fn grep_takes_claude_codes_options() {
+    let f = Fixture::new();
+    f.put("a.py", "1\nhit\r\n3\nHIT\n").put("b.md", "hit\n").put("c, d.rs", "hit\n");
+    let cut = "[Cut: 3 lines in 3 files match. Narrow `pattern`, `path` or `glob`.]";
+    for (mut input, expected) in [
+        (json!({"output_mode": "files_with_matches", "type": "py"}), "a.py"),
+        (json!({"output_mode": "count", "-i": true, "glob": "*.md,*.py"}), "a.py:2\nb.md:1"),
+        (
+            json!({"output_mode": "content", "-n": true, "-A": 1, "type": "py"}),
+            "a.py:2:hit\na.py-3-3",
+        ),
+        (json!({"-B": 1, "include": "*.{py,txt} *.c"}), "a.py-1-1\na.py:2:hit"),
+        (json!({"glob": "!*.py, !*.md"}), "c, d.rs:1:hit"),
+        (json!({"glob": "c, d.*"}), "c, d.rs:1:hit"),
+        (json!({"offset": 1, "head_limit": 1}), &format!("b.md:1:hit\n{cut}")),
+        (json!({"offset": 3}), "[`offset` is past the end of the result.]"),
+        (json!({"pattern": "hit.*3$", "multiline": true}), "a.py:2:hit\na.py:3:3"),
+    ] {
+        input.as_object_mut().unwrap().entry("pattern").or_insert("hit".into());
+        assert_eq!(f.ok("Grep", input.clone()).await, expected, "{input}");
+    }
+    for (input, fault) in [
+        (json!({"pattern": "a", "type": "pyy"}), "no file type `pyy`"),
+        (json!({"pattern": "a", "output_mode": "all"}), "no parameter `output_mode`"),
+        (json!({"pattern": "a\\nb"}), "set `multiline`"),
+    ] {
+        assert_has(&f.err("Grep", input).await, fault);
+    }
+}
+
+#[tokio::test]
+async fn an_offset_reaches_matches_beyond_the_first_result() {
+    let f = Fixture::limited(2000);
+    f.put("a", "hit\n".repeat(5000));
+    assert_eq!(f.ok("Grep", json!({"pattern": "hit", "offset": 4999})).await, "a:5000:hit");
+}
+
+#[tokio::test]
+async fn a_glob_that_stops_at_a_folder_gets_a_hint() {
+    let f = Fixture::new();
+    f.put("src/app/a.py", "");
+    assert_has(&f.ok("Glob", json!({"pattern": "src/*"})).await, "use `**`");
+}

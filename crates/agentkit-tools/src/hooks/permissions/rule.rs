@@ -11,15 +11,20 @@ use crate::{Workspace, util::mcp_name};
 
 pub(super) const FILE_TOOLS: [&str; 5] = ["Read", "Grep", "Glob", "Write", "Edit"];
 /// The parameters of the built-in tools that a rule can name, beside those for a path or command.
-const PARAMETERS: [&str; 17] = [
+const PARAMETERS: [&str; 23] = [
+    "after",
+    "before",
     "content",
     "context",
+    "count",
     "encoding",
     "files_only",
     "glob",
+    "head_limit",
     "hosts",
     "ignore_case",
     "limit",
+    "multiline",
     "new_string",
     "offset",
     "old_string",
@@ -27,6 +32,7 @@ const PARAMETERS: [&str; 17] = [
     "replace_all",
     "run_in_background",
     "timeout_secs",
+    "type",
     "unsandboxed",
     "workdir",
 ];
