@@ -4,7 +4,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use agentkit::{
     ApprovalRequest, Decision, Hook, ToolError,
-    tools::{Bash, Change, Edit, Permissions, Workspace, Write},
+    tools::{ApplyPatch, Bash, Change, Edit, Permissions, Workspace, Write},
 };
 use similar::{ChangeTag, TextDiff};
 use tokio::sync::Mutex;
@@ -114,6 +114,9 @@ impl Approver {
         match (request.tool_use.name.as_str(), input["command"].as_str()) {
             ("Write", _) => show_diff(&Write::new(&self.workspace).preview(input).await?),
             ("Edit", _) => show_diff(&Edit::new(&self.workspace).preview(input).await?),
+            ("apply_patch", _) => {
+                ApplyPatch::new(&self.workspace).preview(input).await?.iter().for_each(show_diff);
+            }
             ("Bash", Some(command)) => {
                 notice(Style::Bold, &format!("  $ {}", command.replace('\n', "\n    ")));
                 if let Some(folder) = input["workdir"].as_str().filter(|name| !name.is_empty()) {
@@ -130,8 +133,12 @@ impl Approver {
 }
 
 fn show_diff(change: &Change) {
-    let new = if change.before.is_none() { " (new file)" } else { "" };
-    notice(Style::Bold, &format!("  {}{new}", change.path.display()));
+    let note = match change.before {
+        None => " (new file)",
+        Some(_) if change.removes => " (removed)",
+        Some(_) => "",
+    };
+    notice(Style::Bold, &format!("  {}{note}", change.path.display()));
     let before = change.before.as_deref().unwrap_or_default();
     let diff =
         TextDiff::configure().timeout(Duration::from_secs(1)).diff_lines(before, &change.after);

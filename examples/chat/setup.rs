@@ -38,8 +38,11 @@ pub(crate) async fn agent(
     };
     // Resumable in memory too, so that the model hears what a stopped turn's tools have done.
     let mut agent = plain_agent().session_manager(sessions.resumable(true));
+    let model = provider.describe(options.model.as_deref()).model.unwrap_or_default();
     // This comes last, so that a mistake in the other options starts no server.
-    let Some(toolbox) = Toolbox::open(options).await? else { return Ok((agent.build()?, None)) };
+    let Some(toolbox) = Toolbox::open(options, &model).await? else {
+        return Ok((agent.build()?, None));
+    };
     agent = toolbox.equip(agent, options, keyboard);
     if options.root.is_some() {
         let task = toolbox.equip_sub_agent(plain_agent(), options);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use agentkit::{
     AgentBuilder, Decision, Error, ErrorKind, QueryOptions, Result, Tool,
     tools::{
-        Bash, Checkpoints, Mcp, McpServer, McpState, NestedInstructions, Permissions, Skills,
-        ToolSearch, Workspace,
+        ApplyPatch, Bash, Checkpoints, Mcp, McpServer, McpState, NestedInstructions, Permissions,
+        Skills, ToolSearch, Workspace,
     },
 };
 
@@ -24,7 +24,7 @@ pub(crate) struct Toolbox {
     pub(crate) mcp: Mcp,
     pub(crate) checkpoints: Checkpoints,
     workspace: Workspace,
-    bash: Bash,
+    tools: Vec<Arc<dyn Tool>>,
     permissions: Permissions,
     /// Only a run with `--root` has them.
     skills: Option<Skills>,
@@ -32,7 +32,7 @@ pub(crate) struct Toolbox {
 
 impl Toolbox {
     /// Reads the project's files and starts the MCP servers. Returns `None` if there are no tools.
-    pub(crate) async fn open(options: &Options) -> Result<Option<Self>> {
+    pub(crate) async fn open(options: &Options, model: &str) -> Result<Option<Self>> {
         if options.root.is_none() && options.mcp_config.is_empty() {
             return Ok(None);
         }
@@ -68,7 +68,7 @@ impl Toolbox {
             mcp: Mcp::new(servers.into_iter().map(limit)),
             checkpoints: Checkpoints::new(&workspace),
             skills: options.root.as_ref().map(|_| Skills::load(&workspace)),
-            bash: bash(&workspace, options)?,
+            tools: tools(&workspace, options, model)?,
             workspace,
             permissions,
         };
@@ -101,7 +101,7 @@ impl Toolbox {
     fn check_allowed_tools(&self, options: &Options, all_started: bool) -> Result<()> {
         let mut known = Vec::new();
         if options.root.is_some() {
-            known.extend(self.workspace.tools().iter().map(|tool| tool.definition().name));
+            known.extend(self.tools.iter().map(|tool| tool.definition().name));
             known.extend([TASK, "Skill"].map(String::from));
         }
         known.extend(self.mcp.status().into_iter().flat_map(|server| server.tools));
@@ -152,8 +152,7 @@ impl Toolbox {
         if let Some((root, skills)) = options.root.as_ref().zip(self.skills.clone()) {
             agent = agent
                 .workspace(root)
-                .tools(self.workspace.file_tools())
-                .tool(self.bash.clone())
+                .tools(self.tools.clone())
                 .hook(skills)
                 .hook(NestedInstructions::new(&self.workspace));
         }
@@ -164,6 +163,16 @@ impl Toolbox {
             None => agent.hook(ToolSearch::new()),
         }
     }
+}
+
+fn tools(workspace: &Workspace, options: &Options, model: &str) -> Result<Vec<Arc<dyn Tool>>> {
+    let mut tools = workspace.file_tools();
+    tools.push(Arc::new(bash(workspace, options)?));
+    // OpenAI's models are trained on patches. For the others, it would be one more way to go wrong.
+    if model.contains("gpt-") || model.contains("codex") {
+        tools.push(Arc::new(ApplyPatch::new(workspace)));
+    }
+    Ok(tools)
 }
 
 fn bash(workspace: &Workspace, options: &Options) -> Result<Bash> {

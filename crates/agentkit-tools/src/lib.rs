@@ -1,5 +1,5 @@
 //! Coding tools for agentkit, an SDK for LLM agents: [`Read`], [`Grep`], [`Glob`], [`Write`],
-//! [`Edit`] and, on Unix, `Bash`.
+//! [`Edit`], [`ApplyPatch`] and, on Unix, `Bash`.
 //!
 //! ```no_run
 //! use agentkit_claude::Claude;
@@ -16,7 +16,7 @@
 //! }
 //! ```
 //!
-//! The five file tools cannot leave the [`Workspace`]. `Bash` runs commands in a sandbox, where they
+//! The file tools cannot leave the [`Workspace`]. `Bash` runs commands in a sandbox, where they
 //! can change only the workspace, and see neither the user's other files nor the network.
 //!
 //! The crate also has these hooks, which you add with `AgentBuilder::hook`:
@@ -51,7 +51,10 @@ pub use self::hooks::skills::Skills;
 #[cfg(feature = "mcp")]
 pub use self::mcp::{Elicitation, ElicitationAnswer, Mcp, McpServer, McpState, McpStatus};
 pub use self::{
-    files::{change::Change, edit::Edit, glob::Glob, grep::Grep, read::Read, write::Write},
+    files::{
+        apply_patch::ApplyPatch, change::Change, edit::Edit, glob::Glob, grep::Grep, read::Read,
+        write::Write,
+    },
     hooks::{
         checkpoints::{Checkpoints, Undone},
         nested_instructions::NestedInstructions,

@@ -107,3 +107,16 @@ fn sessions_are_listed_forked_and_resumed() {
     terminal.type_in("fresh\r");
     assert_eq!(prompts(&desk), ["fresh"]);
 }
+
+#[test]
+fn a_model_that_is_trained_on_patches_can_send_one_and_the_user_sees_it() {
+    let input = json!({"input": "*** Begin Patch\n*** Delete File: a\n*** End Patch"});
+    let desk = Desk::new([Reply::new().call("apply_patch", input), say("Done.")]);
+    desk.put("a", "last words\n");
+    let mut terminal = Terminal::open(&desk, "--root . --model gpt-4.1", "1");
+    let question = terminal.type_in("Go\r");
+    assert_has(&question, "a (removed)");
+    assert_has(&question, "- last words");
+    assert_has(&terminal.type_in("y\r"), "Done.");
+    assert_eq!(desk.get("a"), None);
+}

@@ -1,7 +1,7 @@
-//! What Write and Edit share: loading a file, and replacing it in one step.
+//! What Write, Edit and ApplyPatch share: loading a file, and replacing it in one step.
 
 use std::{
-    fs::{File, Metadata},
+    fs::{File, Metadata, Permissions},
     io::{self, Read, Write},
     path::{Path, PathBuf},
 };
@@ -20,7 +20,7 @@ use crate::{
 /// The largest file that is held in memory to be changed.
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
-/// What a Write or Edit call would do, for showing before it is approved.
+/// What a call would do to one file, for showing before it is approved.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Change {
@@ -30,6 +30,8 @@ pub struct Change {
     pub before: Option<String>,
     /// Its text afterwards.
     pub after: String,
+    /// Whether the file would be removed, which only a patch does.
+    pub removes: bool,
 }
 
 /// A file as it is now.
@@ -65,6 +67,10 @@ impl Original {
         Ok(Self { bytes, format, text, metadata })
     }
 
+    pub(crate) fn permissions(&self) -> Permissions {
+        self.metadata.permissions()
+    }
+
     pub(crate) fn is_secret(&self, place: &RelativePath) -> bool {
         protected::is_dot_env(&place.0) || protected::is_private_key(&place.0, &self.bytes)
     }
@@ -82,18 +88,47 @@ pub(crate) struct Plan {
     /// The new content as UTF-8, and as it is saved.
     pub(crate) text: Vec<u8>,
     pub(crate) bytes: Vec<u8>,
+    /// Whether the file is removed, and so has no new content.
+    pub(crate) removes: bool,
     /// What the model is told once it is made.
     pub(crate) report: String,
 }
 
 impl Plan {
-    /// The file counts both by the path that the call has `given` and by its real one.
-    fn is_protected(&self, given: &Path) -> bool {
-        protected::grants_power(given)
-            || protected::grants_power(&self.place.0)
-            || (self.original.as_ref())
-                .is_some_and(|old| old.is_secret(&self.place) || protected::is_dot_env(given))
+    pub(crate) fn into_change(self) -> Change {
+        let string = |text: Vec<u8>| String::from_utf8_lossy(&text).into_owned();
+        let before = self.original.map(|original| string(original.text));
+        Change { path: self.place.0, before, after: string(self.text), removes: self.removes }
     }
+
+    /// How many of the folders above the file do not exist yet.
+    pub(crate) fn missing_folders(&self, workspace: &Workspace) -> usize {
+        let is_missing = |folder: &&Path| !workspace.root().join(folder).exists();
+        self.place.0.ancestors().skip(1).take_while(is_missing).count()
+    }
+}
+
+/// Refuses to change a protected file, which counts both by its `given` path and by its real one.
+pub(crate) fn check_protection(
+    workspace: &Workspace,
+    tool: &str,
+    given: &str,
+    place: &RelativePath,
+    original: Option<&Original>,
+    call: &ToolContext,
+) -> Result<()> {
+    let given = Path::new(given).strip_prefix(workspace.root()).unwrap_or(given.as_ref());
+    let is_protected = protected::grants_power(given)
+        || protected::grants_power(&place.0)
+        || original.is_some_and(|old| old.is_secret(place) || protected::is_dot_env(given));
+    if is_protected && !workspace.unlocks(tool, &place.0, call) {
+        return Err(format!(
+            "{place} is protected, since it holds secrets or can run code. Ask the user to change \
+             it."
+        )
+        .into());
+    }
+    Ok(())
 }
 
 /// A tool that changes one file.
@@ -110,10 +145,7 @@ impl Planner {
         let input = Input::new(input, self.parameters)?;
         let work = move |workspace: &Workspace, _: &CancelFlag| {
             let place = workspace.resolve(input.non_empty_text("path")?)?;
-            let plan = (self.plan)(workspace, place, &input)?;
-            let string = |text: Vec<u8>| String::from_utf8_lossy(&text).into_owned();
-            let before = plan.original.map(|original| string(original.text));
-            Ok(Change { path: plan.place.0, before, after: string(plan.text) })
+            Ok((self.plan)(workspace, place, &input)?.into_change())
         };
         workspace.run(work).await
     }
@@ -134,17 +166,9 @@ impl Planner {
                 return Err(format!("{place} has changed since you saw it. Read it again.").into());
             }
             let plan = (self.plan)(workspace, place, &input)?;
-            let given = Path::new(path).strip_prefix(workspace.root()).unwrap_or(path.as_ref());
-            if plan.is_protected(given) && !workspace.unlocks(self.name, &plan.place.0, &context) {
-                return Err(format!(
-                    "{} is protected, since it holds secrets or can run code. Ask the user to \
-                     change it.",
-                    plan.place
-                )
-                .into());
-            }
-            let is_missing = |folder: &&Path| !workspace.root().join(folder).exists();
-            let new_folders = plan.place.0.ancestors().skip(1).take_while(is_missing).count();
+            let original = plan.original.as_ref();
+            check_protection(workspace, self.name, path, &plan.place, original, &context)?;
+            let new_folders = plan.missing_folders(workspace);
             save(workspace, &plan, stop)
                 .map_err(|cause| format!("{} was not written: {cause}.", plan.place))?;
             if !has_unseen_change {
@@ -186,6 +210,23 @@ pub(crate) fn save(workspace: &Workspace, plan: &Plan, stop: &CancelFlag) -> io:
         let _ = dir.remove_file(&temporary);
     }
     saved
+}
+
+/// Gives a file, which may have been removed, its earlier content and permissions.
+pub(crate) fn put_back(
+    workspace: &Workspace,
+    place: &RelativePath,
+    bytes: Vec<u8>,
+    permissions: Permissions,
+) -> io::Result<()> {
+    let original = Original::load(workspace, place, encoding_rs::UTF_8).ok();
+    let (was_removed, (text, report)) = (original.is_none(), Default::default());
+    let plan = Plan { place: place.clone(), original, text, bytes, removes: false, report };
+    save(workspace, &plan, &CancelFlag::default())?;
+    if was_removed {
+        workspace.open_unchecked(&place.0)?.set_permissions(permissions)?;
+    }
+    Ok(())
 }
 
 fn fill(mut file: File, plan: &Plan) -> io::Result<()> {

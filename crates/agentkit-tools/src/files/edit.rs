@@ -154,7 +154,7 @@ fn plan(workspace: &Workspace, place: RelativePath, input: &Input) -> Result<Pla
         1 => format!("Edited {place} at line {}.", view.line(first)),
         n => format!("Edited {place} in {}, from line {}.", count(n, "place"), view.line(first)),
     };
-    Ok(Plan { place, original: Some(original), text, bytes, report })
+    Ok(Plan { place, original: Some(original), text, bytes, removes: false, report })
 }
 
 fn needs_encoding(place: &RelativePath, consequence: &str) -> ToolError {

@@ -1,5 +1,6 @@
-//! The file tools. Write and Edit share `change`; Grep and Glob share `walk`, `filter` and `results`.
+//! The file tools. Those that write share `change`; Grep and Glob share `walk`, `filter` and `results`.
 
+pub(crate) mod apply_patch;
 pub(crate) mod change;
 pub(crate) mod edit;
 pub(crate) mod filter;

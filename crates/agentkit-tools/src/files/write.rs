@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-const WRITE: Planner = Planner {
+pub(super) const WRITE: Planner = Planner {
     name: "Write",
     replaces_all: true,
     parameters: &[FILE_PATH, required("content", "The whole text of the file"), ENCODING],
@@ -104,7 +104,7 @@ fn plan(workspace: &Workspace, place: RelativePath, input: &Input) -> Result<Pla
     } else if was_unknown || original.as_ref().is_some_and(|old| old.format.is_none()) {
         report += " It was not UTF-8 text, and now is.";
     }
-    Ok(Plan { place, original, text: text.into_bytes(), bytes, report })
+    Ok(Plan { place, original, text: text.into_bytes(), bytes, removes: false, report })
 }
 
 /// The ending that most lines have and its name, unless that is LF.

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     fmt,
+    fs::Permissions,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
@@ -23,7 +24,7 @@ use crate::{
 const MAX_TURNS: usize = 1000;
 const MAX_KEPT_BYTES: usize = 256 << 20;
 
-/// A hook that keeps each file as it was before a turn's Write and Edit calls, a sub-agent's
+/// A hook that keeps each file as it was before a turn's file tools changed it, a sub-agent's
 /// included, so that [`undo`](Self::undo) can put it back. Clones share what is kept. Add it
 /// to the outermost agent only, since it takes the start of that agent's turn for a new checkpoint.
 ///
@@ -80,12 +81,12 @@ struct Turn {
 
 struct Checkpoint {
     before: Before,
-    /// The hash of the content that the turn left.
-    after: u64,
+    /// The hash of the content that the turn left, unless it removed the file.
+    after: Option<u64>,
 }
 
 enum Before {
-    Content(Vec<u8>),
+    Content(Vec<u8>, Permissions),
     /// There was no file, and the turn also made this many folders above it.
     Absent {
         new_folders: usize,
@@ -205,22 +206,24 @@ fn restore(workspace: &Workspace, path: &Path, checkpoint: Checkpoint) -> Result
     const CHANGED: &str = "it was changed by someone else since the turn";
     let place = RelativePath(path.to_owned());
     let _lock = FileLock::wait_for(&workspace.root().join(path));
-    if workspace.dir().symlink_metadata(path).is_err() {
-        let was_absent = matches!(checkpoint.before, Before::Absent { .. });
-        return if was_absent { Ok(()) } else { Err("it was removed since the turn".into()) };
+    let exists = workspace.dir().symlink_metadata(path).is_ok();
+    if !exists && matches!(checkpoint.before, Before::Absent { .. }) {
+        return Ok(());
+    }
+    if !exists && checkpoint.after.is_some() {
+        return Err("it was removed since the turn".into());
     }
     if workspace.resolve(Path::new(".").join(path))?.0 != path {
         return Err(CHANGED.into());
     }
-    let current = Original::load(workspace, &place, encoding_rs::UTF_8)?;
+    let current = exists.then(|| Original::load(workspace, &place, encoding_rs::UTF_8));
+    let current = current.transpose()?.map(|current| hash(&current.bytes));
     match checkpoint.before {
         Before::Lost(reason) => Err(reason.into()),
-        _ if hash(&current.bytes) != checkpoint.after => Err(CHANGED.into()),
+        _ if current != checkpoint.after => Err(CHANGED.into()),
         Before::Absent { .. } => Ok(workspace.dir().remove_file(path)?),
-        Before::Content(bytes) => {
-            let original = Some(current);
-            let plan = Plan { place, original, text: Vec::new(), bytes, report: String::new() };
-            Ok(change::save(workspace, &plan, &CancelFlag::default())?)
+        Before::Content(bytes, permissions) => {
+            Ok(change::put_back(workspace, &place, bytes, permissions)?)
         }
     }
 }
@@ -234,8 +237,9 @@ impl Observer for Mutex<Log> {
             return;
         }
         let session = SessionKey::new(context.owners(), context.session_id());
-        let found = plan.original.as_ref().map(|original| &original.bytes);
-        let (found_hash, after) = (found.map(hash), hash(&plan.bytes));
+        let found = plan.original.as_ref();
+        let found_hash = found.map(|original| hash(&original.bytes));
+        let after = (!plan.removes).then(|| hash(&plan.bytes));
         let mut log = locked(self);
         let is_current = |turn: &Turn| turn.is_current && turn.session == session;
         let current = log.turns.iter().rposition(is_current).and_then(|at| log.turns.remove(at));
@@ -246,15 +250,15 @@ impl Observer for Mutex<Log> {
             kept_bytes: 0,
         });
         let before = match (turn.files.remove(&plan.place.0), found) {
-            (Some(earlier), _) if found_hash == Some(earlier.after) => earlier.before,
+            (Some(earlier), _) if found_hash == earlier.after => earlier.before,
             (Some(_), _) => Before::Lost("it was changed by someone else during the turn"),
             (None, None) => Before::Absent { new_folders },
-            (None, Some(bytes)) if turn.kept_bytes + bytes.len() > MAX_KEPT_BYTES => {
+            (None, Some(old)) if turn.kept_bytes + old.bytes.len() > MAX_KEPT_BYTES => {
                 Before::Lost("the turn changed more than 256 MiB, so no copy was kept")
             }
-            (None, Some(bytes)) => {
-                turn.kept_bytes += bytes.len();
-                Before::Content(bytes.clone())
+            (None, Some(old)) => {
+                turn.kept_bytes += old.bytes.len();
+                Before::Content(old.bytes.clone(), old.permissions())
             }
         };
         turn.files.insert(plan.place.0.clone(), Checkpoint { before, after });

@@ -15,10 +15,10 @@ use agentkit_core::{
 use crate::{
     Workspace,
     hooks::bookmarks::{Bookmarks, messages_from},
-    input::{FILE_PATH, correct},
+    input::{FILE_PATH, correct, patch},
 };
 
-const FILE_TOOLS: [&str; 5] = ["Read", "Grep", "Glob", "Write", "Edit"];
+const FILE_TOOLS: [&str; 6] = ["Read", "Grep", "Glob", "Write", "Edit", patch::TOOL_NAME];
 const MAX_FILE_BYTES: u64 = 128 << 10;
 
 /// What stands before and after a folder's name in the first line of its message. Sessions store
@@ -105,9 +105,15 @@ fn touched_paths(reply: &Message, results: &Message) -> Vec<String> {
     let paths = calls.filter_map(|call| {
         let mut input = call.input().ok()?;
         correct::parameter_names(&mut input, &[FILE_PATH]);
-        Some(input.get("path")?.as_str()?.to_owned())
+        if let Some(path) = input["path"].as_str() {
+            return Some(vec![path.to_owned()]);
+        }
+        // A patch is its call's only text, under whichever name the model gave it.
+        let files =
+            input.as_object()?.values().find_map(|text| patch::parse(text.as_str()?).ok())?;
+        Some(files.iter().flat_map(|file| file.paths()).map(|(_, path)| path.to_owned()).collect())
     });
-    paths.collect()
+    paths.flatten().collect()
 }
 
 /// A message for each folder above `paths` that has instructions and is not `known`, outermost

@@ -23,7 +23,8 @@ use crate::{
 const NAME: &str = "ToolSearch";
 const PARAMETERS: &[Parameter] =
     &[required("query", "Words for what the tool does, or the exact names of tools")];
-const NEVER_HIDDEN: [&str; 8] = ["Read", "Grep", "Glob", "Write", "Edit", "Bash", "Skill", "Task"];
+const NEVER_HIDDEN: [&str; 9] =
+    ["Read", "Grep", "Glob", "Write", "Edit", "apply_patch", "Bash", "Skill", "Task"];
 
 const DEFAULT_THRESHOLD: usize = 30;
 const MAX_MATCHES: usize = 5;

@@ -22,7 +22,7 @@ const JSON_ENDINGS: [&str; 9] = [
 ];
 
 /// Other agents' names for our parameters, in lower case and without separators.
-const OTHER_NAMES: [(&str, &str); 8] = [
+const OTHER_NAMES: [(&str, &str); 10] = [
     ("a", "after"),
     ("b", "before"),
     ("c", "context"),
@@ -31,6 +31,8 @@ const OTHER_NAMES: [(&str, &str); 8] = [
     ("filepath", "path"),
     ("i", "ignore_case"),
     ("include", "glob"),
+    ("patch", "input"),
+    ("patchtext", "input"),
 ];
 
 /// Corrects `input` only if the call belongs to no turn, where there is no approver to get past.

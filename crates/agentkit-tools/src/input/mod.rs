@@ -7,6 +7,7 @@
 #[cfg(any(unix, feature = "permissions"))]
 pub(crate) mod bash;
 pub(crate) mod correct;
+pub(crate) mod patch;
 
 use agentkit_core::{ToolDefinition, ToolError, Value, json};
 use serde_json::Map;

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Condvar, Mutex, PoisonError},
 };
 
@@ -17,13 +17,26 @@ pub(crate) struct FileLock(String);
 impl FileLock {
     /// Blocks until no one else holds the lock for `path`, an absolute path without links.
     pub(crate) fn wait_for(path: &Path) -> Self {
-        // Some file systems take names that differ in case or in accents for one file.
-        let key = plain_name(&path.to_string_lossy()).to_lowercase();
+        Self::wait_for_key(key(path))
+    }
+
+    /// Every caller takes its locks in the same order, so that no two wait for each other.
+    pub(crate) fn wait_for_all(paths: impl Iterator<Item = PathBuf>) -> Vec<Self> {
+        let keys: BTreeSet<_> = paths.map(|path| key(&path)).collect();
+        keys.into_iter().map(Self::wait_for_key).collect()
+    }
+
+    fn wait_for_key(key: String) -> Self {
         let locked = LOCKED.lock().unwrap_or_else(PoisonError::into_inner);
         let locked = UNLOCKED.wait_while(locked, |locked| locked.contains(&key));
         locked.unwrap_or_else(PoisonError::into_inner).insert(key.clone());
         Self(key)
     }
+}
+
+/// Some file systems take names that differ in case or in accents for one file.
+fn key(path: &Path) -> String {
+    plain_name(&path.to_string_lossy()).to_lowercase()
 }
 
 impl Drop for FileLock {

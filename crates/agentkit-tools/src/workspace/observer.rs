@@ -2,14 +2,18 @@
 
 use std::{
     path::Path,
-    sync::{Arc, Mutex, Weak, atomic::AtomicU64},
+    sync::{Arc, Mutex, Weak},
 };
+
+#[cfg(any(unix, feature = "permissions"))]
+use std::sync::atomic::AtomicU64;
 
 use agentkit_core::ToolContext;
 
 use crate::{files::change::Plan, util::locked};
 
 /// Grows whenever any rules change, so that what was worked out from them can be kept until then.
+#[cfg(any(unix, feature = "permissions"))]
 pub(crate) static RULES_VERSION: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) trait Observer: Send + Sync {

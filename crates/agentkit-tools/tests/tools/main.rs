@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, missing_docs, unreachable_pub)]
 
 mod agent;
+mod apply_patch;
 mod bash;
 mod checkpoints;
 mod confinement;

@@ -14,7 +14,10 @@ use super::{
 };
 use crate::{
     Workspace,
-    input::bash::{JobCommand, asks_for_access},
+    input::{
+        bash::{JobCommand, asks_for_access},
+        patch::{self, FilePatch},
+    },
     workspace::{names::expand_home, protected},
 };
 
@@ -57,6 +60,7 @@ impl Evaluator<'_> {
                     false => ruling,
                 }
             }
+            (patch::TOOL_NAME, ..) => self.patch(text("input").unwrap_or_default()),
             (_, _, Some(path)) if FILE_TOOLS.contains(&tool) => self.file(tool, path.as_ref()),
             ("Grep" | "Glob", ..) => self.file(tool, ".".as_ref()),
             _ => {
@@ -82,6 +86,22 @@ impl Evaluator<'_> {
             _ => false,
         };
         ruling.max(self.restriction(tool, has_parameter))
+    }
+
+    /// Judges each file as a call of Write or Edit. A rule can also name the tool as a whole.
+    fn patch(&self, text: &str) -> Ruling {
+        let files = patch::parse(text).unwrap_or_default();
+        let paths = files.iter().flat_map(FilePatch::paths);
+        let on_files = paths.map(|(tool, path)| self.file(tool, path.as_ref())).max();
+        // Another tool of this name may have an input that the rules for paths cannot be applied to.
+        let on_files = on_files.unwrap_or_else(|| {
+            Ruling::Unmatched.max(self.ask_if(|rule| rule.restricts_tool("Edit")))
+        });
+        let on_tool = self.apply(patch::TOOL_NAME, |_| true, |scope| matches!(scope, Scope::All));
+        match on_tool.clone().max(on_files.clone()) {
+            Ruling::Unmatched => on_tool.min(on_files),
+            strictest => strictest,
+        }
     }
 
     /// `Allow`, unless a deny or ask rule covers the call.

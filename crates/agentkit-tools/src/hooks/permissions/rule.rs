@@ -148,7 +148,7 @@ impl Rule {
     /// Whether, as an allow rule, it is about `tool`.
     pub(super) fn allows_tool(&self, tool: &str) -> bool {
         match (self.tool.as_str(), tool) {
-            ("Read", "Grep" | "Glob") | ("Edit", "Write") => true,
+            ("Read", "Grep" | "Glob") | ("Edit", "Write") | ("ApplyPatch", "apply_patch") => true,
             (name, _) => name == tool || self.names_by_pattern(tool),
         }
     }
