@@ -44,7 +44,16 @@ impl Report {
                 table.cell(client, backend).map_or("-".into(), figure)
             }));
         }
+        // The page has each target's ratio, without its limit or its verdict.
+        let mut page_rows = rows.clone();
         for target in table.targets {
+            if let Some(ratio) = target.ratio() {
+                page_rows.push(row(ratio, &mut |backend| {
+                    table
+                        .judge(target, backend, earlier)
+                        .map_or("-".into(), |(figure, _)| number(figure))
+                }));
+            }
             rows.push(row(format!("Target: {}", target.wording()), &mut |backend| {
                 let judged = table.judge(target, backend, earlier);
                 let verdict = match target.is_set_for(backend) {
@@ -55,13 +64,13 @@ impl Report {
                     .map_or(verdict.into(), |(figure, _)| format!("{}, {verdict}", number(figure)))
             }));
         }
-        let mut text = markdown(&rows);
+        let mut notes = String::new();
         for cell in table.cells.iter().filter(|cell| !cell.losses.is_empty()) {
             let losses: Vec<_> = cell.losses.iter().map(loss).collect();
             let Cell { client, backend, .. } = cell;
-            text += &format!("\nLosses of {client} on {backend}: {}.\n", losses.join("; "));
+            notes += &format!("\nLosses of {client} on {backend}: {}.\n", losses.join("; "));
         }
-        self.show(table.workload, &text)
+        self.show(table.workload, &(markdown(&rows) + &notes), &(markdown(&page_rows) + &notes))
     }
 
     pub fn figures(&mut self, workload: &Workload, figures: &[Figure]) -> Result<()> {
@@ -83,11 +92,17 @@ impl Report {
                 target.unwrap_or_default(),
             ]);
         }
-        self.show(workload, &markdown(&rows))
+        let page_rows: Vec<_> = rows.iter().map(|row| row[..2].to_vec()).collect();
+        self.show(workload, &markdown(&rows), &markdown(&page_rows))
     }
 
-    fn show(&self, Workload { name, title, .. }: &Workload, text: &str) -> Result<()> {
-        println!("{name}: {title}\n\n{text}");
+    fn show(
+        &self,
+        Workload { name, title, .. }: &Workload,
+        report: &str,
+        text: &str,
+    ) -> Result<()> {
+        println!("{name}: {title}\n\n{report}");
         let Some(path) = &self.page else { return Ok(()) };
         let failed = || format!("cannot update {}", path.display());
         let page = fs::read_to_string(path).with_context(failed)?;

@@ -25,14 +25,25 @@ impl Target {
         !matches!(self, Self::AtLeastTimes(.., only) if *only != backend)
     }
 
+    /// The ratio that it is set for, if it is set for one.
+    pub fn ratio(&self) -> Option<String> {
+        Some(match self {
+            Self::AtMost(_) | Self::NoOtherLoss => return None,
+            Self::Times(client, _, other) => format!("{client} ÷ {other}"),
+            Self::AtLeastTimes(_, other, _) | Self::Below(other) => format!("agentkit ÷ {other}"),
+            Self::TimesOwn(_, name) => format!("agentkit ÷ its own `{name}`"),
+            Self::BelowEveryPeer => "agentkit ÷ the best peer".into(),
+        })
+    }
+
     pub fn wording(&self) -> String {
+        let figure = self.ratio().unwrap_or_else(|| "agentkit".into());
         match self {
-            Self::AtMost(limit) => format!("agentkit, at most {limit}"),
-            Self::Times(client, limit, other) => format!("{client} ÷ {other}, at most {limit}"),
-            Self::AtLeastTimes(limit, other, _) => format!("agentkit ÷ {other}, at least {limit}"),
-            Self::TimesOwn(limit, name) => format!("agentkit ÷ its own `{name}`, at most {limit}"),
-            Self::Below(peer) => format!("agentkit ÷ {peer}, below 1"),
-            Self::BelowEveryPeer => "agentkit ÷ the best peer, below 1".into(),
+            Self::AtMost(limit) | Self::Times(_, limit, _) | Self::TimesOwn(limit, _) => {
+                format!("{figure}, at most {limit}")
+            }
+            Self::AtLeastTimes(limit, ..) => format!("{figure}, at least {limit}"),
+            Self::Below(_) | Self::BelowEveryPeer => format!("{figure}, below 1"),
             Self::NoOtherLoss => "losses with another cause, none".into(),
         }
     }
