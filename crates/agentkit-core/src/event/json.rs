@@ -1,4 +1,7 @@
 //! The form that messages take inside an event: inputs as JSON, and no replay data.
+//!
+//! It is for browsers. A message's own form keeps tool input as the model's text, since serialising it
+//! again would change bytes that a signature covers.
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 

@@ -109,6 +109,7 @@ pub struct ProviderInfo {
     pub max_output_tokens: Option<u32>,
     /// Whether calls go through a batch, and so may take a day.
     pub(crate) is_batched: bool,
+    /// The budgets around the provider. They travel here to reach a sub-agent through any wrapper.
     pub(crate) payers: Payers,
 }
 

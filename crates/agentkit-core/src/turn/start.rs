@@ -1,4 +1,7 @@
 //! Starts a turn: checks its input, settles its options, takes the session's lease, and builds it.
+//!
+//! The checks come first and change nothing. So a refused turn leaves no trace, and the write that
+//! takes the lease can carry the turn's first steps.
 
 use std::{sync::Arc, sync::OnceLock, time::Duration};
 

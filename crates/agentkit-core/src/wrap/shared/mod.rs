@@ -1,4 +1,7 @@
 //! A spending cap that holds for all processes on one store.
+//!
+//! A process takes blocks of the cap, so a crash forfeits a block and never overspends. Calls that overlap
+//! mostly write nothing. The last one in flight gives the block back, since the process may end after it.
 
 mod batched;
 mod record;
