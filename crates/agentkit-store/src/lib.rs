@@ -58,7 +58,8 @@ pub use self::postgres::{PostgresStore, PostgresStoreBuilder};
 pub use self::sqlite::{SqliteStore, SqliteStoreBuilder};
 
 /// Opens the store that `url` names, with default settings: `sqlite:PATH`, `postgres://...` or
-/// `postgresql://...`. Dropping the future leaves the schema whole or absent.
+/// `postgresql://...`. It migrates an earlier release's schema; dropping the future leaves that up
+/// to date or as it was.
 ///
 /// # Errors
 /// `Config` if the URL is not valid or its store's feature is off. `Store` if the database cannot

@@ -165,11 +165,14 @@ async fn apply(
     let heads = (0..5).map(|index| row.try_get(index)).collect::<Result<Vec<Vec<_>>, _>>()?;
     let applied = (0..writes.len()).map(|write| {
         let cell = |index: usize| -> Option<i64> { *heads.get(index)?.get(write)? };
-        let head = Head::read(|index| cell(index).or((index == 0).then_some(0)).ok_or(())).ok();
-        match head {
-            Some(head) if cell(0).is_some() => Applied::Written(head),
-            current => Applied::Refused(current.map(|head| head.revision)),
+        if let Ok(head) = Head::read(|index| cell(index).ok_or(())) {
+            return Applied::Written(head);
         }
+        let current = [1, 2, 3].map(|index| cell(index).map(i64::cast_unsigned));
+        let [Some(epoch), Some(sequence), Some(log_len)] = current else {
+            return Applied::Refused(None);
+        };
+        Applied::Refused(Some(Revision::new(epoch, sequence, log_len)))
     });
     Ok(applied.collect())
 }

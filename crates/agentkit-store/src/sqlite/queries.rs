@@ -196,15 +196,19 @@ fn update_head(
     write: &Write,
 ) -> Outcome<()> {
     let [epoch, sequence, log_len] = rows::columns(revision);
-    db.prepare_cached(
-        "UPDATE agentkit_sessions SET epoch = ?, sequence = ?, log_len = ?, journal_len = ?
-         WHERE id = ?",
-    )?
-    .execute([epoch, sequence, log_len, journal_len, id])?;
-    // The time has its own statement, because setting it rewrites an index even to the same value.
-    if write.log != Edit::Keep {
-        db.prepare_cached("UPDATE agentkit_sessions SET updated_at = ? WHERE id = ?")?
-            .execute([micros(SystemTime::now()), id])?;
+    // Setting the time rewrites an index, even to the same value.
+    if write.log == Edit::Keep {
+        db.prepare_cached(
+            "UPDATE agentkit_sessions SET epoch = ?, sequence = ?, log_len = ?, journal_len = ?
+             WHERE id = ?",
+        )?
+        .execute([epoch, sequence, log_len, journal_len, id])?;
+    } else {
+        db.prepare_cached(
+            "UPDATE agentkit_sessions
+             SET epoch = ?, sequence = ?, log_len = ?, journal_len = ?, updated_at = ? WHERE id = ?",
+        )?
+        .execute([epoch, sequence, log_len, journal_len, micros(SystemTime::now()), id])?;
     }
     Ok(())
 }

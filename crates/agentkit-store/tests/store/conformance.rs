@@ -1,4 +1,7 @@
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{
+    sync::atomic::{AtomicUsize, Ordering},
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use agentkit_core::{
     ErrorKind, Result, SessionStore, async_trait,
@@ -11,13 +14,37 @@ use agentkit_core::{
 use agentkit_store::MemoryStore;
 use tokio::task::yield_now;
 
-use crate::database::{Database, fails};
+use crate::database::{Database, append, fails, key, notes};
 
-on_both!(conforms_and_leaves_nothing);
+on_both!(conforms_and_leaves_nothing, far_positions_and_times_are_stored_right);
 
 async fn conforms_and_leaves_nothing(database: Database) {
     check_store(&database.open().await).await.unwrap();
     assert_eq!(database.number("SELECT count(*) FROM agentkit_entries").await, 0);
+}
+
+/// PostgreSQL derives a checksum from the position's bits, and the client checks it on reading.
+async fn far_positions_and_times_are_stored_right(database: Database) {
+    let (store, key) = (database.open().await, key("s"));
+    let mut at = store.write(&key, append(&[])).await.unwrap();
+    for bit in 1..63 {
+        at.log_len = (1 << bit) - 1;
+        database
+            .execute(&format!(
+                "DELETE FROM agentkit_entries; UPDATE agentkit_sessions SET log_len = {}",
+                at.log_len
+            ))
+            .await;
+        store.write(&key, append(&["before", "after"])).await.unwrap();
+        assert_eq!(store.read(&key, Some(at)).await.unwrap().log, notes(&["before", "after"]));
+    }
+    let ages = Duration::from_secs(1 << 50);
+    for (due, is_due_now) in [(UNIX_EPOCH - ages, true), (UNIX_EPOCH + ages, false)] {
+        store.write(&key, Write::new(Expect::Any).due(Due::At(due))).await.unwrap();
+        let claim = |now| store.claim_due(Claim::new("agent", now, due, 1));
+        assert_eq!(claim(SystemTime::now()).await.unwrap().len(), usize::from(is_due_now));
+        assert_eq!(claim(due).await.unwrap().len(), 1);
+    }
 }
 
 #[tokio::test]
