@@ -15,7 +15,8 @@ use futures::future::{join, join_all};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
-    time::{sleep, timeout},
+    task::spawn_blocking,
+    time::timeout,
 };
 
 use crate::{
@@ -277,10 +278,9 @@ async fn the_store_conforms_behind_pgbouncer_in_transaction_mode() {
     assert_eq!(direct.number("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'").await, 0);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[tokio::test]
 #[ignore = "needs a PostgreSQL installation"]
 async fn a_failover_to_a_synchronous_standby_loses_and_repeats_no_write() {
-    const WRITES: usize = 60;
     let primary = Server::start();
     let standby = primary.standby();
     let database = Database::at(primary.url());
@@ -295,7 +295,7 @@ async fn a_failover_to_a_synchronous_standby_loses_and_repeats_no_write() {
     let writer = async |name: u8| {
         let (key, mut texts) = (key(&name.to_string()), Vec::new());
         let mut revision = store.write(&key, append(&[])).await.unwrap();
-        while texts.len() < WRITES || !is_over.get() {
+        while !is_over.get() {
             let text = texts.len().to_string();
             let before = revision;
             match store.write(&key, append_at(before, &text)).await {
@@ -317,13 +317,13 @@ async fn a_failover_to_a_synchronous_standby_loses_and_repeats_no_write() {
     };
     let fail_over = async {
         until(async || written.get() > 200).await;
-        primary.crash();
-        sleep(Duration::from_millis(200)).await;
+        // On another thread, so that the writers go on meanwhile.
+        spawn_blocking(move || primary.crash()).await.unwrap();
+        until(async || failures.get() > 0).await;
         Database::at(standby.url()).execute("SELECT pg_promote()").await;
         let before = written.get();
         until(async || written.get() > before + 200).await;
         is_over.set(true);
     };
     join(join_all((0..16).map(writer)), fail_over).await;
-    assert!(failures.get() > 0);
 }
