@@ -8,7 +8,10 @@ use std::{
 };
 
 use agentkit_core::store::SessionKey;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, oneshot},
+    time::timeout,
+};
 use tokio_postgres::Client;
 
 use super::pool::{Failure, Pool, STOPPED};
@@ -18,6 +21,11 @@ use crate::fault::{Outcome, lock};
 const MOST_CALLS: usize = 64;
 /// The most bytes in a statement that is shared, so that a large call delays no small one.
 pub(super) const MOST_BYTES: usize = 1 << 20;
+/// While this many statements are under way, calls wait to fill the next one. A few full statements
+/// cost the server much less than many small ones.
+const EAGER_STATEMENTS: usize = 3;
+/// A statement stops counting towards those after this long, so that a slow one holds up no other.
+const LONGEST_GATHERING: Duration = Duration::from_millis(25);
 
 /// A call that can share its statement.
 pub(super) trait Call: Send + Sized + 'static {
@@ -40,13 +48,15 @@ type Job<C> = (C, oneshot::Sender<Outcome<<C as Call>::Answer>>);
 
 pub(super) struct Queue<C: Call> {
     pool: Arc<Pool>,
+    eager: Arc<Semaphore>,
     /// One task runs `dispatch` for as long as this is not empty.
     waiting: Mutex<VecDeque<Job<C>>>,
 }
 
 impl<C: Call> Queue<C> {
     pub(super) fn new(pool: Arc<Pool>) -> Arc<Self> {
-        Arc::new(Self { pool, waiting: Mutex::default() })
+        let eager = Arc::new(Semaphore::new(EAGER_STATEMENTS));
+        Arc::new(Self { pool, eager, waiting: Mutex::default() })
     }
 
     /// Dropping the future withdraws a call that is still waiting. One that has left runs to its end.
@@ -63,7 +73,11 @@ impl<C: Call> Queue<C> {
     }
 
     async fn dispatch(self: Arc<Self>) {
-        while let Ok(permit) = self.pool.reserve().await {
+        loop {
+            let is_full = lock(&self.waiting).len() >= MOST_CALLS;
+            let place =
+                if is_full { None } else { Arc::clone(&self.eager).acquire_owned().await.ok() };
+            let Ok(permit) = self.pool.reserve().await else { return };
             let mut waiting = lock(&self.waiting);
             let mut bytes = 0;
             let fitting = waiting.iter().take(MOST_CALLS).take_while(|(call, _)| {
@@ -71,7 +85,12 @@ impl<C: Call> Queue<C> {
                 bytes <= MOST_BYTES
             });
             let count = fitting.count().max(1).min(waiting.len());
-            tokio::spawn(Arc::clone(&self).send(permit, waiting.drain(..count).collect()));
+            let sending =
+                tokio::spawn(Arc::clone(&self).send(permit, waiting.drain(..count).collect()));
+            tokio::spawn(async move {
+                let _ = timeout(LONGEST_GATHERING, sending).await;
+                drop(place);
+            });
             if waiting.is_empty() {
                 return;
             }
