@@ -64,6 +64,7 @@ pub struct OpenAiChat {
     endpoint: Endpoint,
     model: Option<String>,
     ids: ModelIds,
+    #[cfg_attr(not(feature = "batch"), expect(dead_code))]
     host: Option<Host>,
     /// Whether the server is a known service, whose ids tell their models.
     is_service: bool,

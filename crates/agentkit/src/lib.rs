@@ -43,7 +43,7 @@
 //! | `claude`, `openai`, `openai-chat` (default) | The providers `Claude`, `OpenAi` and `OpenAiChat` |
 //! | `schemars` (default) | `FunctionTool::typed` and `EventStream::output`, whose schemas come from Rust types. Implies `json-schema` |
 //! | `json-schema` | `OutputSchema`, for output that is checked against a schema given at run time |
-//! | `tools` | The module `tools`: Read, Grep, Glob, Write, Edit and Bash; tool search, nested instructions and checkpoints |
+//! | `tools` | The module `tools`: Read, Grep, Glob, Write, Edit, ApplyPatch and Bash; tool search, nested instructions and checkpoints |
 //! | `mcp` | `tools::Mcp`, a client for Model Context Protocol servers. Implies `tools` |
 //! | `permissions` | `tools::Permissions`, rules that allow, deny or ask about calls. Implies `tools` |
 //! | `skills` | `tools::Skills`, which loads `SKILL.md` folders. Implies `tools` |
