@@ -30,7 +30,10 @@ pub fn measure(
         workload,
         unit: "turns a second",
         backends: STORES.into(),
-        targets: &[Target::AtLeastTimes(2.0, FLOOR_COMMIT, "sqlite")],
+        targets: &[
+            Target::AtLeastTimes(2.0, FLOOR_COMMIT, "sqlite"),
+            Target::AtLeastTimes(1.5, FLOOR_COMMIT, "postgres"),
+        ],
         cells: cells.map(|((client, store), samples)| Cell::new(client, store, samples)).collect(),
     })
 }

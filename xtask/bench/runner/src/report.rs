@@ -47,7 +47,9 @@ impl Report {
         // The page has each target's ratio, without its limit or its verdict.
         let mut page_rows = rows.clone();
         for target in table.targets {
-            if let Some(ratio) = target.ratio() {
+            let is_new =
+                |ratio: &String| page_rows.iter().all(|row: &Vec<String>| row[0] != *ratio);
+            if let Some(ratio) = target.ratio().filter(is_new) {
                 page_rows.push(row(ratio, &mut |backend| {
                     table
                         .judge(target, backend, earlier)
