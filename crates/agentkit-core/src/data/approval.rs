@@ -79,6 +79,15 @@ pub struct DeferredCall {
     /// If a sub-agent made the call, the agents' names from the turn's own down to it. Else empty.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub agent_path: Vec<String>,
+    /// Whether the chat's user may supply the result, since the call was
+    /// [deferred to them](crate::ToolContext::defer_to_user). Otherwise only the application may.
+    #[serde(default = "anyone_may_answer")]
+    pub user_may_answer: bool,
+}
+
+/// Earlier releases store no `user_may_answer`, and their client-side calls must stay answerable.
+pub(crate) fn anyone_may_answer() -> bool {
+    true
 }
 
 /// A sub-agent's suspended turn, as its caller stores it.

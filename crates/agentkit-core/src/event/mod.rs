@@ -181,6 +181,9 @@ pub enum Event {
         /// If a sub-agent made the call, the agents' names from the turn's own down to it.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         agent_path: Vec<String>,
+        /// Whether the chat's user may supply the result. Otherwise only the application may.
+        #[serde(default = "crate::data::approval::anyone_may_answer")]
+        user_may_answer: bool,
     },
     /// A message has joined the turn's history: one that was steered or queued, or one from a hook.
     #[non_exhaustive]

@@ -109,7 +109,13 @@ fn defer(call: usize) -> Step {
     let (id, payload) = (format!("wait {call}"), Value::Null);
     waits(
         call,
-        Wait::Result(DeferredCall { id, tool_use: any_call(), payload, agent_path: Vec::new() }),
+        Wait::Result(DeferredCall {
+            id,
+            tool_use: any_call(),
+            payload,
+            agent_path: Vec::new(),
+            user_may_answer: false,
+        }),
     )
 }
 

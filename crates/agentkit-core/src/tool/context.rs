@@ -15,7 +15,7 @@ use crate::util::{ids, sync::lock};
 /// What a tool leaves on its context in place of a result.
 #[derive(Debug)]
 pub(crate) enum Deferral {
-    Payload(Value),
+    Result { payload: Value, user_may_answer: bool },
     Child(SuspendedChild),
 }
 
@@ -159,9 +159,22 @@ impl ToolContext {
     /// result with [`Resume::result`](crate::Resume::result). `payload` is stored and shown with the
     /// call, for whoever does the work. The mark is on this context, so it survives a tool that
     /// wraps this one and rebuilds its errors.
+    ///
+    /// Only your own code can supply the result, and not the client of a chat front end.
     #[must_use = "return it from the tool"]
     pub fn defer(&self, payload: Value) -> ToolError {
-        *lock(&self.0.deferral) = Some(Box::new(Deferral::Payload(payload)));
+        self.leave(Deferral::Result { payload, user_may_answer: false })
+    }
+
+    /// As [`defer`](Self::defer), for a result that the chat's user gives, such as the answer to a
+    /// question. The client of a chat front end may then supply it, and can make it anything.
+    #[must_use = "return it from the tool"]
+    pub fn defer_to_user(&self, payload: Value) -> ToolError {
+        self.leave(Deferral::Result { payload, user_may_answer: true })
+    }
+
+    fn leave(&self, deferral: Deferral) -> ToolError {
+        *lock(&self.0.deferral) = Some(Box::new(deferral));
         ToolError::new("The call was deferred.")
     }
 

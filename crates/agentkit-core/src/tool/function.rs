@@ -76,15 +76,16 @@ impl FunctionTool {
         }
     }
 
-    /// A tool that your client runs, such as a browser. Each call is [deferred](ToolContext::defer)
-    /// with its input as the payload, and you supply the result when the client has it.
+    /// A tool that your client runs, such as a browser. Each call is
+    /// [deferred to the user](ToolContext::defer_to_user) with its input as the payload, and you
+    /// supply the result when the client has it.
     pub fn client(
         name: impl Into<String>,
         description: impl Into<String>,
         input_schema: Value,
     ) -> Self {
         Self::raw(name, description, input_schema, |input, context| {
-            std::future::ready(Err::<(), _>(context.defer(input)))
+            std::future::ready(Err::<(), _>(context.defer_to_user(input)))
         })
     }
 

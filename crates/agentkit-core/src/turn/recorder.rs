@@ -329,6 +329,7 @@ impl Recorder {
             tool_use: call.tool_use,
             payload: Box::new(call.payload),
             agent_path: call.agent_path,
+            user_may_answer: call.user_may_answer,
         }));
         self.events.extend(summary.approval.clone().map(|approval| Event::ApprovalRequest {
             turn_id,

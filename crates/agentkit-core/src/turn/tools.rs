@@ -447,11 +447,12 @@ fn require_storage(recorder: &Recorder, asker: &str) -> Result<()> {
 fn take_deferral(call: &ApprovalRequest) -> Option<Wait> {
     Some(match *lock(&call.context.0.deferral).take()? {
         Deferral::Child(child) => Wait::Child(Arc::new(child)),
-        Deferral::Payload(payload) => Wait::Result(DeferredCall {
+        Deferral::Result { payload, user_may_answer } => Wait::Result(DeferredCall {
             id: ids::ulid(),
             tool_use: call.tool_use.clone(),
             payload,
             agent_path: call.context.0.scope.sub_agent_path(),
+            user_may_answer,
         }),
     })
 }

@@ -44,7 +44,7 @@ async fn results_arrive_apart_on_any_replica_and_only_once() {
         let [one, two] = &pending.deferred[..] else { panic!("{pending:?}") };
         assert_eq!(
             json!(seen[seen.len() - 3]),
-            json!({"type": "tool_deferred", "turn_id": 1, "deferred_id": one.id, "tool_use": {"id": "call_1_1", "name": "browser", "input": {"n": 1}}, "payload": {"n": 1}})
+            json!({"type": "tool_deferred", "turn_id": 1, "deferred_id": one.id, "tool_use": {"id": "call_1_1", "name": "browser", "input": {"n": 1}}, "user_may_answer": true, "payload": {"n": 1}})
         );
         assert!(pending.approval.is_none() && pending.unknown_outcomes.is_empty());
         fails(replica().stream("other").finish().await, ErrorKind::TurnPending, "unfinished");

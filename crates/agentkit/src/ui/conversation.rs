@@ -116,14 +116,17 @@ impl Conversation {
         self.pending.as_ref().filter(|turn| turn.approval.is_none() && turn.deferred.is_empty())
     }
 
-    /// Fails if the chat waits for a decision that only the application may make.
-    pub(super) fn require_no_others_approval(&self) -> Result<()> {
-        match self.pending.as_ref().and_then(|pending| pending.approval.as_ref()) {
-            Some(approval) if !approval.user_may_decide => {
-                Err(refusal(ErrorKind::TurnPending, "this chat waits for someone else's decision"))
-            }
-            _ => Ok(()),
-        }
+    /// Fails if the chat waits for a decision or a result that only the application may give.
+    pub(super) fn require_no_wait_for_others(&self) -> Result<()> {
+        let Some(turn) = &self.pending else { return Ok(()) };
+        let message = if turn.approval.as_ref().is_some_and(|call| !call.user_may_decide) {
+            "this chat waits for someone else's decision"
+        } else if turn.deferred.iter().any(|call| !call.user_may_answer) {
+            "this chat waits for a tool to finish"
+        } else {
+            return Ok(());
+        };
+        Err(refusal(ErrorKind::TurnPending, message))
     }
 
     /// A translator that has seen the turns before this one, and so gives its calls new ids.

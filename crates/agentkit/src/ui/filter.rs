@@ -25,7 +25,7 @@ const CHANGED_INPUT: &str = "[The approver changed the input to ";
 /// | `Retry` | The error's kind, with a fixed sentence |
 /// | `Input` | Only the user's own messages, and public ones |
 /// | `ApprovalRequest` that is not the user's | No id and no input |
-/// | `ToolDeferred` | No payload |
+/// | `ToolDeferred` | No payload. If it is not the user's, no id and no input either |
 /// | `Compaction`, and unknown events | Nothing |
 ///
 /// A sub-agent's events are treated alike.
@@ -168,7 +168,13 @@ impl Agent {
                 approval_id.clear();
                 tool_use.arguments.clear();
             }
-            Event::ToolDeferred { payload, .. } => **payload = Value::Null,
+            Event::ToolDeferred { user_may_answer, deferred_id, tool_use, payload, .. } => {
+                **payload = Value::Null;
+                if !*user_may_answer {
+                    deferred_id.clear();
+                    tool_use.arguments.clear();
+                }
+            }
             Event::MessageStop { .. }
             | Event::ToolProgress { .. }
             | Event::ApprovalRequest { .. }

@@ -92,7 +92,7 @@ pub async fn detach(session: &Session, turn: EventStream) -> Result<Follower> {
 /// Makes room for a new prompt. What an unfinished turn has done stays in the history.
 pub(super) async fn keep_unfinished(session: &Session, conversation: &Conversation) -> Result<()> {
     // Keeping the turn would end a question that is not the client's to answer.
-    conversation.require_no_others_approval()?;
+    conversation.require_no_wait_for_others()?;
     match &conversation.pending {
         Some(pending) => session.for_turn(&pending.key).keep_pending().await,
         None => Ok(()),

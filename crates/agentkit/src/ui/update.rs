@@ -45,7 +45,7 @@ pub(super) enum Update<'a> {
     /// The turn is ending without this steered message.
     Unsent(&'a Message),
     Question(Question<'a>),
-    /// The turn waits for someone else's decision on the call that this describes.
+    /// The turn waits for someone else's decision on, or result of, the call that this describes.
     Waiting(Value),
     /// The turn is over. It has no stop reason if it is suspended.
     End {
@@ -150,11 +150,12 @@ impl Translator {
                 out.update(Update::Input(message));
             }
             Event::Unsent { message, .. } => out.update(Update::Unsent(message)),
+            Event::ToolDeferred { user_may_answer: false, tool_use, agent_path, .. }
+            | Event::ApprovalRequest { user_may_decide: false, tool_use, agent_path, .. } => {
+                self.wait(tool_use, agent_path, out);
+            }
             Event::ToolDeferred { deferred_id, tool_use, agent_path, .. } => {
                 self.ask(deferred_id, false, tool_use, agent_path, out);
-            }
-            Event::ApprovalRequest { user_may_decide: false, tool_use, agent_path, .. } => {
-                self.wait(tool_use, agent_path, out);
             }
             Event::ApprovalRequest { approval_id, tool_use, agent_path, .. } => {
                 self.ask(approval_id, true, tool_use, agent_path, out);
@@ -187,7 +188,10 @@ impl Translator {
 
     pub(super) fn replay_questions(&mut self, pending: &PendingTurn, out: &mut impl Encoder) {
         for call in &pending.deferred {
-            self.ask(&call.id, false, &call.tool_use, &call.agent_path, out);
+            match call.user_may_answer {
+                true => self.ask(&call.id, false, &call.tool_use, &call.agent_path, out),
+                false => self.wait(&call.tool_use, &call.agent_path, out),
+            }
         }
         match &pending.approval {
             Some(call) if call.user_may_decide => {

@@ -5,6 +5,7 @@
 mod ag_ui;
 mod ai_sdk;
 mod client;
+mod jobs;
 mod refunds;
 mod secrets;
 mod verdicts;

@@ -84,7 +84,7 @@ impl Request {
     /// A message, tool or `resume` entry that cannot be used gets a stream with `RUN_ERROR`.
     ///
     /// # Errors
-    /// `TurnPending` for a new message while the chat waits for someone else's decision;
+    /// `TurnPending` for a new message while the chat waits for someone else's decision or result;
     /// `TurnInProgress`; `Conflict`; `Store`. [`status`](crate::ui::status) and
     /// [`explain`](crate::ui::explain) make a response of them.
     pub async fn respond(self, session: &Session) -> Result<Sse> {
@@ -205,10 +205,11 @@ fn new_prompt(messages: &[Value], conversation: &Conversation) -> Result<Option<
     Ok((!is_stored).then_some(prompt))
 }
 
-/// The client's results for the calls that wait. `earlier` knows those calls by the client's ids.
+/// The client's results for the calls that wait for it. `earlier` knows them by the client's ids.
 fn results(pending: &PendingTurn, earlier: &Run, run: &mut Run) -> Result<Resume> {
     let mut answers = Resume::new();
-    for (deferred, own_call) in pending.deferred.iter().zip(&earlier.waiting_calls) {
+    let answerable = pending.deferred.iter().filter(|call| call.user_may_answer);
+    for (deferred, own_call) in answerable.zip(&earlier.waiting_calls) {
         let call = match deferred.agent_path.is_empty() {
             true => Some(own_call.clone()),
             false => run.nested_call(&deferred.agent_path, &deferred.tool_use.id),

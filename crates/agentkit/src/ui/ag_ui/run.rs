@@ -23,7 +23,7 @@ pub(super) struct Run {
     /// The ids of the calls that wait for the client's results.
     pub(super) waiting_calls: Vec<String>,
     interrupts: Vec<Value>,
-    /// The call that waits for someone else's decision.
+    /// The call that waits for someone else's decision or result.
     waiting: Option<Value>,
     thread_id: String,
     run_id: String,

@@ -83,7 +83,7 @@ impl Request {
     ///
     /// # Errors
     /// `InvalidRequest` for a message or attachment that cannot be used, or if nothing waits for
-    /// the client's answers; `TurnPending` while the chat waits for someone else's decision;
+    /// the client's answers; `TurnPending` while the chat waits for someone else's decision or result;
     /// `TurnInProgress`; `Conflict`; `Store`. [`status`](crate::ui::status)
     /// and [`explain`](crate::ui::explain) make a response of them.
     pub async fn respond(mut self, session: &Session) -> Result<Sse> {
@@ -185,7 +185,7 @@ impl Request {
             (question.answer, is_answered) = (Some(part.clone()), true);
         }
         if !is_answered {
-            conversation.require_no_others_approval()?;
+            conversation.require_no_wait_for_others()?;
             return Err(not_open());
         }
         let turn = self.launcher.resume(session, pending, answers).await?;
