@@ -144,7 +144,10 @@ pub use self::wrap::shared::{Period, SharedBudget};
 #[cfg(feature = "budgets")]
 pub use self::wrap::{budget::Budget, fallback::Fallback, limiter::Limiter};
 #[cfg(feature = "detached")]
-pub use self::{agent::worker::EndedTurn, agent::worker::Worker, persist::inbox::Mail};
+pub use self::{
+    agent::worker::EndedTurn, agent::worker::Worker, agent::worker::log_failure,
+    persist::inbox::Mail,
+};
 #[cfg(feature = "json-schema")]
 pub use self::{output::schema::OutputSchema, turn::typed::Output, turn::typed::OutputStream};
 pub use self::{provider::Provider, provider::environment::Environment, telemetry::Telemetry};

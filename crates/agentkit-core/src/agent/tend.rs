@@ -8,7 +8,9 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration, time::SystemTime};
 
 use futures::FutureExt;
 
-use super::{session::Session, worker::EndedTurn, worker::POLL, worker::Worker};
+use super::{
+    session::Session, worker::EndedTurn, worker::POLL, worker::Worker, worker::log_failure,
+};
 use crate::data::{
     approval::Decision, error::Error, error::ErrorKind, error::Result, query::Extensions,
     query::Query, summary::Outcome,
@@ -111,12 +113,12 @@ async fn step(worker: &Worker, session: &Session) -> Result<bool> {
             let mut launch = launch(session, Input::New(query));
             (launch.mail, launch.output_check) =
                 (Some(mail.key), mail.output.map(OutputCheck::stored));
-            return run(launch).await;
+            return run(session, launch).await;
         }
         Next::Resume(mut resume) => {
             resume.extensions = context(worker, session).await?;
             resume.at = Some(seen.revision);
-            return run(launch(session, Input::Resume(*resume))).await;
+            return run(session, launch(session, Input::Resume(*resume))).await;
         }
         Next::Keep(key) => return session.for_turn(key).keep_pending().await.map(|()| true),
         Next::GiveUp(error) => {
@@ -258,7 +260,8 @@ async fn report(worker: &Worker, session: &Session, seen: &mut Seen) -> Option<S
             Ok(state.summary(turn.turn_id, Outcome::Suspended, ledger.clone()).with_text())
         }
         (TurnStatus::Failed, Some(error)) => {
-            tracing::error!(target: "agentkit", session = session.id(), %error, "a turn failed, and is left");
+            // Whoever ran the turn has logged the cause.
+            tracing::error!(target: "agentkit", session = session.id(), kind = ?error.kind(), "a failed turn is left");
             Err(error.with_ledger(ledger.clone()))
         }
         _ => return None,
@@ -304,9 +307,16 @@ fn launch(session: &Session, input: Input) -> Launch {
 }
 
 /// Runs a turn to its end. How it ended is read from the store, as after a crash.
-async fn run(launch: Launch) -> Result<bool> {
+async fn run(session: &Session, launch: Launch) -> Result<bool> {
     match EventStream::new(launch).detach().await {
-        Ok(turn) => turn.ended().await,
+        Ok(turn) => {
+            if let Some(mut events) = turn.follow() {
+                while let Some(item) = events.next().await {
+                    log_failure(session, item.as_ref().map(|(_, event)| event));
+                }
+            }
+            turn.ended().await;
+        }
         // The process has begun to shut down, as the next look finds.
         Err(error) if error.kind() == ErrorKind::Overloaded => {}
         Err(error) => return Err(error),

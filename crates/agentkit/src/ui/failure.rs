@@ -2,12 +2,10 @@
 
 use std::error::Error as _;
 
-use crate::{Error, ErrorKind, Event, Session};
+use crate::{Error, ErrorKind};
 
 /// The source of each error whose message was written for the client.
 const FOR_THE_CLIENT: &str = "the client is told this";
-/// The most of a tool's error that is logged.
-const MAX_LOGGED_BYTES: usize = 2000;
 
 /// The HTTP status for an error that refused a request before its stream began.
 pub fn status(error: &Error) -> u16 {
@@ -78,27 +76,6 @@ pub(super) fn refusal(kind: ErrorKind, message: impl Into<String>) -> Error {
 
 pub(super) fn invalid(message: impl Into<String>) -> Error {
     refusal(ErrorKind::InvalidRequest, message)
-}
-
-/// Logs the cause that a [`Filter`](super::Filter) hides, if this item of a turn's stream is a failure:
-/// the turn's error, a retry, or a tool's error. [`detach`](super::detach) does so by itself.
-pub fn log_failure(session: &Session, item: Result<&Event, &Error>) {
-    let session_id = session.id();
-    match item {
-        Err(error) => tracing::error!(target: "agentkit", session_id, ?error, "a turn failed"),
-        Ok(Event::Retry { error, .. }) => {
-            tracing::warn!(target: "agentkit", session_id, ?error, "a model call is tried again");
-        }
-        Ok(Event::ToolResult { tool_result: result, .. })
-            if result.is_error && !result.is_denied() =>
-        {
-            let (tool, text) = (result.name.as_str(), result.text());
-            let error = &text[..text.floor_char_boundary(MAX_LOGGED_BYTES)];
-            tracing::warn!(target: "agentkit", session_id, tool, error, "a tool call failed");
-        }
-        Ok(Event::Nested { event, .. }) => log_failure(session, Ok(event)),
-        Ok(_) => {}
-    }
 }
 
 /// A turn's own process logs its failure. It cannot if it has died, or if only a follower's reads fail.

@@ -11,6 +11,8 @@ use crate::{
 const FAILED: &str = "The call failed or did not finish.";
 /// It begins as the loop's own words do, so that [`ToolResult::is_denied`] still holds.
 const DENIED: &str = "The call was denied: it was not allowed.";
+/// The loop's result for a call that never started, which gives nothing away.
+const SKIPPED: &str = "This call was interrupted before it had any effect.";
 /// Begins the last line of a result whose input a hook or a decision changed.
 const CHANGED_INPUT: &str = "[The approver changed the input to ";
 
@@ -223,7 +225,7 @@ fn paused_reply_start(messages: &History) -> usize {
 }
 
 fn edit_result(result: &mut ToolResult) {
-    if result.is_error && !result.is_public {
+    if result.is_error && !result.is_public && result.text() != SKIPPED {
         result.content = vec![Block::text(if result.is_denied() { DENIED } else { FAILED })];
     } else if let Some(BlockKind::Text { text, .. }) =
         result.content.last_mut().map(|last| &mut last.kind)

@@ -22,8 +22,10 @@ mod launch;
 mod sse;
 mod update;
 
+pub use agentkit_core::log_failure;
+
 pub use self::{
-    failure::{explain, log_failure, status},
+    failure::{explain, status},
     filter::{Filter, public_messages},
     launch::detach,
     sse::Sse,
