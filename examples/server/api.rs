@@ -34,7 +34,7 @@ use crate::{
 };
 
 const LISTED_SESSIONS: usize = 50;
-const MAX_ID_BYTES: usize = 512;
+pub(crate) const MAX_ID_BYTES: usize = 512;
 
 #[derive(Clone)]
 pub(crate) struct Api {
@@ -69,17 +69,20 @@ impl Api {
         approval.user_may_decide || self.is_for_staff
     }
 
-    /// Fails if the session waits for a decision that the client may neither make nor cut short.
-    pub(crate) async fn require_no_others_approval(
+    /// Fails if the session waits for an answer that the client may neither give nor cut short.
+    pub(crate) async fn require_no_wait_for_others(
         &self,
         session: &Session,
     ) -> Result<(), Failure> {
-        match session.pending().await?.and_then(|turn| turn.approval) {
-            Some(approval) if !self.may_decide(&approval) => {
-                Err(Failure::refusal(StatusCode::FORBIDDEN, "this call waits for staff to decide"))
-            }
-            _ => Ok(()),
-        }
+        let Some(turn) = session.pending().await? else { return Ok(()) };
+        let why = if turn.approval.is_some_and(|approval| !self.may_decide(&approval)) {
+            "this call waits for staff to decide"
+        } else if !self.is_for_staff && turn.deferred.iter().any(|call| !call.user_may_answer) {
+            "this call waits for its result"
+        } else {
+            return Ok(());
+        };
+        Err(Failure::refusal(StatusCode::FORBIDDEN, why))
     }
 }
 
@@ -124,7 +127,7 @@ struct Prompt {
     detach: bool,
 }
 
-fn not_empty(text: String) -> Result<String, Failure> {
+pub(crate) fn not_empty(text: String) -> Result<String, Failure> {
     match text.trim().is_empty() {
         true => Err(Failure::invalid("`text` is empty")),
         false => Ok(text),
@@ -155,7 +158,7 @@ async fn decide(
 ) -> Result<Response, Failure> {
     let decision = if allow { Decision::Allow } else { Decision::Deny("the user said no".into()) };
     let session = api.resume(&id).await?;
-    api.require_no_others_approval(&session).await?;
+    api.require_no_wait_for_others(&session).await?;
     let name = if api.is_for_staff { "staff" } else { "user" };
     let turn = session.resume_turn(Resume::new().decide(approval, decision).decided_by(name));
     events(&api, turn, session, detach).await
@@ -183,7 +186,7 @@ async fn discard(
     meant: Meant,
 ) -> Result<StatusCode, Failure> {
     let session = meant.of(&api.resume(&id).await?);
-    api.require_no_others_approval(&session).await?;
+    api.require_no_wait_for_others(&session).await?;
     session.discard_pending().await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -221,9 +224,9 @@ async fn cancel(
 ) -> Result<StatusCode, Failure> {
     let session = meant.of(&api.resume(&id).await?);
     match session.cancel_turn().await {
-        // A turn that is suspended or interrupted has stopped already, and only needs keeping.
+        // A turn that is suspended has stopped already, and only needs keeping.
         Err(error) if error.kind() == ErrorKind::InvalidRequest => {
-            api.require_no_others_approval(&session).await?;
+            api.require_no_wait_for_others(&session).await?;
             session.keep_pending().await
         }
         outcome => outcome,
@@ -248,7 +251,7 @@ async fn events(
     detach: bool,
 ) -> Result<Response, Failure> {
     if detach {
-        return Ok(detached::respond((detached::start(turn, session).await?, Filter::new())));
+        return Ok(detached::respond((ui::detach(&session, turn).await?, Filter::new())));
     }
     let mut stopping = reached(Stage::Cancelling, api.stage.clone()).boxed().fuse();
     let lease = Lease { session: Some(session.clone()), counted: api.leases.subscribe() };

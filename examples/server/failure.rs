@@ -12,6 +12,10 @@ use axum::{
 pub(crate) struct Failure(StatusCode, Error);
 
 impl Failure {
+    pub(crate) fn new(status: StatusCode, error: Error) -> Self {
+        Self(status, error)
+    }
+
     pub(crate) fn refusal(status: StatusCode, message: impl Into<String>) -> Self {
         Self(status, Error::new(ErrorKind::InvalidRequest, message))
     }

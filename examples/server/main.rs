@@ -1,6 +1,6 @@
 //! A chat backend and its page: `cargo run --example server`. See `README.md` beside this file.
 //!
-//! All state is in the store, so any replica can answer any request.
+//! All state is in the store, so any replica can answer any request, and its worker can finish any turn.
 
 mod agent;
 mod api;
@@ -9,6 +9,7 @@ mod detached;
 mod failure;
 mod front_ends;
 mod guard;
+mod inbox;
 mod markdown;
 mod notes;
 mod page;
@@ -29,6 +30,8 @@ use self::{
 };
 
 const MAX_BODY_BYTES: usize = 1 << 20;
+/// How long a replica that has died keeps its turns. A live one renews each lease three times as often.
+const LEASE: Duration = Duration::from_secs(10);
 /// How long the exit waits for the store to take back the leases of cancelled turns.
 const TIME_FOR_LEASES: Duration = Duration::from_secs(10);
 
@@ -64,7 +67,7 @@ struct Options {
     #[arg(long)]
     staff_approve: bool,
     /// This replica's page and session routes are for staff, who may decide any approval
-    #[arg(long)]
+    #[arg(long, requires = "staff_approve")]
     for_staff: bool,
 }
 
@@ -80,21 +83,24 @@ async fn main() -> anyhow::Result<()> {
     if let Some(budget) = &budget {
         provider = Arc::new(budget.wrap(provider));
     }
-    let manager = SessionManager::new(store).resumable(true);
-    let agent = agent::build(provider, &options, manager.clone())?;
+    let manager = SessionManager::new(store).resumable(true).lease(LEASE);
+    let agent = agent::build(provider, &options, manager)?;
 
     let leases = watch::Sender::new(());
     let stage = watch::Sender::new(Stage::Serving);
     let client_timeout = Duration::from_secs(options.client_timeout.get().into());
     let api = Api {
-        agent,
+        agent: agent.clone(),
         is_for_staff: options.for_staff,
         stage: stage.subscribe(),
         client_timeout,
         leases: leases.clone(),
     };
 
-    let routes = api::routes().merge(front_ends::routes()).nest("/page", page::routes());
+    let routes = api::routes()
+        .merge(inbox::routes())
+        .merge(front_ends::routes())
+        .nest("/page", page::routes());
     let app = page::files()
         .nest("/api", routes.with_state(api))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
@@ -105,12 +111,13 @@ async fn main() -> anyhow::Result<()> {
             format!("cannot listen on port {}; choose another with --port", options.port)
         })?;
     let stop = connections::stop_signal()?;
+    agent.worker().start().await?;
     println!("Listening on http://{}", listener.local_addr()?);
     let grace = Duration::from_secs(options.grace.into());
     let draining = reached(Stage::Draining, stage.subscribe());
     tokio::join!(Server { app, stage, client_timeout, grace }.run(listener, stop), async {
         draining.await;
-        manager.drain(grace).await;
+        agent.drain(grace).await;
     });
     let closed = timeout(TIME_FOR_LEASES, leases.closed()).await;
     closed

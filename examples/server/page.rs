@@ -1,12 +1,17 @@
 //! The page's files, and the routes that only the page uses.
 
 use std::{
+    collections::BTreeSet,
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
-    time::{Duration, UNIX_EPOCH},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use agentkit::{Error, ErrorKind, Message, Result, TurnRecord, Value, json, store::ListedSession};
+use agentkit::{
+    Error, ErrorKind, Message, Result, Role, Session, TurnRecord, TurnStatus, Value, json,
+    store::ListedSession,
+    ui::{self, Filter},
+};
 use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, Path, Query, State, rejection::QueryRejection},
@@ -17,14 +22,7 @@ use axum::{
 use serde::Deserialize;
 use serde_json::Map;
 
-use crate::{
-    api::Api,
-    detached::{self, FAILURE},
-    failure::Failure,
-    markdown,
-    request::Body,
-    transcript,
-};
+use crate::{LEASE, api::Api, failure::Failure, markdown, request::Body, transcript};
 
 const CHATS_PER_PAGE: usize = 30;
 const TITLE: &str = "title";
@@ -41,8 +39,11 @@ pub(crate) fn files() -> Router {
         .route("/api.js", script(include_str!("page/api.js")))
         .route("/app.js", script(include_str!("page/app.js")))
         .route("/chats.js", script(include_str!("page/chats.js")))
+        .route("/follow.js", script(include_str!("page/follow.js")))
         .route("/log.js", script(include_str!("page/log.js")))
         .route("/markdown.js", script(include_str!("page/markdown.js")))
+        .route("/outbox.js", script(include_str!("page/outbox.js")))
+        .route("/patch.js", script(include_str!("page/patch.js")))
 }
 
 pub(crate) fn routes() -> Router<Api> {
@@ -100,10 +101,11 @@ async fn title(api: &Api, id: &str, metadata: &Map<String, Value>) -> Result<Str
         return Ok(title.to_owned());
     }
     let session = api.agent.resume_session(id).await?;
+    let unread = session.unread().await?;
     let (turns, pending) = transcript::turns(&session).await?;
-    let Some(first) =
-        turns.first().map(|turn| &turn.input).or_else(|| pending.as_ref()?.messages.get(0))
-    else {
+    let first =
+        turns.first().map(|turn| &*turn.input).or_else(|| Some(pending.as_ref()?.messages.get(0)?));
+    let Some(first) = first.or(unread.first().map(|mail| &mail.message)) else {
         return Ok("New chat".into());
     };
     let opening = Some(as_title(&first.text())).filter(|text| !text.is_empty());
@@ -141,47 +143,83 @@ struct Known {
     version: Option<String>,
 }
 
-/// All that the page draws. A turn that can be followed is given as it was before its first event.
 async fn view(
     State(api): State<Api>,
     Path(id): Path<String>,
     known: Result<Query<Known>, QueryRejection>,
 ) -> Result<Response, Failure> {
-    let Some(session) = api.find(&id).await? else {
-        return Ok(Json(json!({"state": "idle", "turns": []})).into_response());
-    };
-    let (turns, pending) = transcript::turns(&session).await?;
+    let no_chat = || Json(json!({"state": "idle", "turns": []})).into_response();
+    let Some(session) = api.find(&id).await? else { return Ok(no_chat()) };
+    match changed_view(&api, &session, known?.0).await {
+        Ok(Some(view)) => Ok(Json(view).into_response()),
+        Ok(None) => Ok(StatusCode::NO_CONTENT.into_response()),
+        // The chat was deleted while it was being read.
+        Err(error) if error.kind() == ErrorKind::SessionNotFound => Ok(no_chat()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// All that the page draws. A turn that can be followed is given as it was before its first event.
+async fn changed_view(api: &Api, session: &Session, known: Known) -> Result<Option<Value>> {
+    // In this order, a message that a turn takes in between is seen twice rather than not at all.
+    let mut unread = session.unread().await?;
+    let (turns, pending) = transcript::turns(session).await?;
+    let keys = turns.iter().map(|turn| &turn.keys).chain(pending.iter().map(|turn| &turn.keys));
+    let taken: BTreeSet<_> = keys.flatten().collect();
+    unread.retain(|mail| !taken.contains(&mail.key));
+    let unread = unread.iter().map(|mail| {
+        json!({"id": mail.key, "text": mail.message.text(), "is_due": mail.at <= SystemTime::now()})
+    });
+
     let state = transcript::state(pending.as_ref());
     let follower = if state == "running" { session.follow(None).await? } else { None };
     let key = pending.as_ref().map(|turn| turn.key.as_str());
     let follower = follower.filter(|turn| turn.is_running() && Some(turn.turn_key()) == key);
-    let metadata = session.metadata().await?;
-    let failure = metadata.get(FAILURE).unwrap_or(&Value::Null);
+    let records = session.turns().await?;
     let unfinished = pending.as_ref().map(|turn| {
         let messages = follower.as_ref().map_or(&turn.messages, |follower| follower.prompt());
         let mut events = transcript::replay(messages.iter(), None);
-        events.extend(transcript::question(&api, turn));
-        json!({"id": turn.turn_id, "key": turn.key, "events": events})
+        events.extend(transcript::question(api, turn));
+        let earlier = messages.get(0).and_then(|prompt| replaced(&records, turn.turn_id, prompt));
+        json!({"id": turn.turn_id, "key": turn.key, "events": events, "earlier": earlier})
     });
+    let error = pending.as_ref().and_then(|turn| turn.error.as_ref());
+    let leased_for = pending.as_ref().and_then(|turn| turn.leased_for);
     let mut view = json!({
-        "title": title(&api, &id, &metadata).await?,
+        "title": title(api, session.id(), &session.metadata().await?).await?,
         "state": state,
         "unfinished": unfinished,
+        "unread": unread.collect::<Value>(),
+        "taken": taken,
         "can_follow": follower.is_some(),
-        "reason": failure.get("reason").filter(|_| failure["turn"].as_str() == key),
+        "has_lost_its_server": leased_for.is_some_and(|left| left < LEASE * 3 / 5),
+        "goes_on": pending.as_ref().is_some_and(|turn| turn.status == TurnStatus::Interrupted),
+        "reason": error.map(|error| Filter::new().error(error).message().to_owned()),
     });
 
     let mut version = DefaultHasher::new();
     (view.to_string(), turns.last().map(|turn| turn.committed_at)).hash(&mut version);
     let version = version.finish().to_string();
-    if known?.version.as_ref() == Some(&version) {
-        return Ok(StatusCode::NO_CONTENT.into_response());
+    if known.version.as_ref() == Some(&version) {
+        return Ok(None);
     }
-    (view["version"], view["turns"]) = (version.into(), turns.iter().map(committed).collect());
-    Ok(Json(view).into_response())
+    view["version"] = version.into();
+    view["turns"] = turns.iter().map(|turn| committed(turn, &records)).collect();
+    Ok(Some(view))
 }
 
-fn committed(turn: &TurnRecord) -> Value {
+/// The text of the answer that a turn was started to replace. It is shown until there is a new one.
+fn replaced(records: &[TurnRecord], turn_id: u64, prompt: &Message) -> Option<String> {
+    let before = &records[..records.partition_point(|turn| turn.turn_id < turn_id)];
+    let is_replaced = |turn: &&TurnRecord| turn.rewound && turn.input.content == prompt.content;
+    before.iter().rev().take_while(is_replaced).find_map(|turn| {
+        let output = ui::public_messages(&turn.output, Some(&turn.stop_reason));
+        let reply = output.iter().rfind(|message| message.role == Role::Assistant)?;
+        Some(reply.text()).filter(|text| !text.trim().is_empty())
+    })
+}
+
+fn committed(turn: &TurnRecord, records: &[TurnRecord]) -> Value {
     let is_blank = turn.output.last().is_none_or(|reply| reply.text().trim().is_empty());
     let notice = match turn.stop_reason.as_str() {
         "cancelled" | "stopped" => Some("The answer was stopped."),
@@ -191,7 +229,9 @@ fn committed(turn: &TurnRecord) -> Value {
         "model_context_window_exceeded" => Some("The answer was cut off: this chat is too long."),
         _ => is_blank.then_some("The model gave an empty answer."),
     };
-    json!({"id": turn.turn_id, "events": transcript::committed(turn), "notice": notice})
+    let earlier = replaced(records, turn.turn_id, &turn.input).filter(|_| is_blank);
+    let events = transcript::committed(turn);
+    json!({"id": turn.turn_id, "events": events, "notice": notice, "earlier": earlier})
 }
 
 fn has_calls<'a>(mut messages: impl Iterator<Item = &'a Arc<Message>>) -> bool {
@@ -212,7 +252,7 @@ async fn settle(
     Body(Settlement { turn, discard }): Body<Settlement>,
 ) -> Result<StatusCode, Failure> {
     let session = api.resume(&id).await?.for_turn(turn);
-    api.require_no_others_approval(&session).await?;
+    api.require_no_wait_for_others(&session).await?;
     match session.pending().await? {
         Some(turn) if discard && !has_calls(turn.messages.iter()) => {
             session.discard_pending().await?
@@ -241,7 +281,7 @@ async fn regenerate(
     if !has_calls(last.output.iter()) {
         session.rewind(turns.last().map_or(0, |turn| turn.turn_id)).await?;
     }
-    drop(detached::start(session.stream(Message::clone(&last.input)), session).await?);
+    drop(ui::detach(&session, session.stream(Message::clone(&last.input))).await?);
     Ok(StatusCode::ACCEPTED)
 }
 

@@ -6,6 +6,8 @@ import { element } from "./log.js";
 const [list, more, menu] = ["chats", "more", "menu"].map((id) => document.getElementById(id));
 const links = new Map();
 let next = null;
+const otherTabs = new BroadcastChannel("chats");
+otherTabs.onmessage = ({ data: { id, title } }) => showTitle(id, title);
 
 export const address = (id) => `/?session=${encodeURIComponent(id)}`;
 
@@ -24,12 +26,27 @@ export async function listMore() {
   more.hidden = !next;
 }
 
-// Marks the open chat in the list. With no title it does not exist, or no longer does.
-export function showCurrent(id, title) {
+// Adds the chats that have begun since the list was loaded.
+export async function listNewest() {
+  const { chats } = await json("GET", "/page/chats");
+  for (const { id, title } of chats.reverse()) showTitle(id, title);
+}
+
+// With no title the chat does not exist, or no longer does.
+function showTitle(id, title) {
   if (!title) return links.get(id)?.remove();
-  Object.assign(link(id), { textContent: title, ariaCurrent: "page" });
+  link(id).textContent = title;
   if (!link(id).isConnected) list.prepend(link(id));
 }
+
+// Marks the open chat in the list.
+export function showCurrent(id, title) {
+  showTitle(id, title);
+  link(id).ariaCurrent = "page";
+}
+
+// Tells the other tabs' lists that a chat is new, renamed or, with no title, deleted.
+export const announce = (id, title) => otherTabs.postMessage({ id, title });
 
 export function moveToTop(id) {
   if (link(id).isConnected) list.prepend(link(id));

@@ -1,8 +1,9 @@
 // Draws turns. Text enters through `append`, so it is never markup; see markdown.js for answers.
 
-import { appendMarkdown } from "./markdown.js";
+import { appendMarkdown, markdownOf } from "./markdown.js";
 
 const DENIED = "The call was denied: ";
+const SKIPPED = "This call was interrupted before it had any effect.";
 const scroller = document.getElementById("scroller");
 
 export function element(tag, className, ...children) {
@@ -10,6 +11,9 @@ export function element(tag, className, ...children) {
   node.append(...children);
   return node;
 }
+
+// An element for someone's words, which may run from right to left.
+export const words = (className, ...children) => Object.assign(element("div", className, ...children), { dir: "auto" });
 
 // The view stays at the end while the log grows, unless the reader has scrolled up.
 let staysAtEnd = true;
@@ -45,25 +49,52 @@ export class Turn {
   #cards = new Map();
   // The last element that belongs to an earlier model call than the running one.
   #beforeReply = null;
+  #isReplying = false;
+  // Text that is no longer part of the turn, and stays on the screen until the model writes anew.
+  #outdated = null;
 
-  constructor(events) {
+  constructor(events, outdatedText) {
     events.forEach((event) => this.draw(event));
+    this.#keep(outdatedText);
+    if (this.#outdated) this.node.append(this.#outdated);
   }
 
   get hasCalls() {
     return this.#cards.size > 0;
   }
 
+  // The text on the screen that the server has not stored: that of a reply which has yet to end.
+  get unstoredText() {
+    const last = this.node.lastElementChild;
+    const isOpen = this.#isReplying && last !== this.#beforeReply && last?.classList.contains("assistant");
+    return markdownOf(this.#outdated ?? (isOpen ? last : null));
+  }
+
+  #keep(text) {
+    this.#outdated = text ? words("assistant outdated") : null;
+    if (text) appendMarkdown(this.#outdated, text);
+  }
+
   draw(event) {
+    const isReplaced = ["text_delta", "tool_use", "message_stop"].includes(event.type);
+    this.#outdated?.remove();
+    if (event.type === "retry" && event.discard_partial) this.#keep(this.unstoredText);
+    if (isReplaced) this.#outdated = null;
+    this.#add(event);
+    if (this.#outdated) this.node.append(this.#outdated);
+  }
+
+  #add(event) {
     switch (event.type) {
       case "prompt":
-        return this.node.append(element("div", "user", event.text));
+        return this.node.append(words("user", event.text));
       case "input":
-        return this.node.append(element("div", "user", asText(event.message.content)));
+        return this.node.append(words("user", asText(event.message.content)));
       case "message_start":
-        this.#beforeReply = this.node.lastElementChild;
+        [this.#beforeReply, this.#isReplying] = [this.node.lastElementChild, true];
         return;
       case "message_stop":
+        this.#isReplying = false;
         // A reply that was held for a verdict has had no other events.
         if (this.node.lastElementChild === this.#beforeReply) event.message.content.forEach((block) => this.#block(block));
         return;
@@ -93,7 +124,7 @@ export class Turn {
   #growing(className) {
     const last = this.node.lastElementChild;
     const goesOn = last !== this.#beforeReply && last?.classList.contains(className);
-    return goesOn ? last : this.node.appendChild(element("div", className));
+    return goesOn ? last : this.node.appendChild(words(className));
   }
 
   #card({ id, name, input }) {
@@ -122,6 +153,7 @@ export class Turn {
     const [card, text] = [this.#cards.get(tool_use_id), asText(content)];
     if (!card) return;
     if (is_error && text.startsWith(DENIED)) return mark(card, "denied", "Denied");
+    if (is_error && text === SKIPPED) return mark(card, "denied", "Skipped");
     mark(card, is_error ? "failed" : "done", is_error ? "Failed" : "Done");
     card.append(element("pre", "result", text));
   }

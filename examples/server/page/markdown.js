@@ -1,6 +1,7 @@
 // Shows answers as Markdown. The server renders it, and this is the only HTML that enters the page.
 
 import { json } from "./api.js";
+import { patch } from "./patch.js";
 
 const BATCH_CHARS = 500_000;
 const sources = new WeakMap();
@@ -14,6 +15,8 @@ export function appendMarkdown(node, text) {
   outdated.add(node);
   rendering ??= renderAll();
 }
+
+export const markdownOf = (node) => sources.get(node) ?? "";
 
 // Resolves once every node shows all its text.
 export async function rendered() {
@@ -29,7 +32,7 @@ async function renderAll() {
     const pages = await json("POST", "/page/markdown", texts).catch(() => null);
     nodes.forEach((node, index) => {
       node.classList.toggle("markdown", pages !== null);
-      if (pages) node.innerHTML = pages[index];
+      if (pages) patch(node, Object.assign(document.createElement("template"), { innerHTML: pages[index] }).content);
       else node.textContent = sources.get(node);
     });
     // A growing answer is rendered whole each time, so a longer one is rendered less often.

@@ -7,6 +7,7 @@ mod page {
     mod chats;
     mod decisions;
     mod failures;
+    mod recovery;
 }
 #[path = "../support/program.rs"]
 mod program;

@@ -6,7 +6,7 @@ use reqwest_eventsource::{Error, Event, EventSource, retry::Never};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::replica::{PATIENCE, Replica};
+use crate::replica::{PATIENCE, Replica, until};
 
 impl Replica {
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
@@ -25,6 +25,17 @@ impl Replica {
 
     pub async fn show(&self, session: &str) -> Value {
         answer(self.request(Method::GET, &format!("/api/sessions/{session}"))).await.1
+    }
+
+    /// Waits until the session is idle, with these prompts and replies.
+    pub async fn says(&self, session: &str, expected: &[&str]) {
+        let is_said = async || {
+            let shown = self.show(session).await;
+            let events = shown["events"].as_array().into_iter().flatten();
+            let texts = events.filter_map(|event| Some(event["text"].as_str()?.trim()));
+            shown["state"] == "idle" && texts.eq(expected.iter().copied())
+        };
+        until(&format!("{expected:?}"), is_said).await;
     }
 }
 

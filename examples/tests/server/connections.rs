@@ -38,8 +38,7 @@ impl Replica {
     /// Waits for a clean exit, and starts another replica on the same store.
     pub async fn successor(&mut self, model: &Mock) -> Self {
         assert!(timeout(PATIENCE, self.process.wait()).await.unwrap().unwrap().success());
-        let store = format!("sqlite:{}/sessions.db", self.folder.path().display());
-        Self::start(model, &["--store", &store]).await
+        Self::start(model, &["--store", &self.store()]).await
     }
 }
 

@@ -54,11 +54,8 @@ async fn the_other_replica_follows_steers_and_cancels() {
     assert_eq!(answer(other.post("s/steer", json!({"text": "Shorter."}))).await.0, 202);
     assert_eq!(refusal(other.post("s/cancel?turn=old", json!({}))).await, (409, "conflict".into()));
     assert_eq!(answer(other.post("s/cancel", json!({}))).await.0, 204);
-    assert_eq!(text(&Events::all(other.detach("Go on.")).await), "Next.");
-    assert_eq!(
-        text(one.show("s").await["events"].as_array().unwrap()).replace(' ', ""),
-        "OnceNext."
-    );
+    // The stopped turn had not taken the steered message, so a worker answers it.
+    one.says("s", &["A story.", "Once", "Shorter.", "Next."]).await;
 
     for (route, text, status) in [("steer", "Late.", 409), ("cancel", "", 409), ("steer", " ", 400)]
     {
@@ -120,14 +117,17 @@ async fn approvals_and_resumes_can_be_detached_and_name_their_turn() {
 }
 
 #[tokio::test]
-async fn a_signal_lets_a_detached_turn_finish_or_gives_back_its_lease() {
-    let slow = Reply::new().text("The end.").delay(Duration::from_secs(1));
-    for (reply, grace, state) in [(slow, "100", "idle"), (stalled(), "0", "interrupted")] {
-        let model = Mock::script([reply]);
+async fn after_a_signal_a_detached_turn_is_finished_here_or_by_the_next_replica() {
+    let end = || Reply::new().text("The end.");
+    for (replies, grace) in
+        [(vec![end().delay(Duration::from_secs(1))], "100"), (vec![stalled(), end()], "0")]
+    {
+        let (calls, model) = (replies.len(), Mock::script(replies));
         let mut server = Replica::start(&model, &["--grace", grace]).await;
         drop(timeout(PATIENCE, server.detach("A story.").send()).await.unwrap().unwrap());
         until("the model's request", async || model.requests().len() == 1).await;
         server.signal("TERM");
-        assert_eq!(server.successor(&model).await.show("s").await["state"], state);
+        server.successor(&model).await.says("s", &["A story.", "The end."]).await;
+        assert_eq!(model.requests().len(), calls);
     }
 }

@@ -7,6 +7,7 @@ mod clients_view;
 mod connections;
 mod detached;
 mod guards;
+mod inbox;
 #[path = "../../../crates/agentkit-store/tests/support/postgres.rs"]
 mod postgres_server;
 #[path = "../support/program.rs"]

@@ -16,7 +16,6 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 pub struct Replica {
     /// `http://127.0.0.1:PORT`
     pub url: String,
-    #[allow(dead_code, reason = "the browser tests only keep it alive")]
     pub process: Child,
     /// Its working directory, where the default store and the notes go.
     pub folder: TempDir,
@@ -26,7 +25,8 @@ impl Replica {
     pub async fn start(model: &Mock, arguments: &[&str]) -> Self {
         let folder = TempDir::new().unwrap();
         let mut command = Command::new(crate::program::example("server"));
-        command.args(["--port", "0"]).args(arguments).current_dir(&folder).env_clear();
+        command.args((!arguments.contains(&"--port")).then_some("--port=0"));
+        command.args(arguments).current_dir(&folder).env_clear();
         command.env("AGENTKIT_BASE_URL", model.url()).env("AGENTKIT_MODEL", "test-model");
         command.env("AGENTKIT_API_KEY", "test-key");
         command.stderr(fs::File::create(folder.path().join("log.txt")).unwrap());
@@ -38,8 +38,18 @@ impl Replica {
 
     /// Another replica on the same store, whose clients are staff.
     pub async fn for_staff(&self, model: &Mock) -> Self {
-        let store = format!("sqlite:{}/sessions.db", self.folder.path().display());
-        Self::start(model, &["--store", &store, "--staff-approve", "--for-staff"]).await
+        Self::start(model, &["--store", &self.store(), "--staff-approve", "--for-staff"]).await
+    }
+
+    /// The URL of its default store.
+    pub fn store(&self) -> String {
+        format!("sqlite:{}/sessions.db", self.folder.path().display())
+    }
+
+    /// Starts another replica on the default store and the port of this one, which has ended.
+    pub async fn restart(&self, model: &Mock) -> Self {
+        let port = self.url.rsplit(':').next().unwrap();
+        Self::start(model, &["--store", &self.store(), "--port", port]).await
     }
 
     pub fn log(&self) -> String {

@@ -27,7 +27,7 @@ async fn a_turn_streams_and_is_there_after_a_restart() {
     assert_eq!((text(&events), model.last().prompt()), (awkward.into(), awkward.into()));
     assert_eq!(events.last().unwrap()["outcome"], "completed");
 
-    let store = format!("sqlite:{}/sessions.db", server.folder.path().display());
+    let store = server.store();
     let server = Replica::start(&model, &["--store", &store]).await;
     let (tool_use, tool_result) = (find(&events, "tool_use"), find(&events, "tool_result"));
     let stored = json!([
@@ -96,7 +96,7 @@ async fn a_denied_call_does_not_run() {
 async fn a_cached_session_follows_what_another_replica_does() {
     let model = Mock::answer(|_| Reply::new().text("Yes."));
     let one = Replica::start(&model, &[]).await;
-    let store = format!("sqlite:{}/sessions.db", one.folder.path().display());
+    let store = one.store();
     let other = Replica::start(&model, &["--store", &store]).await;
     let messages_sent_by = async |server: &Replica| {
         assert_eq!(text(&Events::all(server.turn("s", "Well?")).await), "Yes.");

@@ -143,3 +143,59 @@ async fn markup_stays_text_and_a_phone_has_room_to_tap() {
     }
     assert_eq!(page.errors().await, json!([]));
 }
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_selection_and_a_scrolled_block_stay_while_the_answer_grows() {
+    let rest: String = (0..100).map(|word| format!("w{word} ")).collect();
+    let answer = format!("Select me.\n\n```\n{}\n```\n\nThen {rest}", "x".repeat(400));
+    let model = Mock::script([Reply::new().text(answer).pace(Duration::from_millis(40))]);
+    let (_server, page) = open(&model).await;
+    page.enter("Go.").await;
+    page.wait_for("[data-state=running] .assistant pre + p").await;
+    page.evaluate("getSelection().selectAllChildren(log.querySelector('p'))").await;
+    page.evaluate("log.querySelector('pre').scrollLeft = 200").await;
+    page.reaches("idle").await;
+    let kept =
+        page.evaluate("[String(getSelection()).trim(), log.querySelector('pre').scrollLeft]");
+    assert_eq!(kept.await, json!(["Select me.", 200]));
+    page.shows("pre + p", &[format!("Then {rest}").trim()]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_phone_takes_line_breaks_and_shows_arabic_and_footnotes() {
+    let model = Mock::script([Reply::new().text("مرحبا[^text]\n\n[^text]: Source")]);
+    let (_server, page) = open(&model).await;
+    page.devtools("Emulation.setTouchEmulationEnabled", json!({"enabled": true})).await;
+    page.enter("سلام").await;
+    page.type_text("عليكم").await;
+    page.click("Send").await;
+    page.shows(".turn .user, .footnote p", &["سلام\nعليكم", "Source"]).await;
+    assert_eq!(page.texts(".turn > :dir(rtl)").await.len(), 2);
+    assert_eq!(page.texts("#log [id]").await, [""; 0]);
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn stop_gets_through_with_many_tabs_and_a_hidden_one_holds_no_stream() {
+    let model = Mock::script([stalled()]);
+    let (_server, page) = open(&model).await;
+    page.enter("A story.").await;
+    page.shows(LOG, &["A story.", "Once"]).await;
+    let streams = async |count| {
+        let held = "navigator.locks.query().then(locks => locks.held.length)";
+        until("the streams", async || page.evaluate(held).await == json!(count)).await;
+    };
+    streams(1).await;
+    page.evaluate("void Object.defineProperty(document, 'hidden', {value: true})").await;
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))").await;
+    streams(0).await;
+    for _ in 0..7 {
+        page.second_tab().await;
+        page.reaches("running").await;
+    }
+    streams(4).await;
+    page.click("Stop").await;
+    page.shows(".assistant, .notice span", &["Once", "The answer was stopped."]).await;
+}

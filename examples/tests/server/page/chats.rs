@@ -4,7 +4,7 @@ use agentkit_mock::{Mock, Reply};
 use eventsource_reqwest::Client;
 use serde_json::json;
 
-use crate::open;
+use crate::{open, stalled};
 
 #[tokio::test]
 #[ignore = "needs Chromium"]
@@ -64,4 +64,33 @@ async fn each_chat_keeps_its_draft() {
         assert_eq!(page.evaluate("text.value").await, draft);
         page.type_text(more).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_rename_runs_beside_a_slow_action_and_other_tabs_lists_follow() {
+    let model = Mock::script([stalled()]);
+    let (_server, page) = open(&model).await;
+    page.send("A story.", "running").await;
+    let [first, second] = page.second_tab().await;
+    page.click("New chat").await;
+    page.shows("[data-state=idle] nav a", &["A story."]).await;
+
+    page.switch_to(&first).await;
+    let stall_stop = "void (window.fetch = (real => (url, options) => \
+        url.includes('/cancel') ? new Promise(() => {}) : real(url, options))(fetch.bind(window)))";
+    page.evaluate(stall_stop).await;
+    page.click("Stop").await;
+    page.click("Rename").await;
+    page.type_text("Plans").await;
+    page.click("Save").await;
+    page.shows("#title", &["Plans"]).await;
+    page.switch_to(&second).await;
+    page.shows("nav a", &["Plans"]).await;
+
+    page.switch_to(&first).await;
+    page.click("Delete").await;
+    page.click("Delete chat").await;
+    page.switch_to(&second).await;
+    page.shows("nav a", &[]).await;
 }

@@ -121,6 +121,7 @@ async fn a_double_click_is_one_action() {
     click_send(1).await;
     page.reload("running").await;
     page.shows(".user, .assistant", &["Note both.", "A story.", "Once"]).await;
+    page.shows(".tool .status", &["Done", "Skipped"]).await;
     assert_eq!((model.requests().len(), server.notes()), (2, "One.\n".into()));
     model.assert_valid();
 }
@@ -134,13 +135,16 @@ async fn the_page_waits_for_staff_and_shows_the_rest() {
     page.send("Note milk.", "suspended").await;
     let waiting = ["Waits for staff", "Waiting for staff to decide on save_note."];
     page.shows(".tool .status, .notice > *", &waiting).await;
-    assert_eq!(page.evaluate("send.disabled").await, true);
+    page.enter("Any news?").await;
+    page.shows("#waiting > *", &["Any news?", "Sent"]).await;
 
     let address = page.evaluate("location.search").await;
     let [customers, _] = page.second_tab().await;
     page.visit(&format!("{}/{}", staff.url, address.as_str().unwrap())).await;
+    page.shows("#waiting > *", &["Any news?", "Sent"]).await;
     page.click("Allow").await;
     page.switch_to(&customers).await;
     page.shows(".tool .status, .assistant, .notice", &["Done", "Saved it."]).await;
+    page.shows(".turn .user, #waiting > *", &["Note milk.", "Any news?"]).await;
     assert_eq!((staff.notes(), page.errors().await), ("Milk.\n".into(), json!([])));
 }

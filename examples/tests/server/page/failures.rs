@@ -1,4 +1,9 @@
-//! Answers that fail, and a server that is gone.
+//! Answers that fail.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use agentkit_mock::{Fault, Mock, Reply, Stop};
 use serde_json::json;
@@ -22,20 +27,11 @@ async fn a_wait_for_a_rate_limit_is_shown() {
 #[tokio::test]
 #[ignore = "needs Chromium"]
 async fn each_failure_has_a_sentence_that_lasts_and_a_retry() {
-    let thrice = |reply: Reply| vec![reply.header("retry-after", "0"); 3];
-    let html =
-        Reply::raw(500, "<html><h1>Gateway down</h1></html>").header("content-type", "text/html");
     let cases = [
         (
-            thrice(Reply::error(Fault::RateLimited)),
+            vec![Reply::error(Fault::Auth)],
             "interrupted",
-            "The model is getting too many requests. Try again shortly.",
-        ),
-        (thrice(html), "interrupted", "The model's server is overloaded or has failed."),
-        (
-            vec![Reply::new().text("Half of").until("Half")],
-            "interrupted",
-            "The connection to the model failed.",
+            "The model's provider refused this server's key.",
         ),
         (
             vec![Reply::new().stop(Stop::Refusal)],
@@ -50,34 +46,71 @@ async fn each_failure_has_a_sentence_that_lasts_and_a_retry() {
         ),
     ];
     let model = Mock::script([]);
-    let (server, page) = open(&model).await;
+    let (_server, page) = open(&model).await;
     for (replies, state, sentence) in cases {
         model.push(replies.into_iter().chain([Reply::new().text("Hello.")]));
         page.send("Hi.", state).await;
         page.shows(".notice span", &[sentence]).await;
         page.reload(state).await;
         page.shows(".notice span", &[sentence]).await;
-        assert!(!page.texts("body").await[0].contains("Gateway"));
         page.click("Retry").await;
         page.shows(".turn:last-child > *", &["Hi.", "Hello."]).await;
         page.reaches("idle").await;
     }
-    page.shows(LOG, &["Hi.", "Hello."].repeat(6)).await;
-    assert!(server.log().contains("Gateway down"));
+    page.shows(LOG, &["Hi.", "Hello."].repeat(4)).await;
     model.assert_valid();
 }
 
 #[tokio::test]
 #[ignore = "needs Chromium"]
-async fn a_server_that_is_gone_loses_no_typing() {
-    let model = Mock::script([Reply::new().text("Hello.")]);
+async fn a_failure_that_may_pass_is_explained_and_tried_again() {
+    let html =
+        Reply::raw(500, "<html><h1>Gateway down</h1></html>").header("content-type", "text/html");
+    let cases = [
+        (
+            Reply::error(Fault::RateLimited),
+            "The model is getting too many requests. Try again shortly.",
+        ),
+        (html, "The model's server is overloaded or has failed."),
+        (Reply::new().text("Half of").until("Half"), "The connection to the model failed."),
+    ];
+    let reply = Arc::new(Mutex::new(Reply::new()));
+    let current = reply.clone();
+    let model = Mock::answer(move |_| current.lock().unwrap().clone());
     let (server, page) = open(&model).await;
-    page.send("Hi.", "idle").await;
-    drop(server);
-    page.send("Still there?", "idle").await;
-    page.shows("#problem", &["The server cannot be reached."]).await;
-    assert_eq!(page.evaluate("text.value").await, "Still there?");
-    page.shows(LOG, &["Hi.", "Hello."]).await;
+    for (failure, sentence) in cases {
+        *reply.lock().unwrap() = failure.header("retry-after", "0");
+        page.enter("Hi.").await;
+        page.shows(".notice span", &[&format!("{sentence} It will go on by itself.")]).await;
+        assert!(!page.texts("body").await[0].contains("Gateway"));
+        *reply.lock().unwrap() = Reply::new().text("Hello.");
+        page.shows("[data-state=idle] .turn:last-child > *", &["Hi.", "Hello."]).await;
+    }
+    page.shows(LOG, &["Hi.", "Hello."].repeat(3)).await;
+    assert!(server.log().contains("Gateway down"));
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn an_answer_stays_until_it_is_replaced() {
+    let cut = Reply::new().text("Half of").until("Half").pace(Duration::from_millis(700));
+    let model = Mock::script([cut, Reply::error(Fault::Auth), stalled()]);
+    let (_server, page) = open(&model).await;
+    let refused = "The model's provider refused this server's key.";
+    page.enter("A story.").await;
+    page.shows(".assistant, .notice span", &["Half", refused]).await;
+    page.click("Retry").await;
+    page.shows(LOG, &["A story.", "Once"]).await;
+
+    page.click("Stop").await;
+    page.reaches("idle").await;
+    model.push([Reply::error(Fault::Auth), Reply::new().text("The end.")]);
+    page.click("Retry").await;
+    page.reaches("interrupted").await;
+    page.reload("interrupted").await;
+    page.shows(".assistant, .notice > *", &["Once", refused, "Retry"]).await;
+    page.click("Retry").await;
+    page.shows(LOG, &["A story.", "The end."]).await;
 }
 
 #[tokio::test]
