@@ -4,6 +4,7 @@ mod attachments;
 pub(crate) mod compaction;
 pub(crate) mod learned;
 pub(crate) mod manager;
+pub(crate) mod note;
 pub(crate) mod refusal;
 pub(crate) mod summarize;
 pub(crate) mod truncate;
@@ -56,10 +57,13 @@ fn fit_results(message: &Arc<Message>, token_budget: u64) -> Arc<Message> {
         return message.clone();
     }
     let mut fitted = Message::clone(message);
-    let is_note = message.has_mark(Mark::SideEffects);
+    let mut bytes = usize::try_from(token_budget / 2 * BYTES_PER_TOKEN).unwrap_or(usize::MAX);
+    if message.has_mark(Mark::SideEffects) {
+        fitted.content = Message::user(note::shortened(&message.text(), bytes)).content;
+        return Arc::new(fitted);
+    }
     let parts = fitted.content.iter_mut().flat_map(|block| match block {
         Block { kind: BlockKind::ToolResult { tool_result }, .. } => &mut *tool_result.content,
-        block if is_note => std::slice::from_mut(block),
         _ => &mut [],
     });
     let texts = parts.filter_map(|part| match &mut part.kind {
@@ -69,7 +73,6 @@ fn fit_results(message: &Arc<Message>, token_budget: u64) -> Arc<Message> {
     let mut texts: Vec<&mut String> = texts.collect();
     // Short results leave their unused share to the long ones.
     texts.sort_by_key(|text| text.len());
-    let mut bytes = usize::try_from(token_budget / 2 * BYTES_PER_TOKEN).unwrap_or(usize::MAX);
     for (left, text) in (1..=texts.len()).rev().zip(texts) {
         let share = bytes / left;
         bytes -= text.len().min(share);

@@ -49,8 +49,7 @@ impl Summarizer<'_> {
         for pieces_left in (1..=MAX_SUMMARY_PIECES).rev() {
             let summary_bytes = piece_bytes / 3;
             rest = text::head_and_tail(&rest, piece_bytes.saturating_mul(pieces_left)).into_owned();
-            let end =
-                if pieces_left == 1 { rest.len() } else { rest.floor_char_boundary(piece_bytes) };
+            let end = if pieces_left == 1 { rest.len() } else { end_of_piece(&rest, piece_bytes) };
             let (piece, later) = rest.split_at_checked(end).unwrap_or((&rest, ""));
             let request = self.summary_request(so_far.as_deref(), piece, summary_bytes);
             so_far = match self.ask_for_summary(request, summary_bytes).await {
@@ -123,6 +122,13 @@ impl Summarizer<'_> {
         request.options = Arc::new(options);
         Box::new(request)
     }
+}
+
+/// Where a piece of at most `bytes` ends: if it can, between two lines, so that no call is cut in two.
+fn end_of_piece(text: &str, bytes: usize) -> usize {
+    let end = text.floor_char_boundary(bytes);
+    let line_end = text.get(..end).and_then(|piece| piece.rfind('\n')).map(|at| at + 1);
+    line_end.filter(|at| end < text.len() && *at > end / 2).unwrap_or(end)
 }
 
 /// The number of words to ask for, so that the summary stays well within `bytes`.

@@ -1,10 +1,11 @@
 //! The calls with side effects that ran in a session, and the note that tells a model of those which
 //! its history does not show.
 
-use std::{collections::BTreeMap, fmt::Write, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use crate::context::note;
 use crate::data::message::{Mark, Message};
 use crate::util::text;
 
@@ -86,16 +87,12 @@ impl Untold {
 
     /// The calls for a model to read, each on a new line.
     pub(crate) fn list(&self) -> String {
-        let (mut counts, mut list) = (BTreeMap::<&str, usize>::new(), String::new());
+        let mut counts = BTreeMap::<&str, usize>::new();
         for call in self.calls.iter().filter(|call| call.details.is_none()) {
             *counts.entry(&call.name).or_default() += 1;
         }
-        for (name, count) in counts {
-            let _ = write!(list, "\n- {name}: {count} call(s), whose details are left out");
-        }
-        for SideEffect { name, details } in &self.calls {
-            let _ = details.as_ref().map(|details| write!(list, "\n- {name} {details}"));
-        }
-        list
+        let calls =
+            self.calls.iter().filter_map(|call| Some((&*call.name, call.details.as_deref()?)));
+        note::list(counts, calls)
     }
 }

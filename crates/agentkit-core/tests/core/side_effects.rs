@@ -178,7 +178,9 @@ async fn the_note_of_many_calls_is_bounded_and_fits_a_small_window() {
     let small =
         shop.agent().compaction(Compaction::new().max_message_tokens(2000)).build().unwrap();
     let fork = small.resume_session(session.fork().await.unwrap().id()).await.unwrap();
-    assert!(shop.told(&fork).await.concat().len() < 3000);
+    let told = shop.told(&fork).await;
+    assert!(told.concat().len() < 3000 && told.last().unwrap().contains(r#""order":199"#));
+    assert!(told[0].starts_with(&format!("- refund: {} call(s)", 201 - told.len())));
 
     let told = shop.told(&session).await;
     assert_eq!(
