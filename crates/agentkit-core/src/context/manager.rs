@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, sync::Mutex, time::SystemTime};
 
 use super::{
     MAX_OVERFLOW_RETRIES, attachments, compaction::Compaction, compaction::Summary,
-    compaction::transcript, is_too_large, learned::Learned, learned::LearnedLimits,
+    compaction::transcript, is_too_large, learned::Learned, learned::LearnedLimits, note,
     summarize::Model, summarize::Summarizer, truncate::TokenTruncator, view::View, view::ViewCache,
     view::hidden_messages,
 };
@@ -157,7 +157,7 @@ impl ContextManager {
         let mut cache = lock(&self.cache.view).take().unwrap_or_default();
         cache.view.update(history, self.new_summary.as_ref().or(summary), token_budget);
         if let Some((tokens, cut)) = token_budget.zip(cache.view.next_cut()) {
-            Box::pin(self.compact(&cache.view, cut, tokens, model)).await?;
+            Box::pin(self.compact(&cache.view, cut, tokens, source)).await?;
             cache.view.update(history, self.new_summary.as_ref().or(summary), token_budget);
         }
         let mut messages = cache.view.messages.clone();
@@ -176,7 +176,7 @@ impl ContextManager {
         view: &View,
         cut: usize,
         token_budget: u64,
-        model: &dyn Model,
+        Source { history, model, .. }: Source<'_>,
     ) -> Result<()> {
         let Some(compaction) = &self.compaction else { return Ok(()) };
         let fits = view.tokens <= token_budget;
@@ -189,9 +189,14 @@ impl ContextManager {
         let so_far = view.summary.as_ref().map(|summary| summary.text.to_string());
         match (Summarizer { compaction, model }).summarize(so_far, &transcript, token_budget).await
         {
-            Ok(text) => {
-                (self.new_summary, self.summary_failure) =
-                    (Some(view.summary_up_to(cut, &text)), None);
+            Ok((text, has_lost)) => {
+                let mut summary = view.summary_up_to(cut, &text);
+                if has_lost {
+                    let calls =
+                        note::counted(&history.first(summary.covers), &model.request().tools);
+                    summary.text = format!("{}{calls}", summary.text).into();
+                }
+                (self.new_summary, self.summary_failure) = (Some(summary), None);
             }
             Err(error) => {
                 self.summary_failure = Some(match error.kind() {

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, fmt::Write};
 
+use crate::data::{definition::ToolDefinition, history::History};
+
 const NEW_ITEM: &str = "\n- ";
 
 /// Lists the `counts` of calls whose details are left out, and then each of `calls`.
@@ -17,6 +19,18 @@ pub(crate) fn list<'a>(
         let _ = write!(list, "{NEW_ITEM}{name} {}", details.replace('\n', " "));
     }
     list
+}
+
+/// Counts the calls in `messages` that may have had side effects, for a summary that may lack some.
+pub(super) fn counted(messages: &History, tools: &[ToolDefinition]) -> String {
+    let mut counts = BTreeMap::<&str, usize>::new();
+    for result in messages.iter().flat_map(|message| message.tool_results()) {
+        let is_harmless = tools.iter().any(|tool| tool.name == result.name && tool.read_only);
+        if !is_harmless && !result.is_denied() {
+            *counts.entry(&result.name).or_default() += 1;
+        }
+    }
+    list(counts, std::iter::empty())
 }
 
 /// `note` in about `bytes`. The oldest calls are counted instead, so that none goes unmentioned.

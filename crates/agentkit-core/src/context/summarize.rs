@@ -35,19 +35,22 @@ pub(super) struct Summarizer<'a> {
 }
 
 impl Summarizer<'_> {
-    /// Reads the transcript in pieces that fit, each with the summary of all before it.
+    /// Reads the transcript in pieces that fit, each with the summary of all before it. It also
+    /// returns whether any text had to be left out on the way.
     pub(super) async fn summarize(
         &self,
         mut so_far: Option<String>,
         transcript: &str,
         token_budget: u64,
-    ) -> Result<String> {
+    ) -> Result<(String, bool)> {
         let budget_bytes =
             usize::try_from(token_budget.saturating_mul(BYTES_PER_TOKEN)).unwrap_or(usize::MAX);
         let mut piece_bytes = (budget_bytes / 4 * 3).max(SMALLEST_PIECE_BYTES);
-        let (mut rest, mut overflows) = (transcript.to_owned(), 0);
+        let (mut rest, mut overflows, mut has_lost) = (transcript.to_owned(), 0, false);
         for pieces_left in (1..=MAX_SUMMARY_PIECES).rev() {
             let summary_bytes = piece_bytes / 3;
+            has_lost |= rest.len() > piece_bytes.saturating_mul(pieces_left)
+                || so_far.as_ref().is_some_and(|summary| summary.len() > summary_bytes);
             rest = text::head_and_tail(&rest, piece_bytes.saturating_mul(pieces_left)).into_owned();
             let end = if pieces_left == 1 { rest.len() } else { end_of_piece(&rest, piece_bytes) };
             let (piece, later) = rest.split_at_checked(end).unwrap_or((&rest, ""));
@@ -65,10 +68,11 @@ impl Summarizer<'_> {
             };
             rest = later.to_owned();
             if rest.is_empty() {
+                has_lost |= so_far.as_ref().is_some_and(|summary| summary.len() > summary_bytes);
                 break;
             }
         }
-        Ok(so_far.unwrap_or_default())
+        Ok((so_far.unwrap_or_default(), has_lost))
     }
 
     async fn ask_for_summary(&self, request: Box<Request>, bytes: usize) -> Result<String> {

@@ -38,10 +38,7 @@ impl Forgetful {
         }
         let is_hidden =
             |text: &Option<String>| text.as_ref().is_some_and(|text| !body.contains(text));
-        // After several overflows in a row, there is no room for a whole summary.
-        let summary = body.split(SUMMARY).nth(1).and_then(|rest| rest.split("\"}").next());
-        let is_cut = summary.is_some_and(|summary| summary.contains("bytes left out"));
-        if body.contains(NAMES_ONLY) || self.summary_has_failed || is_cut {
+        if body.contains(NAMES_ONLY) || self.summary_has_failed {
             self.shown_by.iter_mut().filter(|text| is_hidden(text)).for_each(|text| *text = None);
         }
         let effect = self.effects.lock().unwrap()[self.shown_by.iter().position(is_hidden)?];
