@@ -122,9 +122,12 @@ impl World {
         let is_cut_short = |turn: Report| {
             turn.outcome == Outcome::Cancelled || turn.stop_reason == StopReason::STOPPED
         };
-        if scene.is_flagged && ended.is_ok_and(is_cut_short) {
-            self.refusals_allowed = 2;
-        }
+        // A failed turn's note of side effects can quote a result that the server has not seen.
+        self.refusals_allowed = match ended {
+            Ok(turn) if scene.is_flagged => 2 * usize::from(is_cut_short(turn)),
+            Err(error) if scene.is_flagged => usize::from(error.kind() != ErrorKind::Refused),
+            _ => 0,
+        };
     }
 
     async fn move_to_another_agent(&mut self) {
