@@ -49,7 +49,7 @@ pub use self::hooks::permissions::Permissions;
 #[cfg(feature = "skills")]
 pub use self::hooks::skills::Skills;
 #[cfg(feature = "mcp")]
-pub use self::mcp::{Elicitation, ElicitationAnswer, Mcp, McpServer, McpState, McpStatus};
+pub use self::mcp::*;
 pub use self::{
     files::{
         apply_patch::ApplyPatch, change::Change, edit::Edit, glob::Glob, grep::Grep, read::Read,
