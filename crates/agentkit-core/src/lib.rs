@@ -119,6 +119,7 @@ pub use self::data::message::{
     Block, BlockKind, Media, Message, Native, Origin, Role, StopReason, ToolResult, ToolUse,
 };
 pub use self::data::options::{Effort, QueryOptions, ToolChoice};
+pub use self::data::preview::{CallKind, Change, Preview};
 pub use self::data::summary::{Outcome, TurnSummary};
 pub use self::data::truncator::{ContextLimits, ContextTruncator};
 pub use self::data::usage::{ModelCall, Usage};

@@ -42,6 +42,8 @@ mod mcp;
 mod util;
 mod workspace;
 
+pub use agentkit_core::Change;
+
 #[cfg(unix)]
 pub use self::bash::Bash;
 #[cfg(feature = "permissions")]
@@ -52,8 +54,7 @@ pub use self::hooks::skills::Skills;
 pub use self::mcp::*;
 pub use self::{
     files::{
-        apply_patch::ApplyPatch, change::Change, edit::Edit, glob::Glob, grep::Grep, read::Read,
-        write::Write,
+        apply_patch::ApplyPatch, edit::Edit, glob::Glob, grep::Grep, read::Read, write::Write,
     },
     hooks::{
         checkpoints::{Checkpoints, Undone},

@@ -35,7 +35,7 @@ fn json_is_one_event_a_line_with_the_progress_of_commands() {
     types.retain(|name| *name != "tool_input_delta");
     assert_eq!(
         types.join(" "),
-        "message_start tool_use message_stop tool_progress tool_result message_start text_delta \
+        "message_start tool_use message_stop tool_start tool_progress tool_result message_start text_delta \
          message_stop turn_end"
     );
     let of = |name: &str| events.iter().find(|event| event["type"] == name).unwrap();

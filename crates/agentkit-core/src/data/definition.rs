@@ -25,6 +25,9 @@ pub struct ToolDefinition {
     /// Whether the tool's author wants a person to approve each call, whatever a rule allows. It is
     /// for approvers to honour, and is not sent to the model.
     pub needs_approval: bool,
+    /// Whether its results stay in the model's view when old ones are [cleared](crate::Compaction), as
+    /// instructions must.
+    pub keep_results: bool,
     /// Whether the provider is asked to hold the model to the schema.
     pub strict: bool,
     /// The longest that a call may take, in place of the agent's `tool_timeout`.
@@ -46,6 +49,7 @@ impl ToolDefinition {
             idempotent: false,
             parallel: false,
             needs_approval: false,
+            keep_results: false,
             strict: false,
             timeout: None,
         }
@@ -55,5 +59,11 @@ impl ToolDefinition {
     #[must_use]
     pub fn read_only(self) -> Self {
         Self { read_only: true, ..self }
+    }
+
+    /// Keeps the tool's results in the model's view when old ones are cleared.
+    #[must_use]
+    pub fn keep_results(self) -> Self {
+        Self { keep_results: true, ..self }
     }
 }

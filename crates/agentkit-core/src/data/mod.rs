@@ -9,6 +9,7 @@ pub(crate) mod estimate;
 pub(crate) mod history;
 pub(crate) mod message;
 pub(crate) mod options;
+pub(crate) mod preview;
 pub(crate) mod query;
 pub(crate) mod summary;
 pub(crate) mod truncator;

@@ -20,6 +20,7 @@ const KNOWN_TYPES: &[&str] = &[
     "thinking_delta",
     "tool_input_delta",
     "tool_use",
+    "tool_start",
     "tool_progress",
     "tool_result",
     "message_stop",

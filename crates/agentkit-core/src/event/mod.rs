@@ -11,13 +11,13 @@ use serde_json::{Map, Value};
 
 use crate::data::{
     error::Error, message::Message, message::StopReason, message::ToolResult, message::ToolUse,
-    summary::Outcome, usage::Usage,
+    preview::Preview, summary::Outcome, usage::Usage,
 };
 
 /// One step of a turn. Match variants with `..`.
 ///
 /// Each model call gives `MessageStart`, deltas, a `ToolUse` for each call, and `MessageStop`.
-/// A `ToolResult` for each call follows. `TurnEnd` comes last, unless the turn fails.
+/// A `ToolResult` for each call follows, after a `ToolStart` if it runs. `TurnEnd` comes last, unless the turn fails.
 ///
 /// Events serialise to flat JSON objects for a browser, such as
 /// `{"type":"text_delta","turn_id":1,"text":"Hel"}`. They deserialise from it too. That form leaves
@@ -79,6 +79,19 @@ pub enum Event {
         /// The call.
         #[serde(with = "json::tool_use")]
         tool_use: ToolUse,
+    },
+    /// A call was allowed, and its tool has begun.
+    #[non_exhaustive]
+    ToolStart {
+        /// The turn's number.
+        turn_id: u64,
+        /// The call as it runs, with the tool's corrections and the hooks' changes.
+        #[serde(with = "json::tool_use")]
+        tool_use: ToolUse,
+        /// What the tool says that it will do. Changes of over 256 KiB are left out, and so are
+        /// those that a hook [withholds](crate::Hook::edit_progress).
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        preview: Option<Box<Preview>>,
     },
     /// A running tool has something to show.
     #[non_exhaustive]
@@ -242,6 +255,7 @@ impl Event {
             | Self::ThinkingDelta { turn_id, .. }
             | Self::ToolInputDelta { turn_id, .. }
             | Self::ToolUse { turn_id, .. }
+            | Self::ToolStart { turn_id, .. }
             | Self::ToolProgress { turn_id, .. }
             | Self::ToolResult { turn_id, .. }
             | Self::MessageStop { turn_id, .. }

@@ -108,6 +108,12 @@ impl FunctionTool {
         self
     }
 
+    /// Keeps the tool's results in the model's view when old ones are [cleared](crate::Compaction).
+    pub fn keep_results(mut self) -> Self {
+        self.definition.keep_results = true;
+        self
+    }
+
     /// Asks the provider to hold the model to the schema.
     pub fn strict(mut self) -> Self {
         self.definition.strict = true;

@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use crate::data::{
     approval::Decision, definition::ToolDefinition, error, error::Error, error::ErrorKind,
-    message::Block,
+    message::Block, preview::Preview,
 };
 use crate::tool::context::ToolContext;
 
@@ -54,6 +54,14 @@ pub trait Tool: Send + Sync + 'static {
         let _ = input;
     }
 
+    /// Says what a call with this input would do, and changes nothing. It is asked for the call's
+    /// [`ToolStart`](crate::Event::ToolStart) event, and by an [approver](crate::ApprovalRequest::preview).
+    /// A tool that wraps another should forward it.
+    async fn describe_call(&self, input: &Value, context: &ToolContext) -> Option<Preview> {
+        let _ = (input, context);
+        None
+    }
+
     /// Runs one call. `input` is a JSON object, which the tool must check itself.
     ///
     /// When the turn is cancelled or the call times out, the future is dropped. It runs on the
@@ -75,6 +83,10 @@ macro_rules! forward_tool {
 
             fn correct_input(&self, input: &mut Value) {
                 (**self).correct_input(input);
+            }
+
+            async fn describe_call(&self, input: &Value, context: &ToolContext) -> Option<Preview> {
+                (**self).describe_call(input, context).await
             }
 
             async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError> {

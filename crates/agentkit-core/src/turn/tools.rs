@@ -27,6 +27,9 @@ use crate::tool::{
 };
 use crate::util::{ids, sync::lock, text::panic_message};
 
+/// The most text of changed files that a `ToolStart` event holds.
+const MAX_CHANGE_BYTES: usize = 256 << 10;
+
 pub(super) struct ToolRunner {
     reporter: Reporter,
     slot: Arc<EventSlot>,
@@ -173,6 +176,7 @@ impl ToolRunner {
                 tool_use.id.clone(),
             ),
             tool_use: tool_use.clone(),
+            tool: found.map(|(tool, _)| tool.clone()),
             input: input.unwrap_or_default(),
             read_only: found.is_none_or(|(_, definition)| definition.read_only),
             needs_approval: found.is_some_and(|(_, definition)| definition.needs_approval),
@@ -279,6 +283,13 @@ impl ToolRunner {
                 Note::ChildEvent(agent_path, event) => {
                     Event::Nested { turn_id, tool_use_id, agent_path, event }
                 }
+                Note::Start(start) => {
+                    let (tool_use, mut preview) = *start;
+                    if let Some((hooks, preview)) = scope.hooks.as_ref().zip(preview.as_mut()) {
+                        hooks.edit_preview(preview, context)?;
+                    }
+                    Event::ToolStart { turn_id, tool_use, preview: preview.map(Box::new) }
+                }
                 Note::Progress(mut text) | Note::ChildText(mut text) => {
                     if let Some(hooks) = scope.hooks.as_ref().filter(|_| !text.is_empty()) {
                         hooks.edit_progress(&mut text, context)?;
@@ -347,8 +358,18 @@ impl Job {
             Work::Answer(outcome) => outcome,
             Work::Run(tool, limit) => {
                 let input = if hooks.is_some() { call.input.clone() } else { call.input.take() };
-                let running =
-                    AssertUnwindSafe(async { tool.call(input, call.context.clone()).await });
+                let running = AssertUnwindSafe(async {
+                    let mut preview = tool.describe_call(&input, &call.context).await;
+                    if let Some(preview) = &mut preview {
+                        preview.make_storable();
+                        if preview.change_bytes() > MAX_CHANGE_BYTES {
+                            preview.changes.clear();
+                        }
+                    }
+                    let start = Note::Start(Box::new((call.tool_use.clone(), preview)));
+                    call.context.0.scope.notes.push(index, start);
+                    tool.call(input, call.context.clone()).await
+                });
                 let ended = call.context.0.clock.timeout(limit, running.catch_unwind()).await;
                 match ended {
                     Some(Ok(_)) if let Some(wait) = take_deferral(&call) => {

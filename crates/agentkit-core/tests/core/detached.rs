@@ -136,7 +136,7 @@ async fn a_cursor_means_the_same_on_every_replica_even_while_writes_fail() {
             sleep(SECOND / 10 * random.u32(..3)).await;
         }
         let first = format!(
-            "[message_start]{}[tool_input_delta][tool_use][message_stop][tool_result]",
+            "[message_start]{}[tool_input_delta][tool_use][message_stop][tool_start][tool_result]",
             words(50)
         );
         assert_eq!(seen, first + &whole_reply(&words(90)), "seed {seed}");

@@ -39,6 +39,10 @@ async fn every_event_has_its_fixed_form() {
         .iter()
         .map(|e| serde_json::to_string(e).unwrap())
         .collect();
+    let (starts, lines): (Vec<_>, Vec<_>) =
+        lines.into_iter().partition(|line| line.starts_with(r#"{"type":"tool_start""#));
+    let call = r#"{"id":"c1","name":"Read","input":{"path":"a.txt"}}"#;
+    assert_eq!(starts, [format!(r#"{{"type":"tool_start","turn_id":1,"tool_use":{call}}}"#)]);
     let approval = session.pending().await.unwrap().unwrap().approval.unwrap().id;
     let expected: Vec<&str> = include_str!("fixtures/events.jsonl").lines().collect();
     assert_eq!(

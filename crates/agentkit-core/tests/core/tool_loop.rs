@@ -14,7 +14,7 @@ async fn runs_calls_until_a_final_reply() {
         .build()
         .unwrap();
     let seen = events(agent.stream("go")).await;
-    let expected = "message_start tool_input_delta tool_use message_stop tool_result \
+    let expected = "message_start tool_input_delta tool_use message_stop tool_start tool_result \
                     message_start text_delta text_delta message_stop turn_end";
     assert_eq!(seen.iter().map(kind).collect::<Vec<_>>().join(" "), expected);
     assert!(seen.iter().all(|event| event.turn_id() == 1));

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use agentkit_core::{ToolContext, ToolOutput, Value};
+use agentkit_core::{Change, ToolContext, ToolOutput, Value};
 use cap_std::fs::OpenOptions;
 use encoding_rs::Encoding;
 
@@ -19,20 +19,6 @@ use crate::{
 
 /// The largest file that is held in memory to be changed.
 const MAX_FILE_BYTES: u64 = 64 << 20;
-
-/// What a call would do to one file, for showing before it is approved.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Change {
-    /// The file that would change, relative to the root and after following links.
-    pub path: PathBuf,
-    /// Its text now, or `None` if the call would create it.
-    pub before: Option<String>,
-    /// Its text afterwards.
-    pub after: String,
-    /// Whether the file would be removed, which only a patch does.
-    pub removes: bool,
-}
 
 /// A file as it is now.
 pub(crate) struct Original {
@@ -98,7 +84,9 @@ impl Plan {
     pub(crate) fn into_change(self) -> Change {
         let string = |text: Vec<u8>| String::from_utf8_lossy(&text).into_owned();
         let before = self.original.map(|original| string(original.text));
-        Change { path: self.place.0, before, after: string(self.text), removes: self.removes }
+        let mut change = Change::new(self.place.0, before, string(self.text));
+        change.removes = self.removes;
+        change
     }
 
     /// How many of the folders above the file do not exist yet.

@@ -32,7 +32,7 @@ async fn a_call_runs_and_its_result_returns(protocol: Protocol) {
     kinds.dedup();
     assert_eq!(
         kinds.join(" "),
-        "message_start text_delta tool_input_delta tool_use message_stop tool_result \
+        "message_start text_delta tool_input_delta tool_use message_stop tool_start tool_result \
          message_start text_delta message_stop turn_end"
     );
     assert_eq!(shown(&events), "Let me see.All done.");

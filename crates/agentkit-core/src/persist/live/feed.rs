@@ -125,8 +125,15 @@ impl Feed {
 }
 
 impl State {
-    fn push(&mut self, event: Event) {
-        let own = if let Event::Nested { event, .. } = &event { event } else { &event };
+    fn push(&mut self, mut event: Event) {
+        let own = match &mut event {
+            Event::Nested { event, .. } => &mut **event,
+            own => own,
+        };
+        if let Event::ToolStart { preview: Some(preview), .. } = own {
+            self.progress_bytes = self.progress_bytes.saturating_add(preview.change_bytes());
+            preview.changes.retain(|_| self.progress_bytes <= MAX_PROGRESS_BYTES);
+        }
         if let Event::ToolProgress { text, .. } = own {
             self.progress_bytes =
                 self.progress_bytes.saturating_add(text.len() + size_of::<Event>());

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::data::{
     approval::Decision, error::Error, error::ErrorKind, error::Result, message::Block,
-    message::Message, message::ToolResult,
+    message::Message, message::ToolResult, preview::Preview,
 };
 use crate::provider::Reply;
 use crate::tool::context::ToolContext;
@@ -148,6 +148,19 @@ impl Hooks {
         catch("edit_progress", || {
             self.all.iter().for_each(|hook| hook.edit_progress(text, context))
         })
+    }
+
+    /// A change quotes a file, which a redaction has not seen. If any text is withheld, all are.
+    pub(crate) fn edit_preview(&self, preview: &mut Preview, context: &ToolContext) -> Result<()> {
+        let changes = preview.changes.iter_mut();
+        let texts = changes.flat_map(|change| change.before.iter_mut().chain([&mut change.after]));
+        let mut is_withheld = false;
+        for text in texts.filter(|text| !text.is_empty()) {
+            self.edit_progress(text, context)?;
+            is_withheld |= text.is_empty();
+        }
+        preview.changes.retain(|_| !is_withheld);
+        Ok(())
     }
 
     pub(crate) fn hides_file(&self, tool: &str, start: &Path, file: &Path) -> bool {

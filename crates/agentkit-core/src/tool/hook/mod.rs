@@ -135,6 +135,7 @@ pub trait Hook: Send + Sync + 'static {
     }
 
     /// Rewrites a tool's progress note before it is emitted. A note that it empties is dropped.
+    /// The texts of a call's [changes](crate::Preview::changes) pass through it too.
     ///
     /// If the hook has an `after_tool`, the default drops every note, since one can hold what that
     /// method would redact.
@@ -242,6 +243,7 @@ impl Methods {
         let (tool_use, context) = (ToolUse::new("", "", ""), ToolContext::default());
         let mut result = ToolResult::new(&tool_use, []);
         let call = ApprovalRequest {
+            tool: None,
             tool_use,
             input: Value::Null,
             read_only: true,

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::chain::catch;
 use crate::data::{
     definition::ToolDefinition, error::Error, error::Result, history::History, message::Mark,
-    message::Message, message::ToolUse, options::QueryOptions, usage::ModelCall,
+    message::Message, message::ToolUse, options::QueryOptions, preview::Preview, usage::ModelCall,
 };
 use crate::tool::{Tool, context::ToolContext, scope::Scope, set::ToolSet};
 
@@ -110,7 +110,7 @@ impl TurnContext {
 }
 
 /// A call as approvers and hooks see it. The calls before it that have side effects have finished.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct ApprovalRequest {
     /// The call. If its name or input was nearly right, this is the corrected one.
@@ -123,9 +123,22 @@ pub struct ApprovalRequest {
     pub needs_approval: bool,
     /// The turn's ids, tags and context values.
     pub context: ToolContext,
+    pub(crate) tool: Option<Arc<dyn Tool>>,
 }
 
+debug_as!(ApprovalRequest, |call, f| f
+    .debug_struct("ApprovalRequest")
+    .field("tool_use", &call.tool_use)
+    .field("read_only", &call.read_only)
+    .field("context", &call.context)
+    .finish_non_exhaustive());
+
 impl ApprovalRequest {
+    /// What the tool says that this call would do, for showing to whoever decides.
+    pub async fn preview(&self) -> Option<Preview> {
+        self.tool.as_ref()?.describe_call(&self.input, &self.context).await
+    }
+
     pub(crate) fn set_input(&mut self, input: Value) {
         if input != self.input {
             (self.tool_use.arguments, self.input) = (input.to_string(), input);
