@@ -166,7 +166,10 @@ impl Call {
     /// Turns a failed attempt into a retry event, or into the call's error.
     fn retry(&mut self, error: Error) -> Result<ProviderEvent> {
         let transport = &self.engine.api.http.transport;
-        let delay = transport.retry_delay(&error, &mut self.retries, &mut self.source.rejected);
+        // Each retry waits for a whole batch, so a busy server gets no more of them than any other.
+        let age = Duration::MAX;
+        let delay =
+            transport.retry_delay(&error, age, &mut self.retries, &mut self.source.rejected);
         let Some(delay) = delay else { return Err(error) };
         self.delay = delay;
         Ok(ProviderEvent::retry(error, self.delay))

@@ -1,28 +1,30 @@
 //! Calls over TLS, HTTP/2 and proxies, many at once.
 
+use std::process::Command;
 use std::time::Duration;
 
 use agentkit::http::HttpOptions;
-use agentkit::{Claude, ErrorKind, Event, EventStream};
+use agentkit::provider::Request;
+use agentkit::{Agent, Claude, ErrorKind, Event, EventStream, Message};
 use agentkit_mock::{End, Mock, Protocol, Proxy, Reply, Tls, Versions};
-use futures::future::join_all;
+use futures::{FutureExt, StreamExt, future::join_all};
 
 use crate::framing::body_of;
 use crate::rig::{KEY, Rig, echoes, eventually, finish, says, soon};
 
-on_each_protocol!(http2_is_used_only_on_request, a_tunnel_carries_either_version_of_http);
+on_each_protocol!(http2_is_used_wherever_it_is_offered, a_tunnel_carries_either_version_of_http);
 
 /// What the vendors' servers offer.
 const HOSTED: Versions = Versions::Both { max_streams: 100 };
 
-/// A rig whose agents reach `mock` over TLS.
+/// A rig whose agents reach `mock` over TLS, with no retries. `http2` is the default.
 fn over_tls(protocol: Protocol, mock: Mock, versions: Versions, http2: bool) -> (Rig, Tls) {
     let tls = Tls::new(&mock, versions);
     let mut rig = Rig::on(protocol, mock).http(|http| {
         // A thousand handshakes at once take a busy machine longer than the default allows.
         let http = http.connect_timeout(Duration::from_secs(120)).max_retries(0);
         let http = http.root_certificates(tls.root_certificate());
-        if http2 { http.http2(true) } else { http }
+        if http2 { http } else { http.http2(false) }
     });
     rig.backend.url = tls.url();
     (rig, tls)
@@ -36,7 +38,7 @@ async fn until_text(stream: &mut EventStream) {
     while !matches!(stream.next().await.unwrap().unwrap(), Event::TextDelta { .. }) {}
 }
 
-async fn http2_is_used_only_on_request(protocol: Protocol) {
+async fn http2_is_used_wherever_it_is_offered(protocol: Protocol) {
     for (versions, asked, used) in
         [(HOSTED, false, false), (HOSTED, true, true), (Versions::Http1, true, false)]
     {
@@ -107,27 +109,131 @@ fn never_ending() -> Mock {
     Mock::answer(|_| says("Begun").until("Begun").end(End::Stall))
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_thousand_calls_are_in_flight_at_once() {
-    for (versions, http2) in [(HOSTED, false), (Versions::Both { max_streams: 1000 }, true)] {
-        let (rig, tls) = over_tls(Protocol::Claude, never_ending(), versions, http2);
-        let proxy = Proxy::to(tls.address());
-        let rig = rig.http(|http| http.proxy(proxy.url("http")));
-        let agent = rig.agent();
-        let mut streams: Vec<_> = (0..1000).map(|_| agent.stream("Go")).collect();
-        // The first call opens the connection that HTTP/2 then shares.
-        soon(until_text(&mut streams[0])).await;
-        let all_begun = join_all(streams[1..].iter_mut().map(until_text));
-        tokio::time::timeout(Duration::from_secs(240), all_begun).await.expect("it hangs");
-        assert_eq!(rig.mock.open_connections(), 1000);
-        assert_eq!(proxy.tunnels(), if http2 { 1 } else { 1000 });
-        drop(streams);
+/// Starts `count` calls at once, and waits until each has text.
+async fn begin(agent: &Agent, count: usize) -> Vec<EventStream> {
+    let mut streams: Vec<_> = (0..count).map(|_| agent.stream("Go")).collect();
+    let all_begun = join_all(streams.iter_mut().map(until_text));
+    tokio::time::timeout(Duration::from_secs(240), all_begun).await.expect("it hangs");
+    streams
+}
+
+#[tokio::test]
+async fn calls_are_spread_over_connections_at_a_hundred_each() {
+    let (rig, tls) = over_tls(Protocol::Claude, never_ending(), HOSTED, true);
+    let proxy = Proxy::to(tls.address());
+    let rig = rig.http(|http| http.proxy(proxy.url("http")));
+    let agent = rig.agent();
+    for _round in 0..2 {
+        let first = begin(&agent, 300).await;
+        assert!(proxy.tunnels() >= 3);
+        let one_more = begin(&agent, 1).await;
+        // No socket is opened in vain, and the second round has the first one's connections.
+        assert_eq!((rig.mock.open_connections(), proxy.tunnels()), (301, 4));
+        drop((first, one_more));
         eventually(|| rig.mock.open_connections() == 0).await;
     }
 }
 
 #[tokio::test]
-async fn over_http2_a_call_beyond_the_servers_limit_waits_for_a_stream() {
+async fn with_http1_each_call_gets_a_connection() {
+    for (versions, http2) in [(Versions::Http1, true), (HOSTED, false)] {
+        let (rig, tls) = over_tls(Protocol::Claude, never_ending(), versions, http2);
+        let _streams = begin(&rig.agent(), 250).await;
+        assert_eq!((tls.http1_connections(), tls.http2_connections()), (250, 0));
+    }
+}
+
+/// The test runs itself again as the client, since the limit would also hold for the server.
+#[cfg(unix)]
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn two_thousand_calls_at_once_fit_in_the_usual_limit_on_open_files() {
+    const NAME: &str = "network::two_thousand_calls_at_once_fit_in_the_usual_limit_on_open_files";
+    if let (Ok(url), Ok(root)) = (std::env::var("TEST_TLS_URL"), std::env::var("TEST_TLS_ROOT")) {
+        let http = HttpOptions::new().root_certificates(root).max_retries(0);
+        let http = http.connect_timeout(Duration::from_secs(120));
+        let claude = Claude::builder().base_url(url).api_key(KEY).http(http).build().unwrap();
+        begin(&Agent::builder().provider(claude).build().unwrap(), 2000).await;
+        return;
+    }
+    let mock = never_ending();
+    let tls = Tls::new(&mock, HOSTED);
+    let mut client = Command::new("sh");
+    client.args(["-c", r#"ulimit -n 1024 && exec "$0" --exact "$1""#]);
+    client.arg(std::env::current_exe().unwrap()).arg(NAME);
+    client.env("TEST_TLS_URL", tls.url()).env("TEST_TLS_ROOT", tls.root_certificate());
+    let output = client.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    assert_eq!(mock.requests().len(), 2000);
+    // A call that comes in the instant after a handshake may open a connection of its own.
+    assert!((20..=40).contains(&tls.http2_connections()), "{}", tls.http2_connections());
+}
+
+#[tokio::test]
+async fn a_reader_that_pauses_while_it_connects_delays_no_other_call() {
+    let (rig, tls) = over_tls(Protocol::Claude, never_ending(), HOSTED, true);
+    let provider = rig.backend.provider();
+    let request = || Request::new("claude-sonnet-5-6", vec![Message::user("Go")]);
+    let mut paused = provider.generate(request());
+    assert!(paused.next().now_or_never().is_none());
+    soon(provider.generate(request()).next()).await.unwrap().unwrap();
+    assert_eq!(tls.http2_connections(), 1);
+}
+
+#[tokio::test]
+async fn calls_that_share_a_failed_handshake_all_name_its_cause() {
+    let mut rig = Rig::new(Protocol::Claude, []).http(|http| http.max_retries(0));
+    let untrusted = Tls::new(&rig.mock, HOSTED);
+    rig.backend.url = untrusted.url();
+    let agent = rig.agent();
+    for outcome in soon(join_all((0..50).map(|_| agent.stream("Go").finish()))).await {
+        let error = outcome.unwrap_err();
+        assert!(error.to_string().contains("certificate"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_dead_connection_is_found_by_pings_and_replaced() {
+    let (rig, tls) = over_tls(Protocol::Claude, Mock::answer(|_| says("Fine.")), HOSTED, true);
+    let proxy = Proxy::to(tls.address());
+    let rig = rig.http(|http| {
+        http.proxy(proxy.url("http")).idle_timeout(Duration::from_secs(6)).max_retries(1)
+    });
+    let agent = rig.agent();
+    finish(agent.stream("Go")).await;
+    proxy.freeze();
+    assert_eq!(finish(agent.stream("Go")).await.text, "Fine.");
+    assert_eq!((rig.request_count(), tls.http2_connections()), (2, 2));
+}
+
+#[tokio::test]
+async fn a_refused_stream_is_sent_again_and_counts_as_no_retry() {
+    let (rig, tls) = over_tls(Protocol::Claude, Mock::answer(|_| says("Fine.")), HOSTED, true);
+    let agent = rig.agent();
+    // reqwest could not send the second body again by itself, since it is streamed.
+    for prompt in ["Go".to_owned(), "Go on. ".repeat(10_000)] {
+        tls.refuse_streams(3);
+        assert_eq!(finish(agent.stream(prompt.clone())).await.text, "Fine.");
+        assert_eq!(rig.mock.last().prompt(), prompt);
+    }
+    tls.refuse_streams(usize::MAX);
+    let error = soon(agent.stream("Go").finish()).await.unwrap_err();
+    assert_eq!((error.kind(), rig.request_count()), (ErrorKind::Transport, 2), "{error}");
+}
+
+#[tokio::test]
+async fn a_server_that_retires_its_connections_fails_no_call() {
+    let (rig, tls) = over_tls(Protocol::Claude, Mock::answer(|_| says("Fine.")), HOSTED, true);
+    let agent = rig.agent();
+    for _round in 0..10 {
+        let calls = join_all((0..20).map(|_| finish(agent.stream("Go"))));
+        tokio::join!(calls, async { tls.go_away() });
+    }
+    assert_eq!(rig.request_count(), 200);
+    assert!(tls.http2_connections() > 1);
+}
+
+#[tokio::test]
+async fn a_call_waits_for_a_stream_if_the_server_allows_fewer_than_a_hundred() {
     let (rig, _tls) =
         over_tls(Protocol::Claude, never_ending(), Versions::Both { max_streams: 1 }, true);
     let agent = rig.agent();

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use agentkit::http::HttpOptions;
 use agentkit::{ErrorKind, Event, EventStream};
 use agentkit_mock::{End, Fault, Mock, Protocol, Reply};
 
@@ -12,6 +13,7 @@ on_each_protocol!(
     lasting_failures_are_not_retried,
     a_silent_attempt_is_retried,
     retries_back_off_and_run_out,
+    a_wrong_address_fails_after_two_retries,
     retry_after_is_waited_out,
     each_form_of_retry_after_is_read,
     a_delay_of_a_day_fails_at_once_and_is_reported,
@@ -75,8 +77,8 @@ async fn retries_back_off_and_run_out(protocol: Protocol) {
     let broken = || Rig::on(protocol, Mock::answer(|_| Reply::error(Fault::Server)));
     let rig = broken();
     let error = rig.fails().await;
-    assert_eq!((rig.request_count(), error.status()), (3, Some(500)));
-    assert_eq!(error.request_id(), Some("req_2"));
+    assert_eq!((rig.request_count(), error.status()), (13, Some(500)));
+    assert_eq!(error.request_id(), Some("req_12"));
 
     let rig = broken().http(|http| http.max_retries(7));
     let delays = delays(&drain(rig.agent().stream("Go")).await.0);
@@ -84,6 +86,51 @@ async fn retries_back_off_and_run_out(protocol: Protocol) {
     assert_eq!(delays.len(), full.len());
     assert!(delays.iter().zip(full).all(|(delay, full)| (full * 3 / 4..=full).contains(delay)));
     assert_ne!(delays, full, "there is no jitter");
+}
+
+async fn a_wrong_address_fails_after_two_retries(protocol: Protocol) {
+    // A socket that is bound and does not listen keeps its port, and refuses every connection.
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let mut rig = Rig::new(protocol, []);
+    rig.backend.url = format!("https://{}", closed.local_addr().unwrap());
+    let (events, turn) = drain(rig.agent().stream("Go")).await;
+    assert_eq!((turn.unwrap_err().kind(), delays(&events).len()), (ErrorKind::Transport, 2));
+}
+
+/// The time that a call with the default options waits for a server that gives these replies, and
+/// then the last one for ever.
+async fn patience_with(mut replies: Vec<Reply>) -> Duration {
+    let last = replies.pop().unwrap();
+    let rig = Rig::on(Protocol::Claude, Mock::answer(move |_| last.clone()));
+    let rig = rig.http(|_| HttpOptions::new());
+    rig.mock.push(replies);
+    let (mut stream, mut waited) = (rig.agent().stream("Go"), Duration::ZERO);
+    while let Ok(event) = soon(stream.next()).await.unwrap() {
+        if let Event::Retry { delay, .. } = event {
+            waited += delay;
+            tokio::time::pause();
+            tokio::time::advance(delay).await;
+            tokio::time::resume();
+        }
+    }
+    waited
+}
+
+#[tokio::test]
+async fn by_default_a_busy_server_is_waited_out_for_about_a_minute() {
+    let overloaded = Reply::error(Fault::Overloaded);
+    let limited = |seconds| Reply::error(Fault::RateLimited).header("retry-after", seconds);
+    for replies in [
+        vec![overloaded.clone()],
+        vec![limited("1")],
+        vec![limited("25")],
+        [vec![overloaded.clone(); 3], vec![Reply::hang_up(), overloaded]].concat(),
+    ] {
+        let waited = patience_with(replies).await;
+        assert!((50..=75).contains(&waited.as_secs()), "{waited:?}");
+    }
+    assert!(patience_with(vec![Reply::hang_up()]).await <= Duration::from_millis(1500));
 }
 
 async fn retry_after_is_waited_out(protocol: Protocol) {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 
 use super::listener::{Listener, connect};
 
@@ -17,16 +18,22 @@ type Client = BufReader<TcpStream>;
 /// A proxy to one server. It refuses a tunnel to any other address.
 pub struct Proxy {
     listener: Listener,
-    tunnels: Arc<AtomicUsize>,
+    tunnels: Arc<Tunnels>,
+}
+
+#[derive(Default)]
+struct Tunnels {
+    opened: AtomicUsize,
+    frozen: Notify,
 }
 
 impl Proxy {
     /// Starts a proxy that speaks both CONNECT and SOCKS5, and reaches only `server`.
     #[expect(clippy::expect_used, reason = "no test can go on without its proxy")]
     pub fn to(server: SocketAddr) -> Self {
-        let tunnels = Arc::<AtomicUsize>::default();
-        let count = Arc::clone(&tunnels);
-        let listener = Listener::start(move |client| serve(client, server, Arc::clone(&count)));
+        let tunnels = Arc::<Tunnels>::default();
+        let shared = Arc::clone(&tunnels);
+        let listener = Listener::start(move |client| serve(client, server, Arc::clone(&shared)));
         Self { listener: listener.expect("a free loopback port"), tunnels }
     }
 
@@ -37,11 +44,17 @@ impl Proxy {
 
     /// How many tunnels it has opened.
     pub fn tunnels(&self) -> usize {
-        self.tunnels.load(SeqCst)
+        self.tunnels.opened.load(SeqCst)
+    }
+
+    /// Stops forwarding in the open tunnels and does not close them, as a router does that has
+    /// forgotten a connection. New tunnels work.
+    pub fn freeze(&self) {
+        self.tunnels.frozen.notify_waiters();
     }
 }
 
-async fn serve(client: TcpStream, server: SocketAddr, tunnels: Arc<AtomicUsize>) -> io::Result<()> {
+async fn serve(client: TcpStream, server: SocketAddr, tunnels: Arc<Tunnels>) -> io::Result<()> {
     let mut client = BufReader::new(client);
     let is_socks = client.fill_buf().await?.first() == Some(&SOCKS_VERSION);
     let target =
@@ -55,8 +68,13 @@ async fn serve(client: TcpStream, server: SocketAddr, tunnels: Arc<AtomicUsize>)
     };
     client.write_all(answer).await?;
     if allowed {
-        tunnels.fetch_add(1, SeqCst);
-        tokio::io::copy_bidirectional(&mut client, &mut connect(server).await?).await?;
+        tunnels.opened.fetch_add(1, SeqCst);
+        let mut server = connect(server).await?;
+        tokio::select! {
+            biased;
+            () = tunnels.frozen.notified() => std::future::pending().await,
+            copied = tokio::io::copy_bidirectional(&mut client, &mut server) => copied?,
+        };
     }
     Ok(())
 }

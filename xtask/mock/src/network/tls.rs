@@ -11,6 +11,7 @@ use hyper::{Request, Response, Version, client, server, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::{ServerConfig, crypto::aws_lc_rs};
 
@@ -44,6 +45,8 @@ struct Front {
     mock: SocketAddr,
     http1_connections: AtomicUsize,
     http2_connections: AtomicUsize,
+    refusals_left: AtomicUsize,
+    going_away: Notify,
 }
 
 impl Tls {
@@ -62,6 +65,8 @@ impl Tls {
             mock: mock.address(),
             http1_connections: AtomicUsize::new(0),
             http2_connections: AtomicUsize::new(0),
+            refusals_left: AtomicUsize::new(0),
+            going_away: Notify::new(),
         });
         let server = Arc::clone(&front);
         let listener = Listener::start(move |client| Arc::clone(&server).serve(client));
@@ -92,6 +97,17 @@ impl Tls {
     pub fn http2_connections(&self) -> usize {
         self.front.http2_connections.load(SeqCst)
     }
+
+    /// Answers the next `count` HTTP/2 requests with `REFUSED_STREAM`. The mock does not see them.
+    pub fn refuse_streams(&self, count: usize) {
+        self.front.refusals_left.store(count, SeqCst);
+    }
+
+    /// Sends `GOAWAY` on the open HTTP/2 connections, as a server does before it restarts. Their
+    /// requests in flight are finished.
+    pub fn go_away(&self) {
+        self.front.going_away.notify_waiters();
+    }
 }
 
 impl Front {
@@ -104,8 +120,20 @@ impl Front {
             self.http2_connections.fetch_add(1, SeqCst);
             let mut http2 = server::conn::http2::Builder::new(TokioExecutor::new());
             http2.max_concurrent_streams(max_streams);
-            let service = service_fn(move |request| forward(request, mock));
-            let served = http2.serve_connection(TokioIo::new(client), service);
+            let service = service_fn(|request| {
+                let left = self.refusals_left.try_update(SeqCst, SeqCst, |n| n.checked_sub(1));
+                async move {
+                    if left.is_ok() {
+                        return Err(h2::Error::from(h2::Reason::REFUSED_STREAM));
+                    }
+                    forward(request, mock).await.map_err(|_| h2::Reason::INTERNAL_ERROR.into())
+                }
+            });
+            let mut served = std::pin::pin!(http2.serve_connection(TokioIo::new(client), service));
+            tokio::select! {
+                ended = &mut served => return ended.map_err(io::Error::other),
+                () = self.going_away.notified() => served.as_mut().graceful_shutdown(),
+            }
             return served.await.map_err(io::Error::other);
         }
         self.http1_connections.fetch_add(1, SeqCst);

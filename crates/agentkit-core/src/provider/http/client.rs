@@ -1,12 +1,12 @@
 //! Builds what reqwest sends with: the client, with its proxy and certificates, and a body.
 
-use std::{pin::Pin, task::Context, task::Poll};
+use std::{pin::Pin, task::Context, task::Poll, time::Duration};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use reqwest::{Certificate, Client, ClientBuilder, Proxy, redirect::Policy};
 
-use super::{options::BaseUrl, options::HttpOptions};
+use super::{connect::SharedHandshake, options::BaseUrl, options::HttpOptions};
 use crate::data::{error, error::Error, error::Result};
 use crate::provider::encoded::Encoded;
 
@@ -14,6 +14,8 @@ use crate::provider::encoded::Encoded;
 /// hyper's defaults of 2 and 5 MiB, three paused readers would stop every call on the connection.
 const HTTP2_STREAM_WINDOW: u32 = 256 << 10;
 const HTTP2_CONNECTION_WINDOW: u32 = 1 << 30;
+/// How long an HTTP/2 connection may be silent before a ping, and then before it counts as dead.
+const PING_WAIT: Duration = Duration::from_secs(20);
 /// A body up to this size is sent as one piece. In HTTP/2 each piece is a frame, and a server may
 /// close a connection that has too many small frames waiting, as the `h2` crate does.
 const JOINED_BYTES: usize = 16 << 10;
@@ -25,8 +27,14 @@ pub(super) fn build(url: &BaseUrl, options: &HttpOptions) -> Result<Client> {
         .connect_timeout(options.connect_timeout)
         .redirect(Policy::none())
         .retry(reqwest::retry::never());
-    builder = if options.http2 {
+    builder = if options.offers_http2(url) {
+        // A dead connection must be gone before a call on it times out, or the retry would use it.
+        let ping_wait = PING_WAIT.min(options.idle_timeout / 3);
         builder
+            .connector_layer(tower_layer::layer_fn(SharedHandshake::new))
+            .http2_keep_alive_interval(ping_wait)
+            .http2_keep_alive_timeout(ping_wait)
+            .http2_keep_alive_while_idle(true)
             .http2_initial_stream_window_size(HTTP2_STREAM_WINDOW)
             .http2_initial_connection_window_size(HTTP2_CONNECTION_WINDOW)
     } else {
@@ -36,7 +44,7 @@ pub(super) fn build(url: &BaseUrl, options: &HttpOptions) -> Result<Client> {
     // read yet. The kernel takes the limit in milliseconds, as an `i32`.
     #[cfg(any(target_os = "android", target_os = "fuchsia", target_os = "linux"))]
     {
-        let longest = std::time::Duration::from_millis(i32::MAX as u64);
+        let longest = Duration::from_millis(i32::MAX as u64);
         builder = builder.tcp_user_timeout(options.idle_timeout.min(longest));
     }
     if let Some(proxy_url) = &options.proxy {

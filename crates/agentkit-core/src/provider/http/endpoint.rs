@@ -149,7 +149,9 @@ impl HttpCall {
         if std::mem::take(&mut self.delivered) && !self.transport.options.retry_partial_replies {
             return Err(error);
         }
-        let delay = self.transport.retry_delay(&error, &mut self.retries, &mut self.rejected);
+        let left = deadline.saturating_duration_since(Instant::now());
+        let age = self.transport.options.call_timeout.saturating_sub(left);
+        let delay = self.transport.retry_delay(&error, age, &mut self.retries, &mut self.rejected);
         let Some(delay) = delay else { return Err(error) };
         let due = Instant::now() + delay;
         if due >= deadline {

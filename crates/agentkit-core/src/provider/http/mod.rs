@@ -2,6 +2,7 @@
 
 mod client;
 pub(crate) mod cloud;
+mod connect;
 pub(crate) mod credentials;
 pub(crate) mod endpoint;
 #[cfg(feature = "batch")]
@@ -9,9 +10,11 @@ pub(crate) mod exchange;
 pub(crate) mod failure;
 pub(crate) mod options;
 mod overflow;
+mod pool;
 mod read_ahead;
 mod reader;
 mod sse;
+mod task;
 pub(crate) mod transport;
 
 use std::collections::VecDeque;

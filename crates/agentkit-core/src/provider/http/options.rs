@@ -35,12 +35,13 @@ pub struct HttpOptions {
     /// Whether the server cuts a prompt that is too long, in place of refusing it.
     pub(crate) cuts_prompts: bool,
     pub(super) proxy: Option<String>,
-    pub(super) http2: bool,
+    http2: bool,
     pub(super) root_certificates: Vec<Vec<u8>>,
     pub(super) connect_timeout: Duration,
     pub(super) idle_timeout: Duration,
     pub(super) call_timeout: Duration,
-    pub(super) max_retries: u32,
+    /// `None` is the default, which depends on the error.
+    pub(super) max_retries: Option<u32>,
     pub(super) first_retry_delay: Duration,
     pub(super) max_retry_after: Duration,
     pub(super) retry_partial_replies: bool,
@@ -57,12 +58,12 @@ impl Default for HttpOptions {
             key_copy: None,
             cuts_prompts: false,
             proxy: None,
-            http2: false,
+            http2: true,
             root_certificates: Vec::new(),
             connect_timeout: Duration::from_secs(10),
             idle_timeout: Duration::from_secs(300),
             call_timeout: Duration::from_secs(3600),
-            max_retries: 2,
+            max_retries: None,
             first_retry_delay: Duration::from_millis(500),
             max_retry_after: Duration::from_secs(120),
             retry_partial_replies: false,
@@ -96,12 +97,8 @@ impl HttpOptions {
         Self { proxy: Some(url.into()), ..self }
     }
 
-    /// Uses HTTP/2 with a TLS server that offers it. Off by default, so each call in flight has an
-    /// HTTP/1.1 connection of its own.
-    ///
-    /// With HTTP/2 all of a provider's calls share one connection, and fail together if it breaks.
-    /// Calls beyond the server's limit on streams, often 100, wait within `idle_timeout`. A paused
-    /// reader holds up to 256 KiB of the connection's window of 1 GiB.
+    /// Uses HTTP/2 with a TLS server that offers it, with up to 100 calls on each connection. On by
+    /// default. With `false`, each call in flight has an HTTP/1.1 connection of its own.
     pub fn http2(self, enabled: bool) -> Self {
         Self { http2: enabled, ..self }
     }
@@ -129,9 +126,10 @@ impl HttpOptions {
         Self { call_timeout: limit.min(LONGEST_WAIT), ..self }
     }
 
-    /// How often a failed call is sent again. By default 2.
+    /// How often a failed call is sent again, whatever the error. By default 2 times, but while the
+    /// server is overloaded or limits the rate, up to 12 times within about a minute.
     pub fn max_retries(self, retries: u32) -> Self {
-        Self { max_retries: retries, ..self }
+        Self { max_retries: Some(retries), ..self }
     }
 
     /// The wait before the first retry, by default 0.5 seconds. It doubles with each retry up to
@@ -166,6 +164,11 @@ impl HttpOptions {
     /// The largest body of an error response. By default 1 MiB.
     pub fn max_error_bytes(self, limit: usize) -> Self {
         Self { max_error_bytes: limit, ..self }
+    }
+
+    /// HTTP/2 is agreed on in the TLS handshake.
+    pub(super) fn offers_http2(&self, url: &BaseUrl) -> bool {
+        self.http2 && url.0.scheme() == "https"
     }
 
     pub(super) fn idle_timed_out(&self) -> Error {

@@ -14,8 +14,8 @@ use std::{
 use bytes::Bytes;
 use futures::{FutureExt, Stream};
 use http_body::Body;
-use tokio::task::JoinHandle;
 
+use super::task::Task;
 use crate::data::{error, error::Error, error::ErrorKind, error::Result};
 
 /// A batch is passed on once it has this many bytes. At most one batch waits for a slow reader.
@@ -28,7 +28,7 @@ const SMALL_CHUNK_BYTES: usize = BATCH_BYTES / 4;
 /// A response's body. Dropping it closes the request.
 pub(super) enum ReadAhead {
     Direct(reqwest::Body, Pace),
-    Joining(BatchTask),
+    Joining(Task<(Vec<u8>, After)>),
     Failed(Error),
     Ended,
 }
@@ -36,7 +36,7 @@ pub(super) enum ReadAhead {
 impl ReadAhead {
     /// Begins by joining, since a reply opens with several events and a short one comes whole.
     pub(super) fn new(body: reqwest::Body) -> Self {
-        Self::Joining(BatchTask(tokio::spawn(join_chunks(body))))
+        Self::Joining(Task::spawn(join_chunks(body)))
     }
 }
 
@@ -59,10 +59,8 @@ impl Stream for ReadAhead {
             }
         }
         if let Self::Joining(task) = &mut *self {
-            let (batch, after) = ready!(task.0.poll_unpin(cx)).unwrap_or_else(|fault| {
-                let message = format!("incomplete stream: its reading task stopped: {fault}");
-                (Vec::new(), After::Failure(Error::new(ErrorKind::Transport, message)))
-            });
+            let joined = ready!(task.poll_unpin(cx));
+            let (batch, after) = joined.unwrap_or_else(|error| (Vec::new(), After::Failure(error)));
             *self = match after {
                 After::Burst(body) => Self::new(body),
                 After::Pause(body) => Self::Direct(body, Pace::new()),
@@ -96,16 +94,8 @@ impl Pace {
     }
 }
 
-pub(super) struct BatchTask(JoinHandle<(Vec<u8>, After)>);
-
-impl Drop for BatchTask {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
 /// What follows a batch.
-enum After {
+pub(super) enum After {
     Burst(reqwest::Body),
     /// No more has arrived, or the chunks are large.
     Pause(reqwest::Body),

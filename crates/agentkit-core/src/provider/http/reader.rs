@@ -11,7 +11,8 @@ use reqwest::{Response, Version};
 use serde::de::IgnoredAny;
 use tokio::time::{Instant, Sleep};
 
-use super::{Decoder, failure, options::HttpOptions, read_ahead::ReadAhead, sse, sse::Splitter};
+use super::{Decoder, failure, options::HttpOptions, pool::Slot};
+use super::{read_ahead::ReadAhead, sse, sse::Splitter};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::provider::ProviderEvent;
 
@@ -22,6 +23,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Reader {
     body: ReadAhead,
+    slot: Option<Slot>,
     received_bytes: usize,
     /// The body has ended cleanly, so any further event is one that the server left unfinished.
     has_ended: bool,
@@ -44,7 +46,7 @@ pub(super) struct Reader {
 
 impl Reader {
     pub(super) fn new(
-        response: Response,
+        mut response: Response,
         first: Bytes,
         decoder: Box<dyn Decoder>,
         options: &HttpOptions,
@@ -58,6 +60,7 @@ impl Reader {
             status: response.status().as_u16(),
             request_id: failure::request_id(response.headers()).map(str::to_owned),
             version: response.version(),
+            slot: response.extensions_mut().remove(),
             body: ReadAhead::new(response.into()),
             received_bytes,
             has_ended: false,
@@ -191,12 +194,14 @@ impl Reader {
         }
     }
 
-    /// Reads to the end of the body, which returns the connection to the pool.
+    /// Reads to the end of the body. Dropping it instead would close an HTTP/1.1 connection, or
+    /// reset an HTTP/2 stream, and a peer closes a connection that has had too many resets.
     pub(super) fn drain(self) -> impl Future<Output = ()> + use<> {
-        let mut body = self.body;
+        let Self { mut body, slot, .. } = self;
         let rest = async move { while let Some(Ok(_)) = body.next().await {} };
         async {
             let _ = tokio::time::timeout(DRAIN_TIMEOUT, rest).await;
+            drop(slot);
         }
     }
 }

@@ -4,19 +4,25 @@ use std::{collections::BTreeMap, collections::VecDeque, sync::Arc, sync::Mutex, 
 
 use bytes::Bytes;
 use reqwest::{
-    Client, Method, Response, StatusCode, Url, Version,
+    Method, Request, Response, StatusCode, Url, Version,
     header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
 };
 use tokio::task::JoinHandle;
 
 use super::credentials::{self, ApiKey, Unsigned};
 use super::options::{BaseUrl, HttpOptions};
-use super::{Attempt, Protocol, client, failure, reader::Reader};
+use super::{Attempt, Protocol, client, failure, pool::Pool, reader::Reader};
 use crate::data::{error, error::Error, error::ErrorKind, error::Result};
 use crate::provider::encoded::Encoded;
 use crate::util::{ids, sync::lock, text};
 
 const MAX_REDIRECTS: usize = 3;
+/// How often a request that the server refused unread is sent again at once. These are no retries.
+const MAX_RESENDS: usize = 3;
+const DEFAULT_RETRIES: u32 = 2;
+/// By default, a busy server gets this many retries. The last is for a failure within `PATIENCE`.
+const PATIENT_RETRIES: u32 = 12;
+const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_MESSAGE_BYTES: usize = 8 << 10;
 /// How long a call waits for the previous call's connection before it opens a new one. This is
 /// about the cost of a TLS handshake.
@@ -25,7 +31,7 @@ const MAX_TRACKED_DRAINS: usize = 64;
 
 pub(crate) struct Transport {
     pub(super) url: BaseUrl,
-    client: Client,
+    pool: Pool,
     headers: HeaderMap,
     auth: Option<(HeaderName, ApiKey)>,
     pub(super) options: HttpOptions,
@@ -49,7 +55,7 @@ impl Transport {
             key_value(name, key)?;
         }
         Ok(Self {
-            client: client::build(&url, &options)?,
+            pool: Pool::new(&url, &options)?,
             url,
             headers,
             auth,
@@ -111,10 +117,12 @@ impl Transport {
     }
 
     /// The wait before a call's next attempt, or `None` if there should be none. The first error
-    /// that the protocol can avoid goes into `rejected`, and any other counts in `retries`.
+    /// that the protocol can avoid goes into `rejected`, and any other counts in `retries`. `age` is
+    /// the time since the call began.
     pub(crate) fn retry_delay(
         &self,
         error: &Error,
+        age: Duration,
         retries: &mut u32,
         rejected: &mut Option<Error>,
     ) -> Option<Duration> {
@@ -122,14 +130,22 @@ impl Transport {
             *rejected = Some(error.clone());
             return Some(Duration::ZERO);
         }
-        if !error.is_retryable() || *retries >= self.options.max_retries {
+        // A server that was busy may also drop a connection, which should not end the wait for it.
+        let is_busy = matches!(error.kind(), ErrorKind::Overloaded | ErrorKind::RateLimited)
+            || *retries > DEFAULT_RETRIES;
+        let default = if is_busy && age < PATIENCE { PATIENT_RETRIES } else { DEFAULT_RETRIES };
+        if !error.is_retryable() || *retries >= self.options.max_retries.unwrap_or(default) {
             return None;
         }
         let backoff = self.options.first_retry_delay.saturating_mul(1 << (*retries).min(4));
+        let backoff = backoff.mul_f64(0.75 + (ids::random() % 1000) as f64 / 4000.0);
         *retries += 1;
         match error.retry_after() {
-            Some(asked) => (asked <= self.options.max_retry_after).then_some(asked),
-            None => Some(backoff.mul_f64(0.75 + (ids::random() % 1000) as f64 / 4000.0)),
+            Some(asked) if asked > self.options.max_retry_after => None,
+            // Short delays that have not helped would use up the retries in a few seconds.
+            Some(asked) if *retries > DEFAULT_RETRIES => Some(asked.max(backoff)),
+            Some(asked) => Some(asked),
+            None => Some(backoff),
         }
     }
 
@@ -158,7 +174,7 @@ impl Transport {
         tags: &BTreeMap<String, String>,
         secrets: &mut Vec<Arc<str>>,
     ) -> Result<Response> {
-        let mut redirects = 0;
+        let (mut redirects, mut resends) = (0, 0);
         loop {
             let request = Unsigned {
                 method: method.as_str(),
@@ -168,8 +184,16 @@ impl Transport {
                 tags,
             };
             let signed = self.sign(request, secrets).await.map_err(|e| e.with_unsent(true))?;
-            let sent = self.client.request(method.clone(), url.clone()).headers(signed);
-            let response = sent.body(body()).send().await.map_err(|e| self.broken(e))?;
+            let mut request = Request::new(method.clone(), url.clone());
+            (*request.headers_mut(), *request.body_mut()) = (signed, Some(body()));
+            let response = match self.pool.send(request, &self.url, &self.options).await? {
+                Ok(response) => response,
+                Err(error) if is_refused(&error) && resends < MAX_RESENDS => {
+                    resends += 1;
+                    continue;
+                }
+                Err(error) => return Err(self.broken(error)),
+            };
             let status = response.status();
             if !status.is_redirection() {
                 return Ok(response);
@@ -246,7 +270,9 @@ impl Transport {
         let kind = if error.is_timeout() { ErrorKind::Timeout } else { ErrorKind::Transport };
         let error = error.without_url();
         let message = format!("the request to {:?} failed: {}", self.url, error::chain(&error));
-        Error::new(kind, message).with_unsent(error.is_connect()).with_source(error)
+        Error::new(kind, message)
+            .with_unsent(error.is_connect() || is_refused(&error))
+            .with_source(error)
     }
 
     /// Removes secrets from an error and cuts its message to size, so that it can be shown.
@@ -264,14 +290,16 @@ impl Transport {
 
     /// Lets the reader finish its response in the background, so the reply does not wait for it.
     pub(super) fn recycle(&self, reader: Reader) {
-        if reader.version() >= Version::HTTP_2 {
+        let is_shared = reader.version() >= Version::HTTP_2;
+        let drain = tokio::spawn(reader.drain());
+        if is_shared {
             return;
         }
         let mut drains = lock(&self.drains);
         if drains.len() == MAX_TRACKED_DRAINS {
             drains.pop_front();
         }
-        drains.push_back(tokio::spawn(reader.drain()));
+        drains.push_back(drain);
     }
 
     async fn wait_for_connection(&self) {
@@ -282,6 +310,19 @@ impl Transport {
         // Yielding lets the connection's own task hand the connection back to the pool.
         tokio::task::yield_now().await;
     }
+}
+
+/// Whether an HTTP/2 server has said that it did not process the request (RFC 9113, 8.7).
+fn is_refused(error: &reqwest::Error) -> bool {
+    let mut causes = std::iter::successors(std::error::Error::source(error), |e| e.source());
+    let cause = causes.find_map(|cause| cause.downcast_ref::<h2::Error>());
+    // An error in a body is never a refusal, since the server has begun to answer.
+    error.is_request()
+        && cause.is_some_and(|cause| match cause.reason() {
+            Some(h2::Reason::REFUSED_STREAM) => cause.is_remote(),
+            Some(h2::Reason::NO_ERROR) => cause.is_remote() && cause.is_go_away(),
+            _ => false,
+        })
 }
 
 /// Whether the response is JSON or HTML and not an event stream. The first bytes count too, since
