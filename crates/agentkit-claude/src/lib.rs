@@ -34,6 +34,7 @@ mod batch;
 mod decode;
 mod host;
 mod images;
+mod loading;
 mod messages;
 mod models;
 mod options;
@@ -64,6 +65,7 @@ pub struct Claude {
     ids: ModelIds,
     host: Option<Host>,
     context_window: Option<u64>,
+    prompt_caching: bool,
 }
 
 impl Claude {
@@ -97,6 +99,7 @@ impl Provider for Claude {
         info.span_name = Some(self.host.map_or("anthropic", Host::span_name).into());
         info.context_window = self.context_window.or(known.map(|known| known.context_window));
         info.max_output_tokens = Some(models::default_max_tokens(known));
+        info.cache = known.filter(|_| self.prompt_caching).map(Model::prompt_cache);
         info
     }
 
@@ -228,6 +231,7 @@ impl ClaudeBuilder {
             betas,
             prompt_caching,
             strict_schemas,
+            late_tools: loading::optional_form(),
         };
         let header = if bearer || target.bearer { "authorization" } else { "x-api-key" };
         // An Azure gateway in front of Foundry reads the key from this header.
@@ -241,6 +245,7 @@ impl ClaudeBuilder {
             ids,
             host,
             context_window: settings.context_window,
+            prompt_caching,
         })
     }
 }

@@ -4,12 +4,13 @@ use std::collections::HashSet;
 
 use agentkit_core::{
     Block, BlockKind, Media, Message, Result, Role, ToolResult,
-    kit::{self, CallIds, IdFormat, Members, Writer, stable_hash},
+    kit::{self, Additions, CallIds, IdFormat, Members, Writer, stable_hash},
     provider::MessageEncoder,
 };
 
 use crate::{
     Host, images,
+    loading::Loading,
     replay::{self, BLOCK_FORMAT, Note, Withheld},
 };
 
@@ -38,14 +39,26 @@ pub(crate) struct Sent {
     /// Where the previous request's mark stood, and where this one's goes. A lookup reaches only
     /// about 20 blocks back, so after many parallel calls the second alone would miss the cache.
     pub(crate) cache_points: [Option<usize>; 2],
+    /// Where the marks that the request asks for go.
+    pub(crate) asked_points: [Option<usize>; 2],
+}
+
+/// All that the encoded messages depend on, besides the history and the added tools.
+#[derive(PartialEq)]
+pub(crate) struct Settings {
+    pub(crate) host: String,
+    pub(crate) cloud: Option<Host>,
+    /// The hash of the tools and the system prompt.
+    pub(crate) preamble: u64,
+    pub(crate) binds_thinking: bool,
+    pub(crate) withheld: Withheld,
+    pub(crate) loading: Option<Loading>,
+    pub(crate) cache_points: [usize; 2],
 }
 
 pub(crate) struct Encoder {
-    host: String,
-    cloud: Option<Host>,
-    preamble: u64,
-    binds_thinking: bool,
-    withheld: Withheld,
+    settings: Settings,
+    additions: Additions,
     position: usize,
     ids: CallIds,
     server_calls: HashSet<String>,
@@ -54,13 +67,25 @@ pub(crate) struct Encoder {
 
 impl MessageEncoder for Encoder {
     fn same_settings(&self, fresh: &Self) -> bool {
-        (&self.host, self.cloud, self.preamble, self.binds_thinking, &self.withheld)
-            == (&fresh.host, fresh.cloud, fresh.preamble, fresh.binds_thinking, &fresh.withheld)
+        self.settings == fresh.settings && self.additions == fresh.additions
     }
 
     fn encode(&mut self, message: &Message, out: &mut Vec<u8>) -> Result<()> {
-        let message = &*images::without_excess(message, self.position, &self.withheld.images);
-        let (start, is_reply) = (out.len(), message.role == Role::Assistant);
+        let excess = &self.settings.withheld.images;
+        let message = &*images::without_excess(message, self.position, excess);
+        for (point, offset) in self.settings.cache_points.iter().zip(&mut self.sent.asked_points) {
+            if *point == self.position {
+                *offset = self.sent.cache_points[1];
+            }
+        }
+        let is_reply = message.role == Role::Assistant;
+        let (len_before, hash_before) = (out.len(), self.sent.hash);
+        let added = is_reply.then(|| self.added_tools(self.position)).flatten();
+        if let Some((messages, hash)) = &added {
+            out.extend_from_slice(messages.as_bytes());
+            self.sent.hash = *hash;
+        }
+        let start = out.len();
         let mut json = Writer(out);
         json.object().field("role", if is_reply { "assistant" } else { "user" }).list("content");
         let empty = json.0.len();
@@ -68,8 +93,12 @@ impl MessageEncoder for Encoder {
             if is_reply { self.reply(message, &mut json)? } else { self.user(message, &mut json)? };
         self.position += 1;
         if json.0.len() == empty {
-            out.truncate(start);
+            out.truncate(len_before);
+            self.sent.hash = hash_before;
             return Ok(());
+        }
+        if added.is_some() {
+            self.additions.mark_sent(self.position - 1);
         }
         if !is_reply {
             let [earlier, latest] = self.sent.cache_points;
@@ -85,29 +114,31 @@ impl MessageEncoder for Encoder {
 }
 
 impl Encoder {
-    pub(crate) fn new(
-        host: &str,
-        cloud: Option<Host>,
-        preamble: u64,
-        binds_thinking: bool,
-        withheld: Withheld,
-    ) -> Self {
+    pub(crate) fn new(settings: Settings, additions: Additions) -> Self {
         Self {
-            host: host.to_owned(),
-            cloud,
-            preamble,
-            binds_thinking,
-            withheld,
-            position: 0,
-            ids: CallIds::new(IdFormat::UpTo(64)),
-            server_calls: HashSet::new(),
             sent: Sent {
-                hash: preamble,
+                hash: settings.preamble,
                 last: Last::Nothing,
                 turn_began_with_thinking: false,
                 cache_points: [None; 2],
+                asked_points: [None; 2],
             },
+            settings,
+            additions,
+            position: 0,
+            ids: CallIds::new(IdFormat::UpTo(64)),
+            server_calls: HashSet::new(),
         }
+    }
+
+    /// The messages that add the tools which are due at `position`, and the hash that covers them
+    /// too. They must stand between a user's message and a reply, so elsewhere the tools wait.
+    pub(crate) fn added_tools(&self, position: usize) -> Option<(String, u64)> {
+        let follows_user = matches!(self.sent.last, Last::Prompt | Last::Results);
+        let loading = self.settings.loading.filter(|_| follows_user)?;
+        let messages = loading.messages(&self.additions.due(position)?, self.position);
+        let hash = stable_hash(self.sent.hash, messages.as_bytes());
+        Some((messages, hash))
     }
 
     fn user(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<Last> {
@@ -117,12 +148,12 @@ impl Encoder {
         // An error result can hold only text, so its images and documents follow the results.
         for result in message.tool_results().filter(|result| result.is_error) {
             let media = result.content.iter().filter(|block| block.as_text().is_none());
-            media.for_each(|block| part_or_note(block, self.cloud, json));
+            media.for_each(|block| part_or_note(block, self.settings.cloud, json));
         }
         let after_results = json.0.len();
         for block in &message.content {
             if kit::is_attachment(block) {
-                part_or_note(block, self.cloud, json);
+                part_or_note(block, self.settings.cloud, json);
             } else if !matches!(block.kind, BlockKind::ToolResult { .. }) {
                 user_part(block, json)?;
             }
@@ -136,17 +167,17 @@ impl Encoder {
             json.optional("content", Some(kit::result_text(result)).filter(|t| !is_blank(t)));
         } else {
             json.list("content");
-            result.content.iter().for_each(|block| part_or_note(block, self.cloud, json));
+            result.content.iter().for_each(|block| part_or_note(block, self.settings.cloud, json));
             json.end_list();
         }
         json.optional("is_error", result.is_error.then_some(true)).end();
     }
 
     fn reply(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<Last> {
-        let own = replay::is_from(message, &self.host);
+        let own = replay::is_from(message, &self.settings.host);
         let same_prefix = own && Note::of(message).is_some_and(|n| n.prefix == self.sent.hash);
-        let keeps_thinking =
-            self.position >= self.withheld.thinking_before && (same_prefix || !self.binds_thinking);
+        let keeps_thinking = self.position >= self.settings.withheld.thinking_before
+            && (same_prefix || !self.settings.binds_thinking);
         let empty = json.0.len();
         // Where the last thinking block ended, and whether the block just before was that one.
         let (mut thinking_end, mut follows_thinking) = (None, false);
@@ -189,11 +220,12 @@ impl Encoder {
 
     /// A call that the server's code made becomes an ordinary one once that code is left out.
     fn without_withheld_caller<'a>(&self, native: Members<'a>) -> Members<'a> {
-        if self.withheld.server_calls.is_empty() {
+        if self.settings.withheld.server_calls.is_empty() {
             return native;
         }
         let code = native.parse::<Members<'_>>("caller").ok().and_then(|c| c.text("tool_id"));
-        let is_withheld = self.withheld.server_calls.iter().any(|id| code.as_deref() == Some(id));
+        let is_withheld =
+            self.settings.withheld.server_calls.iter().any(|id| code.as_deref() == Some(id));
         if is_withheld { native.without(&["caller"]) } else { native }
     }
 
@@ -216,7 +248,7 @@ impl Encoder {
                 json.key("input").raw(&kit::call_arguments(call)).members(native).end();
             }
             BlockKind::ServerToolUse { server_tool_use: call, .. } => {
-                if !native.is_empty() && !self.withheld.server_calls.contains(&call.id) {
+                if !native.is_empty() && !self.settings.withheld.server_calls.contains(&call.id) {
                     self.server_calls.insert(call.id.clone());
                     json.object().members(native).field("id", &call.id).field("name", &call.name);
                     json.key("input").raw(&kit::call_arguments(call)).end();

@@ -1,8 +1,11 @@
 //! What is known of each model. One that is not listed gets whatever the caller asks for.
 
+use std::time::Duration;
+
 use agentkit_core::{
     Effort::{self, High, Low, Max, Medium, XHigh},
     kit::is_model,
+    provider::PromptCache,
 };
 
 #[derive(Clone, Copy)]
@@ -21,6 +24,9 @@ pub(crate) struct Model {
     pub(crate) binds_thinking: bool,
     /// Whether Anthropic's own API takes 256 strict tools, and any number of optional properties.
     pub(crate) large_strict_limits: bool,
+    /// Whether a system message among the others can add a tool.
+    pub(crate) tool_additions: bool,
+    min_cached_tokens: u64,
     pub(crate) output_cap: u32,
     pub(crate) context_window: u64,
 }
@@ -36,14 +42,22 @@ const LATEST: Model = Model {
     prefill: false,
     binds_thinking: true,
     large_strict_limits: false,
+    tool_additions: true,
+    min_cached_tokens: 512,
     output_cap: 128_000,
     context_window: 1_000_000,
 };
 const FABLE_5: Model = Model { forced_choice: true, binds_thinking: false, ..LATEST };
 const V5: Model = Model { can_stop_thinking: true, ..FABLE_5 };
-const V4_7: Model = Model { thinks_by_default: false, ..V5 };
-const V4_6: Model =
-    Model { budget: true, efforts: &[Low, Medium, High, Max], temperature: true, ..V4_7 };
+const V4_8: Model = Model { thinks_by_default: false, min_cached_tokens: 1024, ..V5 };
+const V4_7: Model = Model { tool_additions: false, min_cached_tokens: 2048, ..V4_8 };
+const V4_6: Model = Model {
+    budget: true,
+    efforts: &[Low, Medium, High, Max],
+    temperature: true,
+    min_cached_tokens: 4096,
+    ..V4_7
+};
 const V4_5: Model = Model {
     adaptive: false,
     efforts: &[],
@@ -54,13 +68,19 @@ const V4_5: Model = Model {
 };
 
 const MODELS: &[(&[&str], Model)] = &[
-    (&["sonnet-5-6", "opus-5-6"], Model { large_strict_limits: true, ..LATEST }),
+    (
+        &["sonnet-5-6", "opus-5-6"],
+        Model { large_strict_limits: true, min_cached_tokens: 1024, ..LATEST },
+    ),
     (&["fable-5-2", "mythos-5-2", "opus-5-5", "sonnet-5-5", "fable-5-1", "mythos-5-1"], LATEST),
     (&["haiku-5-5"], Model { can_stop_thinking: true, forced_choice: true, ..LATEST }),
     (&["fable-5", "mythos-5"], FABLE_5),
-    (&["opus-5", "sonnet-5"], V5),
-    (&["opus-4-8", "opus-4-7"], V4_7),
-    (&["opus-4-6", "sonnet-4-6"], V4_6),
+    (&["opus-5"], V5),
+    (&["sonnet-5"], Model { tool_additions: false, min_cached_tokens: 1024, ..V5 }),
+    (&["opus-4-8"], V4_8),
+    (&["opus-4-7"], V4_7),
+    (&["opus-4-6"], V4_6),
+    (&["sonnet-4-6"], Model { min_cached_tokens: 1024, ..V4_6 }),
     (&["opus-4-5"], Model { efforts: &[Low, Medium, High], ..V4_5 }),
     (&["haiku-4-5", "sonnet-4-5"], V4_5),
 ];
@@ -70,6 +90,10 @@ impl Model {
         let id = id.strip_prefix("claude-")?;
         let listed = MODELS.iter().find(|(names, _)| names.iter().any(|name| is_model(id, name)));
         listed.map(|(_, model)| *model)
+    }
+
+    pub(crate) fn prompt_cache(self) -> PromptCache {
+        PromptCache::new(Duration::from_mins(5), self.min_cached_tokens)
     }
 }
 

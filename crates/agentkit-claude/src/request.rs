@@ -1,9 +1,11 @@
 //! Puts a request together.
 
 use agentkit_core::{
-    Error, ErrorKind, Origin, Result,
+    Error, ErrorKind, History, Origin, Result, Role,
     http::{Attempt, Protocol, error_from_body},
-    kit::{self, Bedrock, ModelIds, Vendor, Writer, stable_hash},
+    kit::{
+        self, Additions, Bedrock, Declarations, ModelIds, OptionalForm, Vendor, Writer, stable_hash,
+    },
     provider::{Encoded, Request},
 };
 use serde_json::{Value, json};
@@ -12,7 +14,8 @@ use crate::{
     DEFAULT_VERSION, Host, NAME, VENDOR_HOST,
     decode::Reply,
     images,
-    messages::{self, Encoder, Last},
+    loading::{self, Loading},
+    messages::{self, Encoder, Last, Sent, Settings},
     models::{self, Model},
     options,
     replay::{Container, Note, Replay},
@@ -21,6 +24,10 @@ use crate::{
 
 /// It goes before the closing brace of a tool or block.
 const CACHE_MARK: &str = r#","cache_control":{"type":"ephemeral"}"#;
+
+const MAX_MARKS: usize = 4;
+/// A lookup reaches about 20 blocks back from a mark. This leaves room for those that encoding adds.
+const NEAR_BLOCKS: usize = 14;
 
 /// What Vertex calls the default version.
 const VERTEX_VERSION: &str = "vertex-2023-10-16";
@@ -33,6 +40,17 @@ pub(crate) struct Messages {
     pub(crate) betas: Vec<String>,
     pub(crate) prompt_caching: bool,
     pub(crate) strict_schemas: bool,
+    pub(crate) late_tools: OptionalForm,
+}
+
+/// The `tools` and `system` members.
+struct Preamble {
+    bytes: Vec<u8>,
+    /// Where a cache mark for both goes.
+    mark: Option<usize>,
+    /// It leaves out the deferred tools that were added, as the server's prefix does.
+    hash: u64,
+    additions: Additions,
 }
 
 impl Protocol for Messages {
@@ -45,7 +63,14 @@ impl Protocol for Messages {
         let caching = self.prompt_caching
             && vendor.get("cache_control").is_null()
             && vendor_tools.iter().all(|tool| tool["cache_control"].is_null());
-        let (mut preamble, mark) = self.preamble(request, model, vendor_tools, &mut fields);
+        let thinking = [&fields["thinking"], vendor.get("thinking")];
+        let has_budget = thinking.iter().any(|thinking| thinking["type"] == "enabled");
+        let loading = model
+            .filter(|_| self.late_tools.is_usable(request, rejected))
+            .and_then(|model| Loading::of(request, model, self.cloud, has_budget));
+        let Preamble { bytes: mut preamble, mark, hash, additions } =
+            self.preamble(request, model, loading, vendor_tools, &mut fields);
+        let beta = loading.filter(|_| !additions.is_empty()).and_then(Loading::beta);
 
         kit::check_prompt(request, |block| messages::check_attachment(block, self.cloud))?;
         let mut replay = Replay::of(&request.messages, &self.host);
@@ -62,11 +87,20 @@ impl Protocol for Messages {
         if let Some(container) = container.filter(|container| !container.has_expired()) {
             name_container(&mut fields, vendor, &container);
         }
-        let binds = model.is_none_or(|model| model.binds_thinking);
-        let fresh =
-            Encoder::new(&self.host, self.cloud, stable_hash(0, &preamble), binds, withheld);
-        let (sent, messages) =
-            request.encode_messages(fresh, |encoder, bytes| (encoder.sent, bytes))?;
+        let settings = Settings {
+            host: self.host.clone(),
+            cloud: self.cloud,
+            preamble: hash,
+            binds_thinking: model.is_none_or(|model| model.binds_thinking),
+            withheld,
+            loading,
+            cache_points: request.cache_points,
+        };
+        let (sent, added, messages) = request
+            .encode_messages(Encoder::new(settings, additions), |encoder, bytes| {
+                (encoder.sent, encoder.added_tools(usize::MAX), bytes)
+            })?;
+        let (added, prefix) = added.unwrap_or((String::new(), sent.hash));
         match sent.last {
             Last::Nothing => return Err(kit::no_messages()),
             Last::Prefill if model.is_some_and(|model| !model.prefill) => {
@@ -81,11 +115,7 @@ impl Protocol for Messages {
 
         // A turn that began without thinking, as on another provider, cannot take up a budget.
         let mut handled = &["tools", "betas"][..];
-        let thinking = [&fields["thinking"], vendor.get("thinking")];
-        if sent.last == Last::Results
-            && !sent.turn_began_with_thinking
-            && thinking.iter().any(|thinking| thinking["type"] == "enabled")
-        {
+        if sent.last == Last::Results && !sent.turn_began_with_thinking && has_budget {
             fields["thinking"] = json!({ "type": "disabled" });
             handled = &["tools", "betas", "thinking"];
         }
@@ -97,21 +127,18 @@ impl Protocol for Messages {
             fields.insert("anthropic_version".into(), version.into());
         }
         let mut head = vendor.open_body(fields, handled, &["messages", "system"])?;
-        if let Some(at) = mark.filter(|_| caching) {
+        let marks = if caching && !request.is_one_off { marks(&sent, request) } else { Vec::new() };
+        if let Some(at) = mark.filter(|_| caching && marks.len() < MAX_MARKS) {
             preamble.splice(at..at, CACHE_MARK.bytes());
         }
         head.push(b',');
         head.append(&mut preamble);
         Writer(&mut head).list("messages");
 
-        // One document in and one value out is never continued, and a cache write costs extra.
-        let one_shot =
-            request.output.is_some() && request.tools.is_empty() && request.messages.len() == 1;
-        let marks = sent.cache_points.into_iter().flatten().filter(|_| caching && !one_shot);
-        let note = Note { prefix: sent.hash, restarted, waiting, container: None, container_lost };
+        let note = Note { prefix, restarted, waiting, container: None, container_lost };
         let decoder = Reply::new(Origin::new(NAME, &self.host, &request.model), note);
-        let attempt = Attempt::new(pieces(head, messages, marks), decoder);
-        self.address(attempt, &request.model, vendor)
+        let attempt = Attempt::new(pieces(head, messages, marks, added), decoder);
+        self.address(attempt, &request.model, vendor, beta)
     }
 
     fn error(&self, status: u16, body: &str) -> Error {
@@ -122,7 +149,9 @@ impl Protocol for Messages {
     }
 
     fn can_recover(&self, error: &Error) -> bool {
-        kit::refuses_reasoning(error) || refuses_container(error)
+        kit::refuses_reasoning(error)
+            || refuses_container(error)
+            || self.late_tools.is_refused_by(error)
     }
 }
 
@@ -147,15 +176,15 @@ fn name_container(fields: &mut Value, vendor: Vendor<'_>, container: &Container)
 }
 
 impl Messages {
-    /// The `tools` and `system` members, and where a cache mark for both goes. The output format
-    /// goes into `fields`, into the system prompt, or both.
+    /// The output format goes into `fields`, into the system prompt, or both.
     fn preamble(
         &self,
         request: &Request,
         model: Option<Model>,
+        loading: Option<Loading>,
         vendor_tools: &[Value],
         fields: &mut Value,
-    ) -> (Vec<u8>, Option<usize>) {
+    ) -> Preamble {
         let is_large = self.cloud.is_none() && model.is_some_and(|model| model.large_strict_limits);
         let mut room = StrictRoom::new(self.strict_schemas, is_large);
         let mut shown = request.output.as_deref();
@@ -166,29 +195,52 @@ impl Messages {
             // Another server may ignore the field.
             shown = shown.filter(|_| self.host != VENDOR_HOST);
         }
-        let (mut bytes, mut mark) = (Vec::new(), None);
+        let Declarations { first, added } = Declarations::of(request, loading.is_some(), false);
+        let (mut bytes, mut mark, mut tools_end) = (Vec::new(), None, 0);
         let mut json = Writer(&mut bytes);
-        if !request.tools.is_empty() || !vendor_tools.is_empty() {
+        if !first.is_empty() || !vendor_tools.is_empty() {
             json.list("tools");
-            for tool in request.tools.iter() {
-                tools::write(&mut json, request, tool, &mut room);
-                mark = Some(json.0.len() - 1);
+            for tool in first {
+                tools::write_members(json.object(), request, tool, &mut room);
+                mark = Some(json.end().0.len() - 1);
             }
-            vendor_tools.iter().fold(&mut json, Writer::value).end_list();
+            vendor_tools.iter().fold(&mut json, Writer::value);
+            if loading.is_some_and(|loading| loading != Loading::Inline) {
+                json.raw(loading::PLACEHOLDER);
+            }
+            tools_end = json.end_list().0.len() - 1;
         }
         if let Some(text) = kit::instructions(request, shown) {
             mark = Some(json.list("system").typed("text").field("text", text).0.len());
             json.end().end_list();
         }
-        (bytes, mark)
+        let hash = stable_hash(0, &bytes);
+
+        let (mut additions, mut deferred) = (Additions::default(), Vec::new());
+        for (loading, (position, tool)) in loading.into_iter().cycle().zip(added) {
+            let mut block = additions.push(position);
+            loading.declare(request, tool, &mut room, &mut block, &mut Writer(&mut deferred));
+        }
+        if !deferred.is_empty() {
+            mark = mark.map(|at| if at > tools_end { at + 1 + deferred.len() } else { at });
+            bytes.splice(tools_end..tools_end, [b','].into_iter().chain(deferred));
+        }
+        Preamble { bytes, mark, hash, additions }
     }
 
-    /// Adds the headers, and on Vertex the path.
-    fn address(&self, attempt: Attempt, model: &str, vendor: Vendor<'_>) -> Result<Attempt> {
+    /// Adds the headers, and on Vertex the path. `beta` is one that the body needs.
+    fn address(
+        &self,
+        attempt: Attempt,
+        model: &str,
+        vendor: Vendor<'_>,
+        beta: Option<&'static str>,
+    ) -> Result<Attempt> {
         let mut betas: Vec<&str> = self.betas.iter().map(String::as_str).collect();
         for beta in vendor.list("betas")? {
             betas.push(beta.as_str().ok_or_else(|| vendor.fault("betas", "must hold strings"))?);
         }
+        betas.extend(beta.filter(|beta| !betas.contains(beta)));
         self.cloud.map_or(Ok(()), |cloud| cloud.check(vendor, &betas))?;
         let attempt = if self.cloud == Some(Host::Vertex) {
             // The id stays one segment of the path, whatever it holds.
@@ -205,9 +257,33 @@ impl Messages {
     }
 }
 
-/// The body, with marks spliced into the messages at rising offsets and nothing copied.
-fn pieces(head: Vec<u8>, messages: Encoded, marks: impl Iterator<Item = usize>) -> Vec<Encoded> {
-    let mut pieces = Vec::with_capacity(7);
+/// The offsets of the messages' cache marks, in order. If they would leave no mark for the
+/// instructions, the one where the previous request ended goes, provided that the last reaches it.
+fn marks(sent: &Sent, request: &Request) -> Vec<usize> {
+    let mut marks: Vec<_> =
+        sent.asked_points.into_iter().chain(sent.cache_points).flatten().collect();
+    marks.sort_unstable();
+    marks.dedup();
+    if marks.len() == MAX_MARKS && blocks_of_last_step(&request.messages) <= NEAR_BLOCKS {
+        marks.retain(|at| Some(*at) != sent.cache_points[0]);
+    }
+    marks
+}
+
+/// How many blocks the latest reply and the messages after it have.
+fn blocks_of_last_step(messages: &History) -> usize {
+    let mut has_reply = false;
+    let step = messages.iter().rev().take_while(|message| {
+        has_reply |= message.role == Role::Assistant;
+        !has_reply || message.role == Role::Assistant
+    });
+    step.map(|message| message.content.len()).sum()
+}
+
+/// The body, with marks spliced into the messages at rising offsets and nothing copied. `tail` follows
+/// the messages.
+fn pieces(head: Vec<u8>, messages: Encoded, marks: Vec<usize>, tail: String) -> Vec<Encoded> {
+    let mut pieces = Vec::with_capacity(3 + 2 * marks.len());
     pieces.push(head.into());
     let (mut rest, mut done) = (messages, 0);
     for at in marks {
@@ -215,6 +291,6 @@ fn pieces(head: Vec<u8>, messages: Encoded, marks: impl Iterator<Item = usize>) 
         pieces.extend([before, CACHE_MARK.into()]);
         (rest, done) = (after, at);
     }
-    pieces.extend([rest, "]}".into()]);
+    pieces.extend([rest, (tail + "]}").into_bytes().into()]);
     pieces
 }

@@ -63,17 +63,17 @@ impl StrictRoom {
     }
 }
 
-pub(crate) fn write(
+/// Writes a definition into an object that is open.
+pub(crate) fn write_members(
     json: &mut Writer<'_>,
     request: &Request,
     tool: &ToolDefinition,
     room: &mut StrictRoom,
 ) {
-    json.object().field("name", &tool.name);
+    json.field("name", &tool.name);
     json.optional("description", Some(&tool.description).filter(|text| !text.is_empty()));
     match tool.strict.then(|| room.take(request, &tool.name, &tool.input_schema)).flatten() {
         Some(schema) => json.field("input_schema", schema).field("strict", true),
         None => json.field("input_schema", tool_schema(&tool.input_schema)),
     };
-    json.end();
 }

@@ -1,10 +1,12 @@
 //! The services that have variables and an address of their own.
 
+use std::time::Duration;
+
 use agentkit_core::{
     Environment, Error, ErrorKind, Result,
     http::BaseUrl,
     kit::{Preset, Settings},
-    provider::ProviderInfo,
+    provider::{PromptCache, ProviderInfo},
 };
 
 use crate::Server;
@@ -96,7 +98,7 @@ fn ollama_url(environment: &Environment) -> Result<String> {
     Ok(url)
 }
 
-/// Adds the limits of the services' models that are not OpenAI's.
+/// Adds the limits and the caches of the services' models that are not OpenAI's.
 pub(crate) fn describe(id: &str, info: &mut ProviderInfo) {
     // After a colon, OpenRouter's ids say how to route.
     let id = id.split_once(':').map_or(id, |(model, _)| model);
@@ -106,6 +108,10 @@ pub(crate) fn describe(id: &str, info: &mut ProviderInfo) {
     {
         info.context_window.get_or_insert(window);
         info.max_output_tokens = output;
+    }
+    if let Some(version) = claude_version(id) {
+        let min_tokens = if version >= 4.8 { 1024 } else { 4096 };
+        info.cache = Some(PromptCache::new(Duration::from_mins(5), min_tokens));
     }
 }
 
@@ -120,9 +126,14 @@ fn gemini_limits(id: &str) -> Option<Limits> {
     }
 }
 
-/// For OpenRouter's ids from 4.5 to 5, such as `claude-opus-5.5`.
+/// For OpenRouter's ids, such as `claude-opus-5.5`.
+fn claude_version(id: &str) -> Option<f32> {
+    id.strip_prefix("claude-")?.split('-').nth(1)?.parse().ok()
+}
+
+/// For the models from 4.5 to 5.
 fn claude_limits(id: &str) -> Option<Limits> {
-    match id.strip_prefix("claude-")?.split('-').nth(1)?.parse::<f32>().ok()? {
+    match claude_version(id)? {
         4.5..4.6 => Some((200_000, Some(64_000))),
         4.6..6.0 => Some((1_000_000, Some(128_000))),
         _ => None,

@@ -198,7 +198,8 @@ impl OpenAiChatBuilder {
         // A service has its own rules for the models that it passes on.
         let is_service = host.is_some() || table.is_service;
         let ids = if is_service { ModelIds::default() } else { ModelIds::new(&settings, false) };
-        let protocol = Completions { host: base.host(), server, ids };
+        let protocol =
+            Completions { host: base.host(), server, ids, breakpoints: openai::breakpoints() };
         Ok(OpenAiChat {
             endpoint: Endpoint::new(url, auth, settings.http(), protocol)?,
             ids: ModelIds::new(&settings, is_service),

@@ -29,12 +29,6 @@ pub(crate) fn fields(
     if server.stream_options {
         fields["stream_options"] = json!({ "include_usage": true });
     }
-    if let Some(key) = request.cache_key.as_deref()
-        && server.prompt_cache_key
-        && vendor.get("prompt_cache_key").is_null()
-    {
-        fields["prompt_cache_key"] = key.into();
-    }
     if let Some(tokens) = options.max_tokens {
         let name =
             if server.max_completion_tokens { "max_completion_tokens" } else { "max_tokens" };

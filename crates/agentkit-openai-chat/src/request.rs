@@ -5,19 +5,20 @@ use std::borrow::Cow;
 use agentkit_core::{
     Error, Origin, Result, ToolChoice, ToolDefinition,
     http::{Attempt, Protocol},
-    kit::{self, ModelIds, Vendor, Writer},
+    kit::{self, ModelIds, OptionalForm, Vendor, Writer},
     provider::{OutputFormat, Request},
 };
-use agentkit_openai::kit as openai;
+use agentkit_openai::kit::{self as openai, Encoder, Mark};
 use serde_json::{Value, json};
 
-use crate::{NAME, RESTART_FORMAT, Server, decode::Reply, messages::Encoder, options};
+use crate::{NAME, RESTART_FORMAT, Server, decode::Reply, messages::Messages, options};
 
 pub(crate) struct Completions {
     pub(crate) host: String,
     /// `None` for a server that is neither named nor recognised.
     pub(crate) server: Option<Server>,
     pub(crate) ids: ModelIds,
+    pub(crate) breakpoints: OptionalForm,
 }
 
 impl Protocol for Completions {
@@ -42,6 +43,14 @@ impl Protocol for Completions {
 
         let choice = choice.filter(|_| has_tools);
         let mut fields = options::fields(request, id, &server, vendor, choice, has_tools)?;
+        let (mark, key_field) = caching(id, &server, vendor);
+        let mark = mark.filter(|_| self.breakpoints.is_usable(request, rejected));
+        mark.into_iter().for_each(|mark| mark.set_mode(&mut fields, request, vendor));
+        if let Some((name, key)) = key_field.zip(request.cache_key.as_deref())
+            && vendor.get(name).is_null()
+        {
+            fields[name] = key.into();
+        }
         let mut shown = request.output.as_deref();
         if let Some(output) = shown.filter(|_| server.json_with_tools || !has_tools) {
             fields["response_format"] = response_format(request, output, &server);
@@ -63,15 +72,17 @@ impl Protocol for Completions {
         }
         json.list("messages");
         if let Some(text) = kit::instructions(request, shown) {
-            json.object().field("role", "system").field("content", text).end().0.push(b',');
+            Mark::write_text(mark, json.object().field("role", "system"), "content", "text", &text);
+            json.end().0.push(b',');
         }
 
         let origin = Origin::new(NAME, &self.host, &request.model);
-        let restarts = rejected.is_some();
+        let restarts = rejected.is_some_and(kit::refuses_reasoning);
         let reasoning_from = openai::reasoning_from(request, RESTART_FORMAT, restarts);
-        let fresh = Encoder::new(origin.clone(), server.clone(), reasoning_from);
-        kit::check_prompt(request, |block| fresh.check(block))?;
-        let messages = request.encode_messages(fresh, |_, bytes| bytes)?;
+        let form = Messages::new(origin.clone(), server.clone(), reasoning_from);
+        kit::check_prompt(request, |block| form.check(block))?;
+        let messages =
+            request.encode_messages(Encoder::new(form, request, mark), |_, bytes| bytes)?;
         if messages.is_empty() {
             return Err(kit::no_messages());
         }
@@ -79,7 +90,28 @@ impl Protocol for Completions {
     }
 
     fn can_recover(&self, error: &Error) -> bool {
-        kit::refuses_reasoning(error)
+        kit::refuses_reasoning(error) || self.breakpoints.is_refused_by(error)
+    }
+}
+
+/// The mark that the model's cache needs, and the field that takes the cache key.
+fn caching(id: &str, server: &Server, vendor: Vendor<'_>) -> (Option<Mark>, Option<&'static str>) {
+    if server.is_router {
+        let mark = match id.trim_start_matches('~').split_once('/') {
+            // Ours could break the caller's own mark, by its lifetime.
+            Some(("anthropic", _)) if vendor.get("cache_control").is_null() => {
+                Some(Mark::CacheControl)
+            }
+            Some(("openai", id)) if openai::has_breakpoints(id) => Some(Mark::Breakpoint),
+            _ => None,
+        };
+        // It keeps a conversation on the upstream server that has its cache.
+        return (mark, Some("session_id"));
+    }
+    match server.prompt_cache_key {
+        // With breakpoints each key has a cache of its own, and sessions would share no instructions.
+        true if openai::has_breakpoints(id) => (Some(Mark::Breakpoint), None),
+        takes_key => (None, takes_key.then_some("prompt_cache_key")),
     }
 }
 

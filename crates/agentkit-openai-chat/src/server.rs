@@ -23,6 +23,9 @@ pub struct Server {
     pub(crate) span_name: Option<&'static str>,
     /// Whether it is a service with its own ids for models.
     pub(crate) is_service: bool,
+    /// Whether it routes ids such as `anthropic/claude-opus-5.5` to other servers, and passes on each
+    /// vendor's cache marks.
+    pub(crate) is_router: bool,
     /// Whether it cuts a prompt that is too long, in place of refusing it.
     pub(crate) cuts_prompts: bool,
     /// Whether it takes the effort `max`. If not, that goes as `xhigh`.
@@ -97,6 +100,7 @@ impl Server {
             default_model: None,
             span_name: None,
             is_service: false,
+            is_router: false,
             cuts_prompts: false,
             max_effort: true,
             image_models: &[],
@@ -181,7 +185,13 @@ impl Server {
 
     /// OpenRouter; chosen for `openrouter.ai`.
     pub fn openrouter() -> Self {
-        Self { path: "/api/v1", reasoning: Reasoning::Object, is_service: true, ..Self::generic() }
+        Self {
+            path: "/api/v1",
+            reasoning: Reasoning::Object,
+            is_service: true,
+            is_router: true,
+            ..Self::generic()
+        }
     }
 
     /// Groq; chosen for `api.groq.com`.
@@ -201,6 +211,7 @@ impl Server {
             ..Self::generic()
         }
         .stream_options(false)
+        .prompt_cache_key(true)
         .json_with_tools(false)
         .short_call_ids(true)
         .user_after_tool(false)
@@ -239,7 +250,8 @@ impl Server {
         max_completion_tokens,
         /// Sets whether usage is asked for through `stream_options`.
         stream_options,
-        /// Sets whether the session's cache key is sent as `prompt_cache_key`.
+        /// Sets whether the server takes OpenAI's fields for the cache: breakpoints for GPT-5.6 and
+        /// later, and the session's key as `prompt_cache_key` for any other model.
         prompt_cache_key,
         /// Sets whether the server takes GIF images.
         gifs,

@@ -116,10 +116,36 @@ impl Request {
         list(&self.json[if self.protocol == Protocol::Responses { "input" } else { "messages" }])
     }
 
-    /// The names of the tools on offer.
+    /// The names of the tools on offer: those in `tools` that are not deferred, and then those that the
+    /// messages add.
     pub fn tools(&self) -> Vec<&str> {
-        let tools = list(&self.json["tools"]).iter();
-        tools.map(|tool| string(&tool.get("function").unwrap_or(tool)["name"])).collect()
+        let first = self.prefix_tools().map(|tool| tool.get("function").unwrap_or(tool));
+        let added = self.additions().map(|added| {
+            let tool = added.get("tool").unwrap_or(added);
+            tool.get("definition").unwrap_or(tool)
+        });
+        let names = first.chain(added).map(|tool| tool.get("tool_name").unwrap_or(&tool["name"]));
+        names.map(string).collect()
+    }
+
+    /// The entries of `tools` that are part of the cached prefix.
+    pub(crate) fn prefix_tools(&self) -> impl Iterator<Item = &Value> {
+        list(&self.json["tools"]).iter().filter(|tool| tool["defer_loading"] != true)
+    }
+
+    /// What adds a tool among the messages: a tool of an `additional_tools` item, or one of Claude's
+    /// `tool_addition` and `tool_reference` blocks.
+    pub(crate) fn additions(&self) -> impl Iterator<Item = &Value> {
+        self.messages().iter().flat_map(|message| {
+            let blocks = list(&message["content"]).iter();
+            let blocks =
+                blocks.flat_map(|block| [block].into_iter().chain(list(&block["content"])));
+            let adds = |block: &&Value| {
+                matches!(string(&block["type"]), "tool_addition" | "tool_reference")
+            };
+            let is_item = message["type"] == "additional_tools";
+            list(&message["tools"]).iter().filter(move |_| is_item).chain(blocks.filter(adds))
+        })
     }
 
     /// The id of Claude's code execution that has no result yet.
@@ -143,9 +169,14 @@ impl Request {
     /// aside, so that a prompt cache would hit.
     pub fn extends(&self, earlier: &Self) -> bool {
         let same = |a: &Value, b: &Value| a == b || unmarked(a) == unmarked(b);
-        ["tools", "system", "instructions"]
-            .iter()
-            .all(|key| same(&self.json[key], &earlier.json[key]))
+        // The first deferred tool changes the start of the prompt.
+        let defers =
+            |request: &Self| request.prefix_tools().count() < list(&request.json["tools"]).len();
+        self.prefix_tools().map(unmarked).eq(earlier.prefix_tools().map(unmarked))
+            && defers(self) == defers(earlier)
+            && ["system", "instructions"]
+                .iter()
+                .all(|key| same(&self.json[key], &earlier.json[key]))
             && self.messages().len() >= earlier.messages().len()
             && self.messages().iter().zip(earlier.messages()).all(|(a, b)| same(a, b))
     }
@@ -161,14 +192,24 @@ pub(crate) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// JSON text in the order sent, without the cache marks on `value` and on its blocks.
+/// JSON text in the order sent, without the cache marks on `value` and on its blocks. A list of one
+/// text part, which a mark needs, is the same as its text.
 pub(crate) fn unmarked(value: &Value) -> String {
     fn strip(value: &mut Value) {
         match value {
             Value::Array(items) => items.iter_mut().for_each(strip),
             Value::Object(fields) => {
                 fields.shift_remove("cache_control");
-                fields.get_mut("content").into_iter().for_each(strip);
+                fields.shift_remove("prompt_cache_breakpoint");
+                for key in ["content", "output"] {
+                    let Some(parts) = fields.get_mut(key) else { continue };
+                    strip(parts);
+                    if let [Value::Object(part)] = list(parts)
+                        && let (2, Some(text)) = (part.len(), part.get("text"))
+                    {
+                        *parts = text.clone();
+                    }
+                }
             }
             _ => {}
         }

@@ -65,7 +65,7 @@ pub(crate) struct Prefix {
 impl Prefix {
     pub(crate) fn before_messages(request: &Request) -> Self {
         let system = blocks(&request.json["system"]).iter().map(unmarked).collect::<Vec<_>>();
-        let tools = list(&request.json["tools"]).iter().map(unmarked).collect::<Vec<_>>();
+        let tools = request.prefix_tools().map(unmarked).collect::<Vec<_>>();
         Self { content: hash((system, tools)), thoughts: 0, last_thought: 0 }
     }
 

@@ -65,16 +65,16 @@ impl Source {
     }
 
     pub(super) fn prepare(&self, api: &BatchApi) -> Result<Prepared<'_>> {
-        let attempt = self.attempt(api)?;
-        let streamed = attempt.body();
-        let headers: Vec<_> =
-            attempt.headers.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
-        let members = members(&streamed)?;
+        let protocol = &api.http.transport.protocol;
+        let named = protocol.prepare(&self.request.for_fingerprint(), self.rejected.as_ref())?;
+        let named_body = named.body();
+        let fields = members(&named_body)?;
         // The cache key comes from a session's id, which a second run may choose anew.
-        let identity = members.iter().filter(|(name, _)| *name != "prompt_cache_key");
+        let identity = fields.iter().filter(|(name, _)| *name != "prompt_cache_key");
         let identity = identity.map(|(name, value)| [name, value.get()]);
+        let headers = named.headers.iter().map(|(name, value)| [*name, value]);
         let mut hash = Sha256::new();
-        for text in headers.iter().map(|(name, value)| [&**name, value]).chain(identity).flatten() {
+        for text in headers.chain(identity).flatten() {
             hash.update(text);
             hash.update([0]);
         }
@@ -84,7 +84,10 @@ impl Source {
             request: hash.finalize().first_chunk().copied().unwrap_or_default(),
             caller: caller.fold(0, |hash, text| stable_hash(hash, text.as_bytes())) as u32,
         };
-        Ok(Prepared { source: self, fingerprint, headers, body: members.to_json() })
+        let attempt = self.attempt(api)?;
+        let body = members(&attempt.body())?.to_json();
+        let headers = attempt.headers.into_iter().map(|(name, value)| (name.to_owned(), value));
+        Ok(Prepared { source: self, fingerprint, headers: headers.collect(), body })
     }
 }
 

@@ -70,12 +70,17 @@ pub struct Message {
     /// What that provider needs to know later about the message as a whole.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub native: Option<Native>,
+    /// The names of the tools that a reply was offered, if hooks can change them and they differ from
+    /// those that the replies before it name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) offered_tools: Option<Box<[String]>>,
 }
 
 impl Message {
     /// A message of any blocks.
     pub fn new(role: Role, content: impl IntoIterator<Item = Block>) -> Self {
-        Self { role, content: content.into_iter().collect(), origin: None, native: None }
+        let content = content.into_iter().collect();
+        Self { role, content, origin: None, native: None, offered_tools: None }
     }
 
     /// A user message of one text block.

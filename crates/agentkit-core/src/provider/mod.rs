@@ -107,10 +107,29 @@ pub struct ProviderInfo {
     pub max_input_tokens: Option<u64>,
     /// The most tokens that a reply can have when `max_tokens` is not set.
     pub max_output_tokens: Option<u32>,
+    /// The model's prompt cache, if requests use one.
+    pub cache: Option<PromptCache>,
     /// Whether calls go through a batch, and so may take a day.
     pub(crate) is_batched: bool,
     /// The budgets around the provider. They travel here to reach a sub-agent through any wrapper.
     pub(crate) payers: Payers,
+}
+
+/// What a model's prompt cache keeps, with the vendor's default settings.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct PromptCache {
+    /// How long a prefix is kept, at least, after its last use.
+    pub lifetime: Duration,
+    /// The shortest prefix that is cached, in tokens.
+    pub min_tokens: u64,
+}
+
+impl PromptCache {
+    /// A description from its parts.
+    pub fn new(lifetime: Duration, min_tokens: u64) -> Self {
+        Self { lifetime, min_tokens }
+    }
 }
 
 /// A budget as the layers below `wrap` know it, so that a sub-agent can be put under its caller's.
@@ -143,6 +162,7 @@ impl ProviderInfo {
             context_window: None,
             max_input_tokens: None,
             max_output_tokens: None,
+            cache: None,
             is_batched: false,
             payers: Payers::default(),
         }
@@ -161,6 +181,10 @@ pub struct Request {
     pub messages: History,
     /// The tools on offer, in a stable order.
     pub tools: Arc<[ToolDefinition]>,
+    /// Those of `tools` that were not on offer from the start, oldest first: each one's name, and
+    /// how many of `messages` came before it. A provider that declares them at those places keeps
+    /// its cached prefix. It is `None` if no hook can add a tool.
+    pub added_tools: Option<Arc<[(String, usize)]>>,
     /// The turn's options. The loop has applied `history`, `model`, `allowed_tools`, `max_turns`,
     /// `output_retries` and `context_truncator`; `tags` are for wrappers. A provider honours or
     /// rejects the rest.
@@ -170,6 +194,15 @@ pub struct Request {
     /// A short ASCII text that is the same for every request of a session, and for stateless turns
     /// with the same agent id, instructions and tools.
     pub cache_key: Option<Arc<str>>,
+    /// Whether no later request is expected to repeat the messages, so that only the tools and the
+    /// instructions are worth writing to the prompt cache.
+    pub is_one_off: bool,
+    /// Numbers of leading messages that should be cached as prefixes of their own, because the
+    /// messages after them have changed or will. 0 stands for none.
+    pub cache_points: [usize; 2],
+    /// Whether the request is encoded only to be recognised in a batch's record.
+    #[cfg_attr(not(feature = "http"), allow(dead_code))]
+    pub(crate) is_fingerprint: bool,
     prefix: encoded::PrefixCache,
     /// The accounts that pay for this call, so that none is charged twice.
     #[cfg(feature = "budgets")]
@@ -201,9 +234,13 @@ impl Request {
             instructions: None,
             messages: messages.into(),
             tools: Arc::default(),
+            added_tools: None,
             options: Arc::default(),
             output: None,
             cache_key: None,
+            is_one_off: false,
+            cache_points: [0; 2],
+            is_fingerprint: false,
             prefix: encoded::PrefixCache::default(),
             #[cfg(feature = "budgets")]
             charged_to: Vec::new(),
@@ -229,6 +266,19 @@ impl Request {
     #[cfg(feature = "batch")]
     pub(crate) fn without_encoded_prefix(&self) -> Self {
         Self { prefix: encoded::PrefixCache::default(), ..self.clone() }
+    }
+
+    /// The form whose encoding names this request in a batch's record. Records outlive a release, so
+    /// it has the cache marks that every release would send, and no others.
+    #[cfg(feature = "batch")]
+    pub(crate) fn for_fingerprint(&self) -> Self {
+        Self {
+            added_tools: None,
+            is_one_off: self.output.is_some() && self.tools.is_empty() && self.messages.len() == 1,
+            cache_points: [0; 2],
+            is_fingerprint: true,
+            ..self.without_encoded_prefix()
+        }
     }
 
     /// The size of the request without its messages.

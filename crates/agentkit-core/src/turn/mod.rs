@@ -5,6 +5,7 @@ pub(crate) mod control;
 #[cfg(feature = "detached")]
 mod detach;
 mod model;
+mod offers;
 mod recorder;
 pub(crate) mod resume;
 pub(crate) mod start;

@@ -6,13 +6,13 @@ use std::{borrow::Cow, sync::Arc, time::Duration};
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use tracing::Instrument;
 
-use super::{control::EventSlot, recorder::Recorder};
+use super::{control::EventSlot, offers::Offers, recorder::Recorder};
 use crate::context::{
     manager::ContextManager, manager::Recovery, manager::Source, summarize::Model, window_filled,
 };
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, message::Message,
-    message::StopReason, options::QueryOptions, options::ToolChoice,
+    message::Role, message::StopReason, options::QueryOptions, options::ToolChoice,
 };
 use crate::event::Event;
 use crate::provider::{Provider, ProviderEvent, ProviderInfo, Reply, Request};
@@ -54,6 +54,8 @@ struct Hooked {
     request: Request,
     tools: ToolSet,
     view_edits: ViewEdits,
+    /// `None` if no hook can add a tool.
+    offers: Option<Offers>,
 }
 
 /// What has been tried to get one reply.
@@ -72,7 +74,8 @@ impl ModelCaller {
     ) -> Self {
         let hooked = client.reporter.scope.hooks.clone().map(|hooks| {
             let (request, tools) = (client.request.clone(), tools.clone());
-            Box::new(Hooked { hooks, request, tools, view_edits: ViewEdits::default() })
+            let offers = request.added_tools.is_some().then(Offers::default);
+            Box::new(Hooked { hooks, request, tools, view_edits: ViewEdits::default(), offers })
         });
         Self { client, context, hooked, is_streaming: false, keeps_cut_reply }
     }
@@ -168,7 +171,20 @@ impl ModelCaller {
         self.is_streaming = true;
         let (turn_id, awaits_verdict) = (self.client.turn_id(), self.awaits_verdict());
         self.client.slot.emit(Event::MessageStart { turn_id, awaits_verdict }).await;
-        Ok(Some(self.client.request_with(messages)))
+        Ok(Some(self.request_with(messages, state)))
+    }
+
+    fn request_with(&mut self, messages: History, state: &TurnState) -> Box<Request> {
+        let mut request = Box::new(self.client.request.clone());
+        let offers = self.hooked.as_mut().and_then(|hooked| hooked.offers.as_mut());
+        request.added_tools =
+            offers.map(|offers| offers.added(&state.history, &request.tools, messages.len()));
+        // A call's result extends the request, and a caller who has gone on once may do so again.
+        let may_call =
+            !request.tools.is_empty() && request.options.tool_choice != Some(ToolChoice::None);
+        request.is_one_off &= !may_call && messages.iter().all(|sent| sent.role == Role::User);
+        request.messages = messages;
+        request
     }
 
     fn reset_request(&mut self, state: &TurnState) {
@@ -278,7 +294,7 @@ impl ModelCaller {
         let Some(messages) = messages else { return Err(error) };
         let (turn_id, delay) = (self.client.turn_id(), Duration::ZERO);
         self.client.slot.emit(Event::Retry { turn_id, delay, discard_partial: true, error }).await;
-        Ok(self.client.request_with(messages))
+        Ok(self.request_with(messages, state))
     }
 
     /// Asks the hooks about a reply, and records it with their verdict.
@@ -296,6 +312,9 @@ impl ModelCaller {
                 record_refusal(state, recorder).await;
             }
         }
+        let offers = self.hooked.as_ref().and_then(|hooked| hooked.offers.as_ref());
+        reply.message.offered_tools =
+            offers.and_then(|offers| offers.change(&self.client.request.tools));
         let feedback = self.feedback_on(&reply, state).await?;
         let Reply { message, stop_reason, usage, is_replayed, .. } = reply;
         let reply = Replied {
@@ -379,12 +398,6 @@ impl ModelCaller {
 impl Client {
     fn turn_id(&self) -> u64 {
         self.reporter.scope.turn_id
-    }
-
-    fn request_with(&self, messages: History) -> Box<Request> {
-        let mut request = Box::new(self.request.clone());
-        request.messages = messages;
-        request
     }
 
     async fn call(&self, request: Box<Request>, purpose: Purpose) -> Result<Box<Reply>> {

@@ -365,7 +365,9 @@ impl Launch {
         request.instructions = instructions;
         request.tools = tools.definitions().clone();
         request.output = output_check.as_ref().map(|check| check.format.clone());
+        request.added_tools = self.agent.tools_may_grow.then(Arc::default);
         request.cache_key = Some(self.cache_key(&request));
+        request.is_one_off = self.session.is_none();
         let rules = Rules::new(&state, &options, tools, output_check);
         if options.tags != scope.tags {
             Arc::make_mut(&mut options).tags.clone_from(&scope.tags);

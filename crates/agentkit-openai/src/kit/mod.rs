@@ -5,6 +5,8 @@
 
 #[cfg(feature = "batch")]
 mod batch;
+mod marks;
+mod messages;
 mod models;
 mod strict;
 mod usage;
@@ -14,7 +16,9 @@ use agentkit_core::{Message, Result, http::BaseUrl, provider::Request};
 
 #[cfg(feature = "batch")]
 pub use self::batch::OpenAiBatches;
-pub use self::models::{Model, describe, is_own_model};
+pub use self::marks::{Mark, breakpoints};
+pub use self::messages::{Encoder, WireForm};
+pub use self::models::{Model, describe, has_breakpoints, is_own_model};
 pub use self::strict::{plain_parameters, strict_parameters, strict_schema};
 pub use self::usage::Counts;
 

@@ -1,8 +1,10 @@
 //! What is known of OpenAI's models. One that is not listed gets whatever the caller asks for.
 
+use std::time::Duration;
+
 use agentkit_core::Effort::{self, High, Low, Max, Medium, Minimal, XHigh};
 use agentkit_core::kit::{ModelIds, is_model, unsupported};
-use agentkit_core::{Result, provider::ProviderInfo};
+use agentkit_core::{Result, provider::PromptCache, provider::ProviderInfo};
 
 /// What a listed model takes.
 #[derive(Clone, Copy, Debug)]
@@ -91,6 +93,20 @@ pub fn is_own_model(id: &str) -> bool {
     version.is_some_and(|version| version.starts_with(|c: char| c.is_ascii_digit()))
 }
 
+/// The major and minor version of a GPT model, listed or not.
+fn version(id: &str) -> Option<(u8, u8)> {
+    let version =
+        id.strip_prefix("gpt-")?.split(|c: char| c != '.' && !c.is_ascii_digit()).next()?;
+    let (major, minor) = version.split_once('.').unwrap_or((version, "0"));
+    // Azure calls GPT-3.5 `gpt-35`.
+    Some((major.parse().ok().filter(|major| *major != 35)?, minor.parse().ok()?))
+}
+
+/// Whether the model caches only a prefix that ends at a breakpoint, and charges for writing it.
+pub fn has_breakpoints(id: &str) -> bool {
+    version(id) >= Some((5, 6))
+}
+
 /// Describes a model with its known limits. A `window` that the user set replaces the known window
 /// and the cap on the input.
 pub fn describe(
@@ -105,6 +121,8 @@ pub fn describe(
     info.context_window = window.or(limits.map(|limits| limits.window));
     info.max_input_tokens = limits.and_then(|limits| limits.input).filter(|_| window.is_none());
     info.max_output_tokens = limits.map(|limits| limits.output);
+    let lifetime = Duration::from_mins(if has_breakpoints(id) { 30 } else { 5 });
+    info.cache = is_own_model(id).then(|| PromptCache::new(lifetime, 1024));
     info
 }
 

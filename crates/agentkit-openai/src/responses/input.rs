@@ -3,13 +3,12 @@
 use std::collections::HashSet;
 
 use agentkit_core::{
-    Block, BlockKind, Media, Message, Origin, Result, Role, ToolResult,
-    kit::{self, CallIds, IdFormat, Members, Writer, is_blank, stable_hash},
-    provider::MessageEncoder,
+    Block, BlockKind, Media, Message, Origin, Result, ToolResult,
+    kit::{self, Additions, CallIds, IdFormat, Members, Writer, is_blank, stable_hash},
 };
 
 use super::ITEM_FORMAT;
-use crate::kit::HOST;
+use crate::kit::{HOST, Mark, WireForm};
 
 const MAX_ID_BYTES: usize = 64;
 /// The hosted tools' items that the server refuses without an id.
@@ -36,11 +35,11 @@ const OUTPUT_ONLY: [&str; 1] = ["created_by"];
 const FOR_THE_CLIENT: [&str; 5] =
     ["apply_patch_call", "computer_call", "local_shell_call", "mcp_approval_request", "shell_call"];
 
-pub(crate) struct Encoder {
+pub(crate) struct Input {
     target: Origin,
     /// Messages before this position lose their reasoning.
     reasoning_from: usize,
-    position: usize,
+    additions: Additions,
     call_ids: CallIds,
     /// Hashes of the item ids sent, which must not repeat.
     item_ids: HashSet<u64>,
@@ -49,39 +48,20 @@ pub(crate) struct Encoder {
     sends_ids: bool,
 }
 
-impl MessageEncoder for Encoder {
+impl WireForm for Input {
     fn same_settings(&self, fresh: &Self) -> bool {
-        self.target == fresh.target && self.reasoning_from == fresh.reasoning_from
+        (&self.target, self.reasoning_from, &self.additions)
+            == (&fresh.target, fresh.reasoning_from, &fresh.additions)
     }
 
-    fn encode(&mut self, message: &Message, out: &mut Vec<u8>) -> Result<()> {
-        match message.role {
-            Role::Assistant => self.reply(message, &mut Writer(out))?,
-            _ => self.user(message, &mut Writer(out))?,
-        }
-        self.position += 1;
-        Ok(())
-    }
-}
-
-impl Encoder {
-    pub(crate) fn new(target: Origin, reasoning_from: usize) -> Self {
-        Self {
-            target,
-            reasoning_from,
-            position: 0,
-            call_ids: CallIds::new(IdFormat::UpTo(MAX_ID_BYTES)),
-            item_ids: HashSet::new(),
-            sends_ids: true,
-        }
-    }
-
-    fn user(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<()> {
-        for result in message.tool_results() {
-            self.result(result, json);
-        }
+    fn user(&mut self, message: &Message, mark: Option<Mark>, json: &mut Writer<'_>) -> Result<()> {
         let is_result = |block: &Block| matches!(block.kind, BlockKind::ToolResult { .. });
         let mut parts = message.content.iter().filter(|b| !is_result(b) && !is_blank(b)).peekable();
+        let mut results = message.tool_results().peekable();
+        while let Some(result) = results.next() {
+            let is_last = results.peek().is_none() && parts.peek().is_none();
+            self.result(result, mark.filter(|_| is_last), json);
+        }
         if parts.peek().is_some() {
             json.typed("message").field("role", "user").list("content");
             for block in parts {
@@ -91,37 +71,28 @@ impl Encoder {
                     user_part(block, json)?;
                 }
             }
+            mark.into_iter().for_each(|mark| mark.add_to_last_part(json));
             json.end_list().end();
         }
         Ok(())
     }
 
-    fn result(&mut self, result: &ToolResult, json: &mut Writer<'_>) {
-        json.typed("function_call_output").field("call_id", self.call_ids.result(result));
-        if result.content.iter().all(|block| block.as_text().is_some()) {
-            json.field("output", kit::result_text(result));
-        } else {
-            json.list("output");
-            for block in result.content.iter().filter(|block| !is_blank(block)) {
-                part_or_note(block, json);
-            }
-            json.end_list();
+    fn reply(&mut self, message: &Message, position: usize, json: &mut Writer<'_>) -> Result<()> {
+        if let Some(item) = self.added_tools(position) {
+            json.raw(&item);
+            self.additions.mark_sent(position);
         }
-        json.end();
-    }
-
-    fn reply(&mut self, message: &Message, json: &mut Writer<'_>) -> Result<()> {
         let Origin { provider, host, model, .. } = &self.target;
         let origin = message.origin.as_ref().filter(|o| o.provider == *provider && o.host == *host);
         // OpenAI sorts out what another of its models can read. Behind a gateway, another model
         // can be another vendor.
-        let keeps_reasoning = self.position >= self.reasoning_from
+        let keeps_reasoning = position >= self.reasoning_from
             && origin.is_some_and(|origin| origin.model == *model || host == HOST);
         self.sends_ids = true;
         // The server refuses reasoning that no item follows.
         let mut last_item_end = json.0.len();
         let unanswered = waiting_for_client(&message.content);
-        for (position, block) in message.content.iter().enumerate() {
+        for (index, block) in message.content.iter().enumerate() {
             let native = kit::native(block, ITEM_FORMAT).filter(|_| origin.is_some());
             let item: Members<'_> = native.map(kit::replay_data).transpose()?.unwrap_or_default();
             let item = item.without(&OUTPUT_ONLY);
@@ -142,7 +113,7 @@ impl Encoder {
                     json.members(&item.without(&["id"])).end();
                 }
                 BlockKind::ServerToolUse { .. } | BlockKind::Opaque { .. } => {
-                    if item.is_empty() || unanswered.iter().any(|(at, _)| *at == position) {
+                    if item.is_empty() || unanswered.iter().any(|(at, _)| *at == index) {
                         continue;
                     }
                     let start = json.0.len();
@@ -160,6 +131,40 @@ impl Encoder {
         }
         json.0.truncate(last_item_end);
         Ok(())
+    }
+}
+
+impl Input {
+    pub(crate) fn new(target: Origin, reasoning_from: usize, additions: Additions) -> Self {
+        Self {
+            target,
+            reasoning_from,
+            additions,
+            call_ids: CallIds::new(IdFormat::UpTo(MAX_ID_BYTES)),
+            item_ids: HashSet::new(),
+            sends_ids: true,
+        }
+    }
+
+    /// The item that declares the added tools which are due at `position`.
+    pub(crate) fn added_tools(&self, position: usize) -> Option<String> {
+        let tools = self.additions.due(position)?;
+        Some(format!(r#"{{"type":"additional_tools","role":"developer","tools":[{tools}]}}"#))
+    }
+
+    fn result(&mut self, result: &ToolResult, mark: Option<Mark>, json: &mut Writer<'_>) {
+        json.typed("function_call_output").field("call_id", self.call_ids.result(result));
+        if result.content.iter().all(|block| block.as_text().is_some()) {
+            Mark::write_text(mark, json, "output", "input_text", &kit::result_text(result));
+        } else {
+            json.list("output");
+            for block in result.content.iter().filter(|block| !is_blank(block)) {
+                part_or_note(block, json);
+            }
+            mark.into_iter().for_each(|mark| mark.add_to_last_part(json));
+            json.end_list();
+        }
+        json.end();
     }
 
     /// OpenAI can read only encrypted reasoning. Other servers send it in the clear, and some of

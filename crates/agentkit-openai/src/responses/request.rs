@@ -5,7 +5,9 @@ use std::sync::{Mutex, PoisonError};
 use agentkit_core::{
     Error, ErrorKind, Origin, Result, ToolChoice, ToolDefinition,
     http::{Attempt, BaseUrl, Protocol, error_from_body},
-    kit::{self, Bedrock, ModelIds, Vendor, Writer, unsupported},
+    kit::{
+        self, Additions, Bedrock, Declarations, ModelIds, OptionalForm, Vendor, Writer, unsupported,
+    },
     provider::Request,
 };
 use serde_json::{Value, json};
@@ -14,9 +16,9 @@ use super::{
     NAME, RESTART_FORMAT,
     decode::Reply,
     host::{self, Host},
-    input::{self, Encoder},
+    input::{self, Input},
 };
-use crate::kit::{self as openai, Model};
+use crate::kit::{self as openai, Encoder, Mark, Model};
 
 const MIN_OUTPUT_TOKENS: u32 = 16;
 const MAX_REMEMBERED_MODELS: usize = 64;
@@ -30,6 +32,8 @@ pub(crate) struct Responses {
     has_server_tools: bool,
     /// Unlisted models, such as Azure deployments, that refused to include encrypted reasoning.
     never_reason: Mutex<Vec<String>>,
+    breakpoints: OptionalForm,
+    late_tools: OptionalForm,
 }
 
 impl Responses {
@@ -40,7 +44,15 @@ impl Responses {
         ids: ModelIds,
     ) -> Self {
         let on_bedrock = cloud == Some(Host::Bedrock);
-        Self { host: url.host(), ids, on_bedrock, has_server_tools, never_reason: Mutex::default() }
+        Self {
+            host: url.host(),
+            ids,
+            on_bedrock,
+            has_server_tools,
+            never_reason: Mutex::default(),
+            breakpoints: openai::breakpoints(),
+            late_tools: OptionalForm::new(&["additional_tools"]),
+        }
     }
 
     /// Whether to ask for encrypted reasoning. It remembers a model that has just refused it.
@@ -61,22 +73,45 @@ impl Protocol for Responses {
     fn prepare(&self, request: &Request, rejected: Option<&Error>) -> Result<Attempt> {
         let vendor = Vendor::of(request, NAME);
         let id = self.ids.vendor_id(&request.model);
-        let fields =
+        let mut fields =
             fields(request, Model::find(id), vendor, self.may_reason(&request.model, rejected))?;
+        let has_breakpoints = openai::has_breakpoints(id);
+        let mark = (has_breakpoints && self.breakpoints.is_usable(request, rejected))
+            .then_some(Mark::Breakpoint);
+        mark.into_iter().for_each(|mark| mark.set_mode(&mut fields, request, vendor));
+        // With breakpoints each key has a cache of its own, and sessions would share no instructions.
+        if let Some(key) = request.cache_key.as_deref()
+            && !has_breakpoints
+            && vendor.get("prompt_cache_key").is_null()
+        {
+            fields["prompt_cache_key"] = key.into();
+        }
         let mut head = vendor.open_body(fields, &["tools"], &RESERVED)?;
         let mut json = Writer(&mut head);
         let vendor_tools = vendor.tools(request)?;
         if !self.has_server_tools {
             host::refuse_server_tools(vendor_tools)?;
         }
-        if !request.tools.is_empty() || !vendor_tools.is_empty() {
+        let can_add = openai::is_own_model(id) && self.late_tools.is_usable(request, rejected);
+        let Declarations { first, added } = Declarations::of(request, can_add, has_breakpoints);
+        if !first.is_empty() || !vendor_tools.is_empty() {
             json.list("tools");
-            request.tools.iter().for_each(|tool| write_tool(&mut json, request, tool));
+            first.into_iter().for_each(|tool| write_tool(&mut json, request, tool));
             vendor_tools.iter().fold(&mut json, Writer::value).end_list();
+        }
+        let mut additions = Additions::default();
+        for (position, tool) in added {
+            write_tool(&mut additions.push(position), request, tool);
         }
         // Another server may ignore the output format, or keep it from the model.
         let shown = request.output.as_deref().filter(|_| self.host != openai::HOST);
         match kit::instructions(request, shown) {
+            // `instructions` cannot hold a mark.
+            Some(text) if mark.is_some() => {
+                json.list("input").typed("message").field("role", "developer");
+                Mark::write_text(mark, &mut json, "content", "input_text", &text);
+                json.end().0.push(b',');
+            }
             // These models put `instructions` after the input, where it is never cached.
             Some(text) if ["gpt-6.2", "gpt-6.3"].iter().any(|m| id.starts_with(m)) => {
                 json.list("input").typed("message").field("role", "system");
@@ -90,14 +125,18 @@ impl Protocol for Responses {
         kit::check_prompt(request, input::check_attachment)?;
         let restarts = rejected.is_some_and(kit::refuses_reasoning);
         let origin = Origin::new(NAME, &self.host, &request.model);
+        let reasoning_from = openai::reasoning_from(request, RESTART_FORMAT, restarts);
         let fresh =
-            Encoder::new(origin.clone(), openai::reasoning_from(request, RESTART_FORMAT, restarts));
-        let input = request.encode_messages(fresh, |_, bytes| bytes)?;
+            Encoder::new(Input::new(origin.clone(), reasoning_from, additions), request, mark);
+        let (input, added) = request.encode_messages(fresh, |encoder, bytes| {
+            (bytes, encoder.form.added_tools(usize::MAX))
+        })?;
         if input.is_empty() {
             return Err(kit::no_messages());
         }
         let decoder = Reply::new(origin, request.options.max_tokens, restarts);
-        Ok(Attempt::new([head.into(), input, "]}".into()], decoder))
+        let tail = added.map_or("]}".into(), |item| format!(",{item}]}}").into_bytes().into());
+        Ok(Attempt::new([head.into(), input, tail], decoder))
     }
 
     fn error(&self, status: u16, body: &str) -> Error {
@@ -105,7 +144,10 @@ impl Protocol for Responses {
     }
 
     fn can_recover(&self, error: &Error) -> bool {
-        kit::refuses_reasoning(error) || refuses_include(error)
+        kit::refuses_reasoning(error)
+            || refuses_include(error)
+            || self.breakpoints.is_refused_by(error)
+            || self.late_tools.is_refused_by(error)
     }
 }
 
@@ -128,11 +170,6 @@ fn fields(
     }
     if vendor.get("store").is_null() {
         fields["store"] = false.into();
-    }
-    if let Some(key) = request.cache_key.as_deref()
-        && vendor.get("prompt_cache_key").is_null()
-    {
-        fields["prompt_cache_key"] = key.into();
     }
     if let Some(tokens) = options.max_tokens {
         fields["max_output_tokens"] = tokens.into();

@@ -79,6 +79,9 @@ async fn a_found_tool_runs_on_every_protocol_and_after_a_resume() {
         );
         assert!(requests[1].tools().contains(&WEATHER) && requests[1].tools().len() == 12);
         assert_eq!(requests[1].tools(), requests[2].tools());
+        // Chat Completions has no way to add a tool later.
+        assert_eq!(requests[1].extends(&requests[0]), protocol != Protocol::Chat);
+        assert!(requests[2].extends(&requests[1]));
         mock.assert_valid();
     }
 }

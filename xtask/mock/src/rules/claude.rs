@@ -31,7 +31,7 @@ impl Model {
     pub(super) fn of(request: &Request) -> Option<Self> {
         const ALL: &str = "low medium high xhigh max";
         // A starred type is taken only at effort `high` or lower.
-        const MODELS: [(&str, u8, &str, &str, bool); 11] = [
+        const MODELS: [(&str, u8, &str, &str, bool); 12] = [
             ("opus-5-6 sonnet-5-6 fable-5-2 mythos-5-2", 56, "adaptive", ALL, false),
             ("opus-5-5 fable-5-1 mythos-5-1", 55, "adaptive", ALL, false),
             ("sonnet-5-5", 55, "adaptive between_tools*", ALL, false),
@@ -39,7 +39,8 @@ impl Model {
             ("fable-5 mythos-5", 50, "adaptive", ALL, true),
             ("opus-5", 50, "adaptive disabled*", ALL, true),
             ("sonnet-5", 50, "adaptive disabled", ALL, true),
-            ("opus-4-8 opus-4-7", 47, "adaptive disabled", ALL, true),
+            ("opus-4-8", 48, "adaptive disabled", ALL, true),
+            ("opus-4-7", 47, "adaptive disabled", ALL, true),
             ("opus-4-6 sonnet-4-6", 46, "adaptive enabled disabled", "low medium high max", true),
             ("opus-4-5", 45, "enabled disabled", "low medium high", true),
             ("haiku-4-5 sonnet-4-5", 45, "enabled disabled", "", true),
@@ -77,6 +78,7 @@ pub(super) fn check(request: &Request) -> Verdict {
         "thinking.block_binding: Extra inputs are not permitted"
     );
     tools(request)?;
+    added_tools(request, betas)?;
     thinking(request)?;
     sampling(request)?;
     cache_marks(request)?;
@@ -100,7 +102,8 @@ fn tools(request: &Request) -> Verdict {
     let body = &request.json;
     let mut names = HashSet::new();
     let mut strict = Vec::new();
-    for (index, tool) in list(&body["tools"]).iter().enumerate() {
+    let inline = request.additions().filter_map(|added| added["tool"].get("definition"));
+    for (index, tool) in list(&body["tools"]).iter().chain(inline).enumerate() {
         let name = string(&tool["name"]);
         require!(6, is_name(name, 128), "tools.{index}.name: String should match pattern");
         require!(6, names.insert(name), "tools: Tool names must be unique.");
@@ -144,6 +147,44 @@ fn tools(request: &Request) -> Verdict {
     require!(16, strict.len() <= most, "Too many strict tools ({})", strict.len());
     strict.extend(body["output_config"]["format"].get("schema"));
     schema::claude(&strict, !is_large)
+}
+
+fn added_tools(request: &Request, betas: &str) -> Verdict {
+    let declared = list(&request.json["tools"]);
+    require!(
+        43,
+        declared.is_empty() || request.prefix_tools().next().is_some(),
+        "At least one tool must have defer_loading=false. All tools cannot be deferred."
+    );
+    require!(
+        43,
+        !declared.iter().any(|tool| tool["defer_loading"] == true && has(tool, "cache_control")),
+        "Tools with defer_loading cannot use prompt caching."
+    );
+    let is_declared = |name: &Value| declared.iter().any(|tool| tool["name"] == *name);
+    let is_inline = betas.contains("inline-tools-2026-09-15");
+    for added in request.additions() {
+        if added["type"] == "tool_reference" {
+            let name = &added["tool_name"];
+            require!(43, is_declared(name), "Tool reference {name} not found in available tools");
+            continue;
+        }
+        let lacks_it = request.model() == "claude-sonnet-5"
+            || Model::of(request).is_some_and(|model| model.version < 48);
+        require!(43, !lacks_it, "tool_addition/tool_removal is not supported on this model");
+        let tool = &added["tool"];
+        let has_beta = is_inline
+            || tool["type"] == "tool_reference"
+                && betas.contains("mid-conversation-tool-changes-2026-07-01");
+        require!(43, has_beta, "Input tag 'tool_addition' is not expected without its beta");
+        require!(
+            43,
+            tool["type"] == "tool_definition" || is_declared(&tool["name"]),
+            "tool_addition/tool_removal references unknown tool {}",
+            tool["name"]
+        );
+    }
+    Ok(())
 }
 
 fn container(request: &Request) -> Verdict {

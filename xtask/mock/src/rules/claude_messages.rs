@@ -36,7 +36,8 @@ pub(super) fn check(request: &Request) -> Verdict {
         let next = messages.get(index + 1);
         no_extras(message, "role content", &format!("messages.{index}."))?;
         let system_fits = next.is_none_or(|next| next["role"] == "assistant")
-            && Model::of(request).is_none_or(|model| model.version >= 47);
+            && Model::of(request).is_none_or(|model| model.version >= 48)
+            && turns.last().is_some_and(|turn| turn.role == "user");
         require!(
             18,
             among(role, "user assistant") || (role == "system" && system_fits),
@@ -75,6 +76,8 @@ fn block(request: &Request, role: &str, block: &Value, path: &str) -> Verdict {
         "document" => ("source title context citations", "user assistant"),
         "tool_use" => ("id name input caller", "assistant"),
         "tool_result" => ("tool_use_id content is_error", "user"),
+        "tool_addition" => ("tool", "system"),
+        "tool_reference" => ("tool_name", "user"),
         "thinking" => ("thinking signature", "assistant"),
         "redacted_thinking" => ("data", "assistant"),
         "server_tool_use" | "mcp_tool_use" | "search_result" | "compaction" | "fallback" => {
@@ -145,6 +148,12 @@ fn block(request: &Request, role: &str, block: &Value, path: &str) -> Verdict {
                     "{path}.tool_result: all content must be type `text` if `is_error` is true"
                 );
             }
+            let references = list(content).iter().filter(|inner| inner["type"] == "tool_reference");
+            require!(
+                43,
+                [0, list(content).len()].contains(&references.count()),
+                "{path}.tool_result: tool references cannot be mixed with other content"
+            );
             for inner in list(content) {
                 self::block(request, role, inner, &format!("{path}.tool_result.content"))?;
             }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{Verdict, among, has, is_name, schema, unknown_field};
 use crate::images::Header;
-use crate::request::{Request, string};
+use crate::request::{Request, list, string};
 
 /// What a model of the vendor's takes.
 #[derive(Clone, Copy)]
@@ -71,6 +71,7 @@ pub(super) fn settings(request: &Request, effort: &Value) -> Verdict {
         );
     }
     let Some(model) = Model::of(request) else { return Ok(()) };
+    breakpoints(request)?;
     if let Some(effort) = effort.as_str() {
         require!(
             33,
@@ -84,6 +85,45 @@ pub(super) fn settings(request: &Request, effort: &Value) -> Verdict {
             !(has(body, key) && model.reasons(effort)),
             "Unsupported parameter: '{key}' is not supported with this model."
         );
+    }
+    Ok(())
+}
+
+/// Whether the model is GPT-5.6 or later.
+pub(super) fn is_recent(request: &Request) -> bool {
+    ["gpt-5.6", "gpt-6"].iter().any(|start| request.model().starts_with(start))
+}
+
+fn breakpoints(request: &Request) -> Verdict {
+    let is_recent = is_recent(request);
+    let options = &request.json["prompt_cache_options"];
+    require!(
+        44,
+        is_recent || options.is_null(),
+        "prompt_cache_options is not supported on this model"
+    );
+    let mode = options["mode"].as_str().unwrap_or("implicit");
+    require!(
+        44,
+        among(mode, "implicit explicit"),
+        "Invalid 'prompt_cache_options.mode': '{mode}'."
+    );
+    for item in request.messages() {
+        require!(
+            44,
+            !has(item, "prompt_cache_breakpoint"),
+            "Unknown parameter: 'prompt_cache_breakpoint'. It belongs on a content part."
+        );
+        let parts = list(&item["content"]).iter().chain(list(&item["output"]));
+        for part in parts.filter(|part| has(part, "prompt_cache_breakpoint")) {
+            require!(44, is_recent, "prompt_cache_breakpoint is not supported on this model");
+            require!(
+                44,
+                part["prompt_cache_breakpoint"]["mode"] == "explicit"
+                    && !among(string(&part["type"]), "output_text refusal"),
+                "Invalid 'prompt_cache_breakpoint': it must be explicit, and on an input part."
+            );
+        }
     }
     Ok(())
 }

@@ -36,7 +36,14 @@ pub(super) fn check(request: &Request) -> Verdict {
         limit.is_none_or(|limit| limit >= 16),
         "Invalid 'max_output_tokens': expected at least 16."
     );
-    for tool in list(&body["tools"]).iter().filter(|tool| tool["type"] == "function") {
+    require!(
+        30,
+        openai::is_recent(request)
+            || !request.additions().any(|added| added["name"] == body["tool_choice"]["name"]),
+        "Tool choice not found in 'tools' parameter."
+    );
+    let tools = list(&body["tools"]).iter().chain(request.additions());
+    for tool in tools.filter(|tool| tool["type"] == "function") {
         no_unknown(tool, "type name description parameters strict defer_loading", "tools[].")?;
         openai::declaration(tool, "parameters")?;
     }
@@ -69,6 +76,7 @@ fn item(request: &Request, item: &Value, index: usize) -> Verdict {
         "reasoning" => ("summary content encrypted_content", "rs"),
         "function_call" => ("call_id name arguments namespace status", "fc"),
         "function_call_output" => ("call_id output status", "fc"),
+        "additional_tools" => ("role tools", "at"),
         _ => {
             require!(
                 24,
@@ -141,6 +149,10 @@ fn item(request: &Request, item: &Value, index: usize) -> Verdict {
                 super::is_name(string(&item["name"]), 128),
                 "Invalid 'input[{index}].name': string does not match pattern."
             );
+        }
+        "additional_tools" => {
+            let is_valid = item["role"] == "developer" && !list(&item["tools"]).is_empty();
+            require!(19, is_valid, "Invalid 'input[{index}]': expected a developer's tools.");
         }
         "function_call_output" => content(&item["output"], "input_text input_image input_file")?,
         _ if item["role"] == "assistant" => content(&item["content"], "output_text refusal")?,

@@ -45,6 +45,13 @@ const CLAUDE: &str = r#"{"model": "claude-sonnet-4-6", "max_tokens": 4096,
 #[rustfmt::skip]
 fn claude_refuses() {
     refuses(CLAUDE, judge(Protocol::Claude, Dialect::OpenAi), &[
+        (43, "/tools/0/defer_loading=true"),
+        (43, r#"/tools/1={"name":"g","input_schema":{"type":"object"},"defer_loading":true,"cache_control":{}}"#),
+        (43, r#"/messages/2/content/0/content=[{"type":"tool_reference","tool_name":"g"}]"#),
+        (43, r#"/messages/2/content/0/content=[{"type":"tool_reference","tool_name":"f"},{"type":"text","text":"a"}]"#),
+        (43, r#"/messages/3={"role":"system","content":[{"type":"tool_addition","tool":{"type":"tool_reference","name":"f"}}]}"#),
+        (43, r#"/model="claude-opus-5" & /messages/3={"role":"system","content":[{"type":"tool_addition","tool":{"type":"tool_reference","name":"f"}}]}"#),
+        (18, r#"/model="claude-opus-5" & /messages/0={"role":"system","content":"a"} & /messages/1="#),
         (1, "/model="),
         (1, "/max_tokens="),
         (1, "/messages="),
@@ -138,6 +145,14 @@ const RESPONSES: &str = r#"{"model": "gpt-6.2-sol", "store": false,
 #[rustfmt::skip]
 fn responses_refuses() {
     refuses(RESPONSES, judge(Protocol::Responses, Dialect::OpenAi), &[
+        (44, r#"/model="gpt-5.5" & /prompt_cache_options={"mode":"explicit"}"#),
+        (44, r#"/prompt_cache_options={"mode":"off"}"#),
+        (44, r#"/input/0/prompt_cache_breakpoint={"mode":"explicit"}"#),
+        (44, r#"/input/0/content=[{"type":"input_text","text":"Go","prompt_cache_breakpoint":{}}]"#),
+        (44, r#"/model="gpt-5.5" & /input/0/content=[{"type":"input_text","text":"Go","prompt_cache_breakpoint":{"mode":"explicit"}}]"#),
+        (19, r#"/input/4={"type":"additional_tools","role":"user","tools":[{"type":"function","name":"g"}]}"#),
+        (30, r#"/input/4={"type":"additional_tools","role":"developer","tools":[{"type":"function","name":"a b"}]}"#),
+        (30, r#"/model="gpt-5.5" & /tool_choice={"type":"function","name":"g"} & /input/4={"type":"additional_tools","role":"developer","tools":[{"type":"function","name":"g"}]}"#),
         (19, "/stop=[]"),
         (19, r#"/input/1/status="completed""#),
         (19, r#"/input/4={"type":"web_search_call","status":"completed"}"#),

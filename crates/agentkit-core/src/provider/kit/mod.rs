@@ -2,6 +2,7 @@
 
 #[cfg(feature = "batch")]
 pub mod batch;
+mod cache;
 mod calls;
 pub(crate) mod json;
 mod repeats;
@@ -13,6 +14,7 @@ use std::borrow::Cow;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 
+pub use self::cache::{Additions, Declarations, OptionalForm};
 pub use self::calls::{
     Arguments, CallIds, IdFormat, call_arguments, call_name, canonical_arguments, result_text,
     unique_call_id,

@@ -29,8 +29,11 @@ async fn a_found_tool_stays_loaded_across_a_fallback_and_until_a_rewind(protocol
         let session = replica().await;
         finish(session.resume_turn(Resume::new().decide(asked.id, Decision::Allow))).await;
         assert_eq!(site.rig.runs(), [json!({"text": "Hi."})]);
-        assert_eq!(spare.mock.last().tools(), ["echo", "ToolSearch"]);
-        assert_eq!(site.rig.mock.last().tools(), ["echo", "ToolSearch"]);
+        for request in [spare.mock.last(), site.rig.mock.last()] {
+            let mut tools = request.tools();
+            tools.sort_unstable();
+            assert_eq!(tools, ["ToolSearch", "echo"]);
+        }
 
         session.rewind(0).await.unwrap();
         finish(session.stream("Hello?")).await;
