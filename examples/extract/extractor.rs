@@ -9,7 +9,7 @@ use std::{
 
 use agentkit::{
     Agent, Batch, Budget, Error, ErrorKind, Limiter, Price, Provider, QueryOptions, Usage, Value,
-    load_provider,
+    http::HttpOptions, load_provider,
 };
 use agentkit_examples::environment;
 use anyhow::{Context, Result};
@@ -44,7 +44,9 @@ impl Extractor {
     pub(crate) async fn new(options: &Options) -> Result<Self> {
         let schema = Schema::read(&options.schema)
             .with_context(|| format!("cannot use the schema {}", options.schema.display()))?;
-        let mut provider = load_provider(&environment()?)?;
+        // A job waits out an overloaded server by its own rules; see `with_retries`.
+        let http = HttpOptions::new().max_retries(2);
+        let mut provider = load_provider(&environment()?.with_http(http))?;
         let model = provider.describe(None).model;
         let model = model.context("this server has no default model; set AGENTKIT_MODEL")?;
 

@@ -34,12 +34,10 @@ impl Offers {
         self.read = history.len();
         // A view leaves out old messages, so a place in it is counted from the end.
         let in_view = |position: usize| (position + view_len).saturating_sub(history.len());
-        let added = tools.iter().filter_map(|ToolDefinition { name, .. }| {
-            self.since(name, history.len()).map(|position| (name.clone(), in_view(position)))
-        });
-        let mut added: Vec<_> = added.collect();
+        let since = tools.iter().map(|tool| (&tool.name, self.since(&tool.name, history.len())));
+        let mut added: Vec<_> = since.filter_map(|(name, since)| Some((name, since?))).collect();
         added.sort_by_key(|(_, position)| *position);
-        added.into()
+        added.into_iter().map(|(name, position)| (name.clone(), in_view(position))).collect()
     }
 
     /// The names that the next reply must store, if it is offered `tools`.
