@@ -1,7 +1,8 @@
 //! Records a real provider's calls to a file, and replays them.
 
 use std::{
-    fmt, fs, fs::File, io::Write, path::Path, path::PathBuf, sync::Arc, sync::Mutex, time::Duration,
+    collections::BTreeMap, fmt, fs, fs::File, io::Write, path::Path, path::PathBuf, sync::Arc,
+    sync::Mutex, time::Duration,
 };
 
 use futures::{StreamExt, stream};
@@ -12,10 +13,16 @@ use crate::data::{
     error::Error, error::ErrorKind, error::Result, options::QueryOptions, usage::Usage,
 };
 use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Reply, Request};
-use crate::util::{clock, sync::lock, text};
+use crate::util::{clock, ids::stable_hash, sync::lock, text};
 
 const FORMAT: &str = "agentkit-recording";
 const VERSION: u32 = 1;
+/// How much of two texts an error shows before their first difference, and in all.
+const BYTES_BEFORE_DIFFERENCE: usize = 40;
+const BYTES_SHOWN: usize = 200;
+
+/// A hash of each vendor option, by `PROVIDER.FIELD`. The value itself may be a secret.
+type VendorHashes = BTreeMap<String, String>;
 
 /// The first line of the file.
 #[derive(Serialize, Deserialize)]
@@ -30,6 +37,8 @@ struct Head {
 #[derive(Serialize, Deserialize)]
 struct Exchange {
     request: Value,
+    /// Recordings of earlier releases lack it, and replay with any vendor options.
+    vendor: Option<VendorHashes>,
     context_window: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     max_input_tokens: Option<u64>,
@@ -126,14 +135,33 @@ fn identity(request: &Request) -> Value {
         vendor: Default::default(),
         ..QueryOptions::clone(&request.options)
     };
+    let mut messages = json!(request.messages);
+    // No model sees this field, and recordings of earlier releases lack it.
+    for message in messages.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
+        message.shift_remove("offered_tools");
+    }
     json!({
         "model": request.model,
         "instructions": request.instructions,
         "tools": Value::from_iter(tools),
         "options": options,
         "output": request.output,
-        "messages": request.messages,
+        "messages": messages,
     })
+}
+
+fn vendor_hashes(request: &Request) -> VendorHashes {
+    let mut hashes = VendorHashes::new();
+    for (provider, fields) in &request.options.vendor {
+        for (name, value) in fields.as_object().into_iter().flatten() {
+            let mut value = value.clone();
+            value.sort_all_objects();
+            // So few digits show a change, and are too few to give a key away.
+            let hash = stable_hash(0, value.to_string().as_bytes()) as u32;
+            hashes.insert(format!("{provider}.{name}"), format!("{hash:08x}"));
+        }
+    }
+    hashes
 }
 
 fn file_error(path: &Path, fault: impl fmt::Display) -> Error {
@@ -141,7 +169,8 @@ fn file_error(path: &Path, fault: impl fmt::Display) -> Error {
 }
 
 /// Passes calls to a provider, and writes each that ends to a JSON Lines file for
-/// [`ReplayProvider`]. The file has the conversation, but no key, header or vendor option.
+/// [`ReplayProvider`]. The file has the conversation, but no key or header, and only a hash of
+/// each vendor option.
 #[derive(Clone)]
 pub struct RecordingProvider {
     inner: Arc<dyn Provider>,
@@ -187,6 +216,7 @@ impl Provider for RecordingProvider {
             self.describe(Some(&request.model));
         let mut exchange = Exchange {
             request: identity(&request),
+            vendor: Some(vendor_hashes(&request)),
             context_window,
             max_input_tokens,
             max_output_tokens,
@@ -214,7 +244,15 @@ debug_as!(RecordingProvider, |provider, f| f
 /// A request gets the first unused recording of the same request, so concurrent calls replay in
 /// any order. One that was not recorded fails with `Config`, naming where it differs.
 #[derive(Clone)]
-pub struct ReplayProvider(Arc<Tape>);
+pub struct ReplayProvider {
+    tape: Arc<Tape>,
+    /// The tape's requests after the masks.
+    requests: Arc<Vec<Value>>,
+    masks: Vec<Mask>,
+    ignored_options: Vec<String>,
+}
+
+type Mask = Arc<dyn Fn(&str) -> String + Send + Sync>;
 
 struct Tape {
     path: PathBuf,
@@ -243,24 +281,78 @@ impl ReplayProvider {
         });
         let exchanges: Vec<Exchange> = exchanges.collect::<Result<_>>()?;
         let used = Mutex::new(vec![false; exchanges.len()]);
-        Ok(Self(Arc::new(Tape { path: path.into(), head, exchanges, used })))
+        let requests = Arc::new(exchanges.iter().map(|one| one.request.clone()).collect());
+        let tape = Arc::new(Tape { path: path.into(), head, exchanges, used });
+        Ok(Self { tape, requests, masks: Vec::new(), ignored_options: Vec::new() })
+    }
+
+    /// Passes each text of a request through `mask` before it is compared, the recorded one's too.
+    /// Use it to blank out what changes between runs, such as a time in a tool's result.
+    #[must_use]
+    pub fn mask(mut self, mask: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
+        let mask: Mask = Arc::new(mask);
+        Arc::make_mut(&mut self.requests).iter_mut().for_each(|request| apply(&mask, request));
+        self.masks.push(mask);
+        self
+    }
+
+    /// Lets a field of a provider's [vendor options](QueryOptions::vendor) differ from the
+    /// recording, as one with a key or a user's id will.
+    #[must_use]
+    pub fn ignore_vendor_option(mut self, provider: &str, field: &str) -> Self {
+        self.ignored_options.push(format!("{provider}.{field}"));
+        self
+    }
+
+    fn take(&self, request: &Request) -> Result<Vec<Recorded>> {
+        let (mut asked, vendor) = (identity(request), vendor_hashes(request));
+        self.masks.iter().for_each(|mask| apply(mask, &mut asked));
+        let mut used = lock(&self.tape.used);
+        let calls = self.tape.exchanges.iter().zip(self.requests.iter()).zip(used.iter_mut());
+        let mut others = Vec::new();
+        for ((exchange, recorded), used) in calls.filter(|(_, used)| !**used) {
+            if *recorded == asked && self.changed_option(exchange, &vendor).is_none() {
+                *used = true;
+                return Ok(exchange.events.clone());
+            }
+            others.push((exchange, recorded));
+        }
+        // Concurrent calls are recorded in any order, so the next one may be another conversation's.
+        let asked_text = asked.to_string();
+        let closest = (others.into_iter().rev())
+            .max_by_key(|(_, recorded)| common_length(&recorded.to_string(), &asked_text));
+        let why = match closest {
+            None => "it has no call left".into(),
+            Some((exchange, recorded)) => match self.changed_option(exchange, &vendor) {
+                Some(name) if *recorded == asked => {
+                    format!("the vendor option `{name}` is not as it was recorded")
+                }
+                _ => difference("request", recorded, &asked),
+            },
+        };
+        Err(file_error(&self.tape.path, format!("{why}; record it again if the change is meant")))
+    }
+
+    fn changed_option(&self, exchange: &Exchange, asked: &VendorHashes) -> Option<String> {
+        let recorded = exchange.vendor.as_ref()?;
+        let names = recorded.keys().chain(asked.keys());
+        let mut compared = names.filter(|name| !self.ignored_options.contains(name));
+        compared.find(|name| recorded.get(*name) != asked.get(*name)).cloned()
     }
 }
 
-impl Tape {
-    fn take(&self, request: &Value) -> Result<Vec<Recorded>> {
-        let mut used = lock(&self.used);
-        let mut unused =
-            self.exchanges.iter().zip(used.iter_mut()).filter(|(_, used)| !**used).peekable();
-        let next = unused.peek().map(|(exchange, _)| &exchange.request);
-        if let Some((exchange, used)) = unused.find(|(exchange, _)| exchange.request == *request) {
-            *used = true;
-            return Ok(exchange.events.clone());
-        }
-        let why =
-            next.map_or("it has no call left".into(), |next| difference("request", next, request));
-        Err(file_error(&self.path, format!("{why}; record it again if the change is meant")))
+fn apply(mask: &Mask, value: &mut Value) {
+    match value {
+        Value::String(text) => *text = mask(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| apply(mask, item)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| apply(mask, field)),
+        _ => {}
     }
+}
+
+/// How many bytes two texts start with alike, up to a whole character.
+fn common_length(first: &str, second: &str) -> usize {
+    first.floor_char_boundary(first.bytes().zip(second.bytes()).take_while(|(a, b)| a == b).count())
 }
 
 fn difference(path: &str, recorded: &Value, asked: &Value) -> String {
@@ -271,17 +363,34 @@ fn difference(path: &str, recorded: &Value, asked: &Value) -> String {
         (Value::Array(ours), Value::Array(theirs)) => (0..ours.len().max(theirs.len()))
             .find(|at| recorded[at] != asked[at])
             .map(|at| difference(&format!("{path}[{at}]"), &recorded[at], &asked[at])),
+        (Value::String(ours), Value::String(theirs)) => late_difference(path, ours, theirs),
         _ => None,
     };
-    let shown = |value: &Value| text::head(&value.to_string(), 200).into_owned();
     inner.unwrap_or_else(|| {
         format!("{path} is {}, but was recorded as {}", shown(asked), shown(recorded))
     })
 }
 
+/// The place where two texts part, unless their starts show it.
+fn late_difference(path: &str, recorded: &str, asked: &str) -> Option<String> {
+    let common = asked.get(..common_length(asked, recorded))?;
+    let start = common.floor_char_boundary(common.len().checked_sub(BYTES_BEFORE_DIFFERENCE)?);
+    let line = common.split('\n').count();
+    let column = common.rsplit('\n').next()?.chars().count() + 1;
+    Some(format!(
+        "{path} at line {line}, column {column} is ...{}, but was recorded as ...{}",
+        shown(&asked.get(start..)?.into()),
+        shown(&recorded.get(start..)?.into())
+    ))
+}
+
+fn shown(value: &Value) -> String {
+    text::head(&value.to_string(), BYTES_SHOWN).into_owned()
+}
+
 impl Provider for ReplayProvider {
     fn describe(&self, model: Option<&str>) -> ProviderInfo {
-        let Tape { head, exchanges, .. } = &*self.0;
+        let Tape { head, exchanges, .. } = &*self.tape;
         let model = model.or(head.default_model.as_deref());
         let sample = exchanges.iter().find(|exchange| exchange.request["model"].as_str() == model);
         ProviderInfo {
@@ -293,9 +402,9 @@ impl Provider for ReplayProvider {
     }
 
     fn generate(&self, request: Request) -> ProviderStream {
-        let tape = self.0.clone();
+        let replay = self.clone();
         let events = async move {
-            stream::iter(match tape.take(&identity(&request)) {
+            stream::iter(match replay.take(&request) {
                 Ok(events) => events.into_iter().map(Recorded::into_event).collect(),
                 Err(error) => vec![Err(error)],
             })
@@ -306,5 +415,5 @@ impl Provider for ReplayProvider {
 
 debug_as!(ReplayProvider, |provider, f| f
     .debug_tuple("ReplayProvider")
-    .field(&provider.0.path)
+    .field(&provider.tape.path)
     .finish());

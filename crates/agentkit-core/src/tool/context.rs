@@ -46,7 +46,9 @@ pub(crate) struct CallState {
     pub(crate) ended: CancellationToken,
 }
 
-/// A tool call's link to its turn. `ToolContext::default()` belongs to none, for testing a tool.
+/// A tool call's link to its turn.
+///
+/// `ToolContext::default()` belongs to none. `testing::ToolContextBuilder` makes one with values.
 #[derive(Clone, Debug, Default)]
 pub struct ToolContext(pub(crate) Arc<CallState>);
 
@@ -61,6 +63,11 @@ impl ToolContext {
             position: Some(position),
             ..CallState::default()
         }))
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn outside_turn(scope: Arc<Scope>) -> Self {
+        Self(Arc::new(CallState { scope, ..CallState::default() }))
     }
 
     /// The id of the agent whose model made the call.

@@ -1,4 +1,4 @@
-use agentkit_core::testing::{RecordingProvider, ReplayProvider};
+use agentkit_core::testing::{RecordingProvider, ReplayProvider, ToolContextBuilder};
 
 use crate::support::*;
 
@@ -37,7 +37,89 @@ async fn a_recording_replays_the_same_events_and_errors_in_any_order() {
 #[tokio::test]
 async fn a_recording_of_the_first_release_still_replays() {
     let replay = ReplayProvider::open("tests/core/fixtures/recording.jsonl").unwrap();
-    let turn =
-        Agent::builder().provider(replay).build().unwrap().stream("hi").finish().await.unwrap();
+    // That release did not record vendor options, so its users' tests have them.
+    let options = QueryOptions::new().vendor("scripted", json!({"seed": 1}));
+    let agent = Agent::builder().provider(replay).options(options).build().unwrap();
+    let turn = agent.stream("hi").finish().await.unwrap();
     assert_eq!((turn.text.as_str(), turn.usage.total_tokens), ("Hello", Some(7)));
+}
+
+#[tokio::test]
+async fn an_error_shows_a_late_difference_from_the_closest_recording() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let prompt =
+        |end: &str| format!("{}Déjà {end} of {}", "Ünchanged.\n".repeat(500), "x".repeat(900));
+    let recording = agent(RecordingProvider::create(echo(), &file).unwrap());
+    for prompt in ["Another chat".into(), prompt("é ten")] {
+        recording.stream(prompt).finish().await.unwrap();
+    }
+    let replaying = agent(ReplayProvider::open(&file).unwrap());
+    let place = "messages[0].content[0].text at line 501, column 6 is ...";
+    let error = fails(replaying.stream(prompt("è two")).finish().await, ErrorKind::Config, place);
+    let (asked, recorded) = error.message().split_once("but was recorded as").unwrap();
+    assert!(asked.contains("Déjà è two of") && recorded.contains("Déjà é ten of"), "{error}");
+    assert!(error.message().len() < 800, "{error}");
+}
+
+#[tokio::test]
+async fn a_mask_hides_a_changing_value_and_nothing_else() {
+    async fn turn(provider: impl Provider, result: &'static str) -> Result<String> {
+        let now = move |_, _| async move { Ok(result) };
+        let now = FunctionTool::raw("now", "The time.", json!({"type": "object"}), now);
+        let agent = Agent::builder().provider(provider).tool(now).build()?;
+        Ok(agent.stream("When?").finish().await?.text)
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    turn(RecordingProvider::create(stepper(&["now"]), &file).unwrap(), "12:00 UTC").await.unwrap();
+    let open = || ReplayProvider::open(&file).unwrap();
+    let masked = || open().mask(|text| text.replace(|c: char| c.is_ascii_digit(), "#"));
+    fails(turn(open(), "13:45 UTC").await, ErrorKind::Config, "13:45");
+    assert_eq!(turn(masked(), "13:45 UTC").await.unwrap(), "all done");
+    fails(turn(masked(), "13:45 CET").await, ErrorKind::Config, "##:## CET");
+}
+
+#[tokio::test]
+async fn a_changed_vendor_option_fails_and_no_value_is_recorded() {
+    async fn turn(provider: impl Provider, fields: Value) -> Result<String> {
+        let options = QueryOptions::new().vendor("scripted", fields);
+        let agent = Agent::builder().provider(provider).options(options).build()?;
+        Ok(agent.stream("hi").finish().await?.text)
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let fields = json!({"key": "SECRET", "search": {"a": 1, "b": 2}});
+    turn(RecordingProvider::create(echo(), &file).unwrap(), fields).await.unwrap();
+    assert!(!std::fs::read_to_string(&file).unwrap().contains("SECRET"));
+    let open = || ReplayProvider::open(&file).unwrap();
+    for (fields, name) in [
+        (json!({"key": "SECRET", "search": {"a": 1, "b": 3}}), "`scripted.search`"),
+        (json!({"key": "SECRET", "search": {"a": 1, "b": 2}, "seed": 1}), "`scripted.seed`"),
+        (json!({"search": {"a": 1, "b": 2}}), "`scripted.key`"),
+    ] {
+        fails(turn(open(), fields).await, ErrorKind::Config, name);
+    }
+    let reordered = json!({"search": {"b": 2, "a": 1}, "key": "OTHER"});
+    let replay = open().ignore_vendor_option("scripted", "key");
+    assert_eq!(turn(replay, reordered).await.unwrap(), "re: hi");
+}
+
+#[tokio::test]
+async fn a_built_context_shows_a_tool_what_a_turn_would() {
+    let show = |_, context: ToolContext| async move {
+        let seen = (context.get::<u32>(), context.owners(), context.tags(), context.session_id());
+        Ok(json!(seen).to_string())
+    };
+    let tool = || FunctionTool::raw("show", "Shows.", json!({"type": "object"}), show);
+    let context = ToolContextBuilder::new().context(7_u32).tag("plan", "pro").session_id("s1");
+    let context = context.for_owner("acme").for_owner("ada").build();
+    let alone = tool().call(json!({}), context).await.unwrap();
+    let expected = r#"[7,["acme","ada"],{"owner":"acme","plan":"pro"},"s1"]"#;
+    assert_eq!(alone.content[0].as_text(), Some(expected));
+
+    let provider = stepper(&["show"]);
+    let options = QueryOptions::new().tag("plan", "pro");
+    let agent = builder(&provider).tool(tool()).options(options).build().unwrap();
+    let agent = agent.for_owner("acme").for_owner("ada");
+    let session = agent.open_session("s1", QueryOptions::new()).await.unwrap();
+    session.stream(Query::from("Go").context(7_u32)).finish().await.unwrap();
+    assert_eq!(last(&provider.requests()[1]).tool_results().next().unwrap().text(), expected);
 }
