@@ -27,6 +27,7 @@ use tokio::{runtime::Handle, task::JoinHandle, time};
 
 use super::{
     McpServer,
+    account::Account,
     elicitation::Responder,
     http::{self, HttpError},
     inbox::{Inbox, ObservedTransport, RunningCall},
@@ -57,11 +58,27 @@ pub(super) struct Connection {
     listener: Mutex<Option<JoinHandle<()>>>,
 }
 
+#[derive(Clone)]
 pub(super) enum Failure {
     /// The server answered with this error.
     Refused(String),
     /// No usable answer came, so the request may or may not have run.
     Lost(String),
+    /// The server wants a token, or a better one, so the request has not run. This is its
+    /// `WWW-Authenticate` header.
+    Unauthorized(String),
+}
+
+impl Failure {
+    pub(super) fn cause(&self) -> &str {
+        match self {
+            Self::Refused(cause) | Self::Lost(cause) => cause,
+            Self::Unauthorized(challenge) if challenge.contains("insufficient_scope") => {
+                "the token does not allow this (HTTP 403)"
+            }
+            Self::Unauthorized(_) => "it wants a valid token or a sign-in (HTTP 401)",
+        }
+    }
 }
 
 impl Connection {
@@ -69,17 +86,19 @@ impl Connection {
     /// so that the caller can quote its log if this takes too long.
     pub(super) async fn open(
         server: &McpServer,
+        account: Option<&Arc<dyn Account>>,
         started: &mut Option<Arc<Process>>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Failure> {
         let preferred_versions = vec![ProtocolVersion::V_2026_07_28];
         let probe = ClientLifecycleMode::Auto {
             preferred_versions: preferred_versions.clone(),
             legacy_version: None,
         };
-        let error = match Self::open_in(probe, server, started).await? {
+        let error = match Self::open_in(probe, server, account, started).await? {
             Ok(connection) => return Ok(connection),
             Err(error) => error,
         };
+        check_authorized(error.auth_challenge())?;
         let second_mode = match &error {
             // A slow server answered the probe after the wait for it, and refused the handshake.
             ClientInitializeError::JsonRpcError(error)
@@ -90,9 +109,12 @@ impl Connection {
             // Some older servers exit, fail or answer nonsense when they get the probe.
             _ => ClientLifecycleMode::Initialize,
         };
-        match Self::open_in(second_mode, server, started).await? {
+        match Self::open_in(second_mode, server, account, started).await? {
             Ok(connection) => Ok(connection),
-            Err(error) => Err(explain_start(&error) + &explanation(started.as_deref()).await),
+            Err(error) => {
+                check_authorized(error.auth_challenge())?;
+                Err(Failure::Lost(explain_start(&error) + &explanation(started.as_deref()).await))
+            }
         }
     }
 
@@ -100,13 +122,15 @@ impl Connection {
     async fn open_in(
         mode: ClientLifecycleMode,
         server: &McpServer,
+        account: Option<&Arc<dyn Account>>,
         process: &mut Option<Arc<Process>>,
-    ) -> Result<Result<Self, ClientInitializeError>, String> {
+    ) -> Result<Result<Self, ClientInitializeError>, Failure> {
         let inbox = Arc::<Inbox>::default();
         let responder = Responder::new(server, &inbox);
         let service = match &server.address {
             Address::Program(program, args) => {
-                let (started, stdout, stdin) = Process::start(server, program, args)?;
+                let (started, stdout, stdin) =
+                    Process::start(server, program, args).map_err(Failure::Lost)?;
                 *process = Some(Arc::new(started));
                 let transport = AsyncRwTransport::new(repair::output(stdout), stdin);
                 let transport = ObservedTransport(transport, Arc::clone(&inbox));
@@ -114,11 +138,12 @@ impl Connection {
             }
             Address::Url(url) => {
                 let transport =
-                    ObservedTransport(http::transport(server, url)?, Arc::clone(&inbox));
+                    http::transport(server, url, account.cloned()).map_err(Failure::Lost)?;
+                let transport = ObservedTransport(transport, Arc::clone(&inbox));
                 serve_client_with_lifecycle(responder.clone(), transport, mode).await
             }
-            Address::Unusable(reason) => return Err(reason.clone()),
-            Address::Disabled => return Err("it is disabled".into()),
+            Address::Unusable(reason) => return Err(Failure::Lost(reason.clone())),
+            Address::Disabled => return Err(Failure::Lost("it is disabled".into())),
         };
         Ok(service.map(|service| Self {
             peer: service.peer().clone(),
@@ -220,10 +245,11 @@ impl Connection {
     }
 
     /// Runs a request for a tool, with its progress and its forms. Dropping the future cancels it.
+    /// `params` are left as they were last sent, so that a call can go on after a sign-in.
     pub(super) async fn call(
         &self,
         method: &str,
-        params: Value,
+        params: &mut Value,
         max_silence: Duration,
         context: &ToolContext,
     ) -> Result<Value, Failure> {
@@ -263,13 +289,12 @@ impl Connection {
     async fn run_rounds(
         &self,
         method: &str,
-        params: Value,
+        params: &mut Value,
         token: &ProgressToken,
         context: &ToolContext,
     ) -> Result<Value, Failure> {
-        let mut next = params.clone();
         for _ in 0..MAX_ROUNDS {
-            let result = self.request(method, next, Some(token)).await?;
+            let result = self.request(method, params.clone(), Some(token)).await?;
             if result["resultType"] != "input_required" {
                 return Ok(result);
             }
@@ -284,16 +309,18 @@ impl Connection {
                 let answer = self.responder.elicit(&request["params"], Some(context.clone())).await;
                 answers.insert(key.clone(), answer);
             }
-            next = params.clone();
+            if let Some(params) = params.as_object_mut() {
+                params.retain(|key, _| key != "requestState" && key != "inputResponses");
+            }
             if let Some(state) = result.get("requestState") {
-                next["requestState"] = state.clone();
+                params["requestState"] = state.clone();
             } else if answers.is_empty() {
                 return Err(Failure::Refused("it asked for input, but named none".into()));
             }
             if answers.is_empty() {
                 time::sleep(PAUSE_BETWEEN_ROUNDS).await;
             } else {
-                next["inputResponses"] = answers.into();
+                params["inputResponses"] = answers.into();
             }
         }
         Err(Failure::Refused(format!("it still asked for input after {MAX_ROUNDS} rounds")))
@@ -335,7 +362,10 @@ impl Connection {
                 "its answer is larger than {} MiB",
                 max_line_length >> 20
             ))),
-            Err(error) => Err(Failure::Lost(root_cause(&error))),
+            Err(error) => {
+                check_authorized(error.auth_challenge())?;
+                Err(Failure::Lost(root_cause(&error)))
+            }
         }
     }
 }
@@ -361,6 +391,10 @@ impl Drop for CancelOnDrop<'_> {
     }
 }
 
+fn check_authorized(challenge: Option<&str>) -> Result<(), Failure> {
+    challenge.map_or(Ok(()), |challenge| Err(Failure::Unauthorized(challenge.into())))
+}
+
 async fn explanation(process: Option<&Process>) -> String {
     match process {
         Some(process) => process.explanation().await,
@@ -379,13 +413,6 @@ fn explain_start(error: &ClientInitializeError) -> String {
 /// The innermost cause in a few words, without the names of rmcp's types around it.
 fn root_cause(error: &(dyn Error + 'static)) -> String {
     let text = match (error.downcast_ref::<HttpError>(), error.source()) {
-        (Some(HttpError::AuthRequired(_)), _) => {
-            "it wants a valid token (HTTP 401), and signing in through a browser is not supported"
-                .into()
-        }
-        (Some(HttpError::InsufficientScope(_)), _) => {
-            "the token does not allow this (HTTP 403)".into()
-        }
         (Some(HttpError::UnexpectedServerResponse(text)), _) => text.to_string(),
         (Some(HttpError::Client(cause)), _) => return root_cause(cause),
         (_, Some(cause)) => return root_cause(cause),

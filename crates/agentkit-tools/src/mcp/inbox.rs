@@ -51,6 +51,10 @@ impl Inbox {
         RunningCall { inbox: self, token, progressed }
     }
 
+    pub(super) fn has_calls(&self) -> bool {
+        !locked(&self.calls).is_empty()
+    }
+
     pub(super) fn running_calls(&self) -> Vec<ToolContext> {
         locked(&self.calls).values().map(|(context, _)| context.clone()).collect()
     }

@@ -116,7 +116,7 @@ fn answer(mut value: Value) -> Option<String> {
     })
 }
 
-fn unreadable(id: &Value, cause: impl Display) -> String {
+pub(super) fn unreadable(id: &Value, cause: impl Display) -> String {
     let message = format!("its answer cannot be read: {cause}");
     let error = json!({"code": UNREADABLE.0, "message": message});
     json!({"jsonrpc": "2.0", "id": id, "error": error}).to_string()

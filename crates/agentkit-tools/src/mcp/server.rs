@@ -12,6 +12,8 @@ use std::{
 use agentkit_core::Result;
 use futures::{FutureExt, future::BoxFuture};
 
+#[cfg(feature = "mcp-oauth")]
+use super::McpOAuth;
 use super::{Elicitation, ElicitationAnswer, config, elicitation::Handler};
 use crate::workspace::{DEFAULT_MAX_OUTPUT, MIN_OUTPUT};
 
@@ -31,6 +33,8 @@ pub struct McpServer {
     pub(super) current_dir: Option<PathBuf>,
     pub(super) headers: Vec<(String, String)>,
     pub(super) token: Option<TokenSource>,
+    #[cfg(feature = "mcp-oauth")]
+    pub(super) oauth: Option<McpOAuth>,
     pub(super) on_elicitation: Option<Handler>,
     pub(super) read_only: Vec<String>,
     pub(super) included: Option<Vec<String>>,
@@ -95,6 +99,8 @@ impl McpServer {
             current_dir: None,
             headers: Vec::new(),
             token: None,
+            #[cfg(feature = "mcp-oauth")]
+            oauth: None,
             on_elicitation: None,
             read_only: Vec::new(),
             included: None,
@@ -138,6 +144,17 @@ impl McpServer {
         F: Future<Output = Result<String>> + Send + 'static,
     {
         Self { token: Some(Arc::new(move || token().boxed())), ..self }
+    }
+
+    /// Lets each owner sign in to the server, if it asks for that. Each then has a connection and a
+    /// list of tools of their own.
+    ///
+    /// It does nothing for a program, or for a server with a [`token`](Self::token) or an
+    /// `Authorization` header, so it can be given to all the servers of a config file.
+    #[cfg(feature = "mcp-oauth")]
+    #[must_use]
+    pub fn oauth(self, oauth: McpOAuth) -> Self {
+        Self { oauth: Some(oauth), ..self }
     }
 
     /// Lets the server ask the user to fill in a form during a call. The call's

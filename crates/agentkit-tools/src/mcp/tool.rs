@@ -1,4 +1,4 @@
-//! A server's tools, and two more for its resources.
+//! A server's tools, two more for its resources, and one to sign in.
 
 use std::{
     collections::BTreeMap,
@@ -7,7 +7,7 @@ use std::{
 
 use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait, json};
 
-use super::{arguments, client::Client, content, schema};
+use super::{arguments, client::Client, content, pool::Pool, schema};
 use crate::{
     input::{self, Input, Parameter, correct, optional, required},
     util::{
@@ -24,8 +24,8 @@ const EMPTY_CURSOR: &str = "(empty)";
 const READ: &[Parameter] = &[required("uri", "The resource's URI")];
 
 pub(super) struct McpTool {
-    /// The client holds its tools, so a strong reference would keep both for ever.
-    client: Weak<Client>,
+    /// The pool's clients hold their tools, so a strong reference would keep both for ever.
+    pool: Weak<Pool>,
     definition: ToolDefinition,
     action: Action,
 }
@@ -34,11 +34,12 @@ enum Action {
     Call { tool: String, is_nested: bool },
     ListResources,
     ReadResource,
+    SignIn,
 }
 
 /// The tools for a server's list. They are sorted, since a new order would spoil the prompt cache.
 pub(super) fn from_list(
-    client: &Arc<Client>,
+    client: &Client,
     listed: Vec<Value>,
     has_resources: bool,
 ) -> Vec<Arc<McpTool>> {
@@ -48,7 +49,7 @@ pub(super) fn from_list(
         definition.name = tool_name(&server.name, own_name);
         definition.read_only = server.read_only.iter().any(|name| name == "*" || name == own_name);
         if server.offers(own_name) {
-            let tool = McpTool { client: Arc::downgrade(client), definition, action };
+            let tool = McpTool { pool: client.pool.clone(), definition, action };
             tools.entry(tool.name().to_owned()).or_insert_with(|| Arc::new(tool));
         }
     };
@@ -82,6 +83,19 @@ pub(super) fn from_list(
     tools.into_values().collect()
 }
 
+/// What is offered in place of the tools of a server that lists none before a sign-in.
+pub(super) fn sign_in(client: &Client) -> Arc<McpTool> {
+    let server = &client.server.name;
+    let description = format!(
+        "The tools of the MCP server `{server}` are not available until the user signs in. Call \
+         this if the task needs them. It shows the user a link, and waits for the sign-in."
+    );
+    // Only what the user then does in the browser has an effect.
+    let definition =
+        input::definition(&tool_name(server, "sign_in"), &description, &[]).read_only();
+    Arc::new(McpTool { pool: client.pool.clone(), definition, action: Action::SignIn })
+}
+
 impl McpTool {
     pub(super) fn name(&self) -> &str {
         &self.definition.name
@@ -100,8 +114,14 @@ impl Tool for McpTool {
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
         let mut input = correct::if_called_directly(self, input, &context);
-        let client = self.client.upgrade().ok_or("The MCP server of this tool was closed.")?;
+        let pool = self.pool.upgrade().ok_or("The MCP server of this tool was closed.")?;
+        // The call's owner chooses the token, whoever's list this tool came from.
+        let client = pool.client(context.owners());
         let result = match &self.action {
+            Action::SignIn => {
+                client.sign_in(&context).await?;
+                return Ok("The user is signed in, and the server's tools are available.".into());
+            }
             Action::Call { tool, is_nested } => {
                 let has_one_key = input.as_object().is_some_and(|values| values.len() == 1);
                 if *is_nested && has_one_key && input[schema::NESTED].is_object() {

@@ -8,6 +8,7 @@
 mod awkward;
 mod conformance;
 mod real_servers;
+mod sign_in;
 
 use std::{path::Path, sync::Arc};
 
@@ -17,6 +18,9 @@ use agentkit_tools::{Mcp, McpServer, McpState};
 #[tokio::main]
 async fn main() {
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+        [mode, url] if mode == "conformance" && scenario().starts_with("auth/") => {
+            sign_in::play(url).await;
+        }
         [mode, url] if mode == "conformance" => conformance::play(url).await,
         [mode, folder] if mode == "servers" => {
             real_servers::check(Path::new(folder)).await;
@@ -24,6 +28,10 @@ async fn main() {
         }
         _ => panic!("usage: mcp-interop conformance URL | servers FOLDER"),
     }
+}
+
+fn scenario() -> String {
+    std::env::var("MCP_CONFORMANCE_SCENARIO").unwrap()
 }
 
 async fn connect(server: McpServer) -> Mcp {

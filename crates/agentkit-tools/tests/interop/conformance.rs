@@ -5,7 +5,7 @@ use std::env;
 use agentkit_core::{Value, json};
 use agentkit_tools::{ElicitationAnswer, McpServer};
 
-use crate::{call, connect, tool};
+use crate::{call, connect, scenario, tool};
 
 pub async fn play(url: &str) {
     let is_modern = env::var("MCP_CONFORMANCE_PROTOCOL_VERSION").unwrap().as_str() >= "2026-07-28";
@@ -19,7 +19,7 @@ pub async fn play(url: &str) {
             .filter(|name| *name != named("list_resources") && *name != named("read_resource"));
         own.map(|name| (name, input.clone())).collect()
     };
-    let calls: Vec<(String, Value)> = match env::var("MCP_CONFORMANCE_SCENARIO").unwrap().as_str() {
+    let calls: Vec<(String, Value)> = match scenario().as_str() {
         "initialize" | "request-metadata" | "json-schema-ref-no-deref" => Vec::new(),
         "tools_call" => vec![(named("add_numbers"), json!({"a": 2, "b": 3}))],
         "http-custom-headers" => {

@@ -66,11 +66,17 @@ async fn an_answer_over_http_is_read_or_fails_its_call_at_once() {
     for era in ERAS {
         let server = WebServer::start(era).await;
         let mcp = started(Mcp::new([server.config()])).await;
-        for (answer, expected) in answers() {
+        let mut cases = answers();
+        cases.push((saying(&"x".repeat(17 << 20)), Err("larger than 16 MiB")));
+        for (answer, expected) in &cases {
             let events = format!("x-trace: 1\ndata: {answer}\n\n");
-            server.data().next_answer = Some(("text/event-stream", events));
-            check(&mcp, "echo", &answer, expected).await;
+            for body in [("text/event-stream", events), ("application/json", answer.clone())] {
+                server.data().next_answer = Some(body);
+                check(&mcp, "echo", &format!("{answer:.200}"), *expected).await;
+            }
         }
-        assert_eq!(server.count("tools/call"), answers().len());
+        server.data().next_answer = Some(("text/html", "<h1>Welcome</h1>".into()));
+        check(&mcp, "echo", "a page", Err("not MCP (HTTP 200 OK: <h1>Welcome")).await;
+        assert_eq!(server.count("tools/call"), 2 * cases.len() + 1);
     }
 }

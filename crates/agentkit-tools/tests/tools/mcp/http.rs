@@ -2,7 +2,7 @@
 
 use std::{
     sync::atomic::{AtomicU32, Ordering},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use agentkit_core::{Error, ErrorKind, Event, Value, json};
@@ -184,4 +184,36 @@ async fn an_empty_cursor_is_followed_once() {
         assert!(mcp.status()[0].tools.contains(&"mcp__s__wait".into()));
         assert!(server.count("tools/list") <= 3);
     }
+}
+
+#[tokio::test]
+async fn a_server_that_is_too_busy_to_list_its_tools_delays_only_one_step() {
+    let limit = Duration::from_secs(4);
+    let (server, provider) = (WebServer::start(Era::Legacy).await, obedient());
+    let mcp = started(Mcp::new([server.config().start_timeout(limit)])).await;
+    let session = session(builder(&provider).hook(mcp.clone())).await;
+    let working = tokio::spawn({
+        let mcp = mcp.clone();
+        async move { call(&mcp, "wait", json!({})).await }
+    });
+    eventually("working", || !server.data().streams.is_empty()).await;
+    let (request, stream) = server.data().streams.remove(0);
+    call(&mcp, "grow", json!({})).await.unwrap();
+    server.data().is_busy = true;
+
+    let start = Instant::now();
+    run(&session, &[]).await;
+    assert!((limit..2 * limit).contains(&start.elapsed()), "{:?}", start.elapsed());
+    let start = Instant::now();
+    for _ in 0..3 {
+        run(&session, &[]).await;
+    }
+    assert!(start.elapsed() < limit, "{:?}", start.elapsed());
+    assert!(offers(&provider).iter().all(|offer| *offer == offers(&provider)[0]));
+
+    // Once the server is free, a step waits for the new list again.
+    server.data().is_busy = false;
+    stream.send(response(&request, text("done"))).unwrap();
+    assert_eq!(working.await.unwrap().unwrap(), "done");
+    assert_eq!(run(&session, &[("mcp__s__grown", json!({}))]).await, ["grown {}"]);
 }

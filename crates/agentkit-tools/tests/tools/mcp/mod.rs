@@ -2,10 +2,14 @@
 #![cfg(feature = "mcp")]
 
 mod answers;
+#[cfg(feature = "mcp-oauth")]
+mod authority;
 mod config;
 mod http;
 mod results;
 mod schemas;
+#[cfg(feature = "mcp-oauth")]
+mod sign_in;
 mod stdio;
 mod web_server;
 

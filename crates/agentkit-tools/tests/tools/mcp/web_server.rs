@@ -39,6 +39,8 @@ pub struct Data {
     pub cursors: Vec<&'static str>,
     /// A legacy request with another session's id gets this status.
     pub session: (u32, StatusCode),
+    /// Whether a request for the list of tools is left without an answer.
+    pub is_busy: bool,
     /// The open responses, each with its request.
     pub streams: Vec<(Value, mpsc::UnboundedSender<Value>)>,
 }
@@ -51,10 +53,15 @@ pub struct WebServer {
 
 impl WebServer {
     pub async fn start(era: Era) -> Self {
+        Self::start_behind(era, |app| app).await
+    }
+
+    /// `wrap` can add layers and routes.
+    pub async fn start_behind(era: Era, wrap: impl FnOnce(Router) -> Router) -> Self {
         let tools = ["ask", "echo", "grow", "wait"].map(listed).into();
         let data = Data { is_modern: era == Era::Modern, tools, ..Data::default() };
         let data = Arc::new(Mutex::new(data));
-        let app = Router::new().route("/mcp", post(answer)).with_state(Arc::clone(&data));
+        let app = wrap(Router::new().route("/mcp", post(answer)).with_state(Arc::clone(&data)));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/mcp", listener.local_addr().unwrap());
         Self { url, data, task: tokio::spawn(async { axum::serve(listener, app).await.unwrap() }) }
@@ -147,6 +154,7 @@ async fn answer(
             let params = json!({"_meta": meta, "notifications": params["notifications"]});
             return stream(data, request, vec![notification("subscriptions/acknowledged", params)]);
         }
+        ("tools/list", _) if data.is_busy => return stream(data, request, Vec::new()),
         ("tools/list", _) if !data.cursors.is_empty() => {
             let pages: Vec<_> = data.tools.chunks(TOOLS_IN_A_PAGE).collect();
             let page = data.cursors.iter().position(|cursor| params["cursor"] == *cursor);
