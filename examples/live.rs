@@ -3,8 +3,8 @@
 //! Its argument is the path of the program `mcp-server-time`. Without it, MCP is not checked.
 
 use agentkit::{
-    Agent, AgentBuilder, ErrorKind, FunctionTool, Query, QueryOptions, Session, SessionManager,
-    TurnSummary, Value,
+    Agent, AgentBuilder, Block, Compaction, ErrorKind, FunctionTool, History, Message, Query,
+    QueryOptions, Role, Session, SessionManager, ToolResult, ToolUse, TurnSummary, Value, json,
     tools::{Mcp, McpServer, McpState},
 };
 use agentkit_examples::{environment, print_turn};
@@ -27,7 +27,8 @@ struct City {
 #[tokio::main]
 async fn main() -> Result<()> {
     // A run takes minutes on a local model, so one failure does not hide the later checks.
-    let mut outcomes = vec![tool_loop().await, sessions().await, typed_output().await];
+    let mut outcomes =
+        vec![tool_loop().await, sessions().await, typed_output().await, recall().await];
     match std::env::args().nth(1) {
         Some(time_server) => outcomes.push(mcp_tool(&time_server).await),
         None => eprintln!("MCP is not checked. To check it, give the path of mcp-server-time."),
@@ -101,6 +102,33 @@ async fn typed_output() -> Result<()> {
         "wrong value"
     );
     Ok(())
+}
+
+async fn recall() -> Result<()> {
+    println!("-- a cleared result");
+    // The long input makes clearing pay as soon as the step is an old one.
+    let log = json!({"text": "All is well. ".repeat(5000)}).to_string();
+    let calls = [ToolUse::new("call_1", "Read", "{}"), ToolUse::new("call_2", "Log", log)];
+    let notes = format!("The release code name is Marigold. {}", "The rest is blank. ".repeat(10));
+    let results = calls.iter().zip([notes, "Logged.".into()]);
+    let results = results.map(|(call, text)| ToolResult::new(call, [Block::text(text)]));
+    let mut history = History::from([
+        Message::user("Read my notes."),
+        Message::new(Role::Assistant, calls.iter().cloned().map(Block::tool_use)),
+        Message::new(Role::User, results.map(Block::tool_result)),
+    ]);
+    for _ in 0..10 {
+        history.extend([Message::assistant("OK."), Message::user("Wait.")]);
+    }
+    history.push(Message::assistant("OK."));
+
+    let agent = builder()?.compaction(Compaction::new().clear_from(1000)).build()?;
+    let prompt =
+        Query::new("Call recall_cleared with the id \"2.0\" and tell me the release code name.");
+    let turn =
+        print_turn(agent.stream(prompt.options(QueryOptions::new().history(history)))).await?;
+    ensure!(turn.ledger.len() >= 2, "the model did not fetch the result");
+    expect(&turn, "Marigold")
 }
 
 async fn mcp_tool(time_server: &str) -> Result<()> {

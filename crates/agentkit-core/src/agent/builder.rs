@@ -168,8 +168,8 @@ impl<A: From<Agent>> AgentBuilder<A> {
         self.hook(before_tool(move |call| review(call).map(Ok)))
     }
 
-    /// Summarises the oldest messages when the conversation outgrows the context window. A session
-    /// with no truncator does that by default, and [`Compaction::off`] stops it.
+    /// Says how old tool calls are cleared and old messages summarised, so that what the model sees
+    /// stays small. Without a truncator that is done by default, and [`Compaction::off`] stops it.
     pub fn compaction(mut self, compaction: Compaction) -> Self {
         self.settings.compaction = Some(compaction);
         self

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::Agent;
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
-    query::Query,
+    query::Query, usage::ModelCall,
 };
 use crate::persist::{
     format::Committed, format::Header, format::Lane, format::Settings, log::Log,
@@ -18,7 +18,7 @@ use crate::persist::{
 };
 use crate::storage::{Edit, SessionKey};
 use crate::turn::{
-    resume::Resume, start::Input, start::Launch, start::history_is_the_sessions,
+    compact::compact, resume::Resume, start::Input, start::Launch, start::history_is_the_sessions,
     stream::EventStream,
 };
 use crate::util::sync::lock;
@@ -249,6 +249,18 @@ impl Session {
         #[cfg(feature = "detached")]
         self.stored.manager.detached.forget_ended(&self.stored.key);
         Ok(())
+    }
+
+    /// Replaces the whole conversation so far, in what the model sees, with a summary that is written now
+    /// by the agent's [`Compaction`](crate::Compaction). The history stays whole.
+    ///
+    /// It returns the model calls that this took, which are none if there was nothing new to
+    /// summarise. They reach telemetry as a turn with the number 0, and count in the session's total usage.
+    ///
+    /// # Errors
+    /// The model's; `TurnInProgress`; `TurnPending`; `Conflict` if the session was rewound meanwhile.
+    pub async fn compact(&self) -> Result<Vec<ModelCall>> {
+        Box::pin(compact(self.launch(Input::Resume(Resume::new())), &self.stored)).await
     }
 
     /// The values that [`set_metadata`](Self::set_metadata) stored.

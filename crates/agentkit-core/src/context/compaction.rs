@@ -13,20 +13,25 @@ use crate::util::text;
 /// The most of one tool input or result that the summariser reads.
 const MAX_TOOL_BYTES: usize = 4000;
 
+const DEFAULT_CLEAR_FROM: u64 = 40_000;
+
 const INSTRUCTIONS: &str = "You summarise the earlier part of a conversation, so that an \
     assistant can go on with the work from your summary alone. Keep the user's goals and \
     constraints, decisions, exact names, paths and figures, what is done, and what is left. \
     Reply with the summary only.";
 
-/// Replaces the oldest messages, in what the model sees, with a summary that the model writes.
+/// Keeps what the model sees small: first by clearing old tool calls, and then by a summary. A session
+/// keeps its whole history.
 ///
-/// It acts before any model call, between tool steps too, once the messages fill four fifths of
-/// their token budget. The newest quarter and the prompt that is being worked on stay word for
-/// word. A session stores the summary with the turn and keeps its whole history; the cost is in the
-/// ledger.
+/// From 40,000 estimated tokens on, short notes replace the results and long inputs of the calls before the
+/// last ten steps, whenever that saves more than the prompt cache loses. The model can fetch each back.
 ///
-/// While the context window is not known it waits for the server to report an overflow. A session
-/// that has no truncator compacts by default.
+/// Once the messages fill four fifths of their token budget, a summary that the model writes replaces the
+/// oldest, between tool steps too. The newest quarter and the prompt that is being worked on stay word
+/// for word. The cost is in the ledger.
+///
+/// While the context window is not known it waits for the server to report an overflow. Without a truncator,
+/// a session does all this by default, and a stateless turn clears.
 ///
 /// ```
 /// use agentkit_core::testing::{ScriptedProvider, ScriptedReply};
@@ -45,13 +50,26 @@ const INSTRUCTIONS: &str = "You summarise the earlier part of a conversation, so
 /// assert_eq!(session.history().await?.len(), 4);
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct Compaction {
     max_message_tokens: Option<u64>,
     pub(crate) model: Option<String>,
     instructions: Option<Arc<str>>,
-    pub(crate) is_off: bool,
+    pub(crate) clear_from: Option<u64>,
+    pub(crate) summarizes: bool,
+}
+
+impl Default for Compaction {
+    fn default() -> Self {
+        Self {
+            max_message_tokens: None,
+            model: None,
+            instructions: None,
+            clear_from: Some(DEFAULT_CLEAR_FROM),
+            summarizes: true,
+        }
+    }
 }
 
 impl Compaction {
@@ -60,9 +78,21 @@ impl Compaction {
         Self::default()
     }
 
-    /// No compaction, so that a session which outgrows the window fails with `ContextOverflow`.
+    /// No clearing and no summary, so that a session which outgrows the window fails with `ContextOverflow`.
     pub fn off() -> Self {
-        Self { is_off: true, ..Self::default() }
+        Self { clear_from: None, summarizes: false, ..Self::default() }
+    }
+
+    /// Clears old tool calls from a view of this many estimated tokens on. `None` turns clearing off,
+    /// and with it the limit on a single result.
+    pub fn clear_from(self, tokens: impl Into<Option<u64>>) -> Self {
+        Self { clear_from: tokens.into(), ..self }
+    }
+
+    /// The policy of a turn whose agent names none. A truncator takes its place, and a stateless turn
+    /// would have to pay for its summary each time.
+    pub(crate) fn default_for(is_session: bool, has_truncator: bool) -> Self {
+        if has_truncator { Self::off() } else { Self { summarizes: is_session, ..Self::default() } }
     }
 
     /// Also keeps the messages under this many estimated tokens.
@@ -89,14 +119,18 @@ impl Compaction {
     }
 }
 
-/// A summary that replaces the first `covers` messages of a history in the model's view.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// What compaction has done that the history alone does not tell: a summary, which replaces the first
+/// `covers` messages in the model's view, and a clearing out of turn. Either can be missing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Summary {
     pub(crate) covers: usize,
     pub(crate) text: Arc<str>,
     /// How many of those messages the summariser did not read, because their turns were refused.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(crate) left_out: usize,
+    /// The history's length when old calls were last cleared because the cache was lost anyway.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) cleared_at: usize,
 }
 
 fn is_zero(count: &usize) -> bool {
@@ -104,9 +138,15 @@ fn is_zero(count: &usize) -> bool {
 }
 
 impl Summary {
+    /// Whether this has no other text than `earlier`, and so is no news to a reader.
+    pub(crate) fn only_clears(&self, earlier: Option<&Self>) -> bool {
+        self.covers == 0
+            || earlier.is_some_and(|old| (old.covers, &old.text) == (self.covers, &self.text))
+    }
+
     /// Whether the rest of `history` can follow this summary in a request.
     pub(crate) fn fits(&self, history: &History) -> bool {
-        is_cut_point(history, self.covers)
+        [0, history.len()].contains(&self.covers) || is_cut_point(history, self.covers)
     }
 }
 

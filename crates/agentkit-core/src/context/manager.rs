@@ -4,15 +4,18 @@
 use std::{collections::BTreeSet, sync::Arc, sync::Mutex, time::SystemTime};
 
 use super::{
-    MAX_OVERFLOW_RETRIES, attachments, compaction::Compaction, compaction::Summary,
-    compaction::transcript, is_too_large, learned::Learned, learned::LearnedLimits, note,
-    summarize::Model, summarize::Summarizer, truncate::TokenTruncator, view::View, view::ViewCache,
-    view::hidden_messages,
+    MAX_OVERFLOW_RETRIES, attachments, cache_miss::CacheMiss, cache_miss::CachedRequest,
+    clear::Terms, compaction::Compaction, compaction::Summary, compaction::transcript,
+    fit::result_bytes, is_too_large, learned::Learned, learned::LearnedLimits, note, recall,
+    recall::MAX_SHOWN_BYTES, recall::Recall, summarize::Model, summarize::Summarizer,
+    truncate::TokenTruncator, view::View, view::ViewCache, view::hidden_messages,
 };
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, estimate::estimate_tokens, history::History,
-    truncator::ContextLimits, truncator::ContextTruncator,
+    definition::ToolDefinition, error::Error, error::ErrorKind, error::Result,
+    estimate::BYTES_PER_TOKEN, estimate::estimate_tokens, history::History, message::Message,
+    message::ToolResult, truncator::ContextLimits, truncator::ContextTruncator, usage::Usage,
 };
+use crate::provider::{ProviderInfo, Request};
 use crate::util::sync::lock;
 
 /// The tokens kept free for a reply whose limit is not known.
@@ -29,11 +32,24 @@ pub(crate) struct ContextCache {
     view: Mutex<Option<Box<ViewCache>>>,
     /// The limits that turns have learned since the last commit, which the next commit stores.
     pub(crate) learned: Mutex<Learned>,
+    last_request: Mutex<Option<Box<CachedRequest>>>,
 }
 
 impl ContextCache {
     pub(crate) fn clear(&self) {
         *lock(&self.view) = None;
+        *lock(&self.last_request) = None;
+    }
+
+    /// Notes an answered request, and says why it missed the prompt cache, if a hit was due.
+    pub(crate) fn answered(
+        &self,
+        request: &Request,
+        usage: &Usage,
+        info: &ProviderInfo,
+    ) -> Option<CacheMiss> {
+        let cached = CachedRequest::of(request, usage, info);
+        std::mem::replace(&mut *lock(&self.last_request), cached)?.missed_by(request, usage)
     }
 }
 
@@ -65,8 +81,22 @@ enum SummaryFailure {
     Refused,
 }
 
+/// An offer of tools, and the same with the one that recalls.
+type Offers = (Arc<[ToolDefinition]>, Arc<[ToolDefinition]>);
+
+/// What a request needs because its view has notes.
+#[derive(Default)]
+struct Notes {
+    settled: [usize; 2],
+    offers: Option<Offers>,
+    page_bytes: usize,
+}
+
 pub(crate) struct ContextManager {
-    compaction: Option<Compaction>,
+    compaction: Compaction,
+    /// When the conversation's last model call before this turn ended. The first request takes it.
+    last_call_at: Option<SystemTime>,
+    notes: Option<Box<Notes>>,
     cache: Arc<ContextCache>,
     learned: Learned,
     /// A summary that has been written, and that the turn has not taken yet.
@@ -79,14 +109,17 @@ pub(crate) struct ContextManager {
 impl ContextManager {
     /// `stored` are the limits that the session's log holds.
     pub(crate) fn new(
-        compaction: Option<Compaction>,
+        compaction: Compaction,
         cache: Arc<ContextCache>,
         stored: &Learned,
+        last_call_at: Option<SystemTime>,
         has_hooks: bool,
     ) -> Self {
         let learned = stored.current(&lock(&cache.learned));
         Self {
             compaction,
+            last_call_at,
+            notes: None,
             cache,
             learned,
             new_summary: None,
@@ -103,6 +136,53 @@ impl ContextManager {
             *hidden = hidden_messages(source.history, &messages);
         }
         Ok(self.with_attachment_notes(messages, source.model))
+    }
+
+    /// Gives a request for the latest view the tool that recalls, and its places for the cache.
+    pub(crate) fn complete(&mut self, mut request: Box<Request>) -> Box<Request> {
+        let Some(notes) = &mut self.notes else { return request };
+        notes.offers.take_if(|(own, _)| !Arc::ptr_eq(own, &request.tools));
+        let (_, offer) = notes.offers.get_or_insert_with(|| {
+            let with_recall = request.tools.iter().cloned().chain([recall::definition()]);
+            (request.tools.clone(), with_recall.collect())
+        });
+        request.tools = offer.clone();
+        request.cache_points =
+            notes.settled.map(|at| if at < request.messages.len() { at } else { 0 });
+        request
+    }
+
+    /// The results of the calls in `reply` that must not reach a tool, by their positions.
+    pub(crate) fn answers(
+        &self,
+        reply: &Message,
+        source: Source<'_>,
+    ) -> Result<Vec<(usize, ToolResult)>> {
+        let Some(notes) = &self.notes else { return Ok(Vec::new()) };
+        let recall =
+            Recall { history: source.history, edit: source.edit, page_bytes: notes.page_bytes };
+        let answers = reply.tool_uses().map(|call| recall.answer(call).transpose()).enumerate();
+        answers.filter_map(|(index, answer)| Some(answer?.map(|result| (index, result)))).collect()
+    }
+
+    /// A summary of the whole history, unless the last one is that.
+    pub(crate) async fn summarize_all(
+        compaction: Compaction,
+        stored: &Learned,
+        source: Source<'_>,
+    ) -> Result<Option<Summary>> {
+        let manager = Self::new(compaction, Arc::default(), stored, None, false);
+        // A refused turn is left out only once a prompt follows it.
+        let (mut view, mut next) = (View::default(), source.history.clone());
+        next.push(Message::user(""));
+        view.update(&next, source.summary, None, None);
+        let cut = source.history.len();
+        if view.before(cut).next().is_none() {
+            return Ok(None);
+        }
+        let token_budget = manager.compaction.token_budget(&manager.limits(source.model));
+        let token_budget = token_budget.unwrap_or(u64::MAX);
+        manager.summarize(&view, cut, token_budget, source).await.map(Some)
     }
 
     /// The messages to try after the server refused `sent` with `error`, if other ones can help.
@@ -139,27 +219,72 @@ impl ContextManager {
 
     /// Whether a view can be made smaller.
     pub(crate) fn has_policy(&self, model: &dyn Model) -> bool {
-        self.compaction.is_some() || model.request().options.context_truncator.is_some()
+        self.compaction.summarizes || model.request().options.context_truncator.is_some()
     }
 
-    /// The history with its summary and without its refused turns. It summarises if that is due.
+    fn token_budget(&self, model: &dyn Model) -> Option<u64> {
+        self.compaction.summarizes.then(|| self.compaction.token_budget(&self.limits(model)))?
+    }
+
+    /// An agent with a tool of the built-in one's name could not recall, so nothing is cleared for it.
+    fn terms(&self, model: &dyn Model) -> Option<Terms> {
+        let tools = &model.request().tools;
+        let from_tokens = self.compaction.clear_from?;
+        let kept = tools.iter().filter(|tool| tool.keep_results).map(|tool| tool.name.clone());
+        let terms = Terms { from_tokens, kept_tools: kept.collect() };
+        tools.iter().all(|tool| tool.name != recall::NAME).then_some(terms)
+    }
+
+    /// Whether the provider's cache has lost the conversation. A batch knows a request by its hash,
+    /// so its requests must not depend on the time.
+    fn has_expired(&mut self, cache: &mut ViewCache, source: Source<'_>) -> bool {
+        let stored = self.last_call_at.take().and_then(|at| at.elapsed().ok());
+        let pause = cache.pause_before(source.history).max(stored);
+        let info = source.model.info();
+        !info.is_batched && info.cache.as_ref().is_some_and(|cache| pause > Some(cache.lifetime))
+    }
+
+    /// The history with its summary and without its refused turns. It clears and summarises if that is due.
     async fn compacted(&mut self, source: Source<'_>) -> Result<History> {
         let Source { history, summary, model, .. } = source;
-        let token_budget =
-            self.compaction.as_ref().and_then(|policy| policy.token_budget(&self.limits(model)));
-        let fits = |budget: u64| {
+        let token_budget = self.token_budget(model);
+        // A short history has no old calls, so only a result that is too large could change it.
+        let shown = self.compaction.clear_from.map(|_| MAX_SHOWN_BYTES as u64 / BYTES_PER_TOKEN);
+        let fits = |tokens: u64| {
             history.len() <= SHORT_HISTORY
-                && estimate_tokens(history.iter().map(|message| &**message)) <= budget / 2
+                && estimate_tokens(history.iter().map(|message| &**message)) <= tokens
         };
-        if token_budget.is_none_or(fits) && summary.is_none() && history.refusals().is_empty() {
+        let most = token_budget.map(|budget| budget / 2).into_iter().chain(shown).min();
+        if most.is_none_or(fits) && summary.is_none() && history.refusals().is_empty() {
+            (self.last_call_at, self.notes) = (None, None);
             return Ok(history.clone());
         }
         let mut cache = lock(&self.cache.view).take().unwrap_or_default();
-        cache.view.update(history, self.new_summary.as_ref().or(summary), token_budget);
+        let (terms, has_expired) = (self.terms(model), self.has_expired(&mut cache, source));
+        let update = |view: &mut View, new: &Option<Summary>| {
+            view.update(history, new.as_ref().or(summary), token_budget, terms.as_ref());
+        };
+        let shape = |view: &View| (view.covered(), view.settled(), view.has_notes);
+        let earlier = shape(&cache.view);
+        update(&mut cache.view, &self.new_summary);
+        if has_expired && let Some(cleared) = cache.view.cleared_now() {
+            self.new_summary = Some(cleared);
+            update(&mut cache.view, &self.new_summary);
+        }
         if let Some((tokens, cut)) = token_budget.zip(cache.view.next_cut()) {
             Box::pin(self.compact(&cache.view, cut, tokens, source)).await?;
-            cache.view.update(history, self.new_summary.as_ref().or(summary), token_budget);
+            update(&mut cache.view, &self.new_summary);
         }
+        if shape(&cache.view) != earlier {
+            // The policy has chosen this miss.
+            *lock(&self.cache.last_request) = None;
+        }
+        self.notes = cache.view.has_notes.then(|| {
+            let mut notes = self.notes.take().unwrap_or_default();
+            let room = result_bytes(token_budget.unwrap_or(u64::MAX)).min(MAX_SHOWN_BYTES);
+            (notes.settled, notes.page_bytes) = (cache.view.settled(), room / 4 * 3);
+            notes
+        });
         let mut messages = cache.view.messages.clone();
         *lock(&self.cache.view) = Some(cache);
         if let (Some(SummaryFailure::Refused), Some(tokens)) = (self.summary_failure, token_budget)
@@ -176,28 +301,16 @@ impl ContextManager {
         view: &View,
         cut: usize,
         token_budget: u64,
-        Source { history, model, .. }: Source<'_>,
+        source: Source<'_>,
     ) -> Result<()> {
-        let Some(compaction) = &self.compaction else { return Ok(()) };
         let fits = view.tokens <= token_budget;
         match self.summary_failure {
             Some(SummaryFailure::Refused) => return Ok(()),
             Some(SummaryFailure::Unusable) if fits => return Ok(()),
             _ => {}
         }
-        let transcript = transcript(view.before(cut).map(|(_, message)| message));
-        let so_far = view.summary.as_ref().map(|summary| summary.text.to_string());
-        match (Summarizer { compaction, model }).summarize(so_far, &transcript, token_budget).await
-        {
-            Ok((text, has_lost)) => {
-                let mut summary = view.summary_up_to(cut, &text);
-                if has_lost {
-                    let calls =
-                        note::counted(&history.first(summary.covers), &model.request().tools);
-                    summary.text = format!("{}{calls}", summary.text).into();
-                }
-                (self.new_summary, self.summary_failure) = (Some(summary), None);
-            }
+        match self.summarize(view, cut, token_budget, source).await {
+            Ok(summary) => (self.new_summary, self.summary_failure) = (Some(summary), None),
             Err(error) => {
                 self.summary_failure = Some(match error.kind() {
                     ErrorKind::Refused => SummaryFailure::Refused,
@@ -208,6 +321,26 @@ impl ContextManager {
             }
         }
         Ok(())
+    }
+
+    async fn summarize(
+        &self,
+        view: &View,
+        cut: usize,
+        token_budget: u64,
+        Source { history, model, .. }: Source<'_>,
+    ) -> Result<Summary> {
+        let transcript = transcript(view.before(cut).map(|(_, message)| message));
+        let so_far = view.summary.as_ref().filter(|summary| summary.covers > 0);
+        let so_far = so_far.map(|summary| summary.text.to_string());
+        let summarizer = Summarizer { compaction: &self.compaction, model };
+        let (text, has_lost) = summarizer.summarize(so_far, &transcript, token_budget).await?;
+        let mut summary = view.summary_up_to(cut, &text);
+        if has_lost {
+            let calls = note::counted(&history.first(summary.covers), &model.request().tools);
+            summary.text = format!("{}{calls}", summary.text).into();
+        }
+        Ok(summary)
     }
 
     fn truncated(&self, messages: History, model: &dyn Model) -> Result<History> {

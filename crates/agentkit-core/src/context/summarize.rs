@@ -124,6 +124,7 @@ impl Summarizer<'_> {
         let mut request = Request::new(model, [Message::user(prompt)]);
         request.instructions = Some(self.compaction.summariser_instructions());
         request.options = Arc::new(options);
+        request.is_one_off = true;
         Box::new(request)
     }
 }

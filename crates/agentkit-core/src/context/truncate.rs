@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::{fit_results, is_cut_point, prompt_of};
+use super::{fit::fit_results, is_cut_point, prompt_of};
 use crate::data::{
     estimate::estimate_tokens, history::History, message::Message, truncator::ContextLimits,
     truncator::ContextTruncator,

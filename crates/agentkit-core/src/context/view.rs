@@ -1,9 +1,14 @@
 //! The history as the model sees it: a summary in place of the oldest messages, no refused turns,
-//! and oversized tool results shortened.
+//! old tool calls cleared, and oversized results shortened.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
-use super::{compaction::Summary, fit_results, is_cut_point, prompt_of, refusal::refused_turns};
+use tokio::time::Instant;
+
+use super::{
+    clear::Clearing, clear::Terms, compaction::Summary, fit::fit, is_cut_point, prompt_of,
+    refusal::refused_turns,
+};
 use crate::data::{
     estimate::estimate_tokens, history::History, message::Block, message::Message, message::Role,
     truncator::Memo,
@@ -17,9 +22,17 @@ pub(crate) struct ViewCache {
     pub(crate) truncator: Memo,
     /// The truncator's latest messages, in which every call has its result.
     paired: History,
+    asked_at: Option<Instant>,
 }
 
 impl ViewCache {
+    /// Notes a request for `history`, and returns the time since the one before, if that was made here.
+    pub(super) fn pause_before(&mut self, history: &History) -> Option<Duration> {
+        let added = history.iter_from(self.view.history.len());
+        let is_next = added.filter(|message| message.role == Role::Assistant).nth(1).is_none();
+        self.asked_at.replace(Instant::now()).filter(|_| is_next).map(|at| at.elapsed())
+    }
+
     /// Checks that every call in `messages` has its result.
     pub(crate) fn check_pairing(&mut self, messages: &History) -> Result<(), String> {
         let is_paired = messages.starts_with(&self.paired) && {
@@ -38,6 +51,10 @@ impl ViewCache {
 pub(crate) struct View {
     history: History,
     token_budget: Option<u64>,
+    terms: Option<Terms>,
+    clearing: Clearing,
+    /// Whether the model has been shown a note that it can recall.
+    pub(super) has_notes: bool,
     refused_turns: Vec<Range<usize>>,
     /// The summary that the view begins with.
     pub(crate) summary: Option<Summary>,
@@ -51,12 +68,13 @@ pub(crate) struct View {
 }
 
 impl View {
-    /// Makes this the view of `history`. Results are shortened only if there is a token budget.
-    pub(crate) fn update(
+    /// Makes this the view of `history`. Nothing is cleared without `terms`.
+    pub(super) fn update(
         &mut self,
         history: &History,
         summary: Option<&Summary>,
         token_budget: Option<u64>,
+        terms: Option<&Terms>,
     ) {
         let refused_turns = refused_turns(history);
         // A summary that was written from a refused turn would bring that turn back.
@@ -66,26 +84,81 @@ impl View {
             *self = Self::default();
         }
         let mut next = self.history.len();
-        if (summary, token_budget, &refused_turns)
-            != (self.summary.as_ref(), self.token_budget, &self.refused_turns)
+        if (summary, token_budget, terms, &refused_turns)
+            != (self.summary.as_ref(), self.token_budget, self.terms.as_ref(), &self.refused_turns)
         {
             let prompt = summary.and_then(|summary| self.prompt_at(history, summary.covers));
             *self = Self { token_budget, refused_turns, prompt, ..Self::default() };
-            self.summary = summary.cloned();
+            (self.summary, self.terms) = (summary.cloned(), terms.cloned());
+            // A model that was reading a result in pages can go on after a summary.
+            self.has_notes =
+                terms.is_some() && summary.is_some_and(|summary| summary.cleared_at > 0);
             self.push_summary(history);
             next = self.covered();
         }
         for (index, message) in (next..).zip(history.iter_from(next)) {
             let turn = self.refused_turns.partition_point(|turn| turn.end <= index);
             if self.refused_turns.get(turn).is_none_or(|turn| index < turn.start) {
-                self.positions.push(index);
-                self.push(fit_results(message, token_budget.unwrap_or(u64::MAX)));
+                self.add(index, message);
+            }
+            if self.summary.as_ref().is_some_and(|summary| summary.cleared_at == index + 1) {
+                self.examine();
+                self.clear();
             }
         }
         self.history = history.clone();
     }
 
-    fn covered(&self) -> usize {
+    fn add(&mut self, position: usize, message: &Arc<Message>) {
+        let follows_reply = self.messages.last().is_some_and(|last| last.role == Role::Assistant);
+        let recallable = self.terms.as_ref().map(|terms| (terms, position));
+        let (fitted, has_notes) = fit(message, self.token_budget.unwrap_or(u64::MAX), recallable);
+        self.has_notes |= has_notes;
+        self.clearing.note_message(message, self.messages.len());
+        self.positions.push(position);
+        self.push(fitted);
+        if follows_reply && message.role == Role::User && self.is_long() {
+            self.examine();
+            // A clearing that would leave a summary nearly due would only lose the cache once more.
+            let spares_summary = self.token_budget.is_some_and(|budget| {
+                self.tokens > budget / 5 * 4
+                    && self.tokens - self.clearing.freeable <= budget / 5 * 3
+            });
+            if self.clearing.pays(self.tokens) || spares_summary {
+                self.clear();
+            }
+        }
+    }
+
+    fn is_long(&self) -> bool {
+        self.terms.as_ref().is_some_and(|terms| self.tokens >= terms.from_tokens)
+    }
+
+    fn examine(&mut self) {
+        let Some(terms) = &self.terms else { return };
+        let summaries = self.messages.len() - self.positions.len();
+        let position = |place: usize| self.positions.get(place.checked_sub(summaries)?).copied();
+        self.clearing.examine(terms, &self.messages, position);
+    }
+
+    fn clear(&mut self) {
+        self.has_notes |= self.clearing.has_pending();
+        self.tokens -= self.clearing.clear(&mut self.messages);
+    }
+
+    /// The summary that has this view cleared now, if it is long and has anything to clear.
+    pub(super) fn cleared_now(&self) -> Option<Summary> {
+        let cleared_at = self.history.len();
+        (self.is_long() && self.clearing.has_pending())
+            .then(|| Summary { cleared_at, ..self.summary.clone().unwrap_or_default() })
+    }
+
+    /// How many messages the clearing before the last, and the last, have settled for good.
+    pub(super) fn settled(&self) -> [usize; 2] {
+        self.clearing.settled
+    }
+
+    pub(super) fn covered(&self) -> usize {
         self.summary.as_ref().map_or(0, |summary| summary.covers)
     }
 
@@ -99,7 +172,7 @@ impl View {
     }
 
     fn push_summary(&mut self, history: &History) {
-        let Some(Summary { covers, text, .. }) = &self.summary else { return };
+        let Some(Summary { covers: covers @ 1.., text, .. }) = &self.summary else { return };
         // The prompt and the summary are one message, so that a truncator keeps both or neither.
         let prompt = self.prompt.filter(|prompt| prompt < covers).and_then(|at| history.get(at));
         let blocks = prompt.into_iter().flat_map(|prompt| prompt.content.iter().cloned());
@@ -140,7 +213,16 @@ impl View {
 
     /// The summary that `text` makes of this view up to `cut`.
     pub(crate) fn summary_up_to(&self, cut: usize, text: &str) -> Summary {
-        Summary { covers: cut, text: text.into(), left_out: count_before(&self.refused_turns, cut) }
+        Summary {
+            covers: cut,
+            text: text.into(),
+            left_out: count_before(&self.refused_turns, cut),
+            cleared_at: if self.has_notes || self.cleared_now().is_some() {
+                self.history.len()
+            } else {
+                0
+            },
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 
-use super::message::ToolUse;
+use super::{message::ToolUse, preview::Preview};
 
 /// What happens to a call.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +64,9 @@ pub struct PendingApproval {
     /// Whether the chat's user may decide, since it came from [`Decision::AskUser`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub user_may_decide: bool,
+    /// What the tool says that the call would do, as in [`ToolStart`](crate::Event::ToolStart).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preview: Option<Box<Preview>>,
 }
 
 /// A call that waits for its result; see [`ToolContext::defer`](crate::ToolContext::defer).

@@ -4,6 +4,9 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+/// The most text of changed files that an event or a stored question holds.
+const MAX_CHANGE_BYTES: usize = 256 << 10;
+
 /// What a call will do, for an approver or an editor to show.
 /// See [`Tool::describe_call`](crate::Tool::describe_call).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,8 +37,11 @@ impl Preview {
         self.changes.iter().map(bytes).sum()
     }
 
-    /// Leaves out what JSON cannot hold, which is a path that is not UTF-8.
+    /// Leaves out changes that are too large, and the paths that JSON cannot hold.
     pub(crate) fn make_storable(&mut self) {
+        if self.change_bytes() > MAX_CHANGE_BYTES {
+            self.changes.clear();
+        }
         self.paths.retain(|path| path.to_str().is_some());
         self.changes.retain(|change| change.path.to_str().is_some());
     }

@@ -88,6 +88,9 @@ pub enum Event {
         /// The call as it runs, with the tool's corrections and the hooks' changes.
         #[serde(with = "json::tool_use")]
         tool_use: ToolUse,
+        /// Whether a hook or a decision changed the input, which may then hold what the model never saw.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_rewritten: bool,
         /// What the tool says that it will do. Changes of over 256 KiB are left out, and so are
         /// those that a hook [withholds](crate::Hook::edit_progress).
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -157,6 +160,9 @@ pub enum Event {
         /// Whether the chat's user may decide. Otherwise only the application may.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         user_may_decide: bool,
+        /// What the tool says that the call would do, as in `ToolStart`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        preview: Option<Box<Preview>>,
     },
     /// From here on the model sees a summary in place of the oldest messages.
     #[non_exhaustive]

@@ -9,7 +9,7 @@ use super::{record::SessionUsageSummary, record::TurnRecord};
 use crate::context::{compaction::Summary, learned::LearnedLimits};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, message::Message,
-    options::QueryOptions,
+    options::QueryOptions, usage::Usage,
 };
 use crate::state::{side_effects::Untold, step::Answered, step::Step};
 use crate::storage::Entry;
@@ -111,12 +111,13 @@ kinds!(Committed, "log", {
     Header: "session", 1, REQUIRED;
     Settings: "settings", 1, REQUIRED;
     Turn: "turn", 1, REQUIRED;
-    Compaction: "compaction", 1, OPTIONAL;
+    Compaction: "compaction", 2, OPTIONAL;
     Limits: "limits", 1, OPTIONAL;
     Fork: "fork", 1, REQUIRED;
     History: "history", 1, REQUIRED;
     Rewind: "rewind", 1, REQUIRED;
     SideEffects: "side_effects", 1, REQUIRED;
+    Spend: "usage", 1, OPTIONAL;
 });
 
 kinds!(Step, "journal", {
@@ -130,7 +131,7 @@ kinds!(Step, "journal", {
     Defer: "tool_deferred", 2, REQUIRED;
     Input: "input", 1, REQUIRED;
     Prompt: "prompt", 1, REQUIRED;
-    Compaction: "compaction", 1, OPTIONAL;
+    Compaction: "compaction", 2, OPTIONAL;
     Refused: "refusal", 1, OPTIONAL;
     Pause: "pause", 1, OPTIONAL;
     Attempt: "attempt", 1, OPTIONAL;
@@ -177,6 +178,8 @@ pub(crate) enum Committed {
     Rewind(Rewind),
     /// Replaces the side effects that the next turn must tell the model of.
     SideEffects(Untold),
+    /// What was used outside any turn, for a summary that the caller asked for.
+    Spend(Box<Usage>),
 }
 
 /// The journal entry that is no step of the turn. Only the latest one counts.

@@ -28,7 +28,9 @@ pub(crate) struct Log {
     pub(crate) parent_id: Option<String>,
     pub(crate) created_at: SystemTime,
     pub(crate) updated_at: SystemTime,
-    /// The usage before the last fork. It is boxed, since most sessions have none.
+    /// When the latest turn was committed, also if that was before a fork.
+    pub(crate) last_turn_at: Option<SystemTime>,
+    /// The usage before the last fork, and outside turns. It is boxed, since most sessions have none.
     base_usage: Option<Box<SessionUsageSummary>>,
     /// The turns since the last fork.
     pub(crate) turns: Vec<TurnRecord>,
@@ -110,6 +112,7 @@ impl Log {
             revision: Revision { log_len: 1, ..revision },
             was_idle: true.into(),
             updated_at: header.settings.changed_at,
+            last_turn_at: None,
             settings: header.settings,
             history_ends: vec![(0, header.history.len())],
             history: header.history,
@@ -147,6 +150,7 @@ impl Log {
                     refusal::mark_last_reply(&mut turn.output);
                 }
                 self.updated_at = self.updated_at.max(turn.committed_at);
+                self.last_turn_at = Some(turn.committed_at);
                 let turn_start = self.history.len();
                 self.history.extend(turn.messages().cloned());
                 self.turn_ends.push((turn.turn_id, self.revision.log_len));
@@ -161,6 +165,9 @@ impl Log {
             }
             Committed::Rewind(rewind) => self.replace_history(self.history.first(rewind.messages)),
             Committed::SideEffects(untold) => self.untold = untold,
+            Committed::Spend(usage) => {
+                self.base_usage.get_or_insert_default().usage.accumulate(*usage)
+            }
             Committed::Limits(limits) => self.learned.insert(limits),
             Committed::Fork(fork) => {
                 self.base_usage =
@@ -211,6 +218,13 @@ impl Log {
             self.turns.iter_mut().for_each(|turn| turn.rewound |= turn.turn_id > turn_id);
             self.earlier_summaries.extend(self.summary.take());
             self.earlier_summaries.retain(|summary| summary.covers <= history.len());
+            let mut cleared_at = 0;
+            for summary in &mut self.earlier_summaries {
+                if summary.cleared_at <= history.len() {
+                    cleared_at = summary.cleared_at;
+                }
+                summary.cleared_at = cleared_at;
+            }
             self.summary = self.earlier_summaries.pop();
         } else {
             // An earlier state would lack what the edit added, and have what it removed.
@@ -310,7 +324,8 @@ impl SessionRecord {
             && history.iter().take(summary.covers).eq(source.iter().take(summary.covers))
             && summary.fits(history)
         {
-            log.push(Committed::Compaction(summary.clone()));
+            let cleared_at = if history.starts_with(source) { summary.cleared_at } else { 0 };
+            log.push(Committed::Compaction(Summary { cleared_at, ..summary.clone() }));
         }
         let mut entries = to_entries(&log)?;
         entries.extend(self.retained.unknown.iter().cloned());

@@ -53,6 +53,7 @@ pub(crate) struct Base {
     pub(crate) summary: Option<Summary>,
     pub(crate) settings: Settings,
     pub(crate) learned: Learned,
+    pub(crate) last_turn_at: Option<SystemTime>,
     pub(crate) note: Option<Arc<Message>>,
     /// What the log must gain before a failed turn's journal is dropped.
     settlement: Vec<Entry>,
@@ -420,6 +421,7 @@ impl Base {
             summary: log.summary.clone(),
             settings: log.settings.clone(),
             learned: log.learned.clone(),
+            last_turn_at: log.last_turn_at,
             note: log.untold.note().map(Arc::new),
             settlement: Vec::new(),
         }

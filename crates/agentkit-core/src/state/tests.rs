@@ -86,6 +86,7 @@ fn result(call: usize) -> Step {
 
 fn question(call: usize) -> PendingApproval {
     PendingApproval {
+        preview: None,
         id: format!("ask {call}"),
         tool_use: any_call(),
         agent_path: Vec::new(),

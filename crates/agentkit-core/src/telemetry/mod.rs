@@ -5,6 +5,7 @@ pub(crate) mod watch;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+pub use crate::context::cache_miss::CacheMiss;
 use crate::data::summary::Outcome;
 use crate::data::{
     error::Error, message::StopReason, message::ToolUse, usage::ModelCall, usage::Usage,
@@ -95,6 +96,8 @@ pub struct ProviderCallReport<'a> {
     pub stop_reason: Option<&'a StopReason>,
     /// What was reported, summed over all attempts.
     pub usage: Usage,
+    /// The likely cause, if the provider reported a miss in its prompt cache where a hit was due.
+    pub cache_miss: Option<CacheMiss>,
     /// Why it failed.
     pub error: Option<&'a Error>,
 }

@@ -80,6 +80,7 @@ pub(super) fn model_call(
         gen_ai.output.messages = Empty,
         gen_ai.response.model = Empty,
         gen_ai.response.id = Empty,
+        agentkit.cache_miss = Empty,
     )
 }
 

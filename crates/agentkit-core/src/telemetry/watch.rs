@@ -6,10 +6,11 @@ use std::{sync::Arc, time::Instant};
 use tracing::Span;
 
 use super::{ProviderCallReport, Telemetry, ToolExecutionReport, TurnInfo, TurnReport, spans};
-use crate::data::summary::TurnSummary;
+use crate::context::cache_miss::CacheMiss;
+use crate::data::summary::{Outcome, TurnSummary};
 use crate::data::{
-    billing::Attempt, error::Error, error::ErrorKind, error::Result, message::ToolResult,
-    message::ToolUse, usage::ModelCall, usage::Usage,
+    billing::Attempt, error::Error, error::ErrorKind, error::Result, history::History,
+    message::StopReason, message::ToolResult, message::ToolUse, usage::ModelCall, usage::Usage,
 };
 use crate::provider::{ProviderInfo, Reply, Request, Retry};
 use crate::tool::{context::ToolContext, scope::Scope};
@@ -95,6 +96,22 @@ impl TurnWatch {
         }
     }
 
+    /// Reports work that is no turn of the conversation, and so has only its ledger.
+    pub(crate) fn finish_aside(mut self) {
+        let ledger = self.reporter.scope.ledger();
+        self.report(Ok(&TurnSummary {
+            turn_id: 0,
+            outcome: Outcome::Completed,
+            text: String::new(),
+            messages: History::new(),
+            usage: Usage::sum(&ledger),
+            ledger,
+            stop_reason: StopReason::END_TURN,
+            approval: None,
+            deferred: Vec::new(),
+        }));
+    }
+
     fn report(&mut self, result: Result<&TurnSummary, &Error>) {
         let Some(started) = self.started.take() else { return };
         let ledger = result.map_or_else(Error::ledger, |summary| &summary.ledger);
@@ -138,6 +155,7 @@ pub(crate) struct CallWatch {
     model: String,
     usage: Option<Box<Usage>>,
     pub(crate) has_content: bool,
+    pub(crate) cache_miss: Option<CacheMiss>,
     /// The usage of all attempts that have ended. Both are boxed to keep an open stream small.
     total: Option<Box<Usage>>,
 }
@@ -160,6 +178,7 @@ impl CallWatch {
             request,
             usage: None,
             has_content: false,
+            cache_miss: None,
             total: None,
         }
     }
@@ -238,11 +257,13 @@ impl CallWatch {
             request: &self.request,
             duration: started.elapsed(),
             stop_reason: result.ok().map(|reply| &reply.stop_reason),
+            cache_miss: self.cache_miss,
             usage: self.total.as_deref().copied().unwrap_or_default(),
             error: result.err(),
         };
         if let Ok(reply) = result {
             spans::replied(&self.span, self.reporter.traces_content(), &self.model, reply);
+            self.span.record("agentkit.cache_miss", self.cache_miss.map(CacheMiss::as_str));
         }
         spans::ended(
             &self.span,

@@ -208,7 +208,8 @@ impl RecordingProvider {
 
 impl Provider for RecordingProvider {
     fn describe(&self, model: Option<&str>) -> ProviderInfo {
-        self.inner.describe(model)
+        // A replay has no pauses, so no request may depend on the cache's lifetime.
+        ProviderInfo { cache: None, ..self.inner.describe(model) }
     }
 
     fn generate(&self, request: Request) -> ProviderStream {

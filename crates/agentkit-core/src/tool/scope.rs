@@ -8,7 +8,7 @@ use std::{
 use tokio::sync::Notify;
 
 use super::{clock::Clock, hook::chain::Hooks};
-use crate::data::{message::ToolUse, preview::Preview, query::Extensions, usage::ModelCall};
+use crate::data::{query::Extensions, usage::ModelCall};
 use crate::event::Event;
 use crate::provider::Provider;
 use crate::util::{ids, sync::lock};
@@ -77,7 +77,8 @@ const MAX_QUEUED_BEFORE_WAITING: usize = 64;
 
 #[derive(Debug)]
 pub(crate) enum Note {
-    Start(Box<(ToolUse, Option<Preview>)>),
+    /// The call's own `ToolStart`.
+    Start(Box<Event>),
     Progress(String),
     /// A sub-agent's text, shown as progress but never dropped.
     ChildText(String),

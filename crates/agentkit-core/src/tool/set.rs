@@ -59,12 +59,13 @@ impl ToolSet {
     }
 
     /// The tool that a model means by `name`: the one of that name, else the only one whose name
-    /// differs in letter case, surrounding spaces or the prefix `functions.`.
+    /// differs in letter case, underscores, surrounding spaces or the prefix `functions.`.
     pub(crate) fn resolve(&self, name: &str) -> Option<(&Arc<dyn Tool>, &ToolDefinition)> {
         self.find(name).or_else(|| {
             let bare = name.trim().strip_prefix("functions.").unwrap_or(name.trim());
             let names = self.definitions.iter().map(|tool| &tool.name).chain(&*self.withheld);
-            let fitting: Vec<_> = names.filter(|name| name.eq_ignore_ascii_case(bare)).collect();
+            let letters = |name: &str| name.replace('_', "").to_ascii_lowercase();
+            let fitting: Vec<_> = names.filter(|name| letters(name) == letters(bare)).collect();
             self.find(if let [only] = fitting[..] { only } else { bare })
         })
     }

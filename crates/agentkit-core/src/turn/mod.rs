@@ -1,5 +1,6 @@
 //! The loop, which serves stateless calls and sessions alike. Read [`Turn::run_to_end`] first.
 
+pub(crate) mod compact;
 pub(crate) mod config;
 pub(crate) mod control;
 #[cfg(feature = "detached")]

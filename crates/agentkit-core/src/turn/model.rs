@@ -8,17 +8,19 @@ use tracing::Instrument;
 
 use super::{control::EventSlot, offers::Offers, recorder::Recorder};
 use crate::context::{
-    manager::ContextManager, manager::Recovery, manager::Source, summarize::Model, window_filled,
+    manager::ContextCache, manager::ContextManager, manager::Recovery, manager::Source,
+    summarize::Model, window_filled,
 };
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, message::Message,
-    message::Role, message::StopReason, options::QueryOptions, options::ToolChoice,
+    message::Role, message::StopReason, message::ToolResult, options::QueryOptions,
+    options::ToolChoice,
 };
 use crate::event::Event;
 use crate::provider::{Provider, ProviderEvent, ProviderInfo, Reply, Request};
 use crate::state::{
-    next::Rules, step::Added, step::Empty, step::Replied, step::Step, turn::OUTCOME_UNKNOWN,
-    turn::TurnState,
+    next::Rules, step::Added, step::Answered, step::Empty, step::Replied, step::Step,
+    turn::OUTCOME_UNKNOWN, turn::TurnState,
 };
 use crate::telemetry::watch::{CallWatch, Purpose, Reporter, ToolWatch};
 use crate::tool::hook::{
@@ -45,6 +47,7 @@ pub(super) struct Client {
     pub(super) request: Request,
     pub(super) reporter: Reporter,
     pub(super) slot: Arc<EventSlot>,
+    pub(super) cache: Arc<ContextCache>,
 }
 
 /// What only a turn with hooks needs.
@@ -184,7 +187,7 @@ impl ModelCaller {
             !request.tools.is_empty() && request.options.tool_choice != Some(ToolChoice::None);
         request.is_one_off &= !may_call && messages.iter().all(|sent| sent.role == Role::User);
         request.messages = messages;
-        request
+        self.context.complete(request)
     }
 
     fn reset_request(&mut self, state: &TurnState) {
@@ -331,12 +334,8 @@ impl ModelCaller {
                 return Err(error);
             }
         };
-        if is_replayed && steps.len() == 1 {
-            let calls = reply.message.tool_uses().enumerate();
-            let may_have_run = calls.filter(|(_, call)| rules.tools.has_side_effects(&call.name));
-            steps.extend(
-                may_have_run.map(|(index, call)| Step::unrun(index, call, OUTCOME_UNKNOWN)),
-            );
+        if steps.len() == 1 {
+            steps.extend(self.answers_to(&reply.message, is_replayed, state, rules)?);
         }
         self.report_unrun_calls(&reply, &steps);
         let is_sent_back = matches!(steps.last(), Some(Step::Prompt(_)));
@@ -350,6 +349,28 @@ impl ModelCaller {
         }
         self.is_streaming = false;
         recorder.record(state, steps).await
+    }
+
+    /// The results that are stored with their reply: those of the view's own calls, since a resume
+    /// would lack the hooks' edits, and those of a replayed reply's calls, which may have run.
+    fn answers_to(
+        &self,
+        reply: &Message,
+        is_replayed: bool,
+        state: &TurnState,
+        rules: &Rules,
+    ) -> Result<Vec<Step>> {
+        let edit = |messages| edited(&self.hooked, messages);
+        let mut answers = self.context.answers(reply, source(state, &self.client, &edit))?;
+        for (index, call) in reply.tool_uses().enumerate().filter(|_| is_replayed) {
+            if rules.tools.has_side_effects(&call.name)
+                && answers.iter().all(|(at, _)| *at != index)
+            {
+                answers.push((index, ToolResult::error(call, OUTCOME_UNKNOWN)));
+            }
+        }
+        let step = |(call, result)| Step::ToolResult(Box::new(Answered { call, result }));
+        Ok(answers.into_iter().map(step).collect())
     }
 
     /// The hooks see a reply that the server paused once, with all its parts.
@@ -390,6 +411,7 @@ impl ModelCaller {
             messages: state.history.clone(),
             prompt: prompt.unwrap_or(&state.start.input).clone(),
             step: state.replies,
+            model: self.client.request.model.clone(),
             hidden_messages: state.summarized_messages().max(self.context.hidden_messages()),
         }
     }
@@ -404,6 +426,9 @@ impl Client {
         let mut watch = CallWatch::start(&self.reporter, &self.info, request, purpose);
         let span = watch.span.clone();
         let result = self.relay(&mut watch, purpose).instrument(span).await;
+        if let (Ok(reply), Purpose::Reply) = (&result, purpose) {
+            watch.cache_miss = self.cache.answered(&watch.request, &reply.usage, &self.info);
+        }
         watch.finish(result)
     }
 

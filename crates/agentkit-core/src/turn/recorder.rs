@@ -149,7 +149,9 @@ impl Recorder {
 
     /// Applies a step that the next write or the commit stores.
     pub(super) fn apply(&mut self, state: &mut TurnState, step: Step) {
-        self.queue_events(&step);
+        if !matches!(&step, Step::Compaction(new) if new.only_clears(state.summary.as_ref())) {
+            self.queue_events(&step);
+        }
         if self.can_suspend() {
             self.unsaved.push(match &step {
                 Step::ToolResult(done) => {
@@ -337,6 +339,7 @@ impl Recorder {
             tool_use: approval.tool_use,
             agent_path: approval.agent_path,
             user_may_decide: approval.user_may_decide,
+            preview: approval.preview,
         }));
         self.events.push_back(Event::TurnEnd { turn_id, outcome, usage });
     }

@@ -3,7 +3,7 @@
 //! The checks come first and change nothing. So a refused turn leaves no trace, and the write that
 //! takes the lease can carry the turn's first steps.
 
-use std::{sync::Arc, sync::OnceLock, time::Duration};
+use std::{sync::Arc, sync::OnceLock, time::Duration, time::SystemTime};
 
 use tokio::time::Instant;
 
@@ -59,7 +59,7 @@ pub(super) type OnLease = dyn FnOnce(&LeasedSession, &TurnState) + Send + Sync;
 
 /// A turn that has not started.
 pub(crate) struct Launch {
-    agent: Arc<AgentConfig>,
+    pub(super) agent: Arc<AgentConfig>,
     /// The agent's provider, unless a caller puts another in its place.
     pub(crate) provider: Arc<dyn Provider>,
     pub(super) session: Option<Arc<StoredSession>>,
@@ -86,6 +86,7 @@ struct Plan {
     model: String,
     /// What a session has stored.
     stored: Option<(Settings, Learned)>,
+    last_turn_at: Option<SystemTime>,
     /// The steps of the state that no journal has yet.
     unsaved: Vec<Step>,
     ledger: Vec<ModelCall>,
@@ -322,6 +323,7 @@ impl Launch {
             info,
             model,
             stored: base.map(|base| (base.settings.clone(), base.learned.clone())),
+            last_turn_at: base.and_then(|base| base.last_turn_at),
             unsaved: Vec::new(),
             ledger: Vec::new(),
             reported_rows: 0,
@@ -335,8 +337,18 @@ impl Launch {
         destination: Destination,
         watch: &mut TurnWatch,
     ) -> Box<Turn> {
-        let Plan { state, mut options, tools, info, model, stored, unsaved, ledger, reported_rows } =
-            plan;
+        let Plan {
+            state,
+            mut options,
+            tools,
+            info,
+            model,
+            stored,
+            last_turn_at,
+            unsaved,
+            ledger,
+            reported_rows,
+        } = plan;
         let (settings, slot) = (&self.agent.settings, self.slot.clone());
         let leased =
             if let Destination::Session(leased, _) = &destination { Some(leased) } else { None };
@@ -374,14 +386,15 @@ impl Launch {
         }
         request.options = options;
 
-        // A session compacts unless the program has chosen a policy, or none.
-        let is_default = leased.is_some() && request.options.context_truncator.is_none();
-        let compaction = settings.compaction.clone().or_else(|| is_default.then(Compaction::new));
-        let compaction = compaction.filter(|compaction| !compaction.is_off);
+        let has_truncator = request.options.context_truncator.is_some();
+        let by_default = Compaction::default_for(leased.is_some(), has_truncator);
+        let keeps_cut_reply = by_default.summarizes && settings.compaction.is_none();
+        let cache = leased.map(|leased| leased.session.context_cache()).unwrap_or_default();
         let context = ContextManager::new(
-            compaction,
-            leased.map(|leased| leased.session.context_cache()).unwrap_or_default(),
+            settings.compaction.clone().unwrap_or(by_default),
+            Arc::clone(&cache),
             &stored.map(|(_, learned)| learned).unwrap_or_default(),
+            lock(&scope.ledger).last().and_then(ModelCall::ended_at).or(last_turn_at),
             scope.hooks.is_some(),
         );
         let client = Client {
@@ -390,14 +403,10 @@ impl Launch {
             request,
             reporter: reporter.clone(),
             slot: slot.clone(),
+            cache,
         };
         Box::new(Turn {
-            model: ModelCaller::new(
-                client,
-                context,
-                &rules.tools,
-                is_default && settings.compaction.is_none(),
-            ),
+            model: ModelCaller::new(client, context, &rules.tools, keeps_cut_reply),
             tools: ToolRunner::new(
                 reporter,
                 slot.clone(),
@@ -437,7 +446,7 @@ impl Launch {
         self.parent()?.hooks.as_deref().filter(|hooks| hooks.reviews_calls)
     }
 
-    fn scope(&self, turn_id: u64, options: &QueryOptions) -> Scope {
+    pub(super) fn scope(&self, turn_id: u64, options: &QueryOptions) -> Scope {
         let parent = self.parent();
         let own_session = self.session.as_ref().map(|session| session.key.session_id.clone());
         let inherited_tags = parent.into_iter().flat_map(|parent| parent.tags.clone());

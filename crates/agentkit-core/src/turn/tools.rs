@@ -12,6 +12,7 @@ use crate::data::{
     approval::Decision, approval::DeferredCall, approval::PendingApproval, approval::Wait,
     error::Error, error::ErrorKind, error::Result, history::History, history::UNCHECKED_FORMAT,
     message::Block, message::BlockKind, message::DENIED, message::ToolResult, message::ToolUse,
+    preview::Preview,
 };
 use crate::event::Event;
 use crate::output::nulls::drop_added_nulls;
@@ -26,9 +27,6 @@ use crate::tool::{
     Tool, ToolError, ToolOutput, hook::step::ApprovalRequest, scope::Note, set::ToolSet,
 };
 use crate::util::{ids, sync::lock, text::panic_message};
-
-/// The most text of changed files that a `ToolStart` event holds.
-const MAX_CHANGE_BYTES: usize = 256 << 10;
 
 pub(super) struct ToolRunner {
     reporter: Reporter,
@@ -85,7 +83,9 @@ impl ToolRunner {
             if decision.suspends() {
                 self.run_jobs(jobs, state, recorder).await?;
                 require_storage(recorder, "the approver")?;
-                return recorder.record(state, [job.question(decision == Decision::AskUser)]).await;
+                let preview = shown_preview(&job.call, self.timeout).await?;
+                let question = job.question(decision == Decision::AskUser, preview);
+                return recorder.record(state, [question]).await;
             }
             jobs.push(job);
         }
@@ -283,13 +283,7 @@ impl ToolRunner {
                 Note::ChildEvent(agent_path, event) => {
                     Event::Nested { turn_id, tool_use_id, agent_path, event }
                 }
-                Note::Start(start) => {
-                    let (tool_use, mut preview) = *start;
-                    if let Some((hooks, preview)) = scope.hooks.as_ref().zip(preview.as_mut()) {
-                        hooks.edit_preview(preview, context)?;
-                    }
-                    Event::ToolStart { turn_id, tool_use, preview: preview.map(Box::new) }
-                }
+                Note::Start(event) => *event,
                 Note::Progress(mut text) | Note::ChildText(mut text) => {
                     if let Some(hooks) = scope.hooks.as_ref().filter(|_| !text.is_empty()) {
                         hooks.edit_progress(&mut text, context)?;
@@ -327,13 +321,14 @@ impl Job {
         Decision::Allow
     }
 
-    fn question(self, user_may_decide: bool) -> Step {
+    fn question(self, user_may_decide: bool, preview: Option<Box<Preview>>) -> Step {
         let agent_path = self.call.context.0.scope.sub_agent_path();
         let approval = PendingApproval {
             id: ids::ulid(),
             tool_use: self.call.tool_use,
             agent_path,
             user_may_decide,
+            preview,
         };
         Step::Suspend(Box::new(Suspended {
             call: self.index,
@@ -357,19 +352,14 @@ impl Job {
         let outcome = match work {
             Work::Answer(outcome) => outcome,
             Work::Run(tool, limit) => {
+                let (scope, tool_use) = (&call.context.0.scope, call.tool_use.clone());
+                let (turn_id, preview) = (scope.turn_id, shown_preview(&call, limit).await?);
+                let start =
+                    Event::ToolStart { turn_id, tool_use, is_rewritten: input_changed, preview };
+                scope.notes.push(index, Note::Start(Box::new(start)));
                 let input = if hooks.is_some() { call.input.clone() } else { call.input.take() };
-                let running = AssertUnwindSafe(async {
-                    let mut preview = tool.describe_call(&input, &call.context).await;
-                    if let Some(preview) = &mut preview {
-                        preview.make_storable();
-                        if preview.change_bytes() > MAX_CHANGE_BYTES {
-                            preview.changes.clear();
-                        }
-                    }
-                    let start = Note::Start(Box::new((call.tool_use.clone(), preview)));
-                    call.context.0.scope.notes.push(index, start);
-                    tool.call(input, call.context.clone()).await
-                });
+                let running =
+                    AssertUnwindSafe(async { tool.call(input, call.context.clone()).await });
                 let ended = call.context.0.clock.timeout(limit, running.catch_unwind()).await;
                 match ended {
                     Some(Ok(_)) if let Some(wait) = take_deferral(&call) => {
@@ -412,6 +402,17 @@ impl Job {
             None => Ok(Step::ToolResult(Box::new(Answered { call: index, result }))),
         }
     }
+}
+
+/// The call's preview as a reader may see it. A tool that panics or hangs over it has none.
+async fn shown_preview(call: &ApprovalRequest, limit: Duration) -> Result<Option<Box<Preview>>> {
+    let asked = tokio::time::timeout(limit, AssertUnwindSafe(call.preview()).catch_unwind());
+    let Ok(Ok(Some(mut preview))) = asked.await else { return Ok(None) };
+    preview.make_storable();
+    if let Some(hooks) = &call.context.0.scope.hooks {
+        hooks.edit_preview(&mut preview, &call.context)?;
+    }
+    Ok(Some(Box::new(preview)))
 }
 
 /// Why a call must not start, in words for the model.

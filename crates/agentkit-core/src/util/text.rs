@@ -15,10 +15,16 @@ pub(crate) fn head_and_tail(text: &str, limit: usize) -> Cow<'_, str> {
     if text.len() <= limit {
         return text.into();
     }
-    let start = text.get(..text.floor_char_boundary(limit / 2)).unwrap_or_default();
-    let end = text.get(text.ceil_char_boundary(text.len() - limit / 2)..).unwrap_or_default();
+    let (start, end) = ends(text, limit);
     let left_out = text.len() - start.len() - end.len();
     format!("{start}\n[{left_out} bytes left out to fit the context window]\n{end}").into()
+}
+
+/// Half of `limit` bytes from each end of a text that is longer than that.
+pub(crate) fn ends(text: &str, limit: usize) -> (&str, &str) {
+    let end = text.ceil_char_boundary(text.len().saturating_sub(limit / 2));
+    let start = text.get(..text.floor_char_boundary(limit / 2));
+    (start.unwrap_or_default(), text.get(end..).unwrap_or_default())
 }
 
 pub(crate) fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {

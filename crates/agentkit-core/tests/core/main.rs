@@ -5,6 +5,7 @@
 mod approval;
 mod bad_input;
 mod budget;
+mod clearing;
 mod commit;
 mod context;
 mod deferred;
@@ -18,6 +19,7 @@ mod lease;
 mod limiter;
 mod output;
 mod ownership;
+mod previews;
 mod prices;
 mod records;
 mod refusals;

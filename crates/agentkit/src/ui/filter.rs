@@ -133,6 +133,9 @@ impl Filter {
 impl Agent {
     /// Removes what is private from `event`, and returns whether the rest may pass.
     fn edit(&mut self, event: &mut Event, streams_ahead: bool, paused: &mut Vec<Block>) -> bool {
+        if let Event::ApprovalRequest { preview, .. } = event {
+            *preview = None;
+        }
         match event {
             Event::MessageStart { awaits_verdict, .. } => {
                 self.is_streamed = (streams_ahead || !*awaits_verdict) && paused.is_empty();

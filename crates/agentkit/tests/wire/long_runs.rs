@@ -12,6 +12,7 @@ use crate::rig::{Rig, finish, no_input, open, says};
 on_each_protocol!(
     a_thousand_steps_fit_by_truncation,
     a_thousand_steps_fit_by_compaction,
+    a_cleared_result_is_recalled_in_valid_requests,
     an_unknown_window_is_learnt_from_overflows,
     a_result_larger_than_the_window_is_shortened,
     an_overflow_that_shrinking_cannot_cure_is_an_error,
@@ -90,6 +91,29 @@ async fn a_thousand_steps_fit_by_truncation(protocol: Protocol) {
 
 async fn a_thousand_steps_fit_by_compaction(protocol: Protocol) {
     a_thousand_steps(protocol, Policy::Compact).await;
+}
+
+async fn a_cleared_result_is_recalled_in_valid_requests(protocol: Protocol) {
+    let mock = Mock::answer(|request| match request.index {
+        step @ ..60 => Reply::new()
+            .thinking("Next.")
+            .call("work", json!({"step": step, "plan": "so ".repeat(500)})),
+        60 => Reply::new().thinking("Back.").call("recall_cleared", json!({"id": "2.0"})),
+        _ => says("Done."),
+    });
+    let rig = Rig::on(protocol, mock);
+    assert_eq!(
+        finish(open(agent(&rig, Policy::Compact, 4000)).await.stream(TASK)).await.text,
+        "Done."
+    );
+    let (requests, last) = (rig.mock.requests(), rig.mock.last());
+    assert_eq!(last.results()[0], "It ran. [cleared: recall id 2.0]");
+    assert_eq!(last.results()[60], format!("0: {}", "baa ".repeat(1000)));
+    assert!(last.body.contains("[cleared: recall id 1.1]") && last.body.len() < 200_000);
+    assert!(requests.windows(2).filter(|pair| !pair[1].extends(&pair[0])).count() <= 3);
+
+    finish(open(agent(&rig, Policy::Compact, 0)).await.stream("And the goats?")).await;
+    assert!(rig.mock.last().extends(&last), "another handle sends other bytes");
 }
 
 async fn an_unknown_window_is_learnt_from_overflows(protocol: Protocol) {

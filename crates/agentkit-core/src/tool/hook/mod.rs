@@ -232,6 +232,7 @@ impl Methods {
     pub(crate) fn of(hook: &(impl Hook + ?Sized)) -> Self {
         let prompt = Arc::new(Message::user(""));
         let turn = TurnContext {
+            model: String::new(),
             scope: Arc::default(),
             messages: [].into(),
             prompt,

@@ -41,6 +41,7 @@ pub struct TurnContext {
     pub(crate) messages: History,
     pub(crate) prompt: Arc<Message>,
     pub(crate) step: u32,
+    pub(crate) model: String,
     pub(crate) hidden_messages: usize,
 }
 
@@ -58,6 +59,11 @@ impl TurnContext {
     /// The turn's number.
     pub fn turn_id(&self) -> u64 {
         self.scope.turn_id
+    }
+
+    /// The model that the turn asks, unless a hook names another for a step.
+    pub fn model(&self) -> &str {
+        &self.model
     }
 
     /// The caller's tags.

@@ -16,7 +16,7 @@ pub const DEFAULTS: u8 = 3;
 
 /// What the agents of one session have in common.
 pub struct Design {
-    /// 0 truncates, 1 compacts, 2 does both, and [`DEFAULTS`] sets nothing.
+    /// 0 truncates, 1 compacts and clears early, 2 does both, and [`DEFAULTS`] sets nothing.
     pub policy: u8,
     pub has_hook: bool,
     /// The side effect of each run of the tool `act`.
@@ -37,7 +37,7 @@ impl Design {
         let truncating = options.clone().context_truncator(TokenTruncator::new());
         match self.policy {
             0 => agent.options(truncating),
-            1 => agent.options(options).compaction(Compaction::new()),
+            1 => agent.options(options).compaction(Compaction::new().clear_from(500)),
             2 => agent.options(truncating).compaction(Compaction::new()),
             _ => agent.options(options),
         }

@@ -30,7 +30,7 @@ impl Forgetful {
     pub fn ask_again(&mut self, request: &Request) -> Option<Reply> {
         self.catch_up();
         let body = &request.body;
-        let is_sub_agent = request.tools().len() == 1;
+        let is_sub_agent = !body.contains("Helps.");
         let task = body.find(TASK).filter(|_| is_sub_agent);
         self.task = task.map(|at| body[at..].split('.').next().unwrap().to_owned());
         if is_sub_agent {

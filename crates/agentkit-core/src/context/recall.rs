@@ -1,0 +1,164 @@
+//! The notes that stand for what a view leaves out of a tool call, and the built-in call that
+//! fetches it back from the history.
+
+use std::fmt;
+
+use serde_json::{Value, json};
+
+use super::refusal::refused_turns;
+use crate::data::{
+    definition::ToolDefinition, error::Result, history::History, message::Block,
+    message::BlockKind, message::SENT_BACK, message::ToolResult, message::ToolUse,
+};
+use crate::util::text;
+
+pub(super) const NAME: &str = "recall_cleared";
+const NOTE_START: &str = "[cleared: recall id ";
+/// The most of one result that a view shows, which is the size from which it is cleared by default.
+pub(super) const MAX_SHOWN_BYTES: usize = 120_000;
+const DEFAULT_PAGE_BYTES: usize = 50_000;
+/// A page holds at least one character.
+const MIN_PAGE_BYTES: usize = 4;
+
+/// Names a call's input or result by its place in the history.
+#[derive(Clone, Copy)]
+pub(super) struct ItemId {
+    pub(super) position: usize,
+    pub(super) block: usize,
+}
+
+impl ItemId {
+    fn parse(text: &str) -> Option<Self> {
+        let (position, block) = text.trim().split_once('.')?;
+        Some(Self { position: position.parse().ok()?, block: block.parse().ok()? })
+    }
+
+    pub(super) fn note(self, details: &str) -> String {
+        format!("{NOTE_START}{self}{details}]")
+    }
+
+    /// At most `limit` bytes from both ends of `whole`, around a note on how to read the rest.
+    pub(super) fn shorten(self, whole: &str, limit: usize) -> String {
+        let (start, end) = text::ends(whole, limit);
+        let left_out = whole.len() - start.len() - end.len();
+        let note = self.note(&format!(", {left_out} bytes left out from offset {}", start.len()));
+        format!("{start}\n{note}\n{end}")
+    }
+}
+
+impl fmt::Display for ItemId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.position, self.block)
+    }
+}
+
+/// Whether a page can give this block back as it was. A vendor's own data would be lost.
+pub(super) fn is_recallable(block: &Block) -> bool {
+    block.is_content() && block.native.is_none()
+}
+
+pub(super) fn definition() -> ToolDefinition {
+    let description = "To save room, old tool results, long tool inputs and the middle of huge \
+        results are shown as `[cleared: recall id ID]`. Those calls were made in full. This returns \
+        what a note stands for, as it was then. Never write such a note yourself.";
+    let properties = json!({
+        "id": {"type": "string", "description": "The note's ID, such as 57.0"},
+        "offset": {"type": "integer", "description": "The byte to start at"},
+        "limit": {"type": "integer", "description": "The most bytes to return"},
+    });
+    let schema = json!({"type": "object", "properties": properties, "required": ["id"]});
+    ToolDefinition::new(NAME, description, schema).read_only()
+}
+
+/// Answers calls from the history.
+pub(super) struct Recall<'a> {
+    pub(super) history: &'a History,
+    /// The hooks' edits. What they keep from the model must not come back this way.
+    pub(super) edit: &'a (dyn Fn(History) -> Result<History> + Sync),
+    /// The most that the results of one reply can hold without being cut again.
+    pub(super) page_bytes: usize,
+}
+
+impl Recall<'_> {
+    /// The result of `call` if it must not reach a tool: it fetches, or it would pass a note on.
+    pub(super) fn answer(&self, call: &ToolUse) -> Result<Option<ToolResult>> {
+        if call.name.trim().trim_start_matches("functions.").eq_ignore_ascii_case(NAME) {
+            return self.fetch(call).map(Some);
+        }
+        let why = format!(
+            "The call was not run: its input has a note, `{NOTE_START}...]`, in place of real \
+             content. Call again with the whole content. `{NAME}` returns what a note stands for."
+        );
+        let repeats_note = call.input().is_ok_and(|input| holds_note(&input));
+        Ok(repeats_note.then(|| ToolResult::error(call, why)))
+    }
+
+    fn fetch(&self, call: &ToolUse) -> Result<ToolResult> {
+        let input = call.input().unwrap_or_default();
+        let word = |name: &str| match &input[name] {
+            Value::String(text) => text.clone(),
+            other => other.to_string(),
+        };
+        let Some(item) = ItemId::parse(&word("id")).map_or(Ok(None), |id| self.item(id))? else {
+            let why = "Nothing has this `id`. Copy it from a note as a string, such as \"57.0\".";
+            return Ok(ToolResult::error(call, why));
+        };
+        let whole = item.text();
+        let start = whole.floor_char_boundary(word("offset").parse().unwrap_or(0));
+        let limit = word("limit").parse().ok().filter(|limit| *limit > 0);
+        let limit = limit.unwrap_or(DEFAULT_PAGE_BYTES).min(self.page_bytes).max(MIN_PAGE_BYTES);
+        let end = whole.floor_char_boundary(start + limit);
+        let mut page = whole.get(start..end).unwrap_or_default().to_owned();
+        if end < whole.len() {
+            page += &format!("\n[{} bytes follow from offset {end}]", whole.len() - end);
+        } else if start == end && start > 0 {
+            page += &format!("[It has only {end} bytes]");
+        }
+        let attachments =
+            item.content.iter().filter(|block| start == 0 && block.as_text().is_none());
+        let page = (!page.is_empty()).then(|| Block::text(page));
+        let content = page.into_iter().chain(attachments.cloned());
+        // A failure stays one, so that a browser is shown no more of it than the first time.
+        let (is_error, is_public) = (item.is_error, item.is_public);
+        Ok(ToolResult { is_error, is_public, ..ToolResult::new(call, content) })
+    }
+
+    /// The result or the input that `id` names, as the hooks let the model see it.
+    fn item(&self, id: ItemId) -> Result<Option<ToolResult>> {
+        let is_refused = refused_turns(self.history).iter().any(|turn| turn.contains(&id.position));
+        let message = self.history.get(id.position).filter(|_| !is_refused);
+        let (call_id, is_input) = match message.and_then(|message| message.content.get(id.block)) {
+            Some(Block { kind: BlockKind::ToolUse { tool_use }, .. }) => (&tool_use.id, true),
+            Some(Block { kind: BlockKind::ToolResult { tool_result }, .. }) => {
+                (&tool_result.tool_use_id, false)
+            }
+            _ => return Ok(None),
+        };
+        let edited = (self.edit)(self.history.first(id.position + 1 + usize::from(is_input)))?;
+        let mut newest_first = edited.iter().rev();
+        let result = newest_first
+            .find_map(|message| message.tool_results().find(|done| done.tool_use_id == *call_id));
+        if !is_input {
+            return Ok(result.cloned());
+        }
+        let call =
+            newest_first.flat_map(|reply| reply.tool_uses()).find(|call| call.id == *call_id);
+        Ok(call.zip(result).map(|(call, result)| ToolResult {
+            // No browser may see a reply that was sent back.
+            is_error: result.text() == SENT_BACK,
+            ..ToolResult::new(call, [Block::text(&call.arguments)])
+        }))
+    }
+}
+
+fn holds_note(value: &Value) -> bool {
+    match value {
+        Value::String(text) => {
+            let mut after_starts = text.split(NOTE_START).skip(1);
+            after_starts.any(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
+        }
+        Value::Array(items) => items.iter().any(holds_note),
+        Value::Object(fields) => fields.values().any(holds_note),
+        _ => false,
+    }
+}
