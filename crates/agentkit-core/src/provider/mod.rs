@@ -203,6 +203,9 @@ pub struct Request {
     /// Whether the request is encoded only to be recognised in a batch's record.
     #[cfg_attr(not(feature = "http"), allow(dead_code))]
     pub(crate) is_fingerprint: bool,
+    /// Whether another provider takes over if this one fails, so that a busy server is not waited out.
+    #[cfg_attr(not(feature = "http"), allow(dead_code))]
+    pub(crate) has_fallback: bool,
     prefix: encoded::PrefixCache,
     /// The accounts that pay for this call, so that none is charged twice.
     #[cfg(feature = "budgets")]
@@ -241,6 +244,7 @@ impl Request {
             is_one_off: false,
             cache_points: [0; 2],
             is_fingerprint: false,
+            has_fallback: false,
             prefix: encoded::PrefixCache::default(),
             #[cfg(feature = "budgets")]
             charged_to: Vec::new(),

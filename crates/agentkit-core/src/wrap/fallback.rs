@@ -75,8 +75,10 @@ impl Provider for Fallback {
     }
 
     fn generate(&self, request: Request) -> ProviderStream {
+        let mut first = request.clone();
+        first.has_fallback |= !self.others.is_empty();
         let call = FallbackCall {
-            events: self.first.generate(request.clone()),
+            events: self.first.generate(first),
             chain: self.clone(),
             tried: 0,
             has_content: false,
@@ -120,6 +122,7 @@ impl FallbackCall {
         let next = Some(provider.describe(Some(&model)));
         let mut request = self.request.clone();
         request.model = model;
+        request.has_fallback |= self.tried + 1 < self.chain.others.len();
         self.events = stream::once(async move { provider.generate(request) }).flatten().boxed();
         (self.tried, self.has_content) = (self.tried + 1, false);
         Ok(ProviderEvent::Retry(Box::new(Retry { error, delay: Duration::ZERO, next })))

@@ -17,7 +17,7 @@ struct Caching(ScriptedProvider, Duration);
 impl Provider for Caching {
     fn describe(&self, model: Option<&str>) -> ProviderInfo {
         let mut info = self.0.describe(model);
-        info.cache = Some(PromptCache::new(self.1));
+        info.cache = Some(PromptCache::new(self.1, 1024));
         info
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use agentkit::http::HttpOptions;
-use agentkit::{ErrorKind, Event, EventStream};
+use agentkit::{ErrorKind, Event, EventStream, Fallback};
 use agentkit_mock::{End, Fault, Mock, Protocol, Reply};
 
 use crate::rig::{Rig, drain, echoes, says, shown, soon};
@@ -115,6 +115,20 @@ async fn patience_with(mut replies: Vec<Reply>) -> Duration {
         }
     }
     waited
+}
+
+#[tokio::test]
+async fn a_busy_server_is_not_waited_out_while_another_can_take_over() {
+    let busy = || {
+        let rig = Rig::on(Protocol::Claude, Mock::answer(|_| Reply::error(Fault::Overloaded)));
+        rig.http(|_| HttpOptions::new().first_retry_delay(Duration::from_millis(1)))
+    };
+    let [first, second, last] = [busy(), busy(), busy()];
+    let chain = Fallback::new(first.backend.provider()).or(second.backend.provider(), "claude-a");
+    let agent =
+        first.builder().provider(chain.or(last.backend.provider(), "claude-b")).build().unwrap();
+    assert_eq!(drain(agent.stream("Go")).await.1.unwrap_err().kind(), ErrorKind::Overloaded);
+    assert_eq!([first, second, last].map(|rig| rig.request_count()), [3, 3, 13]);
 }
 
 #[tokio::test]

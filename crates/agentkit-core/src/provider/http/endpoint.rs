@@ -1,6 +1,6 @@
 //! The handle that a provider crate holds, and a model call: its attempts, as a single stream.
 
-use std::{pin::Pin, sync::Arc, task::Context, task::Poll, task::ready};
+use std::{pin::Pin, sync::Arc, task::Context, task::Poll, task::ready, time::Duration};
 
 use futures::{FutureExt, Stream, future::BoxFuture};
 use tokio::time::{Instant, timeout_at};
@@ -151,6 +151,7 @@ impl HttpCall {
         }
         let left = deadline.saturating_duration_since(Instant::now());
         let age = self.transport.options.call_timeout.saturating_sub(left);
+        let age = if self.request.has_fallback { Duration::MAX } else { age };
         let delay = self.transport.retry_delay(&error, age, &mut self.retries, &mut self.rejected);
         let Some(delay) = delay else { return Err(error) };
         let due = Instant::now() + delay;
