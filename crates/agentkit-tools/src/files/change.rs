@@ -3,7 +3,7 @@
 use std::{
     fs::{File, Metadata, Permissions},
     io::{self, Read, Write},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use agentkit_core::{Change, ToolContext, ToolOutput, Value};
