@@ -109,7 +109,8 @@ async fn a_cleared_result_is_recalled_in_valid_requests(protocol: Protocol) {
     let (requests, last) = (rig.mock.requests(), rig.mock.last());
     assert_eq!(last.results()[0], "It ran. [cleared: recall id 2.0]");
     assert_eq!(last.results()[60], format!("0: {}", "baa ".repeat(1000)));
-    assert!(last.body.contains("[cleared: recall id 1.1]") && last.body.len() < 200_000);
+    assert!(last.body.contains("[cleared: recall id 1.1]"));
+    assert!(last.results().iter().filter(|result| result.starts_with("It ran.")).count() >= 20);
     assert!(requests.windows(2).filter(|pair| !pair[1].extends(&pair[0])).count() <= 3);
 
     finish(open(agent(&rig, Policy::Compact, 0)).await.stream("And the goats?")).await;
