@@ -189,3 +189,16 @@ async fn a_budget_reserves_the_dearest_rates_that_a_call_can_reach() {
     let usage = used(1000, 10, cached());
     assert_eq!(charge("hi".into(), Say::text("ok").usage(usage)).await, 1383.0);
 }
+
+#[tokio::test]
+async fn a_budget_charges_a_long_lived_cache_write_with_no_rate_as_vendors_do() {
+    for (lifetime, spent) in [("1h", 4.0), ("12h", 5.0)] {
+        let mut counts = json!({"cache_creation_input_tokens": 1_000_000});
+        counts[format!("cache_creation_{lifetime}_input_tokens")] = json!(1_000_000);
+        let model = script([Say::text("ok").usage(used(1_000_000, 0, counts))]);
+        let budget = Budget::money(100.0, [("m", Price::per_million(2.0, 10.0))]).unwrap();
+        let agent = Agent::builder().provider(budget.wrap(model)).model("m").build().unwrap();
+        agent.stream("Hi.").finish().await.unwrap();
+        assert_eq!(budget.spent(), spent);
+    }
+}

@@ -238,3 +238,40 @@ async fn lost_writes_and_lost_answers_leave_the_books_exact() {
         assert_eq!(books(&process(&store, 20_000)).await, (billed, 20_000.0 - billed), "{seed}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn each_account_has_the_cap_that_is_looked_up_and_a_failed_look_up_sends_nothing() {
+    let (provider, upgrades) = (slow(), Counter::default());
+    let plans = upgrades.clone();
+    let budget = process(&MemoryStore::new(), 1000).per(Period::Month).caps(move |account| {
+        let upgrades = plans.get() as f64;
+        async move {
+            sleep(Duration::from_millis(5)).await;
+            match account.as_str() {
+                "small:eu" => Ok(Some(350.0 + 1000.0 * upgrades)),
+                "negative" => Ok(Some(-1.0)),
+                "down" => Err(Error::hook("no database")),
+                "panics" => panic!("a bug"),
+                "hangs" => std::future::pending().await,
+                _ => Ok(None),
+            }
+        }
+    });
+    let small = budget.account("small:eu");
+    ask(&small, &provider).await.unwrap();
+    fails(ask(&small, &provider).await, ErrorKind::BudgetExceeded, "350");
+    assert_eq!(books(&budget.account("other")).await, (0.0, 1000.0));
+    upgrades.add();
+    ask(&small, &provider).await.unwrap();
+    assert_eq!(books(&small).await, (200.0, 1150.0));
+    let faults = [
+        ("negative", "not -1"),
+        ("down", "no database"),
+        ("panics", "a bug"),
+        ("hangs", "30 seconds"),
+    ];
+    for (account, cause) in faults {
+        fails(ask(&budget.account(account), &provider).await, ErrorKind::Hook, cause);
+    }
+    assert_eq!(provider.requests().len(), 2);
+}

@@ -265,15 +265,21 @@ impl Rates {
             Item::Input | Item::Output => 0.0,
             Item::CacheRead => self.nearest(Item::Input),
             Item::CacheWrite => self.nearest(Item::Input) * 1.25,
-            Item::CacheWrite1h => self.nearest(Item::CacheWrite),
-            Item::CacheWrite12h => self.nearest(Item::CacheWrite1h),
+            Item::CacheWrite1h => {
+                self.nearest(Item::CacheWrite).max(self.nearest(Item::Input) * 2.0)
+            }
+            Item::CacheWrite12h => {
+                self.nearest(Item::CacheWrite1h).max(self.nearest(Item::Input) * 2.5)
+            }
             Item::CacheWrite24h => self.nearest(Item::CacheWrite12h),
             Item::Reasoning => self.nearest(Item::Output),
         })
     }
 
+    /// A long-lived write counts only if it has a rate, or every reservation would double.
     fn highest(&self, items: &[Item]) -> f64 {
-        items.iter().map(|item| self.nearest(*item)).fold(0.0, f64::max)
+        let likely = |item: &&Item| self.get(**item).is_some() || matches!(item, Item::CacheWrite);
+        items.iter().filter(likely).map(|item| self.nearest(*item)).fold(0.0, f64::max)
     }
 }
 

@@ -9,7 +9,7 @@ mod share;
 
 use std::{sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use time::OffsetDateTime;
 use tokio::time::Instant;
 
@@ -99,7 +99,13 @@ enum Owner {
 impl SharedBudget {
     pub(super) fn new(tariff: Tariff, cap: u64, store: Arc<dyn SessionStore>, name: &str) -> Self {
         let unit = if tariff.prices.is_some() { Unit::Money } else { Unit::Tokens };
-        let shares = Arc::new(OpenShares::new(Settings { store, name: name.into(), cap, unit }));
+        let shares = Arc::new(OpenShares::new(Settings {
+            store,
+            name: name.into(),
+            cap,
+            look_up: None,
+            unit,
+        }));
         let since_epoch = clock::since_epoch;
         Self { tariff, shares, period: None, owner: Owner::Everyone, since_epoch }
     }
@@ -115,6 +121,34 @@ impl SharedBudget {
     /// without the tag fails with `Config`.
     pub fn per_tag(self, tag: &str) -> Self {
         Self { owner: Owner::FromTag(tag.into()), ..self }
+    }
+
+    /// Gives each named account a cap of its own, in tokens or money, as from a table of plans. `None`
+    /// stands for the budget's cap. Call this before the budget is cloned or used.
+    ///
+    /// It is asked whenever a process takes a block, and by [`remaining`](Self::remaining). So a new cap
+    /// holds from the account's next call, or within about a minute while its calls overlap. If it fails,
+    /// panics or takes over 30 seconds, the model call fails unsent.
+    pub fn caps<F>(self, cap_of: impl Fn(String) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Option<f64>>> + Send + 'static,
+    {
+        let (cap_of, tariff) = (Arc::new(cap_of), self.tariff.clone());
+        let look_up = move |account: String| {
+            let (cap_of, tariff) = (cap_of.clone(), tariff.clone());
+            let cap = async move {
+                match cap_of(account).await? {
+                    Some(cap) if !(cap.is_finite() && cap >= 0.0) => {
+                        Err(Error::config(format!("a cap is finite and 0 or more, not {cap}")))
+                    }
+                    cap => Ok(cap.map(|cap| tariff.units(cap))),
+                }
+            };
+            cap.boxed()
+        };
+        let settings =
+            Settings { look_up: Some(Arc::new(look_up)), ..Settings::clone(&self.shares.settings) };
+        Self { shares: Arc::new(OpenShares::new(settings)), ..self }
     }
 
     /// The account of this name, which is the one that [`per_tag`](Self::per_tag) uses for that
@@ -223,13 +257,13 @@ impl SharedBudget {
     }
 
     fn refusal(&self, claim: Claim, key: &SessionKey, snapshot: AccountSnapshot) -> Error {
-        let Settings { name, cap, .. } = &*self.shares.settings;
+        let name = &self.shares.settings.name;
         let mut detail = format!(" in `{name}` ({})", key.session_id);
         if snapshot.held_elsewhere > 0 {
             let held = self.tariff.shown(snapshot.held_elsewhere);
             detail += &format!(", besides up to {held} that other processes hold");
         }
-        self.tariff.refusal(claim, snapshot.available, *cap, &detail)
+        self.tariff.refusal(claim, snapshot.available, snapshot.cap, &detail)
     }
 }
 
@@ -305,7 +339,6 @@ debug_as!(SharedBudget, |budget, f| {
 mod tests {
     use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-    use futures::FutureExt;
     use tokio::time::sleep;
 
     use super::*;

@@ -4,15 +4,17 @@
 //! limit is lowered before a write that gives back, and raised only after a write that takes has
 //! succeeded. So a write whose outcome is unknown is safe either way, and the next one mends it.
 
-use std::{collections::HashMap, mem, sync::Arc, sync::Mutex, time::Duration, time::SystemTime};
+use std::time::{Duration, SystemTime};
+use std::{collections::HashMap, mem, panic::AssertUnwindSafe, sync::Arc, sync::Mutex};
 
+use futures::{FutureExt, future::BoxFuture};
 use tokio::{task::JoinHandle, time::Instant, time::sleep, time::timeout};
 
 use super::record::{Holder, Receipt, Record, Unit};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::persist::side;
 use crate::storage::{SessionKey, SessionStore, Snapshot};
-use crate::util::{ids, sync::lock};
+use crate::util::{ids, sync::lock, text::panic_message};
 use crate::wrap::account::{Account, Balance, Claim, Reservation};
 
 /// A block is at most this fraction of what no process has taken, so blocks shrink near the cap.
@@ -34,11 +36,16 @@ const STORE_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
+/// Gives the cap of the account with this name, if it has one of its own.
+type LookUp = dyn Fn(String) -> BoxFuture<'static, Result<Option<u64>>> + Send + Sync;
+
 /// What all accounts of a shared budget have in common.
+#[derive(Clone)]
 pub(super) struct Settings {
     pub(super) store: Arc<dyn SessionStore>,
     pub(super) name: String,
     pub(super) cap: u64,
+    pub(super) look_up: Option<Arc<LookUp>>,
     pub(super) unit: Unit,
 }
 
@@ -56,6 +63,8 @@ pub(super) struct Share {
 
 #[derive(Default)]
 struct State {
+    /// The account's own cap, as it was last looked up.
+    cap: Option<u64>,
     /// The part of the local account's totals that the record has in `closed`.
     closed: u64,
     /// Whether the record may list this share.
@@ -73,6 +82,7 @@ struct State {
 /// An account as all processes have left it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct AccountSnapshot {
+    pub(super) cap: u64,
     /// What this process can reserve at once.
     pub(super) available: u64,
     /// What this process's calls in flight have reserved.
@@ -129,6 +139,7 @@ impl Share {
             if let Some((_, error)) = state.failure.as_ref().filter(|(at, _)| *at > arrived) {
                 return Err(error.clone());
             }
+            self.look_up_cap(&mut state).await?;
             let waits_for_others = arrived.elapsed() < PATIENCE;
             let snapshot = self
                 .sync_with_store(&mut state, BalanceTarget::Cover { claim, waits_for_others })
@@ -178,6 +189,7 @@ impl Share {
     /// Reads the account, and writes nothing.
     pub(super) async fn snapshot(&self) -> Result<AccountSnapshot> {
         let mut state = self.state.lock().await;
+        self.look_up_cap(&mut state).await?;
         let read = async {
             let stored = side::read(&*self.settings.store, &self.key, None).await?;
             self.others_in(stored.as_ref(), &mut state)
@@ -253,6 +265,27 @@ impl Share {
         Ok(snapshot)
     }
 
+    async fn look_up_cap(&self, state: &mut State) -> Result<()> {
+        // An account's id is its period, and then any name.
+        let named = self.settings.look_up.as_ref().zip(self.key.session_id.split_once(':'));
+        let Some((look_up, (_, account))) = named else { return Ok(()) };
+        let asked = AssertUnwindSafe(look_up(account.to_owned())).catch_unwind();
+        let cause = match timeout(STORE_TIMEOUT, asked).await {
+            Ok(Ok(Ok(cap))) => {
+                state.cap = cap;
+                return Ok(());
+            }
+            Ok(Ok(Err(error))) => error,
+            Ok(Err(panic)) => Error::hook(format!("it panicked: {}", panic_message(&*panic))),
+            Err(_) => Error::new(ErrorKind::Timeout, "it took over 30 seconds"),
+        };
+        let name = &self.settings.name;
+        let message = format!("the look-up of the cap of {account:?} in `{name}` failed: {cause}");
+        let error =
+            Error::new(ErrorKind::Hook, message).with_retryable(cause.kind() != ErrorKind::Config);
+        Err(state.failure.insert((Instant::now(), error.with_source(cause))).1.clone())
+    }
+
     /// The stored record, with this share taken out of it.
     fn others_in(&self, stored: Option<&Snapshot>, state: &mut State) -> Result<Record> {
         let mut record = Record::parse(stored, self.settings.unit)?;
@@ -266,13 +299,15 @@ impl Share {
     }
 
     fn snapshot_of(&self, others: &Record, state: &State, balance: Balance) -> AccountSnapshot {
-        let cap = self.settings.cap.saturating_add(others.credited);
-        let ours = cap.saturating_sub(others.taken()).saturating_add(state.closed);
+        let cap = state.cap.unwrap_or(self.settings.cap);
+        let credited = cap.saturating_add(others.credited);
+        let ours = credited.saturating_sub(others.taken()).saturating_add(state.closed);
         let unspent = ours.saturating_sub(balance.spent);
         let held_elsewhere = others.held();
         let spent_here = balance.spent.saturating_sub(state.closed);
         let spent = others.taken().saturating_sub(held_elsewhere).saturating_add(spent_here);
         AccountSnapshot {
+            cap,
             available: unspent.saturating_sub(balance.reserved),
             reserved: balance.reserved.min(unspent),
             held_elsewhere,
