@@ -79,7 +79,9 @@ async fn main() -> anyhow::Result<()> {
     let url = options.store.as_deref().or(environment.get("AGENTKIT_STORE"));
     let store = agentkit::store::open(url.unwrap_or("sqlite:sessions.db")).await?;
     let budget = options.cap_tokens.map(|cap| Budget::tokens(cap).shared(store.clone(), "server"));
-    let mut provider = agentkit::load_provider(&environment)?;
+    // The worker tries a failed turn again, and meanwhile the page says why it waits.
+    let http = agentkit::http::HttpOptions::new().max_retries(2);
+    let mut provider = agentkit::load_provider(&environment.with_http(http))?;
     if let Some(budget) = &budget {
         provider = Arc::new(budget.wrap(provider));
     }
