@@ -148,10 +148,11 @@ pub(crate) fn search_start(search: &Search) -> (&[u8], &[u8]) {
     after.map_or((&[], &[]), |key| (key.agent_id.as_bytes(), key.session_id.as_bytes()))
 }
 
-/// Checks that `rows` are the log from `since` on and the whole journal, each row intact.
+/// Checks that `rows` are the log from `since` on and the journal from `skip` on, each row intact.
 pub(crate) fn snapshot(
     head: Head,
     since: Option<Revision>,
+    skip: i64,
     mut rows: Vec<Row<'_>>,
 ) -> Outcome<Snapshot> {
     // Sorting here spares the database from sorting large values.
@@ -160,7 +161,7 @@ pub(crate) fn snapshot(
     let Head { revision, journal_len, .. } = head;
     let (start, end) = (revision.log_start(since).cast_signed(), revision.log_len.cast_signed());
     let log = entries(Lane::Log, start, end, rows)?;
-    Ok(Snapshot::new(revision, log, entries(Lane::Journal, 0, journal_len, journal)?))
+    Ok(Snapshot::new(revision, log, entries(Lane::Journal, skip, journal_len, journal)?))
 }
 
 fn entries(lane: Lane, start: i64, end: i64, rows: Vec<Row<'_>>) -> Outcome<Vec<Entry>> {

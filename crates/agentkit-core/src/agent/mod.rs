@@ -16,7 +16,7 @@ use crate::data::{
     error::Error, error::ErrorKind, error::Result, options::QueryOptions, query::Query,
 };
 use crate::persist::{
-    export::parse_export, manager::check_id, record::PendingTurn, side,
+    export::parse_export, manager::check_id, record::PendingTurn, retention, side,
     stored_session::StoredSession,
 };
 use crate::storage::{ListedSession, SessionKey, work::Search};
@@ -243,22 +243,28 @@ impl Agent {
     }
 
     /// Deletes the sessions of this agent and of its owners that have not changed for `age`, with their
-    /// side records, and returns how many. One with an unfinished turn or an unread message stays.
+    /// side records, and returns how many. One with an unfinished turn or an unread message stays, as
+    /// does one that gets either meanwhile.
     ///
     /// # Errors
-    /// `Store`; `Unsupported` if the store cannot search.
+    /// `Store`; `Unsupported` if the store cannot search, or delete on a condition.
     pub async fn delete_idle_sessions(&self, age: Duration) -> Result<usize> {
         let before = SystemTime::now()
             .checked_sub(age)
             .unwrap_or(SystemTime::UNIX_EPOCH)
             .max(SystemTime::UNIX_EPOCH);
-        let (mut search, mut deleted) =
-            (Search { changed_before: Some(before), ..self.search() }, 0);
-        while let Some(keys) = self.next_page(&mut search).await? {
-            for key in keys.into_iter().filter(|key| key.side_record().is_none()) {
-                if self.session_of(&key).stored.is_idle_since(before).await? {
-                    self.config.settings.sessions.delete(&key).await?;
-                    deleted += 1;
+        let (old, mut deleted) = (Search { changed_before: Some(before), ..self.search() }, 0);
+        // The second pass takes the side records that a killed deletion has left.
+        for takes_sessions in [true, false] {
+            let mut search = old.clone();
+            while let Some(keys) = self.next_page(&mut search).await? {
+                for key in keys.iter().filter(|key| key.side_record().is_none() == takes_sessions) {
+                    let session = self.session_of(key).stored;
+                    if takes_sessions {
+                        deleted += usize::from(retention::delete_if_idle(&session, before).await?);
+                    } else {
+                        retention::delete_if_orphaned(&session, key).await?;
+                    }
                 }
             }
         }

@@ -120,6 +120,18 @@ impl Session {
         EventStream::new(self.launch(Input::New(query.into())))
     }
 
+    /// As [`stream`](Self::stream), for a message with a key as in [`send`](Self::send). The session
+    /// takes each key once, by either way.
+    ///
+    /// # Errors
+    /// As `stream`; `Conflict` if a committed turn has taken the key.
+    #[cfg(feature = "detached")]
+    pub fn stream_once(&self, key: impl Into<String>, query: impl Into<Query>) -> EventStream {
+        let mut launch = self.launch(Input::New(query.into()));
+        launch.mail = Some(key.into());
+        EventStream::new(launch)
+    }
+
     pub(super) fn launch(&self, input: Input) -> Launch {
         self.agent.launch(Some(self.stored.clone()), input)
     }
@@ -338,7 +350,8 @@ impl Session {
     /// Otherwise a [worker](Agent::worker) starts a turn for it.
     ///
     /// # Errors
-    /// `InvalidRequest` for a bad key, time or message; `LimitExceeded` if 1,024 messages already wait.
+    /// `InvalidRequest` for a bad key, time or message; `LimitExceeded` if 1,024 messages already wait;
+    /// `SessionNotFound` if the session has just been deleted, so open it and send again.
     #[cfg(feature = "detached")]
     pub async fn send(&self, mail: Mail) -> Result<()> {
         Inbox::send(&self.stored, mail).await

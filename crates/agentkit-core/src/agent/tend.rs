@@ -8,9 +8,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration, time::SystemTime};
 
 use futures::FutureExt;
 
-use super::{
-    session::Session, worker::EndedTurn, worker::POLL, worker::Worker, worker::log_failure,
-};
+use super::{session::Session, worker::EndedTurn, worker::POLL, worker::Worker};
 use crate::data::{
     approval::Decision, error::Error, error::ErrorKind, error::Result, query::Extensions,
     query::Query, summary::Outcome,
@@ -18,6 +16,7 @@ use crate::data::{
 use crate::output::OutputCheck;
 use crate::persist::record::{PendingTurn, TurnRecord, TurnStatus};
 use crate::persist::{format::to_entries, inbox::Inbox, inbox::Mail, journal::Recovered};
+use crate::persist::{retention, side};
 use crate::state::step::{PauseCause, Step};
 use crate::storage::{Edit, Expect, Revision, Write, work::Due};
 use crate::turn::{
@@ -70,7 +69,10 @@ pub(super) async fn tend(worker: Arc<Worker>, session: Session) {
                     && races.next().is_some() => {}
             // The session was deleted just as a message arrived.
             Err(error) if error.kind() == ErrorKind::SessionNotFound => {
-                return drop(Inbox::delete(&session.stored).await);
+                let inbox = side::key(side::INBOX, &session.stored.key);
+                let delete =
+                    async { retention::delete_if_orphaned(&session.stored, &inbox?).await };
+                return drop(delete.await);
             }
             // The claim runs out, and the session is then tried again.
             Err(error) => {
@@ -113,12 +115,12 @@ async fn step(worker: &Worker, session: &Session) -> Result<bool> {
             let mut launch = launch(session, Input::New(query));
             (launch.mail, launch.output_check) =
                 (Some(mail.key), mail.output.map(OutputCheck::stored));
-            return run(session, launch).await;
+            return run(launch).await;
         }
         Next::Resume(mut resume) => {
             resume.extensions = context(worker, session).await?;
             resume.at = Some(seen.revision);
-            return run(session, launch(session, Input::Resume(*resume))).await;
+            return run(launch(session, Input::Resume(*resume))).await;
         }
         Next::Keep(key) => return session.for_turn(key).keep_pending().await.map(|()| true),
         Next::GiveUp(error) => {
@@ -307,16 +309,9 @@ fn launch(session: &Session, input: Input) -> Launch {
 }
 
 /// Runs a turn to its end. How it ended is read from the store, as after a crash.
-async fn run(session: &Session, launch: Launch) -> Result<bool> {
+async fn run(launch: Launch) -> Result<bool> {
     match EventStream::new(launch).detach().await {
-        Ok(turn) => {
-            if let Some(mut events) = turn.follow() {
-                while let Some(item) = events.next().await {
-                    log_failure(session, item.as_ref().map(|(_, event)| event));
-                }
-            }
-            turn.ended().await;
-        }
+        Ok(turn) => turn.ended().await,
         // The process has begun to shut down, as the next look finds.
         Err(error) if error.kind() == ErrorKind::Overloaded => {}
         Err(error) => return Err(error),

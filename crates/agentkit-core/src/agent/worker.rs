@@ -9,11 +9,10 @@ use super::{Agent, session::Session, tend};
 use crate::data::{error::Error, error::Result, query::Extensions, summary::TurnSummary};
 use crate::event::Event;
 use crate::storage::{SessionKey, work::Claim};
+use crate::telemetry::spans;
 
 /// How often a worker looks for work that another process has made due.
 pub(super) const POLL: Duration = Duration::from_millis(250);
-/// The most of a tool's error that is logged.
-const MAX_LOGGED_BYTES: usize = 2000;
 
 type Callback<A, T> = Box<dyn Fn(A) -> BoxFuture<'static, Result<T>> + Send + Sync>;
 
@@ -219,22 +218,7 @@ impl Dispatcher {
 }
 
 /// Logs the cause, if this item of a turn's stream is a failure: the turn's error, a retry, or a
-/// tool's error. A [`Worker`] does so for the turns that it runs.
+/// tool's error. A [detached](crate::EventStream::detach) turn does so itself.
 pub fn log_failure(session: &Session, item: Result<&Event, &Error>) {
-    let session_id = session.id();
-    match item {
-        Err(error) => tracing::error!(target: "agentkit", session_id, ?error, "a turn failed"),
-        Ok(Event::Retry { error, .. }) => {
-            tracing::warn!(target: "agentkit", session_id, ?error, "a model call is tried again");
-        }
-        Ok(Event::ToolResult { tool_result: result, .. })
-            if result.is_error && !result.is_denied() =>
-        {
-            let (tool, text) = (result.name.as_str(), result.text());
-            let error = &text[..text.floor_char_boundary(MAX_LOGGED_BYTES)];
-            tracing::warn!(target: "agentkit", session_id, tool, error, "a tool call failed");
-        }
-        Ok(Event::Nested { event, .. }) => log_failure(session, Ok(event)),
-        Ok(_) => {}
-    }
+    spans::log_failure(session.id(), item);
 }

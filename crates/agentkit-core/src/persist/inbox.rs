@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     format::Lane, format::kinds, format::to_entries, manager::MAX_ID_BYTES, record::TurnRecord,
-    record::TurnStatus, side, stored_session::StoredSession,
+    record::TurnStatus, retention, side, stored_session::StoredSession,
 };
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, message::Message, summary::TurnSummary,
@@ -20,10 +20,12 @@ use crate::data::{
 use crate::output::schema::OutputSchema;
 use crate::provider::OutputFormat;
 use crate::storage::{Edit, Expect, Revision, SessionKey, Write, work::Due};
-use crate::util::clock::LONGEST_WAIT;
+use crate::util::{clock::LONGEST_WAIT, sync::lock};
 
 /// The most unread messages of a session, and the most withdrawn keys that it remembers.
 const MAX_MESSAGES: usize = 1024;
+/// How often a sender starts over because the inbox was rewritten, or the session is being deleted.
+const MAX_RACES: usize = 100;
 /// The pause between two looks for an answer. It doubles up to the longest.
 const FIRST_POLL: Duration = Duration::from_millis(10);
 const LONGEST_POLL: Duration = Duration::from_millis(500);
@@ -181,21 +183,36 @@ impl Inbox {
     /// Stores a message, unless its key is known.
     pub(crate) async fn send(session: &StoredSession, mail: Mail) -> Result<()> {
         mail.check()?;
-        let inbox = Self::read(session).await?;
-        let is_answered = session.view(|log, _| Ok(log.keys.contains_key(&mail.key))).await?;
-        if is_answered || inbox.holds(&mail.key) || inbox.is_withdrawn(&mail.key) {
-            return Ok(());
+        let record = side::key(side::INBOX, &session.key)?;
+        for _ in 0..MAX_RACES {
+            let mut known = KnownKeys::read(session, &record).await?;
+            let seen = session.view(|log, _| {
+                if known.waiting.len() >= MAX_MESSAGES {
+                    known.waiting.retain(|key| !log.keys.contains_key(key));
+                }
+                Ok((log.created_at, log.keys.contains_key(&mail.key)))
+            });
+            let (created_at, is_answered) = seen.await?;
+            let is_done = is_answered || known.withdrawn.contains(&mail.key);
+            let is_full = known.waiting.len() >= MAX_MESSAGES;
+            let held_at = known.revision.filter(|_| known.waiting.contains(&mail.key));
+            *lock(&session.cache.inbox) = Some(known);
+            let write = match held_at {
+                _ if is_done => return Ok(()),
+                // A repeat writes too, since the first sender may have died before its last step.
+                Some(_) => Write::new(Expect::Any),
+                None if is_full => return Err(full(session)),
+                None => appending(InboxEntry::Message(mail.clone()), Due::NoLaterThan(mail.at))?,
+            };
+            let written = session.manager.store().write(&record, write).await?;
+            session.manager.detached.wake_workers();
+            let is_stored = held_at.is_none_or(|held_at| held_at.epoch == written.epoch);
+            if retention::keep_open(session).await? == Some(created_at) && is_stored {
+                return Ok(());
+            }
         }
-        if inbox.mail.len() >= MAX_MESSAGES {
-            let message = format!(
-                "{MAX_MESSAGES} messages already wait for {}; send this one later",
-                session.key
-            );
-            return Err(Error::new(ErrorKind::LimitExceeded, message));
-        }
-        inbox.append(session, Due::NoLaterThan(mail.at), InboxEntry::Message(mail)).await?;
-        session.manager.detached.wake_workers();
-        Ok(())
+        let message = format!("{} kept changing; send the message again", session.key);
+        Err(Error::new(ErrorKind::Conflict, message))
     }
 
     /// Waits up to `limit` for the turn that has taken `key` to be committed.
@@ -246,8 +263,12 @@ impl Inbox {
         }
     }
 
-    pub(crate) async fn delete(session: &StoredSession) -> Result<()> {
-        session.manager.store().delete(&side::key(side::INBOX, &session.key)?).await
+    /// Deletes the record as it was read, unless a message in it is unread.
+    pub(super) async fn delete_if_empty(self, session: &StoredSession) -> Result<bool> {
+        if let Some(revision) = self.revision.filter(|_| self.mail.is_empty()) {
+            session.manager.store().delete_at(&self.key, revision).await?;
+        }
+        Ok(self.mail.is_empty())
     }
 
     fn holds(&self, key: &str) -> bool {
@@ -267,11 +288,7 @@ impl Inbox {
         if keys.is_empty() {
             return Ok(());
         }
-        self.append(session, Due::Keep, InboxEntry::Withdrawn(keys)).await
-    }
-
-    async fn append(&self, session: &StoredSession, due: Due, entry: InboxEntry) -> Result<()> {
-        let write = Write::new(Expect::Any).log(Edit::Append(vec![entry.to_entry()?])).due(due);
+        let write = appending(InboxEntry::Withdrawn(keys), Due::Keep)?;
         session.manager.store().write(&self.key, write).await.map(drop)
     }
 
@@ -293,5 +310,47 @@ impl Inbox {
             .write(&self.key, write.log(Edit::Replace(to_entries(&entries)?)))
             .await
             .map(drop)
+    }
+}
+
+fn appending(entry: InboxEntry, due: Due) -> Result<Write> {
+    Ok(Write::new(Expect::Any).log(Edit::Append(vec![entry.to_entry()?])).due(due))
+}
+
+fn full(session: &StoredSession) -> Error {
+    let message =
+        format!("{MAX_MESSAGES} messages already wait for {}; send this one later", session.key);
+    Error::new(ErrorKind::LimitExceeded, message)
+}
+
+/// What a sender needs of an inbox. It is cached, so that a message does not cost all those before it.
+#[derive(Default)]
+pub(super) struct KnownKeys {
+    revision: Option<Revision>,
+    /// The keys of the stored messages, some of which a turn may have taken.
+    waiting: HashSet<String>,
+    withdrawn: HashSet<String>,
+}
+
+impl KnownKeys {
+    async fn read(session: &StoredSession, key: &SessionKey) -> Result<Box<Self>> {
+        let cached = lock(&session.cache.inbox).take();
+        let since = cached.as_ref().and_then(|known| known.revision);
+        let Some(record) = side::read(session.manager.store(), key, since).await? else {
+            return Ok(Box::default());
+        };
+        let mut known = cached.filter(|_| !record.is_complete()).unwrap_or_default();
+        known.revision = Some(record.revision);
+        for (index, entry) in (record.revision.log_start(since)..).zip(&record.log) {
+            match InboxEntry::from_entry(entry, index)? {
+                Some(InboxEntry::Message(mail)) => _ = known.waiting.insert(mail.key),
+                Some(InboxEntry::Withdrawn(keys)) => {
+                    keys.iter().for_each(|key| _ = known.waiting.remove(key));
+                    known.withdrawn.extend(keys);
+                }
+                Some(InboxEntry::Notified(_)) | None => {}
+            }
+        }
+        Ok(known)
     }
 }

@@ -1,10 +1,10 @@
 //! Reads a session's journal: who holds the lease, and what an unfinished turn has done.
 
-use std::time::{Duration, SystemTime};
+use std::{borrow::Cow, sync::Mutex, time::Duration, time::SystemTime};
 
 use super::{
     format::Claim, format::Committed, format::Lane, format::LeaseEntry, format::to_entries,
-    log::Log, log::in_session,
+    log::Log, log::in_session, log::log_end,
 };
 use crate::context::compaction::Summary;
 use crate::data::{
@@ -14,13 +14,23 @@ use crate::state::{
     side_effects::Untold, side_effects::side_effects_in, step::Step, turn::TurnState,
 };
 use crate::storage::{Entry, SessionKey};
+use crate::util::sync::lock;
 
 pub(crate) struct Journal<'a> {
     key: &'a SessionKey,
-    entries: Vec<Entry>,
+    entries: Cow<'a, [Entry]>,
+    folded: Option<&'a Mutex<Option<Folded>>>,
+}
+
+/// What a journal's first entries gave, on top of the log with this end.
+pub(super) struct Folded {
+    log_end: (u64, u64),
+    entries: usize,
+    turn: Recovered,
 }
 
 /// An unfinished turn, rebuilt from its steps.
+#[derive(Clone)]
 pub(crate) struct Recovered {
     pub(crate) state: TurnState,
     pub(crate) ledger: Vec<ModelCall>,
@@ -52,7 +62,16 @@ impl Counts {
 
 impl<'a> Journal<'a> {
     pub(crate) fn new(key: &'a SessionKey, entries: Vec<Entry>) -> Self {
-        Self { key, entries }
+        Self { key, entries: entries.into(), folded: None }
+    }
+
+    /// A journal whose fold goes on from `folded`, and is left there.
+    pub(super) fn known(
+        key: &'a SessionKey,
+        entries: &'a [Entry],
+        folded: &'a Mutex<Option<Folded>>,
+    ) -> Self {
+        Self { key, entries: entries.into(), folded: Some(folded) }
     }
 
     pub(super) fn counts(&self) -> Counts {
@@ -95,14 +114,46 @@ impl<'a> Journal<'a> {
 
     /// The entries without the leases, which mean nothing to another store.
     pub(super) fn into_steps(self) -> Vec<Entry> {
-        self.entries.into_iter().filter(|entry| !is_lease(entry)).collect()
+        self.entries.into_owned().into_iter().filter(|entry| !is_lease(entry)).collect()
     }
 
     pub(crate) fn recover(&self, log: &Log) -> Result<Option<Recovered>> {
         if self.is_provisional() {
             return Ok(None);
         }
-        self.fold(&log.history, log.summary.as_ref()).map_err(|error| in_session(self.key, &error))
+        let (log_end, entries) = (log_end(log.revision), self.entries.len());
+        let earlier = self.folded.and_then(|folded| lock(folded).take());
+        let earlier = earlier.filter(|it| it.log_end == log_end && it.entries <= entries);
+        let turn = self.fold_after(earlier, &log.history, log.summary.as_ref());
+        let turn = turn.map_err(|error| in_session(self.key, &error))?;
+        if let Some(folded) = self.folded {
+            *lock(folded) = turn.clone().map(|turn| Folded { log_end, entries, turn });
+        }
+        turn.map(|turn| self.with_reported_rows(turn)).transpose()
+    }
+
+    /// An attempt that gave its lease back has reported every row. One that was killed has not.
+    fn with_reported_rows(&self, mut turn: Recovered) -> Result<Recovered> {
+        if self.claim()?.is_none_or(|claim| claim.expires_at == SystemTime::UNIX_EPOCH) {
+            turn.reported_rows = turn.ledger.len();
+        }
+        Ok(turn)
+    }
+
+    /// The model calls that a killed process has not reported, whether or not its turn can be resumed.
+    /// Like [`untold_if_dropped`](Self::untold_if_dropped), it reads what it can of a damaged turn.
+    pub(crate) fn unreported_calls(&self) -> Vec<ModelCall> {
+        let (mut calls, mut reported) = (Vec::new(), 0);
+        if matches!(self.claim(), Ok(Some(claim)) if claim.expires_at != SystemTime::UNIX_EPOCH) {
+            for step in self.entries.iter().filter_map(|entry| Step::parse(entry)?.ok()) {
+                match step {
+                    Step::Spend(rows) => calls.extend(rows),
+                    Step::Reported(rows) => reported = rows,
+                    _ => {}
+                }
+            }
+        }
+        calls.split_off(reported.min(calls.len()))
     }
 
     /// The session's untold side effects once this journal is dropped, if it changes them. It reads
@@ -135,8 +186,18 @@ impl<'a> Journal<'a> {
         history: &History,
         summary: Option<&Summary>,
     ) -> Result<Option<Recovered>> {
-        let mut recovered: Option<Recovered> = None;
-        for (index, entry) in (0..).zip(&self.entries).filter(|(_, entry)| !is_lease(entry)) {
+        self.fold_after(None, history, summary)
+    }
+
+    fn fold_after(
+        &self,
+        earlier: Option<Folded>,
+        history: &History,
+        summary: Option<&Summary>,
+    ) -> Result<Option<Recovered>> {
+        let entries = (0..).zip(&*self.entries).skip(earlier.as_ref().map_or(0, |it| it.entries));
+        let mut recovered = earlier.map(|earlier| earlier.turn);
+        for (index, entry) in entries.filter(|(_, entry)| !is_lease(entry)) {
             let Some(step) = Step::from_entry(entry, index)? else { continue };
             let turn = match (&step, &mut recovered) {
                 (Step::Start(start), None) => recovered.insert(Recovered {
@@ -158,17 +219,11 @@ impl<'a> Journal<'a> {
                 return Err(Step::damaged(entry, index, "it does not fit the steps before it"));
             }
         }
-        // An attempt that gave its lease back has reported every row. One that was killed has not.
-        let was_given_back =
-            self.claim()?.is_none_or(|claim| claim.expires_at == SystemTime::UNIX_EPOCH);
-        if let Some(turn) = recovered.as_mut().filter(|_| was_given_back) {
-            turn.reported_rows = turn.ledger.len();
-        }
         Ok(recovered)
     }
 }
 
-fn is_lease(entry: &Entry) -> bool {
+pub(super) fn is_lease(entry: &Entry) -> bool {
     entry.kind() == "lease"
 }
 

@@ -312,7 +312,8 @@ impl SessionRecord {
                 options: options.clone(),
             },
         }))];
-        log.extend(self.turns.iter().map(|turn| Committed::Turn(Box::new(turn.clone()))));
+        let turns = self.turns.iter().map(|turn| TurnRecord { failure: None, ..turn.clone() });
+        log.extend(turns.map(|turn| Committed::Turn(Box::new(turn))));
         if !self.retained.untold.is_empty() {
             log.push(Committed::SideEffects(self.retained.untold.clone()));
         }

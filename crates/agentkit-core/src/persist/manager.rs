@@ -104,11 +104,15 @@ impl SessionManager {
     /// Deletes a session with its side records, and what this process holds of it.
     pub(crate) async fn delete(&self, key: &SessionKey) -> Result<()> {
         side::delete_session(self.store(), key).await?;
+        self.forget(key);
+        Ok(())
+    }
+
+    pub(super) fn forget(&self, key: &SessionKey) {
         let cache = lock(&self.caches).get(key);
         cache.inspect(|cache| cache.clear());
         #[cfg(feature = "detached")]
         self.detached.forget(key);
-        Ok(())
     }
 
     /// The same number for managers that are clones of each other, while any of them lives.
@@ -162,6 +166,19 @@ impl SessionStore for Timed {
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
         timed(self.0.delete(key)).await
+    }
+
+    async fn read_tail(
+        &self,
+        key: &SessionKey,
+        since: Option<Revision>,
+        skip: usize,
+    ) -> Result<Snapshot> {
+        timed(self.0.read_tail(key, since, skip)).await
+    }
+
+    async fn delete_at(&self, key: &SessionKey, revision: Revision) -> Result<()> {
+        timed(self.0.delete_at(key, revision)).await
     }
 
     async fn fork(&self, fork: Fork) -> Result<Revision> {

@@ -14,5 +14,6 @@ pub(crate) mod live;
 pub(crate) mod log;
 pub(crate) mod manager;
 pub(crate) mod record;
+pub(crate) mod retention;
 pub(crate) mod side;
 pub(crate) mod stored_session;

@@ -67,9 +67,27 @@ pub struct TurnRecord {
     pub(crate) side_effects: Option<Vec<usize>>,
     /// The ULID of the attempt that committed it, by which a doubtful commit is found again.
     pub(crate) attempt: String,
+    #[serde(rename = "error", skip_serializing_if = "Option::is_none")]
+    pub(super) failure: Option<Failure>,
+}
+
+/// An error that can be compared, by what is stored of it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Failure(pub(super) Error);
+
+impl PartialEq for Failure {
+    fn eq(&self, other: &Self) -> bool {
+        serde_json::to_value(self).ok() == serde_json::to_value(other).ok()
+    }
 }
 
 impl TurnRecord {
+    /// Why the turn had failed, if it was [kept](crate::Session::keep_pending) after that. The error
+    /// has the server's request id. A rewrite of the session drops it, since it may quote a message.
+    pub fn error(&self) -> Option<&Error> {
+        self.failure.as_ref().map(|failure| &failure.0)
+    }
+
     pub(crate) fn messages(&self) -> impl Iterator<Item = &Arc<Message>> {
         [&self.input].into_iter().chain(&self.output)
     }

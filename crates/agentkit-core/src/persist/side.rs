@@ -17,7 +17,7 @@ use crate::util::ids;
 
 pub(crate) const EVENTS: &str = "events";
 #[cfg(feature = "detached")]
-pub(super) const INBOX: &str = "inbox";
+pub(crate) const INBOX: &str = "inbox";
 const METADATA: &str = "metadata";
 const MAX_METADATA_BYTES: usize = 64 << 10;
 

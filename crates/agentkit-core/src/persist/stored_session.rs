@@ -6,14 +6,15 @@ use std::time::{Duration, SystemTime};
 use futures::future::BoxFuture;
 use serde_json::{Map, Value};
 
+use super::cache::{KnownJournal, SessionCache};
 use super::format::{Committed, Forked, Header, Lane, Rewind, Settings, to_entries, turn_entry};
 #[cfg(feature = "detached")]
 use super::inbox::Inbox;
 use super::journal::{Counts, Journal, Recovered, in_progress};
 use super::lease::{self, Lease};
 use super::lease_writer::{Opening, Steps};
-use super::record::{PendingTurn, TurnRecord};
-use super::{cache::SessionCache, export, log::Log, log::log_end, manager::SessionManager, side};
+use super::record::{Failure, PendingTurn, TurnRecord};
+use super::{export, log::Log, log::log_end, manager::SessionManager, side};
 use crate::context::{compaction::Summary, learned::Learned, manager::ContextCache};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, message::Message,
@@ -39,7 +40,7 @@ pub(crate) struct StoredSession {
     /// The session's truncator. It is code, so only this handle has it.
     pub(crate) truncator: Mutex<Option<Arc<dyn ContextTruncator>>>,
     closed: AtomicBool,
-    cache: Arc<SessionCache>,
+    pub(super) cache: Arc<SessionCache>,
 }
 
 /// The committed state that a turn builds on.
@@ -48,7 +49,7 @@ pub(crate) struct Base {
     /// The entries of the journal that the turn goes on with. A new turn has none.
     journal: Option<Counts>,
     created_at: SystemTime,
-    turn_id: u64,
+    pub(crate) turn_id: u64,
     pub(crate) history: History,
     pub(crate) summary: Option<Summary>,
     pub(crate) settings: Settings,
@@ -57,6 +58,9 @@ pub(crate) struct Base {
     pub(crate) note: Option<Arc<Message>>,
     /// What the log must gain before a failed turn's journal is dropped.
     settlement: Vec<Entry>,
+    /// That journal's model calls, if its process was killed before it reported them.
+    #[expect(dead_code)]
+    pub(crate) unreported: Vec<ModelCall>,
 }
 
 /// A session whose lease this turn holds.
@@ -121,23 +125,31 @@ impl StoredSession {
         self.settled().await;
         // No lock is held during the read: a stream that is left unpolled would block its handle.
         let mut since = lock(&self.cache.log).as_ref().map(|log| log.revision);
+        let mut skip = lock(&self.cache.journal).as_ref().map_or(0, |known| known.anchor());
         let mut races = 0..MAX_RACES;
         loop {
-            let snapshot = self.read(since).await?;
-            let mut cached = lock(&self.cache.log);
+            let snapshot = self.read(since, skip).await?;
+            let (mut cached, mut known) = (lock(&self.cache.log), lock(&self.cache.journal));
             let now = cached.as_ref().map(|log| log.revision);
-            if since.is_none() || now.map(log_end) == since.map(log_end) {
+            let continues = |known: &KnownJournal| known.is_continued_by(skip, &snapshot.journal);
+            if skip > 0 && !known.as_deref().is_some_and(continues) {
+                (since, skip) = (now, 0);
+            } else if since.is_none() || now.map(log_end) == since.map(log_end) {
                 let log = Log::update(&mut cached, &self.key, &snapshot)?;
-                return look(log, Journal::new(&self.key, snapshot.journal));
+                return look(
+                    log,
+                    KnownJournal::update(&mut known, &self.key, skip, snapshot.journal),
+                );
+            } else {
+                // Another call moved the cache meanwhile. If that keeps happening, a whole read settles it.
+                since = races.next().and(now);
             }
-            // Another call moved the cache meanwhile. If that keeps happening, a whole read settles it.
-            since = races.next().and(now);
         }
     }
 
-    async fn read(&self, since: Option<Revision>) -> Result<Snapshot> {
+    async fn read(&self, since: Option<Revision>, skip: usize) -> Result<Snapshot> {
         let (store, key) = (self.manager.store(), &self.key);
-        let missing = match store.read(key, since).await {
+        let missing = match store.read_tail(key, since, skip).await {
             Err(error) if error.kind() == ErrorKind::SessionNotFound => error,
             read => return read,
         };
@@ -265,27 +277,15 @@ impl StoredSession {
         .await
     }
 
-    /// Whether the session has not changed since `time`, and has nothing left to do.
-    pub(crate) async fn is_idle_since(&self, time: SystemTime) -> Result<bool> {
-        let is_idle = self.view(|log, journal| {
-            Ok(log.updated_at < time && !journal.has_turn() && journal.held_for()?.is_none())
-        });
-        let is_idle = match is_idle.await {
-            Err(error) if error.kind() == ErrorKind::SessionNotFound => false,
-            is_idle => is_idle?,
-        };
-        #[cfg(feature = "detached")]
-        let is_idle = is_idle && Inbox::read(self).await?.mail.is_empty();
-        Ok(is_idle)
-    }
-
     pub(crate) async fn keep_pending(self: &Arc<Self>, meant: Option<&str>) -> Result<()> {
         let check = |_: &Base, turn: Recovered| {
             require_turn(meant, turn.state.start.key()).map(|()| (turn, Steps::default()))
         };
         let (Recovered { mut state, ledger, .. }, leased) =
             self.lease_for_pending_turn(Duration::ZERO, check).await?;
+        let pause = state.pause.take();
         state.interrupt();
+        state.pause = pause;
         leased.commit(&state, ledger, StopReason::INTERRUPTED).await
     }
 
@@ -316,7 +316,8 @@ impl StoredSession {
             lock(&self.cache.log).as_deref().filter(was_idle).map(|log| (Base::of(log, None), ()));
         let read = |log: &Log, journal: &Journal| {
             journal.require_no_turn()?;
-            Ok((Base { settlement: journal.settlement(log)?, ..Base::of(log, None) }, ()))
+            let (settlement, unreported) = (journal.settlement(log)?, journal.unreported_calls());
+            Ok((Base { settlement, unreported, ..Base::of(log, None) }, ()))
         };
         self.lease(cached, due_delay, read, check).await
     }
@@ -424,6 +425,7 @@ impl Base {
             last_turn_at: log.last_turn_at,
             note: log.untold.note().map(Arc::new),
             settlement: Vec::new(),
+            unreported: Vec::new(),
         }
     }
 }
@@ -466,7 +468,9 @@ impl LeasedSession {
         stop_reason: StopReason,
     ) -> impl Future<Output = Result<()>> + use<> {
         let Self { session, lease, turn_id, base, .. } = self;
+        let failure = state.pause.as_ref().filter(|_| stop_reason == StopReason::INTERRUPTED);
         let turn = TurnRecord {
+            failure: failure.and_then(|pause| pause.error().cloned().map(Failure)),
             turn_id,
             input: state.start.input.clone(),
             output: state.output().cloned().collect(),
@@ -494,6 +498,7 @@ impl LeasedSession {
         });
         async move {
             let revision = written?.await?;
+            *lock(&session.cache.journal) = None;
             // The handle need not read and parse what it has just written.
             if let Some(log) = lock(&session.cache.log).as_mut()
                 && log_end(log.revision) == log_end(base)
@@ -508,7 +513,7 @@ impl LeasedSession {
     }
 }
 
-fn unless_lost<T>(written: Result<T>) -> Result<Option<T>> {
+pub(super) fn unless_lost<T>(written: Result<T>) -> Result<Option<T>> {
     match written {
         Err(error) if error.kind() == ErrorKind::Conflict => Ok(None),
         written => written.map(Some),

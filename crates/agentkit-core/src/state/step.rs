@@ -124,6 +124,12 @@ pub(crate) struct Pause {
     pub(crate) cause: PauseCause,
 }
 
+impl Pause {
+    pub(crate) fn error(&self) -> Option<&Error> {
+        if let PauseCause::Failed { error, .. } = &self.cause { Some(error) } else { None }
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "cause", rename_all = "snake_case")]
 pub(crate) enum PauseCause {

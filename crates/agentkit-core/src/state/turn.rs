@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use super::{
-    open_call::OpenCall, open_call::Started, step::Decided, step::Pause, step::PauseCause,
-    step::Start, step::Step,
+    open_call::OpenCall, open_call::Started, step::Answered, step::Decided, step::Pause,
+    step::PauseCause, step::Start, step::Step,
 };
 use crate::context::compaction::Summary;
 use crate::data::{
     approval::DecisionRecord, approval::DeferredCall, approval::PendingApproval, error::Error,
     error::Result, history::History, message::Block, message::Message, message::Role,
-    message::StopReason, message::ToolUse, summary::Outcome, summary::TurnSummary,
-    usage::ModelCall, usage::Usage,
+    message::StopReason, message::ToolResult, message::ToolUse, summary::Outcome,
+    summary::TurnSummary, usage::ModelCall, usage::Usage,
 };
 use crate::tool::Answers;
 
@@ -176,7 +176,13 @@ impl TurnState {
         let open = self.calls.iter().enumerate().filter(|(_, call)| call.result.is_none());
         let results = open.map(|(index, call)| {
             let has_effect = call.has_side_effect() || call.deferred.is_some();
-            Step::unrun(index, &call.tool_use, if has_effect { OUTCOME_UNKNOWN } else { NOT_RUN })
+            let result = ToolResult::error(
+                &call.tool_use,
+                if has_effect { OUTCOME_UNKNOWN } else { NOT_RUN },
+            );
+            // That a call never started gives nothing away, so a client may be told.
+            let result = ToolResult { is_public: !has_effect, ..result };
+            Step::ToolResult(Box::new(Answered { call: index, result }))
         });
         results.collect()
     }

@@ -5,7 +5,9 @@ use std::{collections::BTreeSet, collections::HashMap, sync::Arc, sync::Mutex, t
 use async_trait::async_trait;
 
 use super::work::{Claim, Search};
-use super::{Edit, Entry, ListedSession, Revision, SessionKey, SessionStore, Snapshot, Write};
+use super::{
+    Edit, Entry, Expect, ListedSession, Revision, SessionKey, SessionStore, Snapshot, Write,
+};
 use crate::data::error::Result;
 use crate::util::sync::lock;
 
@@ -20,6 +22,11 @@ struct Records {
 }
 
 impl Records {
+    fn remove(&mut self, key: &SessionKey) {
+        self.set_due(key, None);
+        self.by_key.remove(key);
+    }
+
     fn set_due(&mut self, key: &SessionKey, due: Option<SystemTime>) {
         let Some(lanes) = self.by_key.get_mut(key) else { return };
         if let Some(earlier) = std::mem::replace(&mut lanes.due, due) {
@@ -77,17 +84,32 @@ impl SessionStore for MemoryStore {
     }
 
     async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
+        self.read_tail(key, since, 0).await
+    }
+
+    async fn read_tail(
+        &self,
+        key: &SessionKey,
+        since: Option<Revision>,
+        skip: usize,
+    ) -> Result<Snapshot> {
         let sessions = &lock(&self.0).by_key;
         let lanes = sessions.get(key).ok_or_else(|| key.not_found())?;
         let start = usize::try_from(lanes.revision.log_start(since)).unwrap_or(0);
-        let log = lanes.log.get(start..).unwrap_or_default().to_vec();
-        Ok(Snapshot::new(lanes.revision, log, lanes.journal.clone()))
+        let tail = |lane: &[Entry], start| lane.get(start..).unwrap_or_default().to_vec();
+        Ok(Snapshot::new(lanes.revision, tail(&lanes.log, start), tail(&lanes.journal, skip)))
     }
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
+        lock(&self.0).remove(key);
+        Ok(())
+    }
+
+    async fn delete_at(&self, key: &SessionKey, revision: Revision) -> Result<()> {
         let mut records = lock(&self.0);
-        records.set_due(key, None);
-        records.by_key.remove(key);
+        let current = records.by_key.get(key).map(|lanes| lanes.revision);
+        Write::new(Expect::At(revision)).next_revision(key, current)?;
+        records.remove(key);
         Ok(())
     }
 

@@ -49,11 +49,38 @@ pub trait SessionStore: Send + Sync + 'static {
     /// `SessionNotFound`; `Store` if the store fails or an entry is damaged.
     async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot>;
 
+    /// As [`read`](Self::read), but without the journal's first `skip` entries, which the caller has.
+    /// Implement it so that a look at a long unfinished turn costs only what is new.
+    ///
+    /// # Errors
+    /// As [`read`](Self::read).
+    async fn read_tail(
+        &self,
+        key: &SessionKey,
+        since: Option<Revision>,
+        skip: usize,
+    ) -> Result<Snapshot> {
+        let mut snapshot = self.read(key, since).await?;
+        snapshot.journal.drain(..skip.min(snapshot.journal.len()));
+        Ok(snapshot)
+    }
+
     /// Removes the session. Removing one that does not exist succeeds.
     ///
     /// # Errors
     /// `Store` if the store fails.
     async fn delete(&self, key: &SessionKey) -> Result<()>;
+
+    /// Removes the session if it is at exactly this revision.
+    ///
+    /// # Errors
+    /// `Conflict` if it has changed or is gone; `Unsupported` unless the store implements it; `Store`
+    /// if the store fails.
+    async fn delete_at(&self, key: &SessionKey, revision: Revision) -> Result<()> {
+        let _ = (key, revision);
+        let message = "this session store cannot delete on a condition; that needs its `delete_at`";
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
 
     /// Creates `to` with a copy of the first `entries` log entries of `from`, followed by `extra`,
     /// and an empty journal. The copy outlives `from`.
@@ -119,6 +146,19 @@ impl<S: SessionStore + ?Sized> SessionStore for Arc<S> {
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
         (**self).delete(key).await
+    }
+
+    async fn read_tail(
+        &self,
+        key: &SessionKey,
+        since: Option<Revision>,
+        skip: usize,
+    ) -> Result<Snapshot> {
+        (**self).read_tail(key, since, skip).await
+    }
+
+    async fn delete_at(&self, key: &SessionKey, revision: Revision) -> Result<()> {
+        (**self).delete_at(key, revision).await
     }
 
     async fn fork(&self, fork: Fork) -> Result<Revision> {
@@ -441,7 +481,7 @@ pub struct Snapshot {
     pub revision: Revision,
     /// The end of the log: its last entry is the session's last.
     pub log: Vec<Entry>,
-    /// The whole journal.
+    /// The whole journal, or its end after [`read_tail`](SessionStore::read_tail).
     pub journal: Vec<Entry>,
 }
 

@@ -1,6 +1,6 @@
 //! Callbacks for metrics and logs.
 
-mod spans;
+pub(crate) mod spans;
 pub(crate) mod watch;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -43,6 +43,10 @@ pub trait Telemetry: Send + Sync + 'static {
     /// A model call has ended, after all its retries.
     fn on_provider_call(&self, report: &ProviderCallReport<'_>) {}
 
+    /// An attempt of a model call has failed, as with a 429, and the call goes on. The report has that
+    /// attempt's provider, model, error and usage. The call's own report counts that usage too.
+    fn on_provider_retry(&self, report: &ProviderCallReport<'_>) {}
+
     /// A tool call was answered or cancelled. Calls that were refused unrun count too.
     fn on_tool_execution(&self, report: &ToolExecutionReport<'_>) {}
 
@@ -53,6 +57,10 @@ pub trait Telemetry: Send + Sync + 'static {
 impl<T: Telemetry + ?Sized> Telemetry for Arc<T> {
     fn on_provider_call(&self, report: &ProviderCallReport<'_>) {
         (**self).on_provider_call(report);
+    }
+
+    fn on_provider_retry(&self, report: &ProviderCallReport<'_>) {
+        (**self).on_provider_retry(report);
     }
 
     fn on_tool_execution(&self, report: &ToolExecutionReport<'_>) {

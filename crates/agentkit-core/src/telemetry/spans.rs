@@ -7,6 +7,8 @@ use crate::data::{
     error::Error, message::Block, message::BlockKind, message::Message, message::StopReason,
     message::ToolResult, message::ToolUse, usage::Usage,
 };
+#[cfg(feature = "detached")]
+use crate::event::Event;
 use crate::provider::{ProviderInfo, Reply, Request};
 use crate::tool::scope::Scope;
 
@@ -184,5 +186,27 @@ fn part(block: &Block) -> Value {
         BlockKind::Image { .. } => json!({"type": "image"}),
         BlockKind::Document { .. } => json!({"type": "document"}),
         BlockKind::RedactedThinking | BlockKind::Opaque => json!({"type": "opaque"}),
+    }
+}
+
+/// Logs the cause, if this item of a turn's stream is a failure.
+#[cfg(feature = "detached")]
+pub(crate) fn log_failure(session_id: &str, item: Result<&Event, &Error>) {
+    /// The most of a tool's error that is logged.
+    const MAX_LOGGED_BYTES: usize = 2000;
+    match item {
+        Err(error) => tracing::error!(target: "agentkit", session_id, ?error, "a turn failed"),
+        Ok(Event::Retry { error, .. }) => {
+            tracing::warn!(target: "agentkit", session_id, ?error, "a model call is tried again");
+        }
+        Ok(Event::ToolResult { tool_result: result, .. })
+            if result.is_error && !result.is_denied() =>
+        {
+            let (tool, text) = (result.name.as_str(), result.text());
+            let error = &text[..text.floor_char_boundary(MAX_LOGGED_BYTES)];
+            tracing::warn!(target: "agentkit", session_id, tool, error, "a tool call failed");
+        }
+        Ok(Event::Nested { event, .. }) => log_failure(session_id, Ok(event)),
+        Ok(_) => {}
     }
 }

@@ -196,7 +196,11 @@ impl CallWatch {
     }
 
     pub(crate) fn retry(&mut self, retry: &Retry) {
-        self.charge_failed(&retry.error);
+        let usage = self.charge_failed(&retry.error);
+        if let Some(started) = self.started {
+            let report = self.report_of(started, usage, Err(&retry.error));
+            self.reporter.tell(|telemetry| telemetry.on_provider_retry(&report));
+        }
         if let Some(next) = &retry.next {
             self.provider.clone_from(&next.name);
             self.model = next.model.clone().unwrap_or_default();
@@ -221,19 +225,20 @@ impl CallWatch {
                     self.charge(*usage, reply.id.as_deref(), false);
                 }
             }
-            Err(error) => self.charge_failed(error),
+            Err(error) => _ = self.charge_failed(error),
         }
         self.report(result.as_deref());
         result
     }
 
-    /// An attempt that the server turned away cost nothing, and gets no row.
-    fn charge_failed(&mut self, error: &Error) {
+    /// Returns the attempt's usage. One that the server turned away cost nothing, and gets no row.
+    fn charge_failed(&mut self, error: &Error) -> Usage {
         let usage = self.take_usage(error.usage().unwrap_or_default());
         let has_content = self.has_content;
         if (Attempt { usage, error: Some(error), has_content }).may_be_billed() {
             self.charge(usage, error.request_id(), true);
         }
+        usage
     }
 
     fn charge(&mut self, usage: Usage, request_id: Option<&str>, partial: bool) {
@@ -248,9 +253,13 @@ impl CallWatch {
         });
     }
 
-    fn report(&mut self, result: Result<&Reply, &Error>) {
-        let Some(started) = self.started.take() else { return };
-        let report = ProviderCallReport {
+    fn report_of<'a>(
+        &'a self,
+        started: Instant,
+        usage: Usage,
+        result: Result<&'a Reply, &'a Error>,
+    ) -> ProviderCallReport<'a> {
+        ProviderCallReport {
             turn: self.reporter.turn_info(),
             provider: &self.provider,
             model: &self.model,
@@ -258,9 +267,15 @@ impl CallWatch {
             duration: started.elapsed(),
             stop_reason: result.ok().map(|reply| &reply.stop_reason),
             cache_miss: self.cache_miss,
-            usage: self.total.as_deref().copied().unwrap_or_default(),
+            usage,
             error: result.err(),
-        };
+        }
+    }
+
+    fn report(&mut self, result: Result<&Reply, &Error>) {
+        let Some(started) = self.started.take() else { return };
+        let total = self.total.as_deref().copied().unwrap_or_default();
+        let report = self.report_of(started, total, result);
         if let Ok(reply) = result {
             spans::replied(&self.span, self.reporter.traces_content(), &self.model, reply);
             self.span.record("agentkit.cache_miss", self.cache_miss.map(CacheMiss::as_str));

@@ -23,8 +23,8 @@ const LAST_SECOND: u64 = 253_402_300_799;
 type Verdict = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 
 /// Checks that `store` keeps the contract of [`SessionStore`]: conditional and atomic writes, also
-/// when they race or are dropped; partial reads; any bytes and ids; forks; and listing, due work and
-/// searches, each unless the store answers `Unsupported`.
+/// when they race or are dropped; partial reads; any bytes and ids; forks; and listing, due work,
+/// searches and conditional deletion, each unless the store answers `Unsupported`.
 ///
 /// It works under a new random agent id, so the store may hold other sessions, and writes about
 /// 20 MB. When it passes it has deleted what it wrote; when it fails or is dropped, that stays.
@@ -40,11 +40,13 @@ type Verdict = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 /// `Store`, naming the first check that failed or took over five minutes, and what it saw.
 pub async fn check_store(store: &dyn SessionStore) -> Result<()> {
     let suite = Suite { store, agent: format!("conformance-{}", ids::ulid()) };
-    let checks: [(&str, BoxFuture<'_, Verdict>); 14] = [
+    let checks: [(&str, BoxFuture<'_, Verdict>); 16] = [
         ("expectations", Box::pin(suite.expectations())),
         ("edits", Box::pin(suite.edits())),
         ("partial reads", Box::pin(suite.partial_reads())),
         ("deletion", Box::pin(suite.deletion())),
+        ("journal tails", Box::pin(suite.journal_tails())),
+        ("conditional deletion", Box::pin(suite.conditional_deletion())),
         ("any bytes", Box::pin(suite.any_bytes())),
         ("any ids", Box::pin(suite.any_ids())),
         ("forks", Box::pin(suite.forks())),
@@ -154,6 +156,34 @@ impl Suite<'_> {
         refused("a write at a deleted namesake's revision", stale().await, ErrorKind::Conflict)?;
         self.holds(key, new, "c", "").await?;
         Ok(store.delete(key).await?)
+    }
+
+    async fn journal_tails(&self) -> Verdict {
+        let key = &self.key("tails");
+        let first = self.create(key, "a", "xy").await?;
+        let second = self.store.write(key, append(Expect::At(first), "b", "z")).await?;
+        for (skip, tail) in [(0, "xyz"), (2, "z"), (3, ""), (usize::MAX, "")] {
+            let read = self.store.read_tail(key, Some(first), skip).await?;
+            let found = (read.revision, spell(&read.log), spell(&read.journal));
+            same("a read of a tail", found, (second, "b".to_owned(), tail.to_owned()))?;
+        }
+        Ok(self.store.delete(key).await?)
+    }
+
+    async fn conditional_deletion(&self) -> Verdict {
+        let (store, key) = (self.store, &self.key("conditional"));
+        let first = self.create(key, "a", "x").await?;
+        let second = store.write(key, Write::new(Expect::At(first))).await?;
+        match store.delete_at(key, first).await {
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                return Ok(store.delete(key).await?);
+            }
+            stale => refused("a deletion at an old revision", stale, ErrorKind::Conflict)?,
+        }
+        self.holds(key, second, "a", "x").await?;
+        store.delete_at(key, second).await?;
+        refused("a read after it", store.read(key, None).await, ErrorKind::SessionNotFound)?;
+        refused("a second deletion", store.delete_at(key, second).await, ErrorKind::Conflict)
     }
 
     async fn any_bytes(&self) -> Verdict {

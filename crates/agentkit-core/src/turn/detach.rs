@@ -12,11 +12,12 @@ use crate::persist::{
     live::publisher::Publisher, live::registry::Admission, side, stored_session::StoredSession,
 };
 use crate::storage::SessionKey;
+use crate::telemetry::spans::log_failure;
 
 impl EventStream {
     /// Runs a session's turn on a task, so that it goes on when no one reads it. Any process can then
     /// [follow](crate::Session::follow), [steer](crate::Session::steer) or
-    /// [cancel](crate::Session::cancel_turn) it.
+    /// [cancel](crate::Session::cancel_turn) it. It logs the cause of each failure, retry and tool error.
     ///
     /// It returns once the turn holds the session's lease. The turn goes on even if this future is
     /// dropped. Before the process exits, call [`drain`](crate::SessionManager::drain).
@@ -88,7 +89,13 @@ impl EventStream {
             let _ = on_start.send(Ok(handle));
             publisher.serve(admission).await;
         });
-        let last = self.fill(&feed.0, first).await;
+        let last = self.fill(&session.key.session_id, &feed.0, first).await;
+        // A turn that a shutdown has parked has not failed.
+        if let Err(error) = &last
+            && !(error.kind() == ErrorKind::Cancelled && self.slot.must_park())
+        {
+            log_failure(&session.key.session_id, Err(error));
+        }
         let (turn_id, mut unsent, slot) =
             (feed.0.run.turn_id, self.handle().unsent(), self.slot.clone());
         // Followers learn of the end only when the session is free for the next prompt.
@@ -111,11 +118,19 @@ impl EventStream {
     }
 
     /// Moves events to the feed and obeys requests, and returns the turn's last event or its error.
-    async fn fill(&mut self, feed: &Feed, mut item: Option<Result<Event>>) -> Result<Event> {
+    async fn fill(
+        &mut self,
+        session_id: &str,
+        feed: &Feed,
+        mut item: Option<Result<Event>>,
+    ) -> Result<Event> {
         loop {
             match item.take().transpose()? {
                 Some(last @ Event::TurnEnd { .. }) => return Ok(last),
-                Some(event) => feed.push(event),
+                Some(event) => {
+                    log_failure(session_id, Ok(&event));
+                    feed.push(event);
+                }
                 None => {}
             }
             // A provider that is always ready must not keep the other tasks from running.

@@ -26,6 +26,10 @@ impl Telemetry for Lines {
         self.add(r.turn, what, r.error);
     }
 
+    fn on_provider_retry(&self, r: &ProviderCallReport) {
+        self.add(r.turn, format!("retry {}", r.model), r.error);
+    }
+
     fn on_tool_execution(&self, r: &ToolExecutionReport) {
         assert_eq!(r.is_error, r.error.is_some());
         self.add(r.turn, format!("tool {}", r.call.name), r.error);
@@ -73,4 +77,16 @@ async fn each_call_and_turn_is_reported_once_however_it_ends() {
         "0 turn 0 - invalid_request",
     ];
     assert_eq!(*lines.0.lock().unwrap(), expected);
+}
+
+#[tokio::test]
+async fn an_attempt_that_is_retried_is_reported_with_its_error() {
+    let limited = script([Say::error(Error::new(ErrorKind::RateLimited, "slow down"))]);
+    let (provider, lines) =
+        (Fallback::new(limited).or(echo(), "second"), Arc::new(Lines::default()));
+    let agent = Agent::builder().provider(provider).model("first").telemetry(lines.clone());
+    let agent = agent.options(QueryOptions::new().tag("tenant", "acme")).build().unwrap();
+    agent.default_session().stream("hi").finish().await.unwrap();
+    let lines = lines.0.lock().unwrap();
+    assert_eq!((lines[0].as_str(), lines.len()), ("1 retry first rate_limited", 3));
 }

@@ -1,9 +1,11 @@
 //! Once a message is accepted, it is answered once. Each `replica` has a manager of its own.
 
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, atomic::AtomicUsize, atomic::Ordering::SeqCst};
 use std::time::{Duration, Instant, SystemTime};
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
+use tokio::sync::Semaphore;
 
 use crate::support::*;
 
@@ -405,15 +407,221 @@ async fn retention_takes_only_idle_sessions_and_erasure_takes_all_of_an_owner() 
     assert_eq!(stored().await, "fresh fresh");
 }
 
-#[tokio::test]
-async fn a_killed_turns_calls_are_billed_once_when_it_is_kept_or_discarded() {
-    #[derive(Clone, Default)]
-    struct Billing(Arc<Mutex<Vec<Option<String>>>>);
-    impl Telemetry for Billing {
-        fn on_turn_complete(&self, report: &telemetry::TurnReport) {
-            self.0.lock().unwrap().extend(report.ledger.iter().map(|call| call.id.clone()));
+/// A process whose store calls each take one of its permits, so that a test can interleave two.
+#[derive(Clone)]
+struct Stepped(MemoryStore, Arc<Semaphore>);
+
+impl Stepped {
+    async fn step(&self) -> &MemoryStore {
+        self.1.acquire().await.unwrap().forget();
+        &self.0
+    }
+
+    async fn allow(&self, calls: usize) {
+        self.1.add_permits(calls);
+        tokio::time::sleep(MS).await;
+    }
+}
+
+#[async_trait]
+impl SessionStore for Stepped {
+    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
+        self.step().await.write(key, write).await
+    }
+
+    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
+        self.step().await.read(key, since).await
+    }
+
+    async fn delete(&self, key: &SessionKey) -> Result<()> {
+        self.step().await.delete(key).await
+    }
+
+    async fn delete_at(&self, key: &SessionKey, revision: Revision) -> Result<()> {
+        self.step().await.delete_at(key, revision).await
+    }
+
+    async fn find(&self, search: Search) -> Result<Vec<SessionKey>> {
+        self.0.find(search).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn retention_never_deletes_an_accepted_message_wherever_either_side_pauses_or_dies() {
+    const ALL: usize = 99;
+    let mut outcomes = BTreeSet::new();
+    let pauses = (0..6).flat_map(|sent| (0..16).map(move |deleted| (sent, deleted)));
+    for (sent, deleted) in pauses {
+        for (has_inbox, last_steps) in [false, true].into_iter().flat_map(|has_inbox| {
+            ["send delete", "delete send", "send", "resend delete", "late send delete"]
+                .map(|steps| (has_inbox, steps))
+        }) {
+            let store = MemoryStore::new();
+            let observer = replica(&store, builder(&echo()));
+            let old = open(&observer, "chat").await;
+            old.set_metadata("title", "Old").await.unwrap();
+            if has_inbox {
+                old.send(Mail::new("timer", "never").after(SOON)).await.unwrap();
+                assert!(old.withdraw("timer").await.unwrap());
+            }
+            let process = || {
+                let stepped = Stepped(store.clone(), Arc::new(Semaphore::new(0)));
+                let sessions = SessionManager::new(stepped.clone());
+                (builder(&echo()).session_manager(sessions).build().unwrap(), stepped)
+            };
+            let ((agent, sender), (other, deleter)) = (process(), process());
+            let send = async |agent: Agent| {
+                agent.resume_session("chat").await?.send(Mail::new("k", "hi")).await
+            };
+            let sending = tokio::spawn(send(agent));
+            let deleting =
+                tokio::spawn(async move { other.delete_idle_sessions(Duration::ZERO).await });
+            if last_steps.starts_with("late") {
+                deleter.allow(deleted).await;
+                sender.allow(sent).await;
+                deleter.allow(1).await;
+            } else {
+                sender.allow(sent).await;
+                deleter.allow(deleted).await;
+            }
+            let mut is_accepted = false;
+            for step in last_steps.split(' ') {
+                match step {
+                    "send" => sender.allow(ALL).await,
+                    "delete" => deleter.allow(ALL).await,
+                    "resend" => {
+                        let session = open(&observer, "chat").await;
+                        is_accepted = session.send(Mail::new("k", "hi")).await.is_ok();
+                    }
+                    _ => {}
+                }
+            }
+            sending.abort();
+            deleting.abort();
+            match sending.await {
+                Ok(Ok(())) => is_accepted = true,
+                Ok(Err(error)) => assert_eq!(error.kind(), ErrorKind::SessionNotFound),
+                Err(_) => assert!(is_accepted),
+            }
+            let case = format!("{sent} and {deleted} calls, then {last_steps}; inbox {has_inbox}");
+            observer.delete_idle_sessions(Duration::ZERO).await.unwrap();
+            if is_accepted {
+                let session = observer.resume_session("chat").await.expect(&case);
+                assert_eq!(session.unread().await.unwrap().len(), 1, "{case}");
+            } else {
+                assert_eq!(store.find(Search::new("default", 9)).await.unwrap(), [], "{case}");
+            }
+            outcomes.insert(is_accepted);
         }
     }
+    assert_eq!(outcomes.len(), 2);
+}
+
+#[tokio::test]
+async fn stop_ends_a_killed_turn_without_waiting_for_its_lease() {
+    let store = MemoryStore::new();
+    let model = ScriptedProvider::from_fn(|_| Say::text("Half").then_stall());
+    let agent = || {
+        let sessions = SessionManager::new(store.clone()).lease(Duration::from_secs(3600));
+        builder(&model).session_manager(sessions).build().unwrap()
+    };
+    let session = open(&agent(), "chat").await;
+    session.send(Mail::new("a", "Go.")).await.unwrap();
+    let events = SessionKey::new("agentkit:events:default", "chat");
+    let seen = store.clone();
+    kill_when(agent(), move || seen.read(&events, None).now_or_never().unwrap().is_ok()).await;
+    session.cancel_turn().await.unwrap();
+    assert!(session.pending().await.unwrap().is_none());
+    assert_eq!(session.turns().await.unwrap()[0].keys, ["a"]);
+}
+
+#[tokio::test]
+async fn a_failed_turn_keeps_its_error_and_request_id_when_it_is_kept_and_exported() {
+    let revoked = Error::new(ErrorKind::Auth, "the key was revoked").with_request_id("req_7");
+    let agent = builder(&script([Say::error(revoked)]));
+    let agent = agent.session_manager(SessionManager::default().resumable(true)).build().unwrap();
+    let session = open(&agent, "chat").await;
+    session.stream("Go.").finish().await.unwrap_err();
+    session.keep_pending().await.unwrap();
+    let copy = agent.import_session(&session.export().await.unwrap(), Some("copy")).await.unwrap();
+    let turns = copy.turns().await.unwrap();
+    let error = turns[0].error().unwrap();
+    assert_eq!((error.kind(), error.request_id()), (ErrorKind::Auth, Some("req_7")));
+}
+
+/// The ids of the ledger rows that were reported.
+#[derive(Clone, Default)]
+struct Billing(Arc<Mutex<Vec<Option<String>>>>);
+
+impl Telemetry for Billing {
+    fn on_turn_complete(&self, report: &telemetry::TurnReport) {
+        self.0.lock().unwrap().extend(report.ledger.iter().map(|call| call.id.clone()));
+    }
+}
+
+/// Counts the entries that are read.
+#[derive(Clone, Default)]
+struct Metered(MemoryStore, Arc<AtomicUsize>);
+
+#[async_trait]
+impl SessionStore for Metered {
+    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
+        self.0.write(key, write).await
+    }
+
+    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
+        self.read_tail(key, since, 0).await
+    }
+
+    async fn read_tail(
+        &self,
+        key: &SessionKey,
+        since: Option<Revision>,
+        skip: usize,
+    ) -> Result<Snapshot> {
+        let read = self.0.read_tail(key, since, skip).await?;
+        self.1.fetch_add(read.log.len() + read.journal.len(), SeqCst);
+        Ok(read)
+    }
+
+    async fn delete(&self, key: &SessionKey) -> Result<()> {
+        self.0.delete(key).await
+    }
+}
+
+#[tokio::test]
+async fn approvals_on_new_handles_of_two_replicas_and_messages_read_only_what_is_new() {
+    let entries_read = async |count: usize| {
+        let (store, runs) = (Metered::default(), Counter::default());
+        let model = ScriptedProvider::from_fn(move |request| {
+            if request.messages.len() < 2 * count { call("pay") } else { Say::text("done") }
+        });
+        let replicas = [(); 2].map(|()| {
+            let agent =
+                builder(&model).tool(runs.tool("pay")).approver(|_| async { Decision::Suspend });
+            agent.session_manager(SessionManager::new(store.clone())).build().unwrap()
+        });
+        open(&replicas[0], "chat").await.stream("Go.").finish().await.unwrap();
+        for (step, agent) in replicas.iter().cycle().take(count).enumerate() {
+            let session = open(agent, "chat").await;
+            let turn = session.pending().await.unwrap().unwrap();
+            assert_eq!(turn.messages.len(), 2 * step + 2);
+            let resume = Resume::new().decide(turn.approval.unwrap().id, Decision::Allow);
+            session.resume_turn(resume).detach().await.unwrap().follow().unwrap().count().await;
+            open(agent, "queue").await.send(Mail::new(step.to_string(), "Hi.")).await.unwrap();
+        }
+        assert_eq!(runs.get(), count);
+        for agent in &replicas {
+            assert!(open(agent, "chat").await.pending().await.unwrap().is_none());
+        }
+        store.1.load(SeqCst)
+    };
+    let (few, many) = (entries_read(20).await, entries_read(200).await);
+    assert!(many <= 12 * few, "{few} and {many}");
+}
+
+#[tokio::test]
+async fn a_killed_turns_calls_are_billed_once_when_it_is_kept_or_discarded() {
     for keeps in [true, false] {
         let (store, runs, billing) = (MemoryStore::new(), Counter::default(), Billing::default());
         let agent = || builder(&stepper(&["pay"])).tool(runs.hanging_tool("pay"));

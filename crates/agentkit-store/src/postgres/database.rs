@@ -68,19 +68,26 @@ impl Database {
         }
     }
 
-    pub(super) async fn read(&self, key: SessionKey, since: Option<Revision>) -> Outcome<Snapshot> {
+    pub(super) async fn read(
+        &self,
+        key: SessionKey,
+        since: Option<Revision>,
+        skip: i64,
+    ) -> Outcome<Snapshot> {
         drop(self.enter(&key).await?);
-        again_if_broken(|| self.reads.run(ReadCall { key: key.clone(), since })).await
+        again_if_broken(|| self.reads.run(ReadCall { key: key.clone(), since, skip })).await
     }
 
     pub(super) async fn delete(&self, key: SessionKey) -> Outcome<()> {
-        again_if_broken(|| async {
-            let (mut pass, key) = (self.enter(&key).await?, key.clone());
-            self.call(|db, timeout| async move {
-                gates::attempt(vec![&mut pass], |token| queries::delete(&db, token, timeout, &key))
-                    .await
-            })
-            .await
+        again_if_broken(|| self.delete_once(key.clone(), None)).await
+    }
+
+    /// A conditional deletion is not repeated, since it would conflict with its own first try.
+    pub(super) async fn delete_once(&self, key: SessionKey, at: Option<Revision>) -> Outcome<()> {
+        let mut pass = self.enter(&key).await?;
+        self.call(move |db, timeout| async move {
+            gates::attempt(vec![&mut pass], |token| queries::delete(&db, token, timeout, &key, at))
+                .await
         })
         .await
     }

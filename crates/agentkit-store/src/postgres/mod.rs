@@ -139,13 +139,28 @@ impl SessionStore for PostgresStore {
     }
 
     async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
+        self.read_tail(key, since, 0).await
+    }
+
+    async fn read_tail(
+        &self,
+        key: &SessionKey,
+        since: Option<Revision>,
+        skip: usize,
+    ) -> Result<Snapshot> {
         let (action, key) = (format!("read {key}"), key.clone());
-        self.run(action, |db| async move { db.read(key, since).await }).await
+        self.run(action, |db| async move { db.read(key, since, crate::rows::limit(skip)).await })
+            .await
     }
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
         let (action, key) = (format!("delete {key}"), key.clone());
         self.run(action, |db| async move { db.delete(key).await }).await
+    }
+
+    async fn delete_at(&self, key: &SessionKey, revision: Revision) -> Result<()> {
+        let (action, key) = (format!("delete {key}"), key.clone());
+        self.run(action, |db| async move { db.delete_once(key, Some(revision)).await }).await
     }
 
     async fn fork(&self, fork: Fork) -> Result<Revision> {

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use agentkit_core::store::{Claim, Entry, Fork, ListedSession, Revision, Search, SessionKey};
+use agentkit_core::{Error, ErrorKind};
 use tokio_postgres::{Client, types::Type};
 
 use super::pool::is_broken;
@@ -26,17 +27,24 @@ pub(super) async fn delete(
     token: i64,
     timeout: Duration,
     key: &SessionKey,
+    at: Option<Revision>,
 ) -> Outcome<()> {
-    db.execute_typed(
-        "CALL agentkit_delete($1, $2, $3, $4)",
-        &[
-            (&token, Type::INT8),
-            (&millis(timeout), Type::INT8),
-            (&key.agent_id.as_bytes(), Type::BYTEA),
-            (&key.session_id.as_bytes(), Type::BYTEA),
-        ],
-    )
-    .await?;
+    let row = db
+        .query_typed_one(
+            "CALL agentkit_delete($1, $2, $3, $4, $5)",
+            &[
+                (&token, Type::INT8),
+                (&millis(timeout), Type::INT8),
+                (&key.agent_id.as_bytes(), Type::BYTEA),
+                (&key.session_id.as_bytes(), Type::BYTEA),
+                (&at.map(|at| rows::columns(at).to_vec()), Type::INT8_ARRAY),
+            ],
+        )
+        .await?;
+    if at.is_some() && !row.try_get::<_, bool>(0)? {
+        let message = format!("{key} was changed or deleted by another writer");
+        return Err(Error::new(ErrorKind::Conflict, message).into());
+    }
     Ok(())
 }
 

@@ -102,7 +102,7 @@ impl<C: Call> Queue<C> {
         if jobs.is_empty() {
             return;
         }
-        // Statements that lock their rows in one order cannot deadlock.
+        // Statements that create their rows in one order cannot deadlock over them.
         jobs.sort_by(|(a, _), (b, _)| a.key().cmp(b.key()));
         let (mut calls, replies): (Vec<_>, Vec<_>) = jobs.into_iter().unzip();
         let (sent, timeout) = (&mut calls, self.pool.timeout);

@@ -17,6 +17,8 @@ use crate::{
 pub(super) struct ReadCall {
     pub(super) key: SessionKey,
     pub(super) since: Option<Revision>,
+    /// How many of the journal's entries to leave out.
+    pub(super) skip: i64,
 }
 
 impl Call for ReadCall {
@@ -35,12 +37,13 @@ impl Call for ReadCall {
         let since = column(calls, |call| call.since.map_or([0; 3], rows::columns));
         let found = db
             .query_typed(
-                "SELECT * FROM agentkit_read($1, $2, $3, $4)",
+                "SELECT * FROM agentkit_read($1, $2, $3, $4, $5)",
                 &[
                     (&column(calls, |call| call.key.agent_id.as_bytes()), Type::BYTEA_ARRAY),
                     (&column(calls, |call| call.key.session_id.as_bytes()), Type::BYTEA_ARRAY),
                     (&column(&since, |[epoch, ..]| epoch), Type::INT8_ARRAY),
                     (&column(&since, |[.., log_len]| log_len), Type::INT8_ARRAY),
+                    (&column(calls, |call| call.skip), Type::INT8_ARRAY),
                 ],
             )
             .await?;
@@ -70,6 +73,6 @@ impl ReadCall {
                 data: row.try_get::<_, &[u8]>(11)?.into(),
             });
         }
-        rows::snapshot(head, self.since, rows)
+        rows::snapshot(head, self.since, self.skip, rows)
     }
 }

@@ -125,14 +125,30 @@ impl SessionStore for SqliteStore {
     }
 
     async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
-        let key = key.clone();
-        self.run(Access::Read, format!("read {key}"), move |db| queries::read(db, &key, since))
-            .await
+        self.read_tail(key, since, 0).await
+    }
+
+    async fn read_tail(
+        &self,
+        key: &SessionKey,
+        since: Option<Revision>,
+        skip: usize,
+    ) -> Result<Snapshot> {
+        let (key, skip) = (key.clone(), crate::rows::limit(skip));
+        self.run(Access::Read, format!("read {key}"), move |db| {
+            queries::read(db, &key, since, skip)
+        })
+        .await
     }
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
         let key = key.clone();
         self.run(Access::Erase, format!("delete {key}"), move |db| queries::delete(db, &key)).await
+    }
+
+    async fn delete_at(&self, key: &SessionKey, revision: Revision) -> Result<()> {
+        let (action, key) = (format!("delete {key}"), key.clone());
+        self.run(Access::Erase, action, move |db| queries::delete_at(db, &key, revision)).await
     }
 
     async fn fork(&self, fork: Fork) -> Result<Revision> {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use agentkit_core::store::{
-    Claim, Due, Edit, Fork, ListedSession, Revision, Search, SessionKey, Snapshot, Write,
+    Claim, Due, Edit, Expect, Fork, ListedSession, Revision, Search, SessionKey, Snapshot, Write,
 };
 use rusqlite::{Connection, OptionalExtension, params};
 
@@ -36,14 +36,19 @@ pub(super) fn read(
     db: &Connection,
     key: &SessionKey,
     since: Option<Revision>,
+    skip: i64,
 ) -> Outcome<Snapshot> {
     let head = head(db, key)?.ok_or_else(|| key.not_found())?;
     let mut statement = db.prepare_cached(
         "SELECT lane, position, kind, version, required, checksum, data FROM agentkit_entries
-         WHERE session = ? AND (lane, position) >= (0, ?)",
+         WHERE session = ?1 AND lane = 0 AND position >= ?2
+         UNION ALL
+         SELECT lane, position, kind, version, required, checksum, data FROM agentkit_entries
+         WHERE session = ?1 AND (lane, position) >= (1, ?3)",
     )?;
-    let rows =
-        statement.query_map([head.id, head.revision.log_start(since).cast_signed()], |row| {
+    let rows = statement.query_map(
+        [head.id, head.revision.log_start(since).cast_signed(), skip],
+        |row| {
             Ok(Row {
                 lane: row.get(0)?,
                 position: row.get(1)?,
@@ -53,14 +58,21 @@ pub(super) fn read(
                 checksum: row.get(5)?,
                 data: row.get::<_, Vec<u8>>(6)?.into(),
             })
-        })?;
-    rows::snapshot(head, since, rows.collect::<Result<_, _>>()?)
+        },
+    )?;
+    rows::snapshot(head, since, skip, rows.collect::<Result<_, _>>()?)
 }
 
 pub(super) fn delete(db: &Connection, key: &SessionKey) -> Outcome<()> {
     db.prepare_cached("DELETE FROM agentkit_sessions WHERE agent_id = ? AND session_id = ?")?
         .execute([key.agent_id.as_bytes(), key.session_id.as_bytes()])?;
     Ok(())
+}
+
+pub(super) fn delete_at(db: &Connection, key: &SessionKey, revision: Revision) -> Outcome<()> {
+    let current = head(db, key)?.map(|head| head.revision);
+    Write::new(Expect::At(revision)).next_revision(key, current)?;
+    delete(db, key)
 }
 
 pub(super) fn fork(db: &Connection, fork: &Fork) -> Outcome<Revision> {

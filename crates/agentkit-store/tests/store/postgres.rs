@@ -171,3 +171,21 @@ async fn the_pool_is_bounded_and_reconnects_and_commits_are_durable() {
     server.start_again();
     assert_eq!(store.read(&key, None).await.unwrap().log, notes(&["x"; 31]));
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn entries_go_with_a_session_that_sql_deletes() {
+    let database = Database::postgres().await;
+    let store = database.open().await;
+    for id in ["a", "b", "c"] {
+        store.write(&key(id), append(&["one", "two"])).await.unwrap();
+    }
+    let deletions = [
+        ("DELETE FROM agentkit_sessions WHERE session_id = 'a'", 4),
+        ("TRUNCATE agentkit_sessions CASCADE", 0),
+    ];
+    for (deletion, left) in deletions {
+        database.execute(deletion).await;
+        assert_eq!(database.number("SELECT count(*) FROM agentkit_entries").await, left);
+    }
+}

@@ -1,18 +1,23 @@
 //! Steering and cancelling a detached turn, from this process or another.
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration, time::SystemTime};
+
+use tokio::time::timeout;
 
 use super::{entries::Control, entries::ControlAction, follower::Source, remote::lease_owner};
 use crate::data::{error::Error, error::ErrorKind, error::Result, message::Message};
 use crate::persist::{
-    inbox::Inbox, inbox::Mail, record::TurnStatus, stored_session::StoredSession,
+    format::Claim, format::Lane, format::LeaseEntry, inbox::Inbox, inbox::Mail, record::TurnStatus,
+    stored_session::StoredSession, stored_session::unless_lost,
 };
 use crate::state::step::require_turn;
-use crate::storage::work::Due;
+use crate::storage::{Edit, Expect, Write, work::Due};
 use crate::util::ids;
 
 /// The longest wait for a turn that holds its lease but does not stop.
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
+/// A run looks for requests three times a second. One that is silent this long after a stop is presumed dead.
+const STOP_SILENCE: Duration = Duration::from_secs(2);
 
 pub(crate) async fn steer(
     session: &Arc<StoredSession>,
@@ -60,7 +65,7 @@ pub(crate) async fn cancel_turn<F: Future<Output = Result<()>>>(
     let late = |_| {
         Error::new(ErrorKind::Timeout, "the turn did not stop within a minute, and may still do so")
     };
-    tokio::time::timeout(STOP_TIMEOUT, stop(session, meant, keep)).await.map_err(late)?
+    timeout(STOP_TIMEOUT, stop(session, meant, keep)).await.map_err(late)?
 }
 
 /// Stops the turn's run, and the next if a worker has resumed it meanwhile, and keeps what is left.
@@ -77,7 +82,7 @@ async fn stop<F: Future<Output = Result<()>>>(
         };
         if let Some(source) = source {
             stopped = Some(source.run().turn_key.clone());
-            stop_run(source).await?;
+            stop_run(session, source).await?;
         }
         let Some(turn) = session.pending().await? else {
             return stopped.map(drop).ok_or_else(|| none_is_running(session));
@@ -96,33 +101,41 @@ async fn stop<F: Future<Output = Result<()>>>(
     }
 }
 
-async fn stop_run(source: Source) -> Result<()> {
-    match source {
+async fn stop_run(session: &StoredSession, source: Source) -> Result<()> {
+    let mut remote = match source {
         Source::Local(feed) => {
             feed.ask(ControlAction::Stop);
             feed.ended.cancelled().await;
-            Ok(())
+            return Ok(());
         }
-        // Only a follower is given a mirror.
-        Source::Mirrored(_) => Ok(()),
-        Source::Remote(mut remote) => {
-            remote
-                .send(Control {
-                    run: remote.run.id.clone(),
-                    id: ids::ulid(),
-                    action: ControlAction::Stop,
-                })
-                .await?;
-            loop {
-                match remote.next_batch().await {
-                    Ok(batch) if batch.end.is_none() => {}
-                    Err(error) if error.kind() != ErrorKind::Cancelled => return Err(error),
-                    // The run has ended, or its process has died.
-                    _ => return Ok(()),
-                }
-            }
+        Source::Remote(remote) => remote,
+    };
+    let run = remote.run.id.clone();
+    remote.send(Control { run: run.clone(), id: ids::ulid(), action: ControlAction::Stop }).await?;
+    loop {
+        match timeout(STOP_SILENCE, remote.next_batch()).await {
+            Ok(Ok(batch)) if batch.end.is_none() => {}
+            Ok(Err(error)) if error.kind() != ErrorKind::Cancelled => return Err(error),
+            // The run has ended, or its process has died.
+            Ok(_) => return Ok(()),
+            Err(_) if revoke_lease(session, &run).await? => return Ok(()),
+            Err(_) => {}
         }
     }
+}
+
+/// Ends the lease of a run that is presumed dead, if its turn can be kept without it, and returns whether
+/// that turn is now free. The write fences the run, should it be alive after all.
+async fn revoke_lease(session: &StoredSession, run: &str) -> Result<bool> {
+    let seen = session.view(|log, journal| {
+        let is_held = journal.claim()?.is_some_and(|claim| claim.owner == run);
+        Ok((is_held && journal.has_turn()).then_some(log.revision))
+    });
+    let Some(revision) = seen.await? else { return Ok(false) };
+    let claim = Claim { owner: ids::ulid(), expires_at: SystemTime::now(), provisional: false };
+    let journal = Edit::Append(vec![LeaseEntry::Claim(claim).to_entry()?]);
+    let write = Write::new(Expect::At(revision)).journal(journal);
+    Ok(unless_lost(session.manager.store().write(&session.key, write).await)?.is_some())
 }
 
 async fn running(session: &Arc<StoredSession>, meant: Option<&str>) -> Result<Option<Source>> {

@@ -59,7 +59,6 @@ impl FromStr for Cursor {
 pub(super) enum Source {
     Local(Arc<Feed>),
     Remote(Box<Remote>),
-    Mirrored(Arc<Mirror>),
 }
 
 /// A copy of a run in another process. One task polls for it, until its last follower has left.
@@ -72,7 +71,7 @@ impl Mirror {
     fn start(remote: Box<Remote>) -> Self {
         let (feed, stop) = (Arc::new(Feed::new(Run::clone(&remote.run))), CancellationToken::new());
         let mirror = Self { feed: feed.clone(), _polling: stop.clone().drop_guard() };
-        let mut events = Follower::new(Source::Remote(remote.with_own_handle()), 0);
+        let mut events = Follower::new(Source::Remote(remote.with_own_handle()), None, 0);
         tokio::spawn(stop.run_until_cancelled_owned(async move {
             loop {
                 match events.next().await {
@@ -108,7 +107,6 @@ impl Source {
         match self {
             Self::Local(feed) => &feed.run,
             Self::Remote(remote) => &remote.run,
-            Self::Mirrored(mirror) => &mirror.feed.run,
         }
     }
 
@@ -116,7 +114,6 @@ impl Source {
         match self {
             Self::Local(feed) => !feed.ended.is_cancelled(),
             Self::Remote(remote) => remote.is_running,
-            Self::Mirrored(_) => true,
         }
     }
 
@@ -124,7 +121,6 @@ impl Source {
         let has_news = |batch: &Batch| !batch.events.is_empty() || batch.end.is_some();
         let feed = match self {
             Self::Local(feed) => feed,
-            Self::Mirrored(mirror) => &mirror.feed,
             Self::Remote(remote) => return remote.next_batch().await,
         };
         Ok(feed.wait_for(|feed| Some(feed.batch(from, LOCAL_BATCH)).filter(has_news)).await)
@@ -150,20 +146,20 @@ impl Follower {
         after: Option<Cursor>,
     ) -> Result<Option<Self>> {
         let source = Source::find(session, after.as_ref().map(|cursor| &*cursor.run)).await?;
-        let source = match source {
+        let position = after.map_or(0, |cursor| cursor.position);
+        let mut follower = match source {
             Some(Source::Remote(mut remote)) => {
                 remote.load_messages().await?;
                 let (turns, id) = (&session.manager.detached, remote.run.id.clone());
                 Some(if remote.is_running {
-                    Source::Mirrored(turns.mirror(id, || Mirror::start(remote)))
+                    let mirror = turns.mirror(id, || Mirror::start(remote));
+                    Self::new(Source::Local(mirror.feed.clone()), Some(mirror), position)
                 } else {
-                    Source::Remote(remote)
+                    Self::new(Source::Remote(remote), None, position)
                 })
             }
-            source => source,
+            source => source.map(|source| Self::new(source, None, position)),
         };
-        let mut follower =
-            source.map(|source| Self::new(source, after.map_or(0, |cursor| cursor.position)));
         // A reader who has seen the last event has nothing to follow.
         follower.take_if(|follower| {
             matches!(follower.events.as_mut().peek().now_or_never(), Some(None))
@@ -172,14 +168,15 @@ impl Follower {
     }
 
     pub(crate) fn of(feed: Arc<Feed>) -> Self {
-        Self::new(Source::Local(feed), 0)
+        Self::new(Source::Local(feed), None, 0)
     }
 
-    fn new(source: Source, position: u64) -> Self {
-        let (run, is_running) = (source.run().clone(), source.is_running());
+    fn new(source: Source, mirror: Option<Arc<Mirror>>, position: u64) -> Self {
+        let (run, is_running) = (source.run().clone(), mirror.is_some() || source.is_running());
         let reading = Reading {
             cursor: Cursor { run: run.id.as_str().into(), position },
             source,
+            _mirror: mirror,
             ready: VecDeque::new(),
             end: None,
         };
@@ -228,6 +225,8 @@ debug_as!(Follower, |follower, f| f.debug_tuple("Follower").field(&follower.run.
 
 struct Reading {
     source: Source,
+    /// Keeps the source's feed filled, if that is a copy of a run in another process.
+    _mirror: Option<Arc<Mirror>>,
     /// The cursor after the last event that was handed out.
     cursor: Cursor,
     /// Events with the position before each.

@@ -9,6 +9,9 @@ ALTER TABLE agentkit_sessions
 
 DROP INDEX agentkit_sessions_by_time;
 
+-- The trigger agentkit_delete_entries takes its place.
+ALTER TABLE agentkit_entries DROP CONSTRAINT agentkit_entries_session_fkey;
+
 UPDATE agentkit_sessions s
 SET root_agent = l.root_agent, owner = l.owner, has_journal = journal_len > 0,
     due_at = CASE WHEN journal_len > 0 THEN timestamptz 'epoch' END

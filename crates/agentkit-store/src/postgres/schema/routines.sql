@@ -13,6 +13,8 @@ BEGIN
     END IF;
     -- Where one session fills most of a table, the planner would scan all of it to find another.
     PERFORM set_config('enable_seqscan', 'off', true),
+        -- A bitmap scan would lock rows in no fixed order.
+        set_config('enable_bitmapscan', 'off', true),
         set_config('jit', 'off', true),
         set_config('plan_cache_mode', 'force_generic_plan', true),
         set_config('lock_timeout', lock_wait_ms::text, true),
@@ -49,8 +51,8 @@ BEGIN
     RETURN checksum;
 END $$;
 
--- Applies writes to different sessions, in the order of their keys. The arrays of each group of
--- parameters are the columns of a table.
+-- Applies writes to different sessions, which come in the order of their keys. The arrays of each
+-- group of parameters are the columns of a table.
 CREATE PROCEDURE agentkit_write(
     attempt bigint, lock_wait_ms bigint, commits boolean,
     -- The writes. One that expects no revision has nulls for it.
@@ -69,59 +71,80 @@ CREATE PROCEDURE agentkit_write(
     INOUT journal_lens bigint[] DEFAULT '{}'
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    w record;
+    found_ids bigint[];
     head record;
+    w integer;
 BEGIN
     CALL agentkit_begin(attempt, lock_wait_ms);
-    FOR w IN
-        SELECT * FROM unnest(
-            agent_ids, session_ids, root_agents, owners, may_create, may_update,
-            at_epochs, at_sequences, at_log_lens, new_epochs, changes_log, clears_log, added_to_log,
-            clears_journal, added_to_journal, keeps_due, due_times
-        ) AS given (
-            agent_id, session_id, root_agent, owner, may_create, may_update,
-            epoch, sequence, log_len, new_epoch, changes_log, clears_log, added_to_log,
-            clears_journal, added_to_journal, keeps_due, due_at
-        )
-    LOOP
+    -- No statement here is a join, whose cached plan could walk the whole table.
+    found_ids := ARRAY(
+        SELECT (
+            SELECT id FROM agentkit_sessions
+            WHERE agent_id = given.agent_id AND session_id = given.session_id
+        ) FROM unnest(agent_ids, session_ids) AS given (agent_id, session_id)
+    );
+    ids := array_fill(NULL::bigint, ARRAY[cardinality(agent_ids)]);
+    epochs := ids;
+    sequences := ids;
+    log_lens := ids;
+    journal_lens := ids;
+    FOR head IN
         -- This is `Write::next_revision` and `Due::applied_to`.
-        UPDATE agentkit_sessions SET
-            epoch = CASE WHEN w.clears_log THEN w.new_epoch ELSE epoch END,
-            sequence = CASE WHEN w.clears_log THEN 0 ELSE sequence END + 1,
-            log_len = CASE WHEN w.clears_log THEN 0 ELSE log_len END + w.added_to_log,
-            journal_len = CASE WHEN w.clears_journal THEN 0 ELSE journal_len END + w.added_to_journal,
-            has_journal = w.added_to_journal > 0 OR has_journal AND NOT w.clears_journal,
-            updated_at = CASE WHEN w.changes_log THEN clock_timestamp() ELSE updated_at END,
-            due_at = least(CASE WHEN w.keeps_due THEN due_at END, w.due_at)
-        WHERE agent_id = w.agent_id AND session_id = w.session_id AND w.may_update
-            AND (w.epoch IS NULL OR (epoch, sequence, log_len) = (w.epoch, w.sequence, w.log_len))
+        UPDATE agentkit_sessions
+        SET (epoch, sequence, log_len, journal_len, has_journal, updated_at, due_at) = (
+            SELECT CASE WHEN clears_log[n] THEN new_epochs[n] ELSE epoch END,
+                CASE WHEN clears_log[n] THEN 0 ELSE sequence END + 1,
+                CASE WHEN clears_log[n] THEN 0 ELSE log_len END + added_to_log[n],
+                CASE WHEN clears_journal[n] THEN 0 ELSE journal_len END + added_to_journal[n],
+                added_to_journal[n] > 0 OR has_journal AND NOT clears_journal[n],
+                CASE WHEN changes_log[n] THEN clock_timestamp() ELSE updated_at END,
+                least(CASE WHEN keeps_due[n] THEN due_at END, due_times[n])
+            FROM array_position(found_ids, id) n
+        )
+        WHERE id = ANY (found_ids) AND (
+            SELECT may_update[n] AND (at_epochs[n] IS NULL
+                OR (epoch, sequence, log_len) = (at_epochs[n], at_sequences[n], at_log_lens[n]))
+            FROM array_position(found_ids, id) n
+        )
+        RETURNING array_position(found_ids, id) AS n, id, epoch, sequence, log_len, journal_len
+    LOOP
+        ids[head.n] := head.id;
+        epochs[head.n] := head.epoch;
+        sequences[head.n] := head.sequence;
+        log_lens[head.n] := head.log_len;
+        journal_lens[head.n] := head.journal_len;
+    END LOOP;
+    IF true = ANY (clears_log) THEN
+        DELETE FROM agentkit_entries WHERE lane = 0 AND session = ANY (ARRAY(
+            SELECT id FROM unnest(ids, clears_log) AS given (id, clears) WHERE clears
+        ));
+    END IF;
+    IF true = ANY (clears_journal) THEN
+        DELETE FROM agentkit_entries WHERE lane = 1 AND session = ANY (ARRAY(
+            SELECT id FROM unnest(ids, clears_journal) AS given (id, clears) WHERE clears
+        ));
+    END IF;
+
+    -- Each other write creates its session, or is refused.
+    FOREACH w IN ARRAY array_positions(ids, NULL) LOOP
+        INSERT INTO agentkit_sessions (
+            agent_id, session_id, root_agent, owner, epoch, sequence,
+            log_len, journal_len, has_journal, updated_at, due_at
+        )
+        SELECT agent_ids[w], session_ids[w], root_agents[w], owners[w], new_epochs[w], 1,
+            added_to_log[w], added_to_journal[w], added_to_journal[w] > 0, clock_timestamp(), due_times[w]
+        WHERE may_create[w] AND found_ids[w] IS NULL
+        ON CONFLICT (agent_id, session_id) DO NOTHING
         RETURNING id, epoch, sequence, log_len, journal_len INTO head;
-        IF FOUND THEN
-            IF w.clears_log THEN
-                DELETE FROM agentkit_entries WHERE session = head.id AND lane = 0;
-            END IF;
-            IF w.clears_journal THEN
-                DELETE FROM agentkit_entries WHERE session = head.id AND lane = 1;
-            END IF;
-        ELSIF w.may_create THEN
-            INSERT INTO agentkit_sessions (
-                agent_id, session_id, root_agent, owner, epoch, sequence,
-                log_len, journal_len, has_journal, updated_at, due_at
-            ) VALUES (
-                w.agent_id, w.session_id, w.root_agent, w.owner, w.new_epoch, 1,
-                w.added_to_log, w.added_to_journal, w.added_to_journal > 0, clock_timestamp(), w.due_at
-            ) ON CONFLICT (agent_id, session_id) DO NOTHING
-            RETURNING id, epoch, sequence, log_len, journal_len INTO head;
-        END IF;
-        IF head.id IS NULL THEN
+        IF NOT FOUND THEN
             SELECT NULL::bigint AS id, epoch, sequence, log_len, journal_len INTO head
-            FROM agentkit_sessions WHERE agent_id = w.agent_id AND session_id = w.session_id;
+            FROM agentkit_sessions WHERE agent_id = agent_ids[w] AND session_id = session_ids[w];
         END IF;
-        ids := ids || head.id;
-        epochs := epochs || head.epoch;
-        sequences := sequences || head.sequence;
-        log_lens := log_lens || head.log_len;
-        journal_lens := journal_lens || head.journal_len;
+        ids[w] := head.id;
+        epochs[w] := head.epoch;
+        sequences[w] := head.sequence;
+        log_lens[w] := head.log_len;
+        journal_lens[w] := head.journal_len;
     END LOOP;
 
     INSERT INTO agentkit_entries
@@ -140,7 +163,8 @@ END $$;
 
 -- Reads sessions at one moment, each since a revision. Rows name their read by its number from 1.
 CREATE FUNCTION agentkit_read(
-    agent_ids bytea[], session_ids bytea[], since_epochs bigint[], since_log_lens bigint[]
+    agent_ids bytea[], session_ids bytea[], since_epochs bigint[], since_log_lens bigint[],
+    journal_starts bigint[]
 ) RETURNS TABLE (
     id bigint, epoch bigint, sequence bigint, log_len bigint, journal_len bigint, lane smallint,
     "position" bigint, kind bytea, version bigint, required boolean, checksum bigint, data bytea,
@@ -154,8 +178,8 @@ BEGIN
     RETURN QUERY
     SELECT s.id, s.epoch, s.sequence, s.log_len, s.journal_len,
         lane, position, kind, version, required, checksum, data, number
-    FROM unnest(agent_ids, session_ids, since_epochs, since_log_lens)
-        WITH ORDINALITY AS given (agent_id, session_id, epoch, log_len, number)
+    FROM unnest(agent_ids, session_ids, since_epochs, since_log_lens, journal_starts)
+        WITH ORDINALITY AS given (agent_id, session_id, epoch, log_len, journal_start, number)
     CROSS JOIN LATERAL (
         SELECT id, epoch, sequence, log_len, journal_len,
             CASE WHEN epoch = given.epoch AND log_len >= given.log_len THEN given.log_len ELSE 0 END
@@ -166,17 +190,36 @@ BEGIN
     LEFT JOIN LATERAL (
         SELECT * FROM agentkit_entries WHERE session = s.id AND lane = 0 AND position >= s.log_start
         UNION ALL
-        SELECT * FROM agentkit_entries WHERE session = s.id AND lane = 1
+        SELECT * FROM agentkit_entries WHERE session = s.id AND lane = 1 AND position >= journal_start
     ) e ON true;
 END $$;
 
-CREATE PROCEDURE agentkit_delete(attempt bigint, lock_wait_ms bigint, agent bytea, name bytea)
-LANGUAGE plpgsql AS $$
+-- With a `revision`, it deletes the session only if that is its own.
+CREATE PROCEDURE agentkit_delete(
+    attempt bigint, lock_wait_ms bigint, agent bytea, name bytea, revision bigint[],
+    INOUT deleted boolean DEFAULT false
+) LANGUAGE plpgsql AS $$
 BEGIN
     CALL agentkit_begin(attempt, lock_wait_ms);
-    DELETE FROM agentkit_sessions WHERE agent_id = agent AND session_id = name;
+    DELETE FROM agentkit_sessions WHERE agent_id = agent AND session_id = name
+        AND (revision IS NULL OR revision = ARRAY[epoch, sequence, log_len]);
+    deleted := FOUND;
     COMMIT;
 END $$;
+
+-- This stands in for a foreign key, which would look up and lock the session again for each new entry.
+CREATE FUNCTION agentkit_delete_entries() RETURNS trigger LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    EXECUTE format('DELETE FROM %I.agentkit_entries WHERE $1 OR session = $2', TG_TABLE_SCHEMA)
+        USING TG_OP = 'TRUNCATE', OLD.id;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER agentkit_delete_entries AFTER DELETE ON agentkit_sessions
+    FOR EACH ROW EXECUTE FUNCTION agentkit_delete_entries();
+CREATE TRIGGER agentkit_delete_all_entries AFTER TRUNCATE ON agentkit_sessions
+    EXECUTE FUNCTION agentkit_delete_entries();
 
 CREATE PROCEDURE agentkit_claim_due(
     lock_wait_ms bigint, agent bytea, due_by timestamptz, held_until timestamptz, most bigint,
