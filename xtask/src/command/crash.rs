@@ -18,7 +18,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mut tests = process::cargo("test --workspace --all-features --test store");
     tests.args(["--", "crash::", "--include-ignored", "--show-output"]);
     tests.env("AGENTKIT_CRASH_RUNS", options.runs.to_string());
-    // With a seed, the tests that kill at chosen writes take every write of their turn.
+    // With a seed, the tests that kill at chosen writes take every write of their turn or job.
     tests.env("AGENTKIT_CRASH_SEED", options.seed.to_string());
     match postgres::find_or_install() {
         Ok(programs) => {

@@ -281,15 +281,8 @@ async fn the_store_conforms_behind_pgbouncer_in_transaction_mode() {
 #[tokio::test]
 #[ignore = "needs a PostgreSQL installation"]
 async fn a_failover_to_a_synchronous_standby_loses_and_repeats_no_write() {
-    let primary = Server::start();
-    let standby = primary.standby();
-    let database = Database::at(primary.url());
-    database.execute("ALTER SYSTEM SET synchronous_standby_names = '*'").await;
-    database.execute("SELECT pg_reload_conf()").await;
-    let synchronous = "SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync'";
-    until(async || database.number(synchronous).await == 1).await;
-    let both = format!(",127.0.0.1:{}/postgres?target_session_attrs=read-write", standby.port);
-    let store = &PostgresStore::open(primary.url().replace("/postgres", &both)).await.unwrap();
+    let (primary, standby, url) = synchronous_pair().await;
+    let store = &PostgresStore::open(url).await.unwrap();
 
     let (written, failures, is_over) = (&Cell::new(0), &Cell::new(0), &Cell::new(false));
     let writer = async |name: u8| {
@@ -326,4 +319,18 @@ async fn a_failover_to_a_synchronous_standby_loses_and_repeats_no_write() {
         is_over.set(true);
     };
     join(join_all((0..16).map(writer)), fail_over).await;
+}
+
+/// A primary, its synchronous standby, and the URL of whichever takes writes.
+pub async fn synchronous_pair() -> (Server, Server, String) {
+    let primary = Server::start();
+    let standby = primary.standby();
+    let database = Database::at(primary.url());
+    database.execute("ALTER SYSTEM SET synchronous_standby_names = '*'").await;
+    database.execute("SELECT pg_reload_conf()").await;
+    let synchronous = "SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync'";
+    until(async || database.number(synchronous).await == 1).await;
+    let both = format!(",127.0.0.1:{}/postgres?target_session_attrs=read-write", standby.port);
+    let url = primary.url().replace("/postgres", &both);
+    (primary, standby, url)
 }

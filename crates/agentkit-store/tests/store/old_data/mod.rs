@@ -41,6 +41,7 @@ macro_rules! in_each_form {
 }
 
 mod every_entry;
+mod inbox;
 mod interrupted;
 mod marks;
 mod owner;

@@ -5,6 +5,7 @@ mod content;
 mod crash;
 mod disk;
 mod every_write;
+mod jobs;
 mod outage;
 mod race;
 mod takeover;
