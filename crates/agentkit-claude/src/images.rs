@@ -124,11 +124,7 @@ fn why_left_out(image: &Media) -> String {
 
 /// The images of a message, those in its tool results included.
 fn images(message: &Message) -> impl Iterator<Item = &Media> {
-    let blocks = message.content.iter().flat_map(|block| match &block.kind {
-        BlockKind::ToolResult { tool_result, .. } => &tool_result.content,
-        _ => std::slice::from_ref(block),
-    });
-    blocks.filter_map(as_image)
+    crate::messages::parts(message).filter_map(as_image)
 }
 
 pub(crate) fn as_image(block: &Block) -> Option<&Media> {

@@ -40,6 +40,7 @@ mod models;
 mod options;
 mod replay;
 mod request;
+mod sources;
 mod tools;
 
 use agentkit_core::{

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use agentkit_core::{
-    Block, BlockKind, Media, Message, Result, Role, ToolResult,
-    kit::{self, Additions, CallIds, IdFormat, Members, Writer, stable_hash},
+    Block, BlockKind, Media, Message, Result, Role, Source, ToolResult,
+    kit::{self, Additions, CallIds, IdFormat, Members, Sources, Writer, stable_hash},
     provider::MessageEncoder,
 };
 
@@ -12,6 +12,7 @@ use crate::{
     Host, images,
     loading::Loading,
     replay::{self, BLOCK_FORMAT, Note, Withheld},
+    sources,
 };
 
 /// The server refuses blank text, but also thinking that ends a message or has changed neighbours.
@@ -54,6 +55,8 @@ pub(crate) struct Settings {
     pub(crate) withheld: Withheld,
     pub(crate) loading: Option<Loading>,
     pub(crate) cache_points: [usize; 2],
+    pub(crate) sources: Sources,
+    pub(crate) cites_pdfs: bool,
 }
 
 pub(crate) struct Encoder {
@@ -72,7 +75,8 @@ impl MessageEncoder for Encoder {
 
     fn encode(&mut self, message: &Message, out: &mut Vec<u8>) -> Result<()> {
         let excess = &self.settings.withheld.images;
-        let message = &*images::without_excess(message, self.position, excess);
+        let message = images::without_excess(message, self.position, excess);
+        let message = &*self.settings.sources.apply(&message);
         for (point, offset) in self.settings.cache_points.iter().zip(&mut self.sent.asked_points) {
             if *point == self.position {
                 *offset = self.sent.cache_points[1];
@@ -145,17 +149,17 @@ impl Encoder {
         for result in message.tool_results() {
             self.result(result, json);
         }
-        // An error result can hold only text, so its images and documents follow the results.
-        for result in message.tool_results().filter(|result| result.is_error) {
+        // An error or search results can hold only text, so their images and documents follow.
+        for result in message.tool_results().filter(|r| r.is_error || sources::fill(r)) {
             let media = result.content.iter().filter(|block| block.as_text().is_none());
-            media.for_each(|block| part_or_note(block, self.settings.cloud, json));
+            media.for_each(|block| part_or_note(block, &self.settings, json));
         }
         let after_results = json.0.len();
         for block in &message.content {
             if kit::is_attachment(block) {
-                part_or_note(block, self.settings.cloud, json);
+                part_or_note(block, &self.settings, json);
             } else if !matches!(block.kind, BlockKind::ToolResult { .. }) {
-                user_part(block, json)?;
+                user_part(block, &self.settings, json)?;
             }
         }
         Ok(if json.0.len() == after_results { Last::Results } else { Last::Prompt })
@@ -163,11 +167,20 @@ impl Encoder {
 
     fn result(&mut self, result: &ToolResult, json: &mut Writer<'_>) {
         json.typed("tool_result").field("tool_use_id", self.ids.result(result));
-        if result.is_error || result.content.iter().all(|block| block.as_text().is_some()) {
+        if sources::fill(result) {
+            let tool = Source::new(&result.name);
+            json.list("content");
+            for block in &result.content {
+                if let Some(text) = block.as_text().filter(|text| !is_blank(text)) {
+                    sources::write_text(block.source.as_deref().unwrap_or(&tool), text, json);
+                }
+            }
+            json.end_list();
+        } else if result.is_error || result.content.iter().all(|block| block.as_text().is_some()) {
             json.optional("content", Some(kit::result_text(result)).filter(|t| !is_blank(t)));
         } else {
             json.list("content");
-            result.content.iter().for_each(|block| part_or_note(block, self.settings.cloud, json));
+            result.content.iter().for_each(|block| part_or_note(block, &self.settings, json));
             json.end_list();
         }
         json.optional("is_error", result.is_error.then_some(true)).end();
@@ -239,6 +252,10 @@ impl Encoder {
     ) -> Result<()> {
         match &block.kind {
             BlockKind::Text { text, .. } if is_blank(text) || kit::is_explanation(block) => {}
+            // After a cut or a clearing, that place may hold another source or none.
+            BlockKind::Text { text, .. } if !same_prefix && sources::cite_by_place(native) => {
+                json.typed("text").field("text", text).end();
+            }
             BlockKind::Text { text, .. } => {
                 json.typed("text").field("text", text).members(native).end();
             }
@@ -282,18 +299,29 @@ pub(crate) fn check_attachment(block: &Block, cloud: Option<Host>) -> Result<()>
     }
 }
 
-fn part_or_note(block: &Block, cloud: Option<Host>, json: &mut Writer<'_>) {
-    if let Err(reason) = check_attachment(block, cloud).and_then(|()| user_part(block, json)) {
+/// The blocks of a message, with those of each tool result in its place.
+pub(crate) fn parts(message: &Message) -> impl Iterator<Item = &Block> {
+    message.content.iter().flat_map(|block| match &block.kind {
+        BlockKind::ToolResult { tool_result, .. } => &tool_result.content,
+        _ => std::slice::from_ref(block),
+    })
+}
+
+fn part_or_note(block: &Block, settings: &Settings, json: &mut Writer<'_>) {
+    let checked = check_attachment(block, settings.cloud);
+    if let Err(reason) = checked.and_then(|()| user_part(block, settings, json)) {
         json.typed("text").field("text", kit::left_out(&reason)).end();
     }
 }
 
 /// Writes nothing if it fails.
-fn user_part(block: &Block, json: &mut Writer<'_>) -> Result<()> {
+fn user_part(block: &Block, settings: &Settings, json: &mut Writer<'_>) -> Result<()> {
     let (kind, source) = match &block.kind {
         BlockKind::Text { text, .. } => {
-            if !is_blank(text) {
-                json.typed("text").field("text", text).end();
+            match &block.source {
+                _ if is_blank(text) => {}
+                Some(source) => sources::write_text(source, text, json),
+                None => _ = json.typed("text").field("text", text).end(),
             }
             return Ok(());
         }
@@ -310,7 +338,11 @@ fn user_part(block: &Block, json: &mut Writer<'_>) -> Result<()> {
         }
         _ => json.typed("url").field("url", kit::media_url(source)),
     };
-    json.end().end();
+    json.end();
+    if kind == "document" && settings.cites_pdfs {
+        sources::enable_for_pdf(block.source.as_deref(), json);
+    }
+    json.end();
     Ok(())
 }
 

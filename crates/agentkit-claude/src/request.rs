@@ -4,7 +4,8 @@ use agentkit_core::{
     Error, ErrorKind, History, Origin, Result, Role,
     http::{Attempt, Protocol, error_from_body},
     kit::{
-        self, Additions, Bedrock, Declarations, ModelIds, OptionalForm, Vendor, Writer, stable_hash,
+        self, Additions, Bedrock, Declarations, ModelIds, OptionalForm, Sources, Vendor, Writer,
+        stable_hash,
     },
     provider::{Encoded, Request},
 };
@@ -19,6 +20,7 @@ use crate::{
     models::{self, Model},
     options,
     replay::{Container, Note, Replay},
+    sources,
     tools::{self, StrictRoom},
 };
 
@@ -87,6 +89,8 @@ impl Protocol for Messages {
         if let Some(container) = container.filter(|container| !container.has_expired()) {
             name_container(&mut fields, vendor, &container);
         }
+        // Another vendor's model behind this protocol knows no search results.
+        let form = Sources::of(request, model.is_some() || self.host == VENDOR_HOST);
         let settings = Settings {
             host: self.host.clone(),
             cloud: self.cloud,
@@ -95,6 +99,8 @@ impl Protocol for Messages {
             withheld,
             loading,
             cache_points: request.cache_points,
+            sources: form,
+            cites_pdfs: form == Sources::Native && sources::include_a_pdf(&request.messages),
         };
         let (sent, added, messages) = request
             .encode_messages(Encoder::new(settings, additions), |encoder, bytes| {

@@ -114,6 +114,7 @@ pub use self::batch::{Batch, BatchProgress};
 pub use self::context::compaction::Compaction;
 pub use self::context::truncate::{SlidingWindowTruncator, TokenTruncator};
 pub use self::data::approval::{Decision, DecisionRecord, DeferredCall, PendingApproval};
+pub use self::data::citation::{Citation, Source};
 pub use self::data::error::{Error, ErrorKind, Result};
 pub use self::data::message::{
     Block, BlockKind, Media, Message, Native, Origin, Role, StopReason, ToolResult, ToolUse,

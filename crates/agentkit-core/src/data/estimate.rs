@@ -8,6 +8,8 @@ use super::{message::Block, message::BlockKind, message::Media, message::Message
 pub(crate) const BYTES_PER_TOKEN: u64 = 3;
 /// The role markers and JSON that a chat template puts around a message, block or tool.
 const FRAMING_BYTES: u64 = 24;
+/// The tags around a source, and the line that says how to cite it.
+const SOURCE_BYTES: u64 = 120;
 const IMAGE_TOKENS: u64 = 1600;
 /// A page is billed as its text plus a picture of it, and takes about 50 kB.
 const DOCUMENT_BYTES_PER_TOKEN: u64 = 20;
@@ -40,6 +42,10 @@ impl Size {
     fn add_block(&mut self, block: &Block) {
         // Native data counts, because it holds reasoning and search results that the model reads again.
         self.text_bytes += block.native.as_ref().map_or(0, |native| native.json.len() as u64);
+        if let Some(source) = &block.source {
+            self.text_bytes += SOURCE_BYTES;
+            source.texts().for_each(|text| self.add_text(text));
+        }
         match &block.kind {
             BlockKind::Text { text } | BlockKind::Thinking { thinking: text } => {
                 self.add_text(text)

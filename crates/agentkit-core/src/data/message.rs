@@ -5,7 +5,9 @@ use std::{borrow::Cow, fmt, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{arguments, error::Error, error::ErrorKind, error::Result};
+use super::{
+    arguments, citation::Citation, citation::Source, error::Error, error::ErrorKind, error::Result,
+};
 
 /// How the result of a denied call begins.
 pub(crate) const DENIED: &str = "The call was denied: ";
@@ -241,6 +243,12 @@ pub struct Block {
     /// What its provider needs to send it back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub native: Option<Native>,
+    /// The name under which the model can cite it; see [`with_source`](Self::with_source).
+    #[serde(rename = "cite_as", skip_serializing_if = "Option::is_none")]
+    pub source: Option<Box<Source>>,
+    /// If there are any, they stand in place of those in `native`.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub(crate) citations: Box<[Citation]>,
 }
 
 /// What a [`Block`] holds. Match variants with `..`, and build them with `Block`'s constructors.
@@ -299,8 +307,8 @@ pub enum BlockKind {
 }
 
 impl Block {
-    fn of(kind: BlockKind) -> Self {
-        Self { kind, native: None }
+    pub(crate) fn of(kind: BlockKind) -> Self {
+        Self { kind, native: None, source: None, citations: Box::default() }
     }
 
     /// Plain text.
@@ -499,12 +507,14 @@ impl ToolResult {
         Self { is_error: true, ..Self::new(call, [Block::text(message)]) }
     }
 
-    /// Changes each text block, as a hook that redacts does.
+    /// Changes each text block, and the title, address and id of each source, as a hook that redacts
+    /// does.
     pub fn edit_text(&mut self, mut edit: impl FnMut(&mut String)) {
         for block in &mut self.content {
             if let BlockKind::Text { text } = &mut block.kind {
                 edit(text);
             }
+            block.source.iter_mut().flat_map(|source| source.texts_mut()).for_each(&mut edit);
         }
     }
 

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    approval::DeferredCall, approval::PendingApproval, history::History, message::Role,
-    message::StopReason, usage::ModelCall, usage::Usage,
+    approval::DeferredCall, approval::PendingApproval, citation::Citation, citation::citations_of,
+    history::History, message::Message, message::Role, message::StopReason, usage::ModelCall,
+    usage::Usage,
 };
 
 /// How a turn that did not fail ended.
@@ -45,13 +46,27 @@ pub struct TurnSummary {
 }
 
 impl TurnSummary {
-    /// Sets the text of the last reply. One that the server paused is several assistant messages in a row.
+    /// The citations of the last reply. Each span can be used to slice [`text`](Self::text).
+    pub fn citations(&self) -> Vec<Citation> {
+        citations_of(self.last_reply().into_iter().flat_map(|message| &message.content))
+    }
+
     pub(crate) fn with_text(mut self) -> Self {
         if self.stop_reason != StopReason::STOPPED {
-            let newest_first = self.messages.iter().rev().skip_while(|m| m.role != Role::Assistant);
-            let reply: Vec<_> = newest_first.take_while(|m| m.role == Role::Assistant).collect();
-            self.text = reply.iter().rev().map(|message| message.text()).collect();
+            self.text = self.last_reply().into_iter().map(Message::text).collect();
         }
         self
+    }
+
+    /// A reply that the server paused is several assistant messages in a row.
+    fn last_reply(&self) -> Vec<&Message> {
+        if self.stop_reason == StopReason::STOPPED {
+            return Vec::new();
+        }
+        let newest_first = self.messages.iter().rev().skip_while(|m| m.role != Role::Assistant);
+        let parts = newest_first.take_while(|m| m.role == Role::Assistant);
+        let mut reply: Vec<_> = parts.map(|message| &**message).collect();
+        reply.reverse();
+        reply
     }
 }

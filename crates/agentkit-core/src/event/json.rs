@@ -9,8 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::Value;
 
 use crate::data::{
-    message::Block, message::BlockKind, message::Message, message::Role, message::ToolResult,
-    message::ToolUse,
+    citation::Citation, citation::Source, message::Block, message::BlockKind, message::Message,
+    message::Role, message::ToolResult, message::ToolUse,
 };
 use crate::util::clock;
 
@@ -18,6 +18,7 @@ const KNOWN_TYPES: &[&str] = &[
     "message_start",
     "text_delta",
     "thinking_delta",
+    "citation",
     "tool_input_delta",
     "tool_use",
     "tool_start",
@@ -84,7 +85,8 @@ enum ContentJson<'a> {
 impl<'a> ToolResultJson<'a> {
     fn new(result: &'a ToolResult) -> Self {
         let ToolResult { tool_use_id, name, content, is_error, is_public } = result;
-        let content = match content.iter().all(|block| block.as_text().is_some()) {
+        let is_plain = |block: &Block| block.as_text().is_some() && block.source.is_none();
+        let content = match content.iter().all(is_plain) {
             true => ContentJson::Text(result.text()),
             false => ContentJson::Blocks(content.iter().map(BlockJson::new).collect()),
         };
@@ -114,8 +116,32 @@ impl<'a> ToolResultJson<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
+struct BlockJson<'a> {
+    #[serde(flatten)]
+    kind: KindJson<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cite_as: Option<Box<Source>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    citations: Vec<Citation>,
+}
+
+impl<'a> BlockJson<'a> {
+    fn new(block: &'a Block) -> Self {
+        Self {
+            kind: KindJson::new(block),
+            cite_as: block.source.clone(),
+            citations: block.citations(),
+        }
+    }
+
+    fn into_block(self) -> Block {
+        Block { source: self.cite_as, ..self.kind.into_block() }.with_citations(self.citations)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-enum BlockJson<'a> {
+enum KindJson<'a> {
     ToolUse {
         tool_use: ToolUseJson<'a>,
     },
@@ -129,7 +155,7 @@ enum BlockJson<'a> {
     Unknown {},
 }
 
-impl<'a> BlockJson<'a> {
+impl<'a> KindJson<'a> {
     fn new(block: &'a Block) -> Self {
         match &block.kind {
             BlockKind::ToolUse { tool_use } => {
@@ -148,8 +174,8 @@ impl<'a> BlockJson<'a> {
             Self::ServerToolUse { server_tool_use: call } => {
                 Block::server_tool_use(call.into_tool_use())
             }
-            Self::AsStored(kind) => Block { kind: kind.into_owned(), native: None },
-            Self::Unknown {} => Block { kind: BlockKind::Opaque, native: None },
+            Self::AsStored(kind) => Block::of(kind.into_owned()),
+            Self::Unknown {} => Block::of(BlockKind::Opaque),
         }
     }
 }

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::data::{
-    error::Error, message::Message, message::StopReason, message::ToolResult, message::ToolUse,
-    preview::Preview, summary::Outcome, usage::Usage,
+    citation::Citation, error::Error, message::Message, message::StopReason, message::ToolResult,
+    message::ToolUse, preview::Preview, summary::Outcome, usage::Usage,
 };
 
 /// One step of a turn. Match variants with `..`.
 ///
-/// Each model call gives `MessageStart`, deltas, a `ToolUse` for each call, and `MessageStop`.
+/// Each model call gives `MessageStart`, deltas, its citations, a `ToolUse` for each call, and `MessageStop`.
 /// A `ToolResult` for each call follows, after a `ToolStart` if it runs. `TurnEnd` comes last, unless the turn fails.
 ///
 /// Events serialise to flat JSON objects for a browser, such as
@@ -58,6 +58,14 @@ pub enum Event {
         turn_id: u64,
         /// The new text.
         text: String,
+    },
+    /// The reply cites a source. These follow its last delta and, like deltas, precede any verdict.
+    #[non_exhaustive]
+    Citation {
+        /// The turn's number.
+        turn_id: u64,
+        /// The citation, whose span counts from the start of this reply's text.
+        citation: Citation,
     },
     /// More of a call's input, for showing it as it is written.
     #[non_exhaustive]
@@ -259,6 +267,7 @@ impl Event {
             Self::MessageStart { turn_id, .. }
             | Self::TextDelta { turn_id, .. }
             | Self::ThinkingDelta { turn_id, .. }
+            | Self::Citation { turn_id, .. }
             | Self::ToolInputDelta { turn_id, .. }
             | Self::ToolUse { turn_id, .. }
             | Self::ToolStart { turn_id, .. }

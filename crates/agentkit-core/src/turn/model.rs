@@ -107,11 +107,16 @@ impl ModelCaller {
         let mut retries: Option<Box<Retries>> = None;
         let reply = loop {
             let sent = request.messages.clone();
-            let (error, cut) = match self.client.call(request, Purpose::Reply).await {
-                Ok(reply) if self.is_overflow(&reply) => (window_filled(), Some(reply)),
-                Ok(reply) => break reply,
-                Err(error) => (error, None),
+            let with_citations = |mut reply: Box<Reply>| {
+                reply.message.resolve_citations(&sent);
+                reply
             };
+            let (error, cut) =
+                match self.client.call(request, Purpose::Reply).await.map(with_citations) {
+                    Ok(reply) if self.is_overflow(&reply) => (window_filled(), Some(reply)),
+                    Ok(reply) => break reply,
+                    Err(error) => (error, None),
+                };
             let tried = retries.get_or_insert_default();
             let next = Box::pin(self.recover(sent, error, tried, state, rules, recorder)).await;
             request = match (next, cut.filter(|_| self.keeps_cut_reply)) {
@@ -308,6 +313,12 @@ impl ModelCaller {
         rules: &Rules,
         recorder: &mut Recorder,
     ) -> Result<()> {
+        for citation in reply.message.citations() {
+            self.client
+                .slot
+                .emit(Event::Citation { turn_id: self.client.turn_id(), citation })
+                .await;
+        }
         if reply.stop_reason == StopReason::REFUSAL {
             reply.message.mark_as_refusal();
             // With typed output a refusal fails the turn, and the reply is not recorded.

@@ -20,6 +20,8 @@ pub(super) struct Chunk<'a> {
     pub(super) error: Option<&'a RawValue>,
     /// With no `choices`, the text of a flat error.
     pub(super) message: Option<&'a RawValue>,
+    pub(super) citations: Option<&'a RawValue>,
+    pub(super) search_results: Option<&'a RawValue>,
 }
 
 impl Chunk<'_> {
@@ -32,6 +34,8 @@ impl Chunk<'_> {
             x_groq: None,
             error: None,
             message: None,
+            citations: None,
+            search_results: _,
         } = self
         else {
             return None;

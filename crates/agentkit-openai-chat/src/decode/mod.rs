@@ -2,6 +2,7 @@
 
 mod calls;
 mod chunk;
+mod pages;
 mod reasoning;
 
 use std::{borrow::Cow, collections::VecDeque};
@@ -17,6 +18,7 @@ use serde::de::IgnoredAny;
 use self::{
     calls::Calls,
     chunk::{Chunk, Content, Delta},
+    pages::Pages,
     reasoning::Reasoning,
 };
 use crate::{BLOCK_FORMAT, RESTART_FORMAT};
@@ -32,6 +34,7 @@ pub(crate) struct Reply {
     text: String,
     /// The elements of a JSON array.
     annotations: String,
+    pages: Option<Box<Pages>>,
     reasoning: Option<Box<Reasoning>>,
     calls: Calls,
     repeats: Repeats,
@@ -76,6 +79,7 @@ impl Reply {
             model: None,
             text: String::new(),
             annotations: String::new(),
+            pages: None,
             reasoning: None,
             calls: Calls::default(),
             repeats: Repeats::default(),
@@ -93,6 +97,9 @@ impl Reply {
         };
         if let Some(text) = chunk.only_text() {
             self.repeats.learn(data, "\"content\":", text, 0);
+        }
+        if let Some(urls) = chunk.citations.filter(|urls| urls.get() != "[]") {
+            self.pages = Some(Box::new(Pages::read(urls, chunk.search_results)));
         }
         let groq_error = chunk.x_groq.as_ref().and_then(|groq| groq.error);
         if let Some(counts) = chunk.usage.0.or_else(|| chunk.x_groq?.usage.0) {
@@ -268,7 +275,11 @@ impl Reply {
     fn finish(&mut self, out: &mut Events) {
         let thinking = self.reasoning.take().and_then(|reasoning| reasoning.into_block());
         let text = (!self.text.is_empty()).then(|| {
-            let mut block = Block::text(std::mem::take(&mut self.text));
+            // Annotations, where a server sends both, say more.
+            let mut block = match self.pages.take().filter(|_| self.annotations.is_empty()) {
+                Some(pages) => Block::text(&self.text).with_citations(pages.cited_in(&self.text)),
+                None => Block::text(std::mem::take(&mut self.text)),
+            };
             block.native = (!self.annotations.is_empty()).then(|| {
                 Native::new(BLOCK_FORMAT, format!(r#"{{"annotations":[{}]}}"#, self.annotations))
             });

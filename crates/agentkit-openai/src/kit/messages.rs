@@ -2,7 +2,7 @@
 
 use agentkit_core::{
     Message, Result, Role,
-    kit::Writer,
+    kit::{Sources, Writer},
     provider::{MessageEncoder, Request},
 };
 
@@ -33,6 +33,7 @@ pub struct Encoder<F> {
     pub form: F,
     /// The mark, and the positions of the messages that get it.
     marks: Option<(Mark, [Option<usize>; 2])>,
+    sources: Sources,
     position: usize,
 }
 
@@ -43,13 +44,14 @@ impl<F> Encoder<F> {
         let is_users = |at: &usize| request.messages.get(*at).is_some_and(|m| m.role == Role::User);
         let points = request.cache_points.map(|point| point.min(request.messages.len()));
         let marks = mark.map(|mark| (mark, points.map(|point| (0..point).rfind(is_users))));
-        Self { form, marks, position: 0 }
+        Self { form, marks, sources: Sources::of(request, false), position: 0 }
     }
 }
 
 impl<F: WireForm> MessageEncoder for Encoder<F> {
     fn same_settings(&self, fresh: &Self) -> bool {
-        self.marks == fresh.marks && self.form.same_settings(&fresh.form)
+        (self.marks, self.sources) == (fresh.marks, fresh.sources)
+            && self.form.same_settings(&fresh.form)
     }
 
     fn encode(&mut self, message: &Message, out: &mut Vec<u8>) -> Result<()> {
@@ -59,6 +61,6 @@ impl<F: WireForm> MessageEncoder for Encoder<F> {
             return self.form.reply(message, position, json);
         }
         let mark = self.marks.filter(|(_, at)| at.contains(&Some(position)));
-        self.form.user(message, mark.map(|(mark, _)| mark), json)
+        self.form.user(&self.sources.apply(message), mark.map(|(mark, _)| mark), json)
     }
 }

@@ -2,6 +2,7 @@
 #![cfg(all(feature = "claude", feature = "openai", feature = "openai-chat"))]
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, missing_docs, unreachable_pub)]
 
+mod citations;
 mod endings;
 mod errors;
 mod fragments;

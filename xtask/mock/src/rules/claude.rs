@@ -4,7 +4,10 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::{Verdict, among, claude_images, claude_messages, has, is_name, schema, unknown_field};
+use super::{
+    Verdict, among, claude_images, claude_messages, claude_sources, has, is_name, schema,
+    unknown_field,
+};
 use crate::request::{Request, list, string};
 
 const FIELDS: &str = "model messages max_tokens system tools tool_choice thinking output_config \
@@ -83,6 +86,7 @@ pub(super) fn check(request: &Request) -> Verdict {
     sampling(request)?;
     cache_marks(request)?;
     claude_messages::check(request)?;
+    claude_sources::check(request)?;
     container(request)?;
     claude_images::check(request)
 }

@@ -3,7 +3,8 @@
 //! Each rule has a number, by which the tests tell that the right one refused a request: 1 to 18
 //! are Claude's, 19 to 29 those of Responses, 30 to 33 those of both OpenAI protocols, and 34 to 40
 //! those of Chat Completions. 41 and 42 are Claude's rules for containers and for its own fallback,
-//! and 43 those for tools that are deferred or added later. 44 is OpenAI's for cache breakpoints.
+//! 43 those for tools that are deferred or added later, and 45 those for sources and citations.
+//! 44 is OpenAI's for cache breakpoints.
 //! 0 is a request that this server cannot answer at all.
 
 /// Refuses the request under a rule unless the condition holds.
@@ -20,6 +21,7 @@ mod chat;
 mod claude;
 mod claude_images;
 mod claude_messages;
+mod claude_sources;
 mod claude_thinking;
 mod openai;
 mod responses;

@@ -7,6 +7,7 @@ mod calls;
 pub(crate) mod json;
 mod repeats;
 mod settings;
+mod sources;
 mod strict;
 mod vendor;
 
@@ -22,6 +23,7 @@ pub use self::calls::{
 pub use self::json::{Count, Lenient, List, Members, Name, Text, Writer, room_for_block};
 pub use self::repeats::Repeats;
 pub use self::settings::{ModelIds, Preset, Settings, is_model, is_within};
+pub use self::sources::Sources;
 pub use self::strict::{
     NotStrict, Strict, Subset, is_simple_pattern, rewrite::inline_references, tool_schema,
 };
