@@ -233,7 +233,7 @@ impl Tool for Search {
             "Find more tools and load them, so that you can call them. There are {}.",
             self.overview()
         );
-        input::definition(NAME, description, PARAMETERS).read_only()
+        input::definition(NAME, description, PARAMETERS).read_only().keep_results()
     }
 
     fn correct_input(&self, input: &mut Value) {
