@@ -26,10 +26,15 @@ fn tools(count: usize) -> Vec<FunctionTool> {
 }
 
 pub fn provider(protocol: Protocol, mock: &Mock) -> Arc<dyn Provider> {
+    let model = match protocol {
+        Protocol::Claude => "claude-sonnet-5-6",
+        Protocol::Responses => "gpt-6.2-sol",
+        Protocol::Chat => "test-model",
+    };
     let env = Environment::new()
         .with("AGENTKIT_BASE_URL", mock.url())
         .with("AGENTKIT_API_KEY", "dummy")
-        .with("AGENTKIT_MODEL", "test-model");
+        .with("AGENTKIT_MODEL", model);
     match protocol.backend() {
         "claude" => Arc::new(agentkit_claude::Claude::builder().environment(env).build().unwrap()),
         "openai-chat" => {
