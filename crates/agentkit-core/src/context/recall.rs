@@ -1,14 +1,15 @@
 //! The notes that stand for what a view leaves out of a tool call, and the built-in call that
 //! fetches it back from the history.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use serde_json::{Value, json};
 
 use super::refusal::refused_turns;
 use crate::data::{
     definition::ToolDefinition, error::Result, history::History, message::Block,
-    message::BlockKind, message::SENT_BACK, message::ToolResult, message::ToolUse,
+    message::BlockKind, message::Message, message::SENT_BACK, message::ToolResult,
+    message::ToolUse,
 };
 use crate::util::text;
 
@@ -134,10 +135,17 @@ impl Recall<'_> {
             }
             _ => return Ok(None),
         };
-        let edited = (self.edit)(self.history.first(id.position + 1 + usize::from(is_input)))?;
+        // An edit may move messages, and ids can repeat, so the call is counted from the end.
+        let answers = |message: &&Arc<Message>| {
+            message.tool_results().any(|done| done.tool_use_id == *call_id)
+        };
+        let later =
+            self.history.iter_from(id.position + 1 + usize::from(is_input)).filter(answers).count();
+        let edited = (self.edit)(self.history.clone())?;
         let mut newest_first = edited.iter().rev();
-        let result = newest_first
-            .find_map(|message| message.tool_results().find(|done| done.tool_use_id == *call_id));
+        let results = newest_first.by_ref().filter(answers).nth(later);
+        let result = results
+            .and_then(|results| results.tool_results().find(|done| done.tool_use_id == *call_id));
         if !is_input {
             return Ok(result.cloned());
         }

@@ -240,6 +240,22 @@ async fn what_a_hook_hides_cannot_be_recalled() {
 }
 
 #[tokio::test]
+async fn a_call_is_recalled_although_its_id_repeats() {
+    let (provider, mut history) = (model(), History::from([Message::user("Go.")]));
+    for step in 0..40 {
+        let call = ToolUse::new("call_0", "write", json!({"step": step}).to_string());
+        let result = ToolResult::new(&call, [Block::text(output_of(&format!("f{step}")))]);
+        history.push(Message::new(Role::Assistant, [Block::tool_use(call)]));
+        history.push(Message::new(Role::User, [Block::tool_result(result)]));
+    }
+    history.push(Message::assistant("Done."));
+    let agent = coder(&provider).build().unwrap();
+    let session = agent.create_session(QueryOptions::new().history(history)).await.unwrap();
+    assert_eq!(recall(&session, json!({"id": "8.0"})).await.0, output_of("f3"));
+    assert_eq!(recall(&session, json!({"id": "7.0"})).await.0, r#"{"step":3}"#);
+}
+
+#[tokio::test]
 async fn a_stateless_caller_is_sent_what_a_session_is() {
     let (provider, stateless) = (model(), model());
     let session = coder(&provider).build().unwrap().default_session();
