@@ -59,7 +59,6 @@ pub(crate) struct Base {
     /// What the log must gain before a failed turn's journal is dropped.
     settlement: Vec<Entry>,
     /// That journal's model calls, if its process was killed before it reported them.
-    #[expect(dead_code)]
     pub(crate) unreported: Vec<ModelCall>,
 }
 

@@ -140,23 +140,23 @@ impl Launch {
     /// Reports the model calls that a killed process left unreported, for a pending turn that is about
     /// to end without a resume.
     pub(crate) async fn report_killed_run(self) {
-        let listeners = self.agent.settings.listeners.clone();
-        let Some(session) = self.session.as_ref().filter(|_| !listeners.telemetry.is_empty())
-        else {
-            return;
-        };
-        let pending = session.view(|log, journal| {
-            journal.require_free()?;
-            Ok(journal.recover(log)?.map(|turn| (log.next_turn_id(), turn)))
+        let has_listeners = !self.agent.settings.listeners.telemetry.is_empty();
+        let Some(session) = self.session.as_ref().filter(|_| has_listeners) else { return };
+        let unreported = session.view(|log, journal| {
+            journal.require_free().map(|()| (log.next_turn_id(), journal.unreported_calls()))
         });
         // The caller's own read reports any error.
-        if let Ok(Some((turn_id, turn))) = pending.await
-            && let Some(rows @ [first, ..]) = turn.ledger.get(turn.reported_rows..)
-        {
-            let options = QueryOptions { tags: first.tags.clone(), ..QueryOptions::new() };
-            let scope = Scope { ledger: rows.to_vec().into(), ..self.scope(turn_id, &options) };
-            drop(TurnWatch::start(listeners, scope));
+        if let Ok((turn_id, calls)) = unreported.await {
+            self.report_calls(turn_id, &calls);
         }
+    }
+
+    /// Reports a killed process's model calls as those of a cancelled turn.
+    fn report_calls(&self, turn_id: u64, calls: &[ModelCall]) {
+        let Some(first) = calls.first() else { return };
+        let options = QueryOptions { tags: first.tags.clone(), ..QueryOptions::new() };
+        let scope = Scope { ledger: calls.to_vec().into(), ..self.scope(turn_id, &options) };
+        drop(TurnWatch::start(self.agent.settings.listeners.clone(), scope));
     }
 
     /// Starts reporting the turn, so that one which is refused before it begins is reported too.
@@ -241,6 +241,7 @@ impl Launch {
             if self.mail.as_ref().is_some_and(|key| session.may_have_taken(key)) {
                 return Err(Error::new(ErrorKind::Conflict, "another turn has taken the message"));
             }
+            self.report_calls(base.turn_id, &base.unreported);
             let start = Arc::new(Start { note: base.note.clone(), ..start.clone() });
             let state = TurnState::new(base.history.clone(), base.summary.clone(), start.clone());
             let mut plan = self.plan(state, Some(base))?;

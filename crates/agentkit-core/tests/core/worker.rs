@@ -559,6 +559,34 @@ impl Telemetry for Billing {
     }
 }
 
+#[tokio::test]
+async fn the_calls_of_a_killed_turn_that_is_not_resumable_are_billed_by_the_next() {
+    for discards in [false, true] {
+        let (store, runs, billing) = (MemoryStore::new(), Counter::default(), Billing::default());
+        let dying = replica(&store, builder(&stepper(&["pay"])).tool(runs.hanging_tool("pay")));
+        let process = move || {
+            let runtime =
+                tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            runtime.block_on(async {
+                open(&dying, "chat").await.stream("Pay.").detach().await.unwrap();
+                eventually(async || (runs.get() == 1).then_some(())).await;
+            });
+        };
+        tokio::task::spawn_blocking(process).await.unwrap();
+        tokio::time::sleep(700 * MS).await;
+        let session =
+            open(&replica(&store, builder(&echo()).telemetry(billing.clone())), "chat").await;
+        if discards {
+            session.discard_pending().await.unwrap();
+            assert_eq!(billing.0.lock().unwrap().len(), 1);
+        }
+        session.stream("Hello?").finish().await.unwrap();
+        assert!(
+            matches!(&billing.0.lock().unwrap()[..], [Some(first), Some(second)] if first != second)
+        );
+    }
+}
+
 /// Counts the entries that are read.
 #[derive(Clone, Default)]
 struct Metered(MemoryStore, Arc<AtomicUsize>);
