@@ -66,7 +66,8 @@ pub(crate) fn replay<'a>(
 }
 
 fn events(message: &Message) -> impl Iterator<Item = Value> {
-    message.content.iter().filter_map(|block| match &block.kind {
+    let citations = message.citations().into_iter();
+    let blocks = message.content.iter().filter_map(|block| match &block.kind {
         BlockKind::Text { text, .. } if message.role == Role::User => {
             Some(json!({"type": "prompt", "text": text}))
         }
@@ -87,7 +88,8 @@ fn events(message: &Message) -> impl Iterator<Item = Value> {
             },
         })),
         _ => None,
-    })
+    });
+    blocks.chain(citations.map(|citation| json!({"type": "citation", "citation": citation})))
 }
 
 fn call(call: &ToolUse) -> Value {

@@ -96,12 +96,14 @@ export class Turn {
       case "message_stop":
         this.#isReplying = false;
         // A reply that was held for a verdict has had no other events.
-        if (this.node.lastElementChild === this.#beforeReply) event.message.content.forEach((block) => this.#block(block));
+        if (this.node.lastElementChild === this.#beforeReply) this.#reply(event.message.content);
         return;
       case "text_delta":
         return event.text && appendMarkdown(this.#growing("assistant"), event.text);
       case "thinking_delta":
         return event.text && this.#growing("thinking").append(event.text);
+      case "citation":
+        return this.#cite(event.citation.source);
       case "tool_use":
         return this.node.append(this.#card(event.tool_use));
       case "tool_result":
@@ -113,6 +115,19 @@ export class Turn {
           this.node.lastElementChild.remove();
         }
     }
+  }
+
+  #reply(blocks) {
+    blocks.forEach((block) => this.#block(block));
+    blocks.flatMap((block) => block.citations ?? []).forEach(({ source }) => this.#cite(source));
+  }
+
+  // A source's address comes from the web or a tool, so only a web address becomes a link.
+  #cite({ title, url, id }) {
+    const list = this.#growing("sources");
+    const item = element(/^https?:\/\//i.test(url ?? "") ? "a" : "span", "", title ?? url ?? id ?? "A source");
+    if (item.tagName === "A") Object.assign(item, { href: url, title: url, target: "_blank", rel: "noopener noreferrer" });
+    if (![...list.children].some((listed) => listed.isEqualNode(item))) list.append(item);
   }
 
   #block({ type, text, thinking, tool_use }) {

@@ -41,7 +41,7 @@ pub(super) fn fit(
         fitted.content = Message::user(note::shortened(&message.text(), bytes)).content;
         return (Arc::new(fitted), false);
     }
-    let mut texts: Vec<(Option<ItemId>, &mut String)> = Vec::new();
+    let mut texts: Vec<(Option<ItemId>, usize, &mut String)> = Vec::new();
     for (block, Block { kind, .. }) in fitted.content.iter_mut().enumerate() {
         let BlockKind::ToolResult { tool_result: result } = kind else { continue };
         let id = recallable
@@ -49,32 +49,35 @@ pub(super) fn fit(
                 !terms.keeps(result) && result.content.iter().all(recall::is_recallable)
             })
             .map(|(_, position)| ItemId { position, block });
-        if id.is_some() {
+        if id.is_some() && is_huge(result) {
             join_texts(result);
         }
-        texts.extend(result.content.iter_mut().filter_map(|part| match &mut part.kind {
-            BlockKind::Text { text } => Some((id, text)),
-            _ => None,
+        let offsets = recall::offsets(&result.content);
+        texts.extend(result.content.iter_mut().zip(offsets).filter_map(|(part, offset)| {
+            match &mut part.kind {
+                BlockKind::Text { text } => Some((id, offset, text)),
+                _ => None,
+            }
         }));
     }
     // Short results leave their unused share to the long ones.
-    texts.sort_by_key(|(_, text)| text.len());
+    texts.sort_by_key(|(.., text)| text.len());
     let mut has_notes = false;
-    for (left, (id, text)) in (1..=texts.len()).rev().zip(texts) {
+    for (left, (id, offset, text)) in (1..=texts.len()).rev().zip(texts) {
         let share = (bytes / left).min(if id.is_some() { MAX_SHOWN_BYTES } else { usize::MAX });
         bytes -= text.len().min(share);
         if text.len() > share {
             has_notes |= id.is_some();
             *text = id.map_or_else(
                 || text::head_and_tail(text, share).into(),
-                |id| id.shorten(text, share),
+                |id| id.shorten(text, offset, share),
             );
         }
     }
     (Arc::new(fitted), has_notes)
 }
 
-/// A note's offsets count in the result's whole text.
+/// The limit is for a whole result, however many texts it has.
 fn join_texts(result: &mut ToolResult) {
     if result.content.iter().filter_map(Block::as_text).count() > 1 {
         let whole = Block::text(result.text());

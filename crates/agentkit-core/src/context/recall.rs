@@ -1,7 +1,7 @@
 //! The notes that stand for what a view leaves out of a tool call, and the built-in call that
 //! fetches it back from the history.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 use serde_json::{Value, json};
 
@@ -38,11 +38,13 @@ impl ItemId {
         format!("{NOTE_START}{self}{details}]")
     }
 
-    /// At most `limit` bytes from both ends of `whole`, around a note on how to read the rest.
-    pub(super) fn shorten(self, whole: &str, limit: usize) -> String {
+    /// At most `limit` bytes from both ends of `whole`, around a note on how to read the rest. `whole`
+    /// begins at `offset` in the item's text.
+    pub(super) fn shorten(self, whole: &str, offset: usize, limit: usize) -> String {
         let (start, end) = text::ends(whole, limit);
         let left_out = whole.len() - start.len() - end.len();
-        let note = self.note(&format!(", {left_out} bytes left out from offset {}", start.len()));
+        let note =
+            self.note(&format!(", {left_out} bytes left out from offset {}", offset + start.len()));
         format!("{start}\n{note}\n{end}")
     }
 }
@@ -109,16 +111,15 @@ impl Recall<'_> {
         let limit = word("limit").parse().ok().filter(|limit| *limit > 0);
         let limit = limit.unwrap_or(DEFAULT_PAGE_BYTES).min(self.page_bytes).max(MIN_PAGE_BYTES);
         let end = whole.floor_char_boundary(start + limit);
-        let mut page = whole.get(start..end).unwrap_or_default().to_owned();
+        let mut content = page(&item.content, start..end);
         if end < whole.len() {
-            page += &format!("\n[{} bytes follow from offset {end}]", whole.len() - end);
+            content.push(Block::text(format!(
+                "[{} bytes follow from offset {end}]",
+                whole.len() - end
+            )));
         } else if start == end && start > 0 {
-            page += &format!("[It has only {end} bytes]");
+            content.push(Block::text(format!("[It has only {end} bytes]")));
         }
-        let attachments =
-            item.content.iter().filter(|block| start == 0 && block.as_text().is_none());
-        let page = (!page.is_empty()).then(|| Block::text(page));
-        let content = page.into_iter().chain(attachments.cloned());
         // A failure stays one, so that a browser is shown no more of it than the first time.
         let (is_error, is_public) = (item.is_error, item.is_public);
         Ok(ToolResult { is_error, is_public, ..ToolResult::new(call, content) })
@@ -157,6 +158,25 @@ impl Recall<'_> {
             ..ToolResult::new(call, [Block::text(&call.arguments)])
         }))
     }
+}
+
+/// The part of `blocks` that holds these bytes of their text. Each keeps its source, so that it can still
+/// be cited, and the first page has the attachments.
+fn page(blocks: &[Block], bytes: Range<usize>) -> Vec<Block> {
+    let parts = blocks.iter().zip(offsets(blocks)).filter_map(|(block, offset)| {
+        let Some(text) = block.as_text() else { return (bytes.start == 0).then(|| block.clone()) };
+        let part =
+            bytes.start.saturating_sub(offset)..bytes.end.checked_sub(offset)?.min(text.len());
+        let text = text.get(part).filter(|part| !part.is_empty())?;
+        Some(Block { source: block.source.clone(), ..Block::text(text) })
+    });
+    parts.collect()
+}
+
+/// Where each block begins in the text of their result, which joins them with line breaks.
+pub(super) fn offsets(blocks: &[Block]) -> Vec<usize> {
+    let sizes = blocks.iter().map(|block| block.as_text().map_or(0, |text| text.len() + 1));
+    sizes.scan(0, |next, size| Some(std::mem::replace(next, *next + size))).collect()
 }
 
 fn holds_note(value: &Value) -> bool {

@@ -240,6 +240,28 @@ async fn what_a_hook_hides_cannot_be_recalled() {
 }
 
 #[tokio::test]
+async fn a_source_can_be_cited_again_once_it_is_recalled() {
+    let found = || {
+        let source = |title: &str| Block::text(title.repeat(200)).with_source(Source::new(title));
+        vec![source("a"), Block::image_data("image/png", vec![1]), source("b")]
+    };
+    let search =
+        FunctionTool::raw("search", "", json!({"type": "object"}), move |_, _| async move {
+            Ok(found())
+        });
+    let provider = model();
+    let session = coder(&provider).tool(search).build().unwrap().default_session();
+    say(&session, "call search {}").await;
+    say(&session, "work 50").await;
+    assert_eq!(results(&sent(&provider).messages)[0].0, "It ran. [cleared: recall id 2.0]");
+
+    recall(&session, json!({"id": "2.0"})).await;
+    assert_eq!(last(&sent(&provider)).tool_results().next().unwrap().content, found());
+    let (page, _) = recall(&session, json!({"id": "2.0", "offset": 198, "limit": 5})).await;
+    assert_eq!(page, "aa\nbb\n[198 bytes follow from offset 203]");
+}
+
+#[tokio::test]
 async fn a_call_is_recalled_although_its_id_repeats() {
     let (provider, mut history) = (model(), History::from([Message::user("Go.")]));
     for step in 0..40 {

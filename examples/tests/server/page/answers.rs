@@ -86,6 +86,37 @@ async fn markdown_is_rendered_and_loads_nothing() {
 
 #[tokio::test]
 #[ignore = "needs Chromium"]
+async fn each_source_is_listed_once_and_only_a_web_address_is_a_link() {
+    let page_url = "http://127.0.0.1/returns";
+    let cited = [
+        ("<b>Returns</b>", page_url),
+        ("<b>Returns</b>", page_url),
+        ("Trap", "javascript:alert(1)"),
+    ];
+    let model = Mock::script([Reply::new().text("Thirty days.").edit(move |events| {
+        let end = events.iter().position(|event| event.contains("content_block_stop")).unwrap();
+        let citations = cited.map(|(title, url)| {
+            let citation = json!({"type": "web_search_result_location", "title": title, "url": url, "cited_text": "30"});
+            let delta = json!({"type": "citations_delta", "citation": citation});
+            let data = json!({"type": "content_block_delta", "index": 0, "delta": delta});
+            format!("event: content_block_delta\ndata: {data}\n\n")
+        });
+        events.splice(end..end, citations);
+    })]);
+    let (_server, page) = open(&model).await;
+    page.send("How long?", "idle").await;
+    for _live_then_stored in 0..2 {
+        page.shows(".sources > *", &["<b>Returns</b>", "Trap"]).await;
+        let links =
+            page.evaluate("[...document.querySelectorAll('#log a')].map((link) => link.href)");
+        assert_eq!(links.await, json!([page_url]));
+        page.reload("idle").await;
+    }
+    assert_eq!(page.errors().await, json!([]));
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
 async fn sending_while_scrolled_up_moves_the_view_to_the_message() {
     let model = Mock::script([Reply::new().text("A line.\n\n".repeat(100)), stalled()]);
     let (_server, page) = open(&model).await;
