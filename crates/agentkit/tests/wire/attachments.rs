@@ -3,7 +3,8 @@
 use agentkit::openai_chat::Server;
 use agentkit::provider::Request;
 use agentkit::{
-    Block, ErrorKind, FunctionTool, Message, OpenAiChat, Provider, Query, QueryOptions, Value, json,
+    Block, Compaction, ErrorKind, FunctionTool, Message, OpenAiChat, Provider, Query, QueryOptions,
+    Value, json,
 };
 use agentkit_mock::{Dialect, Mock, Options, Protocol, Reply, png};
 use futures::TryStreamExt;
@@ -91,7 +92,15 @@ async fn screenshots(model: &'static str, widths: Vec<u32>) -> Vec<(usize, bool,
         Ok(image(input["width"].as_u64().unwrap().try_into().unwrap(), 900))
     });
     let query = Query::new("Go").options(QueryOptions::new().max_turns(200));
-    finish(rig.builder().tool(screenshot).build().unwrap().stream(query)).await;
+    finish(
+        rig.builder()
+            .compaction(Compaction::new().clear_from(None))
+            .tool(screenshot)
+            .build()
+            .unwrap()
+            .stream(query),
+    )
+    .await;
     let is_image = r#""type":"image""#;
     let requests = rig.mock.requests();
     let steps = requests.windows(2).map(|pair| {

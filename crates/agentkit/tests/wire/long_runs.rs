@@ -95,10 +95,10 @@ async fn a_thousand_steps_fit_by_compaction(protocol: Protocol) {
 
 async fn a_cleared_result_is_recalled_in_valid_requests(protocol: Protocol) {
     let mock = Mock::answer(|request| match request.index {
-        step @ ..60 => Reply::new()
+        step @ ..50 => Reply::new()
             .thinking("Next.")
             .call("work", json!({"step": step, "plan": "so ".repeat(500)})),
-        60 => Reply::new().thinking("Back.").call("recall_cleared", json!({"id": "2.0"})),
+        50 => Reply::new().thinking("Back.").call("recall_cleared", json!({"id": "2.0"})),
         _ => says("Done."),
     });
     let rig = Rig::on(protocol, mock);
@@ -108,7 +108,7 @@ async fn a_cleared_result_is_recalled_in_valid_requests(protocol: Protocol) {
     );
     let (requests, last) = (rig.mock.requests(), rig.mock.last());
     assert_eq!(last.results()[0], "It ran. [cleared: recall id 2.0]");
-    assert_eq!(last.results()[60], format!("0: {}", "baa ".repeat(1000)));
+    assert_eq!(last.results()[50], format!("0: {}", "baa ".repeat(1000)));
     assert!(last.body.contains("[cleared: recall id 1.1]"));
     assert!(last.results().iter().filter(|result| result.starts_with("It ran.")).count() >= 20);
     assert!(requests.windows(2).filter(|pair| !pair[1].extends(&pair[0])).count() <= 3);
