@@ -1,39 +1,30 @@
 //! A coding agent for the current folder. Type a task, and type on while it works to steer it.
 //! Its argument is an MCP config file that you trust, since that runs the programs it names.
 //!
-//! Needs the features `mcp` and `permissions`, `anyhow`, and Tokio with `io-std` and `io-util`.
+//! Needs the features `mcp`, `permissions` and `skills`, `anyhow`, and Tokio with `io-std` and
+//! `io-util`.
 
 use std::io::Write;
 
-use agentkit::tools::{Mcp, Permissions, Workspace};
-use agentkit::{Agent, Decision, Event, Resume, Session, SubAgent};
+use agentkit::tools::{Bash, McpServer, Toolbox, Workspace};
+use agentkit::{Agent, Decision, Event, Resume, Session};
 use anyhow::{Context, Result};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines, Stdin, stdin};
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let mcp = Mcp::load(std::env::args().nth(1).context("usage: coding MCP_CONFIG")?)?;
-    for server in mcp.start().await {
+    let servers = McpServer::load(std::env::args().nth(1).context("usage: coding MCP_CONFIG")?)?;
+    let toolbox = Toolbox::builder(&Workspace::open(".")?)?.servers(servers).start().await?;
+    toolbox.permissions().deny("Read(.env)")?;
+    toolbox.permissions().allow("Bash(cargo test:*)")?;
+    for server in toolbox.mcp().status() {
         println!("[{}: {}]", server.name, server.state);
     }
-    let workspace = Workspace::open(".")?;
-    let permissions = Permissions::load(&workspace)?;
-    permissions.deny("Read(.env)")?;
-    permissions.allow("Bash(cargo test:*)")?;
-
-    let explorer = Agent::builder()
-        .name("explorer")
-        .instructions("Search the code, and answer briefly with paths and lines.")
-        .tools(workspace.read_only_tools())
-        .build()?;
-    let agent = Agent::builder()
-        .instructions("You are a careful programmer. Leave wide searches to the explorer.")
-        .workspace(workspace.root())
-        .tools(workspace.tools())
-        .tool(SubAgent::new(explorer, "Answers one question about the code."))
-        .hook(mcp.clone())
-        .hook(permissions)
-        .build()?;
+    for warning in toolbox.warnings() {
+        println!("[{warning}]");
+    }
+    let agent =
+        toolbox.equip(Agent::builder)?.instructions("You are a careful programmer.").build()?;
 
     let session = agent.default_session();
     let mut typed = BufReader::new(stdin()).lines();
@@ -43,7 +34,7 @@ async fn main() -> Result<()> {
             Err(error) => println!("\n[failed: {error:#}]"),
         }
     }
-    mcp.close().await;
+    toolbox.close().await;
     Ok(())
 }
 
@@ -67,9 +58,12 @@ async fn work(session: &Session, task: String, typed: &mut Lines<BufReader<Stdin
             Some(Event::ToolUse { tool_use, .. }) => println!("\n[{}]", tool_use.name),
             Some(Event::ApprovalRequest { approval_id, tool_use, .. }) => {
                 events.finish().await?;
+                if let Some(access) = Bash::requested_access(&tool_use) {
+                    println!("{access}");
+                }
                 println!("Allow {} {}? [y/N]", tool_use.name, tool_use.arguments);
                 let decision = match typed.next_line().await?.as_deref() {
-                    Some("y") => Decision::Allow,
+                    Some("y") => Bash::grant(&tool_use),
                     _ => Decision::Deny("The user said no.".into()),
                 };
                 events = session.resume_turn(Resume::new().decide(approval_id, decision));

@@ -1,7 +1,8 @@
-//! Grep against ripgrep, the cost of Bash's sandbox, and the peak memory of Read and Bash on 2 GB.
-//! Needs Linux, `rg` and bubblewrap.
+//! Grep against ripgrep, each tool through an agent's turn, and the peak memory of Read and Bash on
+//! 2 GB. Needs Linux, `rg`, `git` and bubblewrap.
 //!
-//! `cargo bench -p agentkit-tools [-- TREE]`. The tree defaults to Cargo's downloaded sources.
+//! `cargo bench -p agentkit-tools --features permissions [-- TREE]`. The tree defaults to Cargo's
+//! downloaded sources. `--turns` in its place times only the turns.
 
 use std::{
     collections::BTreeSet,
@@ -13,13 +14,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use agentkit_core::{Tool, ToolContext, Value, json};
-use agentkit_tools::{Bash, Grep, Read, Workspace};
+use agentkit_core::{
+    Agent, AgentBuilder, Tool, ToolContext, Value, json,
+    testing::{ScriptedProvider, ScriptedReply},
+};
+use agentkit_tools::{Bash, Checkpoints, Grep, Read, Workspace};
 use anyhow::{Context, Result, anyhow, ensure};
 
 const MAX_RATIO: f64 = 1.25;
 const MAX_MEGABYTES: f64 = 64.0;
 const MAX_SANDBOX_MS: f64 = 25.0;
+const MAX_UNDO_MS: f64 = 300.0;
 const BIG: usize = 2_000_000_000;
 const RUNS: usize = 9;
 const SEARCHES: [(&str, bool); 4] = [
@@ -34,6 +39,7 @@ async fn main() -> Result<ExitCode> {
     let arguments: Vec<_> = env::args().skip(1).filter(|argument| argument != "--bench").collect();
     let tree = match &arguments[..] {
         [flag, tool, root] if flag == "--memory" => return report_memory(tool, root).await,
+        [flag] if flag == "--turns" => return Ok(status(time_turns().await?)),
         [tree] => PathBuf::from(tree),
         _ => {
             let home = env::var_os("CARGO_HOME").map(PathBuf::from);
@@ -42,9 +48,12 @@ async fn main() -> Result<ExitCode> {
                 .join("registry/src")
         }
     };
-    let met = compare_with_ripgrep(&tree).await? & time_sandbox().await? & measure_memory()?;
-    // `cargo xtask bench` takes 2 for a missed target, and any other failure for a fault.
-    Ok(ExitCode::from(if met { 0 } else { 2 }))
+    Ok(status(compare_with_ripgrep(&tree).await? & time_turns().await? & measure_memory()?))
+}
+
+/// `cargo xtask bench` takes 2 for a missed target, and any other failure for a fault.
+fn status(met: bool) -> ExitCode {
+    ExitCode::from(if met { 0 } else { 2 })
 }
 
 fn verdict(met: bool) -> &'static str {
@@ -119,41 +128,132 @@ async fn compare_with_ripgrep(tree: &Path) -> Result<bool> {
     Ok(all_met)
 }
 
-async fn time_sandbox() -> Result<bool> {
-    println!("Bash running `true`, median of {RUNS} calls, target {MAX_SANDBOX_MS} ms more");
+async fn time_turns() -> Result<bool> {
+    println!("A turn of one call with a scripted model, in ms, median of {RUNS}");
     let mut all_met = true;
     for folders in [10, 5000] {
         let home = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
         let root = home.path().join("project");
         for folder in (0..folders).map(|n| root.join(format!("{}/{n}", n % 50))) {
             fs::create_dir_all(&folder)?;
-            (0..10).try_for_each(|n| fs::write(folder.join(format!("{n}.rs")), ""))?;
+            for n in 0..10 {
+                let name = if n == 0 { "data.json".into() } else { format!("{n}.rs") };
+                fs::write(folder.join(&name), format!("// {folder:?} {name}\n").repeat(10))?;
+            }
         }
+        fs::write(root.join("a.rs"), "needle\n")?;
         // Folders that have only just changed are searched again by every call.
-        tokio::time::sleep(Duration::from_secs(4)).await;
-        let confined = Bash::new(&Workspace::open(&root)?).env("HOME", home.path());
-        let (first, later) = time_calls(&confined).await?;
-        let (_, bare) = time_calls(&confined.sandbox(false)).await?;
-        let met = later - bare <= MAX_SANDBOX_MS;
-        all_met &= met;
-        println!(
-            "  {:6} files  {later:5.1} ms against {bare:4.1} ms, the first call {first:4.0} ms  {}",
-            folders * 10,
-            verdict(met)
-        );
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        println!("  {} files", folders * 10);
+        let workspace = Workspace::open(&root)?;
+        time_file_tools(&workspace).await?;
+        all_met &= time_commands(&workspace, home.path()).await?;
     }
     Ok(all_met)
 }
 
-/// The milliseconds of the first call, and the median of those after it.
-async fn time_calls(bash: &Bash) -> Result<(f64, f64)> {
-    let mut times = Vec::new();
-    for _ in 0..=RUNS {
-        let start = Instant::now();
-        call(bash, json!({"command": "true"})).await?;
-        times.push(start.elapsed().as_secs_f64() * 1e3);
+async fn time_file_tools(workspace: &Workspace) -> Result<()> {
+    let agent = scripted(workspace)?.tools(workspace.file_tools()).build()?;
+    let same = json!({"path": "a.rs", "old_string": "needle", "new_string": "needle "});
+    for (tool, input, peer) in [
+        ("Read", json!({"path": "a.rs"}), "cat a.rs"),
+        ("Grep", json!({"pattern": "needle"}), "rg --no-config --hidden -n needle ."),
+        ("Glob", json!({"pattern": "a.*"}), "rg --no-config --hidden --files -g 'a.*'"),
+        ("Edit", same, "sed -i 's/needle/needle /' a.rs"),
+        ("Write", json!({"path": "b.rs", "content": "text"}), "echo text > b.rs"),
+    ] {
+        let (ours, theirs) =
+            (time_turn(&agent, tool, &input, 1).await?, time_shell(workspace, peer)?);
+        println!("    {tool:5} {ours:6.1} against {theirs:6.1} for `{peer}`");
     }
-    Ok((times.remove(0), median(times)))
+    Ok(())
+}
+
+async fn time_commands(workspace: &Workspace, home: &Path) -> Result<bool> {
+    let (bash, input) =
+        (Bash::new(workspace).env("HOME", home), json!({"command": "echo >> a.rs"}));
+    let confined = scripted(workspace)?.tool(bash.clone()).build()?;
+    let bare = scripted(workspace)?.tool(bash.clone().sandbox(false)).build()?;
+    let shell = time_shell(workspace, "echo >> a.rs")?;
+    let unconfined = time_turn(&bare, "Bash", &input, 1).await?;
+    println!("    Bash  {unconfined:6.1} without the sandbox, against {shell:.1} for a bare shell");
+    let (start, first) = (Instant::now(), run_turn(&confined, "Bash", &input, 1).await);
+    let session_first = first.map(|()| start.elapsed().as_secs_f64() * 1e3)?;
+    let turn_first = time_turn(&confined, "Bash", &input, 1).await?;
+    let later = (time_turn(&confined, "Bash", &input, 5).await? - turn_first) / 4.0;
+    let sandbox_met = turn_first.max(later) - unconfined <= MAX_SANDBOX_MS;
+    println!(
+        "    Bash  {turn_first:6.1} in the sandbox, {later:.1} for a turn's further calls, \
+         {session_first:.0} for a session's first; target {MAX_SANDBOX_MS} more  {}",
+        verdict(sandbox_met)
+    );
+
+    let without = time_turn(&bare, "Bash", &input, 5).await?;
+    let checkpoints = Checkpoints::in_folder(workspace, home.join("state"));
+    let undoable =
+        scripted(workspace)?.tool(bash.sandbox(false)).hook(checkpoints.clone()).build()?;
+    let start = Instant::now();
+    run_turn(&undoable, "Bash", &input, 1).await?;
+    let first = start.elapsed().as_secs_f64() * 1e3;
+    // The turns follow each other at once, so each also waits for the last one's comparison.
+    let cost = time_turn(&undoable, "Bash", &input, 5).await? - without;
+    let undone = checkpoints.undo(Some(undoable.default_session().id())).await?;
+    ensure!(undone.restored == [Path::new("a.rs")], "nothing was kept");
+    println!(
+        "    Undo  {cost:6.1} more for a turn of 5 commands, {first:.0} for the first turn; \
+         target {MAX_UNDO_MS}  {}",
+        verdict(cost <= MAX_UNDO_MS)
+    );
+    Ok(sandbox_met && cost <= MAX_UNDO_MS)
+}
+
+/// An agent with a deny rule, whose model makes the call that its prompt names, that many times.
+fn scripted(workspace: &Workspace) -> Result<AgentBuilder> {
+    let agent = Agent::builder().provider(ScriptedProvider::from_fn(|request| {
+        let since_prompt = request.messages.iter().rev().take_while(|message| !message.is_prompt());
+        let done = since_prompt.flat_map(|message| message.tool_results()).count();
+        let prompt = request.messages.iter().rev().find(|message| message.is_prompt());
+        let prompt = prompt.map(|prompt| prompt.text()).unwrap_or_default();
+        match serde_json::from_str::<(String, Value, usize)>(&prompt) {
+            Ok((tool, input, times)) if done < times => ScriptedReply::tool_call(tool, input),
+            _ => ScriptedReply::text("Done."),
+        }
+    }));
+    #[cfg(feature = "permissions")]
+    let agent = {
+        let rules = agentkit_tools::Permissions::new(workspace).allow_unmatched(true);
+        rules.deny("Read(secrets/**)")?;
+        agent.hook(rules)
+    };
+    Ok(agent.workspace(workspace.root()))
+}
+
+async fn run_turn(agent: &Agent, tool: &str, input: &Value, times: usize) -> Result<()> {
+    let turn =
+        agent.default_session().stream(json!([tool, input, times]).to_string()).finish().await?;
+    let results = turn.messages.iter().flat_map(|message| message.tool_results());
+    ensure!(results.filter(|result| !result.is_error).count() == times, "{tool} failed");
+    Ok(())
+}
+
+async fn time_turn(agent: &Agent, tool: &str, input: &Value, times: usize) -> Result<f64> {
+    let mut durations = Vec::new();
+    for _ in 0..RUNS {
+        let start = Instant::now();
+        run_turn(agent, tool, input, times).await?;
+        durations.push(start.elapsed().as_secs_f64() * 1e3);
+    }
+    Ok(median(durations))
+}
+
+fn time_shell(workspace: &Workspace, command: &str) -> Result<f64> {
+    let time = |_| {
+        let (start, mut shell) = (Instant::now(), Command::new("bash"));
+        let output = shell.args(["-c", command]).current_dir(workspace.root()).output()?;
+        ensure!(output.status.success(), "`{command}` failed");
+        Ok(start.elapsed().as_secs_f64() * 1e3)
+    };
+    Ok(median((0..RUNS).map(time).collect::<Result<_>>()?))
 }
 
 fn measure_memory() -> Result<bool> {

@@ -28,7 +28,9 @@
 //! | `Skills` | Lets the model load `SKILL.md` folders | `skills` |
 //! | [`NestedInstructions`] | Sends a folder's `AGENTS.md` when the model works there | none |
 //! | [`ToolSearch`] | Hides hundreds of tools behind one tool that finds them | none |
-//! | [`Checkpoints`] | Undoes what Write and Edit changed in a turn | none |
+//! | [`Checkpoints`] | Undoes what a turn changed | none |
+//!
+//! With all three features, `Toolbox` sets up the tools and all of these in one value.
 //!
 //! With its feature `tools`, the `agentkit` crate re-exports this crate as `agentkit::tools`.
 
@@ -39,6 +41,8 @@ mod hooks;
 mod input;
 #[cfg(feature = "mcp")]
 mod mcp;
+#[cfg(all(unix, feature = "mcp", feature = "permissions", feature = "skills"))]
+mod toolbox;
 mod util;
 mod workspace;
 
@@ -52,12 +56,14 @@ pub use self::hooks::permissions::Permissions;
 pub use self::hooks::skills::Skills;
 #[cfg(feature = "mcp")]
 pub use self::mcp::*;
+#[cfg(all(unix, feature = "mcp", feature = "permissions", feature = "skills"))]
+pub use self::toolbox::{Question, Toolbox, ToolboxBuilder};
 pub use self::{
     files::{
         apply_patch::ApplyPatch, edit::Edit, glob::Glob, grep::Grep, read::Read, write::Write,
     },
     hooks::{
-        checkpoints::{Checkpoints, Undone},
+        checkpoints::{Checkpoints, Undone, state_folder},
         nested_instructions::NestedInstructions,
         tool_search::ToolSearch,
     },

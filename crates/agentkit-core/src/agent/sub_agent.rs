@@ -9,7 +9,7 @@ use super::Agent;
 use crate::data::summary::Outcome;
 use crate::data::{
     definition::ToolDefinition, error, error::ErrorKind, history::History, message::Role,
-    message::StopReason,
+    message::StopReason, preview::CallKind, preview::Preview,
 };
 use crate::event::Event;
 use crate::provider::MAX_BATCHED_WAIT;
@@ -24,6 +24,7 @@ const SUSPENDED: &str = "The agent is suspended.";
 
 /// How many agents may call one another in a row. Each takes room on the stack.
 const MAX_DEPTH: usize = 16;
+const MAX_TITLE_CHARS: usize = 200;
 
 /// An agent as a tool that takes `{"prompt": "..."}` and answers with its final reply.
 ///
@@ -153,8 +154,23 @@ impl Tool for SubAgent {
         }
     }
 
+    async fn describe_call(&self, input: &Value, _: &ToolContext) -> Option<Preview> {
+        let task = input["description"].as_str().or(input["prompt"].as_str())?;
+        let start: String = task.lines().next()?.chars().take(MAX_TITLE_CHARS).collect();
+        Some(Preview::new(CallKind::Other, format!("{} {start}", self.agent.name())))
+    }
+
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput, ToolError> {
         let prompt = input["prompt"].as_str().ok_or("Give the task as a string in `prompt`.")?;
+        // Ignoring a parameter such as `model` would do another task than the one asked for. Other
+        // agents' tools take a `description` for the user to read, which changes no effect.
+        let mut given =
+            input.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        if let Some((name, _)) =
+            given.find(|(name, _)| !["prompt", "description"].contains(&&***name))
+        {
+            return Err(format!("There is no parameter `{name}`. Give only `prompt`.").into());
+        }
         // A wrapper that takes the suspension for a failure and tries again must repeat nothing.
         if lock(&context.0.deferral).is_some() {
             return Err(SUSPENDED.into());

@@ -15,7 +15,7 @@ use crate::data::{error::Error, error::Result};
 use crate::tool::hook::Hook;
 use crate::turn::config::ReadWorkspace;
 
-const FILES: [&str; 2] = ["CLAUDE.md", "AGENTS.md"];
+const FILES: [&str; 3] = ["CLAUDE.md", "AGENTS.md", "CLAUDE.local.md"];
 const MAX_FILE_BYTES: u64 = 1 << 20;
 /// How far imports are followed, as in Claude Code.
 const MAX_IMPORT_DEPTH: usize = 5;
@@ -67,7 +67,7 @@ fn read(root: &Path, hooks: &[Arc<dyn Hook>]) -> Result<Vec<String>> {
     texts.collect()
 }
 
-/// Reads the `CLAUDE.md` and `AGENTS.md` of a workspace's folders.
+/// Reads the `CLAUDE.md`, `AGENTS.md` and `CLAUDE.local.md` of a workspace's folders.
 pub struct InstructionFiles<'a> {
     /// The workspace's root, as an absolute path without links.
     pub root: &'a Path,

@@ -16,14 +16,15 @@ use std::{
 };
 
 use agentkit_core::{
-    Decision, Tool, ToolContext, ToolDefinition, ToolOutput, ToolUse, Value, async_trait,
+    CallKind, Decision, Preview, Tool, ToolContext, ToolDefinition, ToolOutput, ToolUse, Value,
+    async_trait,
 };
 
 use self::{
     log::Log,
     output::Output,
     process::{Ending, Report, Running},
-    sandbox::{Access, Confinement, Sandbox},
+    sandbox::{Confinement, Sandbox},
     session::{Job, Session, Sessions},
     variables::Variables,
 };
@@ -34,7 +35,8 @@ use crate::{
         bash::{JobCommand, asks_for_access},
         correct, optional, required,
     },
-    util::Result,
+    util::{Result, text::title},
+    workspace::access::Access,
 };
 
 /// Time to stop a command and report on it, before the agent's own limit cuts the call.
@@ -93,7 +95,10 @@ impl Bash {
             max_timeout: Duration::from_secs(3600),
             sandbox: true,
             launcher: Vec::new(),
-            access: Access::default(),
+            access: Access {
+                readable: workspace.further.iter().map(|folder| folder.root().into()).collect(),
+                ..Access::default()
+            },
             variables: Variables::default(),
             sessions: Arc::default(),
         }
@@ -208,7 +213,7 @@ impl Bash {
         Self { sessions: Arc::default(), ..self }
     }
 
-    fn is_confined(&self) -> bool {
+    pub(crate) fn is_confined(&self) -> bool {
         self.sandbox && self.launcher.is_empty()
     }
 
@@ -224,6 +229,19 @@ impl Bash {
         Ok(format!("cd './{}' || exit; {command}", folder.to_string().replace('\'', r"'\''")))
     }
 
+    /// What the program, the rules and the checkpoints open and close.
+    fn access(&self) -> Access {
+        let mut access = self.access.clone();
+        self.workspace.observers.current().iter().for_each(|other| access.append(other.access()));
+        access
+    }
+
+    /// Tells the observers of a command, until what this returns is dropped. It blocks.
+    fn announce(&self, is_job: bool, call: &ToolContext) -> Vec<Box<dyn Send + Sync>> {
+        let (writable, observers) = (self.access().writable, self.workspace.observers.current());
+        observers.iter().filter_map(|other| other.command_starts(&writable, is_job, call)).collect()
+    }
+
     /// The process that runs the call. It blocks, since a sandbox may have to start.
     fn prepare(
         &self,
@@ -231,12 +249,16 @@ impl Bash {
         session: &Session,
         call: &ToolContext,
     ) -> Result<(Command, Option<Confinement>)> {
-        let (script, environment) = (self.script(input)?, self.variables.resolve());
+        let (script, access) = (self.script(input)?, self.access());
+        let mut environment = self.variables.resolve();
+        environment
+            .0
+            .retain(|name, _| access.hidden_variables.iter().all(|hidden| name != &**hidden));
         let (mut command, confinement) = if self.is_confined() && !input.flag("unsandboxed")? {
             let sandbox =
-                session.sandbox(|| Sandbox::start(&self.workspace, &self.access, &environment))?;
+                session.sandbox(|| Sandbox::start(&self.workspace, &access, &environment))?;
             sandbox.open_hosts(input.optional_text("hosts")?.unwrap_or_default())?;
-            let (command, confinement) = sandbox.confine(&environment, call)?;
+            let (command, confinement) = sandbox.confine(&access.hidden, &environment, call)?;
             (command, Some(confinement))
         } else {
             let shell = if self.launcher.is_empty() { environment.shell() } else { "bash".into() };
@@ -297,6 +319,10 @@ impl Tool for Bash {
         correct_input(input);
     }
 
+    async fn describe_call(&self, input: &Value, _: &ToolContext) -> Option<Preview> {
+        Some(Preview::new(CallKind::Execute, title(input["command"].as_str()?)))
+    }
+
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
         let mut input = correct::if_called_directly(self, input, &context);
         let is_granted = grant::redeem(context.tool_use_id(), &mut input);
@@ -315,6 +341,9 @@ impl Tool for Bash {
         let limit = asked.unwrap_or(usual).min(self.max_timeout);
 
         let session = self.sessions.of(&context);
+        let (bash, call) = (self.clone(), context.clone());
+        let _announced =
+            self.workspace.run(move |_, _| Ok(bash.announce(in_background, &call))).await?;
         if let Some(JobCommand { job: number, kills }) = JobCommand::parse(input.text("command")?) {
             let job = session.job(number)?;
             if kills && !job.running.has_ended() {
@@ -342,6 +371,12 @@ impl Tool for Bash {
 fn correct_input(input: &mut Value) {
     correct::parameter_names(input, PARAMETERS);
     correct::timeout(input);
+    // A rule such as `Bash(unsandboxed:true)` must meet every spelling that the tool takes.
+    if let Some(flag) = input.get_mut("unsandboxed")
+        && ["true", "1"].contains(&flag.to_string().to_ascii_lowercase().trim_matches('"'))
+    {
+        *flag = true.into();
+    }
     if let Some(hosts) = input.get_mut("hosts")
         && let Value::Array(list) = hosts
         && let Some(names) = list.iter().map(Value::as_str).collect::<Option<Vec<_>>>()

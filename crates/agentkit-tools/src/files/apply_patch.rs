@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fs::Permissions, io};
 
 use agentkit_core::{
-    Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait, json,
+    Preview, Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait, json,
 };
 use encoding_rs::UTF_8;
 
@@ -73,6 +73,16 @@ impl Tool for ApplyPatch {
 
     fn correct_input(&self, input: &mut Value) {
         correct::parameter_names(input, PARAMETERS);
+    }
+
+    async fn describe_call(&self, input: &Value, context: &ToolContext) -> Option<Preview> {
+        let text = input["input"].as_str()?.to_owned();
+        let files = patch::parse(&text).unwrap_or_default();
+        let paths = files.iter().flat_map(FilePatch::paths).map(|(tool, path)| (tool, path.into()));
+        super::preview::of_change(&self.0, "Patch", paths.collect(), context, move |workspace| {
+            Ok(plan(workspace, &patch::parse(&text)?)?.into_iter().map(|step| step.plan).collect())
+        })
+        .await
     }
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
@@ -155,7 +165,9 @@ impl Step {
         let (dir, place) = (workspace.dir(), &self.plan.place);
         match &self.plan.original {
             Some(old) if dir.read(&place.0).is_ok_and(|now| now == old.bytes) => {}
-            Some(old) => change::put_back(workspace, place, old.bytes.clone(), old.permissions())?,
+            Some(old) => {
+                change::put_back(workspace, place, old.bytes.clone(), Some(old.permissions()))?
+            }
             None if dir.is_file(&place.0) => dir.remove_file(&place.0)?,
             None => {}
         }

@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use agentkit_core::{Change, ToolContext, ToolOutput, Value};
+use agentkit_core::{Change, Preview, ToolContext, ToolOutput, Value};
 use cap_std::fs::OpenOptions;
 use encoding_rs::Encoding;
 
@@ -138,6 +138,21 @@ impl Planner {
         workspace.run(work).await
     }
 
+    pub(crate) async fn describe(
+        self,
+        workspace: &Workspace,
+        input: &Value,
+        call: &ToolContext,
+    ) -> Option<Preview> {
+        let (path, input) = (input["path"].as_str()?.to_owned(), input.clone());
+        let paths = vec![(self.name, path.clone())];
+        super::preview::of_change(workspace, self.name, paths, call, move |workspace| {
+            let input = Input::new(input, self.parameters)?;
+            Ok(vec![(self.plan)(workspace, workspace.resolve(path)?, &input)?])
+        })
+        .await
+    }
+
     pub(crate) async fn apply(
         self,
         workspace: &Workspace,
@@ -205,13 +220,13 @@ pub(crate) fn put_back(
     workspace: &Workspace,
     place: &RelativePath,
     bytes: Vec<u8>,
-    permissions: Permissions,
+    permissions: Option<Permissions>,
 ) -> io::Result<()> {
     let original = Original::load(workspace, place, encoding_rs::UTF_8).ok();
-    let (was_removed, (text, report)) = (original.is_none(), Default::default());
+    let (text, report) = Default::default();
     let plan = Plan { place: place.clone(), original, text, bytes, removes: false, report };
     save(workspace, &plan, &CancelFlag::default())?;
-    if was_removed {
+    if let Some(permissions) = permissions {
         workspace.open_unchecked(&place.0)?.set_permissions(permissions)?;
     }
     Ok(())

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait};
+use agentkit_core::{
+    Preview, Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait,
+};
 use memchr::{memchr_iter, memmem};
 use unicode_normalization::UnicodeNormalization;
 
@@ -69,6 +71,10 @@ impl Tool for Edit {
 
     fn correct_input(&self, input: &mut Value) {
         correct::parameter_names(input, EDIT.parameters);
+    }
+
+    async fn describe_call(&self, input: &Value, context: &ToolContext) -> Option<Preview> {
+        EDIT.describe(&self.0, input, context).await
     }
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {

@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
-use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait};
+use agentkit_core::{
+    CallKind, Preview, Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait,
+};
 
-use super::{DIRECTORY, results::Found, walk::Walk};
+use super::{DIRECTORY, preview, results::Found, walk::Walk};
 use crate::{
     Workspace,
     input::{self, Input, Parameter, correct, required},
@@ -39,6 +41,10 @@ impl Tool for Glob {
         correct::parameter_names(input, PARAMETERS);
     }
 
+    async fn describe_call(&self, input: &Value, _: &ToolContext) -> Option<Preview> {
+        Some(preview::of_lookup(&self.0, CallKind::Search, "Glob", input))
+    }
+
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
         let input = correct::if_called_directly(self, input, &context);
         let input = Input::new(input, PARAMETERS)?;
@@ -53,7 +59,8 @@ fn find(
     stop: &CancelFlag,
 ) -> Result<ToolOutput> {
     let pattern = input.non_empty_text("pattern")?;
-    let walk = Walk::new("Glob", workspace, call, input.optional_text("path")?, Some(pattern))?;
+    let (workspace, path) = workspace.holding(input.optional_text("path")?.unwrap_or("."));
+    let walk = Walk::new("Glob", &workspace, call, &path, Some(pattern))?;
     walk.run(stop, || {
         |shown: &Path, real: &Path| {
             if workspace.dir().is_file(real) {

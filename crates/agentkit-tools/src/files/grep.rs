@@ -5,14 +5,16 @@ use std::{
     path::Path,
 };
 
-use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait};
+use agentkit_core::{
+    CallKind, Preview, Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait,
+};
 use encoding_rs::Encoding;
 use grep_matcher::{LineTerminator, Matcher};
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 use grep_searcher::{Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch};
 use unicode_normalization::UnicodeNormalization;
 
-use super::{DIRECTORY, results::Found, walk::Walk};
+use super::{DIRECTORY, preview, results::Found, walk::Walk};
 use crate::{
     Workspace,
     input::{self, Input, Parameter, correct, optional, required},
@@ -86,6 +88,10 @@ impl Tool for Grep {
         correct::output_mode(input);
     }
 
+    async fn describe_call(&self, input: &Value, _: &ToolContext) -> Option<Preview> {
+        Some(preview::of_lookup(&self.0, CallKind::Search, "Grep", input))
+    }
+
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
         let input = correct::if_called_directly(self, input, &context);
         let input = Input::new(input, PARAMETERS)?;
@@ -112,8 +118,9 @@ fn grep(
         Ok(lines.filter(|_| mode == Mode::Lines).unwrap_or(0).min(MAX_CONTEXT))
     };
     let (before, after) = (context("before")?, context("after")?);
-    let (path, glob) = (input.optional_text("path")?, input.optional_text("glob")?);
-    let mut walk = Walk::new("Grep", workspace, call, path, glob)?;
+    let (workspace, path) = workspace.holding(input.optional_text("path")?.unwrap_or("."));
+    let workspace = &*workspace;
+    let mut walk = Walk::new("Grep", workspace, call, &path, input.optional_text("glob")?)?;
     input.optional_text("type")?.map_or(Ok(()), |name| walk.select_type(name))?;
     let (offset, limit) = (input.number("offset")?, input.number("head_limit")?);
     let budget = walk.results().show_only(offset.unwrap_or(0), limit);

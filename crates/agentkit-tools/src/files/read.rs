@@ -5,8 +5,11 @@ use std::{
     io::{self, BufRead, Read as _},
 };
 
-use agentkit_core::{Block, Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait};
+use agentkit_core::{
+    Block, CallKind, Preview, Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait,
+};
 
+use super::{notebook, pdf, preview};
 use crate::{
     Workspace,
     input::{self, FILE_PATH, Input, Parameter, correct, optional},
@@ -32,11 +35,13 @@ const PARAMETERS: &[Parameter] = &[
     optional("offset", "integer", "Optional. First line to show"),
     optional("limit", "integer", "Optional. Most lines to show. Default 2000"),
     ENCODING,
+    optional("pages", "string", "Pages of a PDF, such as 1-5").unlisted(),
 ];
 
-/// `Read {path, offset?, limit?, encoding?}`: a page of numbered lines, or an image block.
+/// `Read {path, offset?, limit?, encoding?, pages?}`: a page of numbered lines, an image, some pages
+/// of a PDF, or a notebook's cells.
 ///
-/// Memory does not grow with the file. Dropping a call stops the reading.
+/// Memory does not grow with a text file. Dropping a call stops the reading.
 #[derive(Clone, Debug)]
 pub struct Read(Workspace);
 
@@ -51,13 +56,20 @@ impl Read {
 impl Tool for Read {
     fn definition(&self) -> ToolDefinition {
         // The example makes a small model less apt to ask for one line and answer from that.
-        let description = "Read a text file, with line numbers, or an image. Usually give only \
-                           the path: {\"path\": \"README.md\"}";
+        let description = "Read a text file, with line numbers, or an image, PDF or notebook. \
+                           Usually give only the path: {\"path\": \"README.md\"}";
         input::definition("Read", description, PARAMETERS).read_only()
     }
 
     fn correct_input(&self, input: &mut Value) {
         correct::parameter_names(input, PARAMETERS);
+        if let Some(page) = input.get_mut("pages").filter(|pages| pages.is_u64()) {
+            *page = if *page == 0 { Value::Null } else { page.to_string().into() };
+        }
+    }
+
+    async fn describe_call(&self, input: &Value, _: &ToolContext) -> Option<Preview> {
+        Some(preview::of_lookup(&self.0, CallKind::Read, "Read", input))
     }
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
@@ -74,7 +86,8 @@ fn read(
     stop: &CancelFlag,
 ) -> Result<ToolOutput> {
     let path = input.non_empty_text("path")?;
-    let place = workspace.resolve_for("Read", path, call)?;
+    let (workspace, found_as) = workspace.holding(path);
+    let place = workspace.resolve_for("Read", &found_as, call)?;
     let from_end = input.negative("offset");
     let mut first = if from_end.is_some() { 1 } else { input.number("offset")?.unwrap_or(1) };
     let limit = input.number("limit")?.unwrap_or(DEFAULT_LINES);
@@ -90,15 +103,13 @@ fn read(
     if let Some(media_type) = image_type(&start, format.is_none()) {
         return image(file, &place, media_type, size);
     }
-    let is_pdf = start.starts_with(b"%PDF-");
-    let Some(format) = format.filter(|_| !is_pdf) else {
-        let (kind, cure) = match is_pdf {
-            true => ("PDF", ""),
-            false => ("binary", " If it is UTF-16 text, give `encoding`: utf-16le or utf-16be."),
-        };
+    if start.starts_with(b"%PDF-") {
+        return pdf::show(workspace.open_file(&place)?, &place, input.optional_text("pages")?);
+    }
+    let Some(format) = format else {
         return Err(format!(
-            "{place} is a {kind} file of {size} bytes. Read shows only text, and PNG, JPEG, GIF \
-             and WebP images.{cure}"
+            "{place} is a binary file of {size} bytes. Read shows only text, PDFs, and PNG, JPEG, \
+             GIF and WebP images. If it is UTF-16 text, give `encoding`: utf-16le or utf-16be."
         )
         .into());
     };
@@ -107,12 +118,20 @@ fn read(
     if protected::is_private_key(&place.0, &start) && is_locked() {
         return Err(format!("{place} is a private key, which is withheld.").into());
     }
+    let is_dot_env = protected::is_dot_env(path.as_ref()) || protected::is_dot_env(&place.0);
+    if place.0.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("ipynb"))
+        && !is_dot_env
+        && let Some(cells) =
+            notebook::cells(format.reader(stop.watch(workspace.open_file(&place)?)))
+    {
+        first += from_end.map_or(0, |wanted| cells.len().saturating_sub(wanted));
+        return notebook::show(&cells, first, limit, workspace.budget());
+    }
     if let Some(wanted) = from_end {
         let mut whole = format.reader(stop.watch(workspace.open_file(&place)?));
         first += skip_lines(&mut whole, usize::MAX).map_err(failed)?.saturating_sub(wanted);
     }
     let mut text: Box<dyn BufRead> = Box::new(format.reader(start.chain(stop.watch(file))));
-    let is_dot_env = protected::is_dot_env(path.as_ref()) || protected::is_dot_env(&place.0);
     if is_dot_env && is_locked() {
         text = Box::new(io::Cursor::new(protected::without_values(text).map_err(failed)?));
     }

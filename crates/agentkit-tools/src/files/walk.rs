@@ -40,10 +40,10 @@ impl<'a> Walk<'a> {
         tool: &'static str,
         workspace: &'a Workspace,
         context: &'a ToolContext,
-        path: Option<&str>,
+        path: &str,
         glob: Option<&str>,
     ) -> Result<Self> {
-        let start = workspace.resolve(path.unwrap_or("."))?;
+        let start = workspace.resolve(path)?;
         let is_one_file = !workspace.dir().is_dir(&start.0);
         if is_one_file {
             workspace.open_file(&start)?;
@@ -130,13 +130,14 @@ impl<'a> Walk<'a> {
         if self.is_hidden(entry.path()) {
             return;
         }
+        let shown = if self.workspace.is_further { entry.path() } else { path };
         if kind.is_file() {
-            visit(path, path);
+            visit(shown, path);
         } else if let Ok(target) = self.workspace.resolve(Path::new(".").join(path))
             && self.workspace.dir().is_file(&target.0)
             && !self.is_hidden(&self.workspace.root().join(&target.0))
         {
-            visit(path, &target.0);
+            visit(shown, &target.0);
         }
     }
 

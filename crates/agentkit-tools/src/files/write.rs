@@ -1,6 +1,8 @@
 //! The Write tool.
 
-use agentkit_core::{Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait};
+use agentkit_core::{
+    Preview, Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait,
+};
 use memchr::{memchr_iter, memmem};
 
 use crate::{
@@ -58,6 +60,10 @@ impl Tool for Write {
     fn correct_input(&self, input: &mut Value) {
         correct::parameter_names(input, WRITE.parameters);
         correct::json_content(input);
+    }
+
+    async fn describe_call(&self, input: &Value, context: &ToolContext) -> Option<Preview> {
+        WRITE.describe(&self.0, input, context).await
     }
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {

@@ -30,6 +30,12 @@ pub(crate) fn plain_character(character: char) -> char {
     }
 }
 
+/// The start of `text` on one line, as the title of a call.
+pub(crate) fn title(text: &str) -> String {
+    let start = head(text, 200);
+    one_line(start) + if start.len() < text.len() { "…" } else { "" }
+}
+
 /// `text` with one space for each run of spaces and line breaks.
 pub(crate) fn one_line(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")

@@ -4,6 +4,8 @@
 //! explained. That step is no guard, since a link can change right after it. The guard is that
 //! every file is then opened through a `cap_std` handle of the root, which cannot be left.
 
+#[cfg(any(unix, feature = "permissions"))]
+pub(crate) mod access;
 pub(crate) mod encoding;
 #[cfg(any(feature = "mcp", feature = "permissions"))]
 pub(crate) mod json_file;
@@ -16,6 +18,7 @@ pub(crate) mod text_file;
 pub(crate) mod versions;
 
 use std::{
+    borrow::Cow,
     fmt,
     fs::File,
     io,
@@ -50,6 +53,10 @@ pub struct Workspace {
     dir: Arc<Dir>,
     max_output: usize,
     unprotected: Vec<PathBuf>,
+    /// The folders outside the root that can be read.
+    pub(crate) further: Vec<Workspace>,
+    /// Whether this is such a folder, whose files go by their absolute paths.
+    pub(crate) is_further: bool,
     versions: Arc<Mutex<Versions>>,
     pub(crate) observers: Observers,
 }
@@ -69,13 +76,15 @@ impl Workspace {
                 dir: dir.into(),
                 max_output: DEFAULT_MAX_OUTPUT,
                 unprotected: Vec::new(),
+                further: Vec::new(),
+                is_further: false,
                 versions: Arc::default(),
                 observers: Observers::default(),
             })
         };
         open().map_err(|cause| {
             let message = format!(
-                "the workspace root `{}` cannot be opened ({cause}): create it, or name an \
+                "the workspace's folder `{}` cannot be opened ({cause}): create it, or name an \
                  existing directory",
                 given.display()
             );
@@ -98,6 +107,18 @@ impl Workspace {
         let path = path.as_ref();
         self.unprotected.push(self.locate(path).unwrap_or_else(|_| self.root.join(path)));
         self
+    }
+
+    /// Lets Read, Grep, Glob and commands read a further folder, such as a dependency's source, for
+    /// tools made after this call. It may start with `~/`, or be relative to the root. Secrets and
+    /// rules hold there as in the root.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Config`] if it does not exist, is no directory or cannot be opened.
+    pub fn allow_read(mut self, folder: impl AsRef<Path>) -> Result<Self, Error> {
+        let folder = folder.as_ref();
+        self.further.push(Self::open(self.locate(folder).unwrap_or_else(|_| folder.into()))?);
+        Ok(self)
     }
 
     /// The root as an absolute path without links.
@@ -128,6 +149,24 @@ impl Workspace {
 
     pub(crate) fn dir(&self) -> &Dir {
         &self.dir
+    }
+
+    #[cfg(all(unix, feature = "mcp", feature = "permissions", feature = "skills"))]
+    pub(crate) fn max_output(&self) -> usize {
+        self.max_output
+    }
+
+    /// The workspace in which to read `path`, which is a further folder if it leads into one, and
+    /// the path to use there.
+    pub(crate) fn holding(&self, path: &str) -> (Cow<'_, Self>, String) {
+        let real = self.further.first().and_then(|_| self.locate(path.as_ref()).ok());
+        let real = real.filter(|real| !real.starts_with(&self.root)).unwrap_or_default();
+        let Some(further) = self.further.iter().find(|other| real.starts_with(&other.root)) else {
+            return (Cow::Borrowed(self), path.into());
+        };
+        let Self { root, dir, versions, .. } = further.clone();
+        let further = Self { root, dir, versions, is_further: true, ..self.clone() };
+        (Cow::Owned(further), real.to_string_lossy().into())
     }
 
     /// The bytes of a result that may be content.

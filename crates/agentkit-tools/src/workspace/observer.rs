@@ -25,6 +25,24 @@ pub(crate) trait Observer: Send + Sync {
     /// Write or Edit has carried out `plan`, and still holds the file's lock. For it, the tool
     /// made the innermost `new_folders` of the folders above the file.
     fn saved(&self, _plan: &Plan, _new_folders: usize, _context: &ToolContext) {}
+
+    /// Bash is about to run a command, which can change the root and the `writable` folders. It
+    /// drops what this returns when its call ends. It may block.
+    #[cfg(unix)]
+    fn command_starts(
+        &self,
+        _writable: &[std::path::PathBuf],
+        _is_job: bool,
+        _call: &ToolContext,
+    ) -> Option<Box<dyn Send + Sync>> {
+        None
+    }
+
+    /// What it opens and closes in the sandbox, beyond what [`hides`](Self::hides) says.
+    #[cfg(unix)]
+    fn access(&self) -> super::access::Access {
+        super::access::Access::default()
+    }
 }
 
 /// The observers of a workspace and its clones. Each takes part until it is dropped.

@@ -54,7 +54,7 @@ fn key(place: &RelativePath, call: &ToolContext) -> u64 {
     hash((call.owners(), call.session_id(), call.agent_id(), &place.0))
 }
 
-pub(crate) fn hash(value: impl Hash) -> u64 {
+fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()

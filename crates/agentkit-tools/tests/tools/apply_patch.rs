@@ -1,7 +1,7 @@
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use agentkit_core::{Decision, Value, json};
-use agentkit_tools::{ApplyPatch, Checkpoints, NestedInstructions, Permissions};
+use agentkit_tools::{ApplyPatch, NestedInstructions, Permissions};
 
 use crate::{
     fixture::{Fixture, assert_has, call},
@@ -36,7 +36,7 @@ fn assert_untouched(f: &Fixture) {
 #[tokio::test]
 async fn a_patch_is_previewed_applied_and_undone() {
     let f = project();
-    let (tool, checkpoints) = (ApplyPatch::new(&f.workspace), Checkpoints::new(&f.workspace));
+    let (tool, checkpoints) = (ApplyPatch::new(&f.workspace), f.checkpoints());
     let changes = tool.preview(patch(EVERY_KIND)).await.unwrap();
     let shown: Vec<_> =
         changes.iter().map(|c| (c.path.to_str().unwrap(), c.after.as_str(), c.removes)).collect();
@@ -50,7 +50,7 @@ async fn a_patch_is_previewed_applied_and_undone() {
     assert_untouched(&f);
 
     let session = session(builder(&obedient()).tool(tool).hook(checkpoints.clone())).await;
-    run(&session, &[("apply_patch", patch(EVERY_KIND))]).await;
+    run(&session, &[("ApplyPatch", patch(EVERY_KIND))]).await;
     assert_eq!(f.names("."), ["bin", "new"]);
     assert_eq!((f.text("new/a"), f.text("bin/run")), ("one\n".into(), "new\n".into()));
     assert_eq!(mode(&f, "bin/run"), 0o750);

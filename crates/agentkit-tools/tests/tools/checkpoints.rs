@@ -1,12 +1,14 @@
 //! Undoing a turn's changes.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, process::Command, time::Duration};
 
-use agentkit_core::{Decision, ErrorKind, QueryOptions, Resume, Session, SubAgent, Value, json};
+use agentkit_core::{
+    Decision, ErrorKind, FunctionTool, QueryOptions, Resume, Session, SubAgent, Value, json,
+};
 use agentkit_tools::{Checkpoints, Undone};
 
 use crate::{
-    fixture::{Fixture, assert_has},
+    fixture::{Fixture, assert_has, call},
     turns::{builder, calls, obedient, run, session},
 };
 
@@ -14,9 +16,29 @@ fn write(path: &str, content: &str) -> (&'static str, Value) {
     ("Write", json!({"path": path, "content": content}))
 }
 
+fn bash(command: &str) -> (&'static str, Value) {
+    ("Bash", json!({"command": command}))
+}
+
+/// Stands for the user, who saves a file in their editor between two calls.
+fn user(f: &Fixture) -> FunctionTool {
+    let root = f.workspace.root().to_owned();
+    FunctionTool::raw("user", "Edits.", json!({"type": "object"}), move |input: Value, _| {
+        fs::write(root.join(input["path"].as_str().unwrap()), "the user's").unwrap();
+        async { Ok(tokio::time::sleep(Duration::from_millis(100)).await) }
+    })
+}
+
+/// Every path below the root with its mode and content, the repository's own files included.
+fn tree(f: &Fixture) -> String {
+    let list = "find . -printf '%p %m %l\\n' -type f -exec cksum {} + | sort";
+    let output = Command::new("sh").args(["-c", list]).current_dir(f.path(".")).output().unwrap();
+    String::from_utf8(output.stdout).unwrap()
+}
+
 async fn setup(f: &Fixture) -> (Checkpoints, Session) {
-    let checkpoints = Checkpoints::new(&f.workspace);
-    let agent = builder(&obedient()).tools(f.tools()).hook(checkpoints.clone());
+    let checkpoints = f.checkpoints();
+    let agent = builder(&obedient()).tools(f.tools()).tool(user(f)).hook(checkpoints.clone());
     (checkpoints, session(agent).await)
 }
 
@@ -52,7 +74,7 @@ async fn a_file_that_someone_else_changed_is_left_alone_and_named() {
     let f = Fixture::new();
     let names = ["during", "linked", "plain", "removed", "since"];
     let (checkpoints, session) = setup(&f).await;
-    let mut turn = vec![write("during", "first"), ("Bash", json!({"command": "echo 2 >during"}))];
+    let mut turn = vec![write("during", "first"), ("user", json!({"path": "during"}))];
     turn.push(("Read", json!({"path": "during"})));
     for name in names {
         f.put(name, "old");
@@ -77,7 +99,7 @@ async fn a_file_that_someone_else_changed_is_left_alone_and_named() {
 async fn a_turn_includes_its_sub_agent_and_what_ran_after_an_approval() {
     let f = Fixture::new();
     f.put("mine", "old");
-    let checkpoints = Checkpoints::new(&f.workspace);
+    let checkpoints = f.checkpoints();
     let child = builder(&obedient()).name("Task").tools(f.tools()).build().unwrap();
     let agent = builder(&obedient())
         .tools(f.tools())
@@ -102,7 +124,7 @@ async fn a_turn_includes_its_sub_agent_and_what_ran_after_an_approval() {
 #[tokio::test]
 async fn one_owner_never_undoes_the_turn_of_another_with_the_same_session_id() {
     let f = Fixture::new();
-    let checkpoints = Checkpoints::new(&f.workspace);
+    let checkpoints = f.checkpoints();
     let agent = builder(&obedient()).tools(f.tools()).hook(checkpoints.clone());
     let tenant = agent.build().unwrap().for_owner("tenant");
     for user in ["ann", "bob"] {
@@ -116,4 +138,99 @@ async fn one_owner_never_undoes_the_turn_of_another_with_the_same_session_id() {
         assert_eq!(of_ann.undo(id).await.unwrap().restored, restored);
         assert_eq!(f.names("."), ["bob"]);
     }
+}
+
+#[tokio::test]
+async fn a_later_process_undoes_edits_and_commands_and_leaves_the_repository_alone() {
+    let f = Fixture::new();
+    f.put(".gitattributes", "* text eol=crlf ident").put(".gitignore", "build/").link("link", "a");
+    for name in ["a", "pkg/deep/x", "pkg/y", "run.sh", "swap", "dir/z", "nested/n", "private"] {
+        f.put(name, format!("{name} $Id$\nold\r\n"));
+    }
+    let start = "git init -q; git add a pkg; git init -q nested; chmod 600 private";
+    call(&f.bash(), json!({"command": start})).await.unwrap();
+    let original = tree(&f);
+    tokio::time::sleep(Duration::from_millis(100)).await;
+
+    let (checkpoints, session) = setup(&f).await;
+    let edit = |old, new| ("Edit", json!({"path": "a", "old_string": old, "new_string": new}));
+    let turn = [
+        edit("old", "1"),
+        bash("mv pkg lib; sed -i s/1/2/ a; sed -i s/old/new/ private nested/n"),
+        edit("2", "3"),
+        bash(
+            "chmod +x run.sh; ln -sf run.sh link; rm -r swap dir; mkdir -p swap/in; : > swap/in/f",
+        ),
+        bash("ln -s lib dir; : > scratch; mkdir build; : > build/out"),
+        bash("rm scratch"),
+    ];
+    for result in run(&session, &turn).await {
+        assert!(result.starts_with("Edited") || result.ends_with("[exit code 0]"), "{result}");
+    }
+    run(&session, &[bash("ls")]).await;
+    let id = session.id().to_owned();
+    drop((checkpoints, session));
+
+    let undone = f.checkpoints().undo(Some(&id)).await.unwrap();
+    assert_eq!(undone.skipped, []);
+    assert!(!undone.restored.contains(&"scratch".into()));
+    fs::remove_dir_all(f.path("build")).expect("ignored files stay");
+    assert_eq!(tree(&f), original);
+    assert_eq!(f.checkpoints().undo(Some(&id)).await.unwrap(), Undone::default());
+}
+
+#[tokio::test]
+async fn what_the_user_saves_between_two_commands_stays() {
+    let f = Fixture::new();
+    f.put("theirs", "old")
+        .put("both", "old")
+        .put("ours", "old")
+        .put(".gitignore", "hidden")
+        .put("hidden", "");
+    let (checkpoints, session) = setup(&f).await;
+    let user = |path| ("user", json!({"path": path}));
+    let first = bash("echo new | tee ours both");
+    run(&session, &[first, user("theirs"), user("both"), user("added"), bash("rm .gitignore")])
+        .await;
+    let undone = checkpoints.undo(Some(session.id())).await.unwrap();
+    assert_eq!(undone.restored, [".gitignore", "ours"].map(PathBuf::from));
+    assert_eq!(undone.skipped.len(), 1, "{undone:?}");
+    assert_eq!(
+        ["theirs", "both", "added", "hidden"].map(|name| f.text(name)),
+        ["the user's", "the user's", "the user's", ""]
+    );
+}
+
+#[tokio::test]
+async fn what_cannot_be_undone_is_named_and_no_earlier_turn_is_undone_for_it() {
+    let f = Fixture::new();
+    let (checkpoints, session) = setup(&f).await;
+    run(&session, &[write("earlier", "")]).await;
+    run(&session, &[bash("truncate -s 65M huge")]).await;
+    let undone = checkpoints.undo(Some(session.id())).await.unwrap();
+    assert_has(&undone.skipped[0].1, "over 64 MiB");
+
+    // A copy that is made during a command is what a crash would leave.
+    let turn = session.stream(calls(&[bash(": > started; sleep 60")]));
+    let look = async {
+        crate::fixture::eventually("it runs", || f.path("started").exists()).await;
+        call(&f.bash(), json!({"command": "cp -R ../state ../crashed"})).await.unwrap();
+        Checkpoints::in_folder(&f.workspace, "../crashed").undo(Some(session.id())).await.unwrap()
+    };
+    let undone =
+        tokio::select! { undone = look => undone, _ = turn.finish() => panic!("it ended") };
+    assert_has(&undone.skipped[0].1, "ended before it saw");
+    assert!(f.path("earlier").exists());
+}
+
+#[tokio::test]
+async fn a_folder_that_cannot_hold_the_copies_fails_the_undo_and_not_the_turn() {
+    let f = Fixture::new();
+    f.put("../state", "a file");
+    let (checkpoints, session) = setup(&f).await;
+    assert_has(&run(&session, &[write("a", ""), bash("true")]).await[1], "[exit code 0]");
+    assert_has(
+        checkpoints.undo(Some(session.id())).await.unwrap_err().message(),
+        "nothing was undone",
+    );
 }

@@ -1,7 +1,7 @@
 use std::{fs, os::unix::fs::symlink, path::PathBuf, process::Command, sync::Arc, time::Duration};
 
 use agentkit_core::{Tool, ToolContext, ToolOutput, Value};
-use agentkit_tools::{Bash, Workspace};
+use agentkit_tools::{Bash, Checkpoints, Workspace};
 use tempfile::TempDir;
 
 /// A workspace `ws` in a temporary directory, so that a test has an outside too.
@@ -65,6 +65,10 @@ impl Fixture {
     /// Bash without its sandbox, which a machine may lack.
     pub fn bash(&self) -> Bash {
         Bash::new(&self.workspace).sandbox(false)
+    }
+
+    pub fn checkpoints(&self) -> Checkpoints {
+        Checkpoints::in_folder(&self.workspace, "../state")
     }
 
     pub fn tools(&self) -> Vec<Arc<dyn Tool>> {

@@ -329,16 +329,16 @@ async fn a_restriction_that_is_not_applied_is_named() {
     let settings = json!({
         "hooks": {"PreToolUse": [{"matcher": "Bash"}], "Stop": []},
         "permissions": {"defaultMode": "plan"},
-        "sandbox": {"enabled": true, "filesystem": {"denyRead": ["~/.ssh"]}},
+        "sandbox": {"enabled": true, "network": {"allowedDomains": ["*"]}},
     });
     f.put(".claude/settings.local.json", settings.to_string());
     let permissions = Permissions::load(&f.workspace).unwrap().allow_unmatched(true);
-    let expected = ["hooks (PreToolUse) are not", "`defaultMode: plan` is not", "`sandbox` is not"];
+    let expected =
+        ["hooks (PreToolUse) are not", "`defaultMode: plan` is not", "`allowedDomains` is skipped"];
     assert_eq!(permissions.warnings().len(), expected.len());
     for (warning, part) in permissions.warnings().iter().zip(expected) {
         assert_has(warning, part);
     }
-    assert_eq!(fate(&permissions, "Bash", json!({"command": "make"})).await, Asked);
 }
 
 #[tokio::test]

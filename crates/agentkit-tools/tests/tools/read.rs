@@ -99,7 +99,7 @@ async fn what_is_not_text_gets_a_clear_word() {
     f.put("a.pdf", "%PDF-1.4\n").pipe("pipe").link("loop", "loop");
     for (path, expected) in [
         ("a.out", "a.out is a binary file of 10 bytes"),
-        ("a.pdf", "a.pdf is a PDF file"),
+        ("a.pdf", "a.pdf is a PDF file that is damaged"),
         ("src", "src is a directory. Give a file's path. src has: a.rs, x/"),
         ("src/y/c.rs", "src/y/c.rs does not exist. src has: a.rs, x/"),
         ("b.out", "b.out does not exist. The workspace has: a.out, a.pdf,"),

@@ -315,3 +315,18 @@ async fn no_script_in_which_bash_runs_a_forbidden_command_is_let_through() {
     assert!(wrong.is_empty(), "{} scripts: {:#?}", wrong.len(), &wrong[..wrong.len().min(40)]);
     assert!(let_through > rounds / 10, "only {let_through} scripts were let through");
 }
+
+#[tokio::test]
+async fn the_parsers_work_is_bounded_and_ordinary_long_scripts_stay_within_it() {
+    let f = Fixture::new();
+    let allowing = rules(&f, &["+Bash(cat:*)", "+Edit(f)"]);
+    let document = |body: String| json!({"command": format!("cat > f <<EOF\n{body}\nEOF")});
+    let item = r#"{"é": "$ref"},"#;
+    for (body, expected) in [
+        (item.repeat(100), Ran),
+        (format!("{item}\n").repeat(7000), Ran),
+        (item.repeat(8000), Asked),
+    ] {
+        assert_eq!(fate(&allowing, "Bash", document(body)).await, expected);
+    }
+}

@@ -44,10 +44,10 @@ pub(super) fn check(project: &Project) -> Result<()> {
     require_contains(&last_result(&model.next_request()?), "Read(.env)")?;
 
     // The sub-agent has a conversation of its own, under the same rules.
-    model.reply(Reply::new().call("explorer", json!({"prompt": "Find the limit."})))?;
+    model.reply(Reply::new().call("Task", json!({"prompt": "Find the limit."})))?;
     let request = model.next_request()?;
     ensure!(request.prompt() == "Find the limit." && request.messages().len() == 1);
-    ensure!(!request.tools().contains(&"Edit"), "the explorer can edit");
+    ensure!(!request.tools().contains(&"Task"), "the sub-agent can start another");
     agent.type_line("Make it 5.")?;
     agent.expect("[noted]")?;
     model.reply(Reply::new().call("Grep", json!({"pattern": "RETRY"})))?;

@@ -98,7 +98,11 @@ impl Guards {
     fn simplify(&mut self, view: &View) {
         let real = |paths: &[PathBuf]| outermost(paths.iter().flat_map(fs::canonicalize).collect());
         self.hidden = real(&self.hidden);
+        // A hidden folder that commands do not see can hold a toolchain that they do.
+        let shown_inside = view.readable.iter().filter(|shown| is_within(shown, &self.hidden));
+        let shown_inside: Vec<_> = shown_inside.cloned().collect();
         self.hidden.retain(|path| view.shows(path));
+        self.hidden = outermost([std::mem::take(&mut self.hidden), shown_inside].concat());
         let is_open =
             |path: &Path| is_within(path, &view.writable) && !is_within(path, &self.hidden);
         self.read_only = real(&self.read_only);
@@ -142,6 +146,7 @@ impl Scanner {
         &mut self,
         workspace: &Workspace,
         view: &View,
+        hidden: &[PathBuf],
         call: &ToolContext,
     ) -> Result<Guards> {
         let now = (call.agent_id().into(), call.turn_id(), RULES_VERSION.load(Ordering::SeqCst));
@@ -151,6 +156,8 @@ impl Scanner {
         }
         let judge = Judge { workspace, view, call, observers: workspace.observers.current() };
         let mut guards = Guards { hidden: view.credentials().collect(), ..Guards::default() };
+        guards.hidden.extend_from_slice(hidden);
+        guards.pinned.extend(hidden.iter().filter_map(|path| path.parent()?.canonicalize().ok()));
         let settings = SETTINGS.iter().map(|name| view.root.join(name));
         for path in settings.filter(|path| !workspace.is_unprotected(path)) {
             guards.keep_unchanged(path);

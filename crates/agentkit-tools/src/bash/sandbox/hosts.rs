@@ -73,23 +73,24 @@ impl fmt::Display for Host {
 #[derive(Default)]
 pub(super) struct Hosts {
     open: BTreeSet<Host>,
+    /// Those that nothing can open. One without a port is closed on all.
+    closed: Vec<Host>,
     /// Those that the model has not yet been told of.
     refused: BTreeSet<String>,
 }
 
 impl Hosts {
+    pub(super) fn close(&mut self, hosts: &[String]) -> Result<()> {
+        for text in hosts {
+            let all = || Host { name: "*".into(), port: None };
+            self.closed.push(if text == "*" { all() } else { parse(text)? });
+        }
+        Ok(())
+    }
+
     pub(super) fn open(&mut self, list: &str) -> Result<()> {
-        let parse = |text| {
-            Host::parse(text).ok_or_else(|| {
-                format!(
-                    "The command did not run: `{}` is not a host. Give one such as example.com, \
-                     *.example.com or example.com:8443.",
-                    head(text, 80)
-                )
-            })
-        };
         let texts = list.split([',', ' ']).filter(|text| !text.is_empty());
-        let hosts = texts.map(parse).collect::<Result<Vec<_>, _>>()?;
+        let hosts = texts.map(parse).collect::<Result<Vec<_>>>()?;
         if self.open.len() + hosts.len() > MAX_OPEN {
             return Err(
                 format!("The command did not run: at most {MAX_OPEN} hosts can be open.").into()
@@ -101,9 +102,14 @@ impl Hosts {
 
     /// Whether `host` is open. One that is not is noted.
     pub(super) fn admit(&mut self, host: &Host) -> bool {
-        let is_open = self.open.iter().any(|open| open.covers(host));
+        let closes = |closed: &Host| {
+            closed.covers(&Host { port: closed.port.and(host.port), ..host.clone() })
+        };
+        let is_closed = self.closed.iter().any(closes);
+        let is_open = !is_closed && self.open.iter().any(|open| open.covers(host));
         if !is_open && self.refused.len() < MAX_REFUSED {
-            self.refused.insert(host.to_string());
+            let note = if is_closed { " (which the settings deny for good)" } else { "" };
+            self.refused.insert(format!("{host}{note}"));
         }
         is_open
     }
@@ -111,6 +117,17 @@ impl Hosts {
     pub(super) fn take_refused(&mut self) -> Vec<String> {
         std::mem::take(&mut self.refused).into_iter().collect()
     }
+}
+
+fn parse(text: &str) -> Result<Host> {
+    Host::parse(text).ok_or_else(|| {
+        format!(
+            "The command did not run: `{}` is not a host. Give one such as example.com, \
+             *.example.com or example.com:8443.",
+            head(text, 80)
+        )
+        .into()
+    })
 }
 
 #[cfg(test)]

@@ -31,6 +31,7 @@ use super::variables::Environment;
 use crate::{
     Workspace,
     util::{Result, locked, text::head},
+    workspace::access::Access,
 };
 
 const IS_MACOS: bool = cfg!(target_os = "macos");
@@ -50,14 +51,6 @@ const SIGNS_OF_DENIAL: [&str; 8] = [
     "failure in name resolution",
     "EAI_AGAIN",
 ];
-
-/// What the program lets commands reach besides the workspace.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Access {
-    pub(super) readable: Vec<PathBuf>,
-    pub(super) writable: Vec<PathBuf>,
-    pub(super) hosts: Vec<String>,
-}
 
 pub(super) struct Sandbox {
     workspace: Workspace,
@@ -91,6 +84,7 @@ impl Sandbox {
                  Or call again with `unsandboxed`, which the user must grant."
             )
         })?;
+        sandbox.proxy.hosts().close(&access.closed_hosts)?;
         access.hosts.iter().try_for_each(|host| sandbox.open_hosts(host))?;
         Ok(sandbox)
     }
@@ -112,10 +106,11 @@ impl Sandbox {
     /// A confined shell, which still needs its arguments.
     pub(super) fn confine(
         self: Arc<Self>,
+        hidden: &[PathBuf],
         environment: &Environment,
         call: &ToolContext,
     ) -> Result<(Command, Confinement)> {
-        let guards = locked(&self.scanner).scan(&self.workspace, &self.view, call)?;
+        let guards = locked(&self.scanner).scan(&self.workspace, &self.view, hidden, call)?;
         let command = self.shell(&guards, environment)?;
         Ok((command, Confinement { sandbox: self, guards }))
     }

@@ -6,8 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::Access;
-use crate::{bash::variables::Environment, util::Result};
+use crate::{bash::variables::Environment, util::Result, workspace::access::Access};
 
 const SYSTEM: &[&str] = &[
     "/bin",
@@ -87,6 +86,7 @@ const CREDENTIALS: &[&str] = &[
     ".git-credentials",
     ".gnupg",
     ".kube",
+    ".local/state/agentkit",
     ".netrc",
     ".npmrc",
     ".pgpass",

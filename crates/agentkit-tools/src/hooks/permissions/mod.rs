@@ -5,6 +5,7 @@ mod evaluator;
 mod path_pattern;
 mod programs;
 mod rule;
+mod sandbox_settings;
 mod settings;
 mod shell;
 mod wildcard;
@@ -88,6 +89,7 @@ impl Permissions {
         for file in json_file::project_settings(workspace.root()) {
             let mut rules = settings::read(&file, workspace)?;
             rules.untrusted = std::mem::take(&mut rules.allow);
+            rules.untrusted_grants = std::mem::take(&mut rules.grants);
             permissions.shared.rules_mut().append(rules);
         }
         Ok(permissions)
@@ -99,15 +101,24 @@ impl Permissions {
         self.shared.rules().warnings.clone()
     }
 
-    /// The project's allow rules that do not apply yet, for asking the user about them.
+    /// The project's allow rules that do not apply yet, and the folders and hosts that its `sandbox`
+    /// settings would open, for asking the user about them.
     pub fn untrusted_rules(&self) -> Vec<String> {
-        self.shared.rules().untrusted.iter().map(|rule| rule.text.clone()).collect()
+        let rules = self.shared.rules();
+        let grants = &rules.untrusted_grants;
+        (rules.untrusted.iter().map(|rule| rule.text.clone()))
+            .chain(grants.readable.iter().map(|at| format!("commands to read {}", at.display())))
+            .chain(grants.writable.iter().map(|at| format!("commands to change {}", at.display())))
+            .chain(grants.hosts.iter().map(|host| format!("commands to reach {host}")))
+            .collect()
     }
 
-    /// Applies the project's allow rules.
+    /// Applies all that [`untrusted_rules`](Self::untrusted_rules) lists. A session whose sandbox
+    /// has started gets no further folders or hosts.
     pub fn trust_project(&self) {
         let rules = &mut *self.shared.rules_mut();
         rules.allow.append(&mut rules.untrusted);
+        rules.grants.append(std::mem::take(&mut rules.untrusted_grants));
     }
 
     /// Adds all the rules of a settings file that the user trusts, such as their own.
@@ -118,6 +129,21 @@ impl Permissions {
         let rules = settings::read(path.as_ref(), &self.shared.workspace)?;
         self.shared.rules_mut().append(rules);
         Ok(())
+    }
+
+    /// As [`add_file`](Self::add_file), without what the file allows.
+    #[cfg(all(unix, feature = "mcp", feature = "skills"))]
+    pub(crate) fn add_restrictions(&self, path: &Path) -> Result<()> {
+        let rules = settings::read(path, &self.shared.workspace)?;
+        let (allow, grants) = Default::default();
+        self.shared.rules_mut().append(Rules { allow, grants, ..rules });
+        Ok(())
+    }
+
+    /// Whether a settings file turns the sandbox on.
+    #[cfg(all(unix, feature = "mcp", feature = "skills"))]
+    pub(crate) fn wants_sandbox(&self) -> bool {
+        self.shared.rules().wants_sandbox
     }
 
     /// Adds a rule for calls that run without a question.
@@ -257,6 +283,21 @@ impl Shared {
 impl Observer for Shared {
     fn hides(&self, tool: &str, start: &Path, file: &Path) -> bool {
         Evaluator { workspace: &self.workspace, rules: &self.rules() }.hides(tool, start, file)
+    }
+
+    #[cfg(unix)]
+    fn access(&self) -> crate::workspace::access::Access {
+        let rules = self.rules();
+        let mut access = rules.sandbox.clone();
+        access.append(rules.grants.clone());
+        // The sandbox searches only the named folders, and commands also see the system's.
+        let restrictions = rules.deny.iter().chain(&rules.ask);
+        for rule in restrictions.filter(|rule| rule.restricts_tool("Read")) {
+            if let rule::Scope::Paths(pattern) = &rule.scope {
+                access.hidden.extend(pattern.only_place_outside(self.workspace.root()));
+            }
+        }
+        access
     }
 }
 

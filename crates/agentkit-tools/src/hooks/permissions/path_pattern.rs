@@ -101,6 +101,14 @@ impl PathPattern {
         covers(path) && !self.exceptions.iter().any(is_excepted)
     }
 
+    /// The one file or folder that it covers, if that is neither in `root` nor around it.
+    #[cfg(unix)]
+    pub(super) fn only_place_outside(&self, root: &Path) -> Option<PathBuf> {
+        let Anchored { start, rest } = &self.written;
+        let is_outside = !start.starts_with(root) && !root.starts_with(start);
+        (rest.is_none() && is_outside).then(|| start.clone())
+    }
+
     /// Whether it covers `path`, and ends in that file's own name.
     pub(super) fn names(&self, path: &Path) -> bool {
         let last = self.written.rest.as_ref().map(|glob| Path::new(glob.glob().glob()));

@@ -7,11 +7,11 @@ use super::{
     path_pattern::PathPattern,
     wildcard::{Wildcard, single_spaced},
 };
-use crate::{Workspace, util::mcp_name};
+use crate::{Workspace, util::mcp_name, workspace::access::Access};
 
 pub(super) const FILE_TOOLS: [&str; 5] = ["Read", "Grep", "Glob", "Write", "Edit"];
 /// The parameters of the built-in tools that a rule can name, beside those for a path or command.
-const PARAMETERS: [&str; 23] = [
+const PARAMETERS: [&str; 24] = [
     "after",
     "before",
     "content",
@@ -28,6 +28,7 @@ const PARAMETERS: [&str; 23] = [
     "new_string",
     "offset",
     "old_string",
+    "pages",
     "pattern",
     "replace_all",
     "run_in_background",
@@ -44,6 +45,11 @@ pub(super) struct Rules {
     pub(super) allow: Vec<Rule>,
     /// The project's allow rules, until the user trusts it.
     pub(super) untrusted: Vec<Rule>,
+    /// What `sandbox` sections close, what they open, and what a project's would open with trust.
+    pub(super) sandbox: Access,
+    pub(super) grants: Access,
+    pub(super) untrusted_grants: Access,
+    pub(super) wants_sandbox: bool,
     /// What the settings files have that is not applied.
     pub(super) warnings: Vec<String>,
 }
@@ -99,6 +105,10 @@ impl Rules {
         self.ask.extend(other.ask);
         self.allow.extend(other.allow);
         self.untrusted.extend(other.untrusted);
+        self.sandbox.append(other.sandbox);
+        self.grants.append(other.grants);
+        self.untrusted_grants.append(other.untrusted_grants);
+        self.wants_sandbox |= other.wants_sandbox;
         self.warnings.extend(other.warnings);
     }
 }

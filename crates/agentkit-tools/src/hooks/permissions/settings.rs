@@ -42,9 +42,9 @@ fn rules(settings: &Map<String, Value>, workspace: &Workspace) -> Result<Rules, 
     let restrictions = |name| Rules::restrictions(&texts(name)?, workspace);
     let (deny, ask) = (restrictions("deny")?, restrictions("ask")?);
     let mut rules = Rules { deny, ask, warnings: unapplied(settings, lists), ..Rules::default() };
-    if settings.get("sandbox").is_some_and(|sandbox| sandbox["enabled"] == true) {
-        rules.ask.push(Rule::restricting("Bash", workspace)?);
-        rules.warnings.push("`sandbox` is not applied, so every command needs approval".into());
+    // The section's restrictions hold even without `enabled`, since here the sandbox is on.
+    if let Some(section) = settings.get("sandbox") {
+        super::sandbox_settings::apply(section, workspace, &mut rules)?;
     }
 
     // An allow rule that cannot be read allows nothing, so it need not stop the others.

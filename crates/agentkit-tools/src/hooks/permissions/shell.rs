@@ -3,12 +3,17 @@
 //! That grammar is made for editors, and in a few places reads a script otherwise than Bash does.
 //! Wherever that could hide a command, the script counts as opaque.
 
-use tree_sitter::{Node, Parser};
+use std::{cell::Cell, ops::ControlFlow};
+
+use tree_sitter::{Node, ParseOptions, ParseState, Parser, Tree};
 
 use super::command::{Command, Word};
 
 /// Linux refuses a longer argument, so Bash could not be given such a script.
 const MAX_SCRIPT_BYTES: usize = 128 << 10;
+/// The most bytes that the grammar may read, counting those that it reads again.
+const MAX_PARSED_BYTES: usize = 32 * MAX_SCRIPT_BYTES;
+const PIECE_BYTES: usize = 128;
 const MAX_DEPTH: usize = 1000;
 /// The most words of one script, counting nested ones again for each command around them.
 const MAX_WORD_BYTES: usize = 8 * MAX_SCRIPT_BYTES;
@@ -34,10 +39,9 @@ pub(super) struct Redirect {
 
 impl Script {
     pub(super) fn parse(text: &str) -> Self {
-        let mut parser = Parser::new();
-        let is_ready = parser.set_language(&tree_sitter_bash::LANGUAGE.into()).is_ok();
-        let tree = (is_ready && text.len() <= MAX_SCRIPT_BYTES).then(|| parser.parse(text, None));
-        let Some(tree) = tree.flatten() else { return Self { is_opaque: true, ..Self::default() } };
+        let Some(tree) = syntax_tree(text) else {
+            return Self { is_opaque: true, ..Self::default() };
+        };
         let mut reader = Reader { text, script: Self::default(), word_bytes: 0 };
         let root = tree.root_node();
         // The grammar takes some control characters for spaces, and Bash does not.
@@ -55,6 +59,31 @@ impl Script {
         }
         reader.script
     }
+}
+
+/// `None` if the script is too long, or too much work.
+///
+/// In a here-document, the grammar reads a line again from its start for each `$` in it. So the text
+/// is handed over in small pieces, which are counted, and the parse stops once they are too many.
+fn syntax_tree(text: &str) -> Option<Tree> {
+    let mut parser = Parser::new();
+    parser.set_language(&tree_sitter_bash::LANGUAGE.into()).ok()?;
+    let bytes = Some(text.as_bytes()).filter(|bytes| bytes.len() <= MAX_SCRIPT_BYTES)?;
+    let pieces = Cell::new(0);
+    let mut piece = |offset: usize, _| {
+        pieces.set(pieces.get() + 1);
+        let rest = bytes.get(offset..).unwrap_or_default();
+        rest.get(..PIECE_BYTES).unwrap_or(rest)
+    };
+    let mut check = |_: &ParseState| match pieces.get() > MAX_PARSED_BYTES / PIECE_BYTES {
+        true => ControlFlow::Break(()),
+        false => ControlFlow::Continue(()),
+    };
+    parser.parse_with_options(
+        &mut piece,
+        None,
+        Some(ParseOptions::new().progress_callback(&mut check)),
+    )
 }
 
 struct Reader<'a> {

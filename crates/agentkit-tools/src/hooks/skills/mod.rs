@@ -12,7 +12,7 @@ use std::{
 };
 
 use agentkit_core::{
-    Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait,
+    CallKind, Preview, Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait,
     hook::{Hook, ModelStep, ToolOffer, TurnContext},
     json,
 };
@@ -23,7 +23,7 @@ use crate::{
     input::{self, Input, Parameter, correct, optional, required},
     util::{
         Result,
-        text::{head, one_line},
+        text::{head, one_line, title},
     },
     workspace::text_file,
 };
@@ -74,7 +74,11 @@ impl Skills {
     /// Finds the skills in `.agents/skills` and `.claude/skills`, first in the workspace and then
     /// in the home folder. Of two with one name, the first is used.
     pub fn load(workspace: &Workspace) -> Self {
-        let bases = [Some(workspace.root().to_owned()), std::env::home_dir()];
+        Self::load_with_home(workspace, std::env::home_dir())
+    }
+
+    pub(crate) fn load_with_home(workspace: &Workspace, home: Option<PathBuf>) -> Self {
+        let bases = [Some(workspace.root().to_owned()), home];
         let folders = bases.iter().flatten().flat_map(|base| FOLDERS.map(|name| base.join(name)));
         Self::load_from(workspace, folders.filter(|folder| folder.symlink_metadata().is_ok()))
     }
@@ -269,7 +273,9 @@ impl Hook for Skills {
 impl Tool for Catalog {
     fn definition(&self) -> ToolDefinition {
         let purpose = "Load a skill's instructions. Do that first when a task fits one of these:";
-        input::definition(NAME, format!("{purpose}{}", self.listing()), PARAMETERS).read_only()
+        input::definition(NAME, format!("{purpose}{}", self.listing()), PARAMETERS)
+            .read_only()
+            .keep_results()
     }
 
     fn correct_input(&self, input: &mut Value) {
@@ -277,6 +283,10 @@ impl Tool for Catalog {
         if let Some((name, _)) = input["name"].as_str().and_then(|given| self.find(given)) {
             input["name"] = name.as_str().into();
         }
+    }
+
+    async fn describe_call(&self, input: &Value, _: &ToolContext) -> Option<Preview> {
+        Some(Preview::new(CallKind::Read, title(&format!("{NAME} {}", input["name"].as_str()?))))
     }
 
     async fn call(&self, input: Value, _: ToolContext) -> Result<ToolOutput> {

@@ -3,6 +3,7 @@
 mod files;
 mod network;
 mod projects;
+mod settings;
 
 use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
 

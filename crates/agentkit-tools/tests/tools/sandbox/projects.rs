@@ -50,6 +50,19 @@ async fn cargo_tests_a_crate_with_a_fetched_dependency() {
 
 #[tokio::test]
 #[ignore = "needs bubblewrap"]
+async fn a_virtualenv_is_made_and_used_over_several_calls() {
+    let f = in_home();
+    f.put("src/test_a.py", "import unittest, answer\nclass A(unittest.TestCase):\n def test(self): assert answer.n == 42");
+    let bash = confined(&f);
+    let install = "python3 -m venv --without-pip .venv && echo n = 42 > $(echo .venv/lib/*/site-packages)/answer.py";
+    sh(&bash, install).await.unwrap();
+    let test =
+        json!({"command": "source ../.venv/bin/activate && python -m unittest", "workdir": "src"});
+    assert_has(&call(&bash, test).await.unwrap(), "Ran 1 test");
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
 async fn npm_installs_after_one_grant_and_a_dev_server_outlives_its_call() {
     let f = in_home();
     f.put("../package/package.json", r#"{"name": "answer", "version": "1.0.0"}"#);
