@@ -1,10 +1,10 @@
 //! Asks the user about each call that the permission rules leave open.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use agentkit::{
-    ApprovalRequest, Decision, Hook, ToolError,
-    tools::{ApplyPatch, Bash, Change, Edit, Permissions, Workspace, Write},
+    Change, Decision, Hook,
+    tools::{Permissions, Question},
 };
 use similar::{ChangeTag, TextDiff};
 use tokio::sync::Mutex;
@@ -14,64 +14,59 @@ use crate::{
     terminal::{Style, can_ask, notice},
 };
 
+#[derive(Default)]
 pub(crate) struct Approver {
-    workspace: Workspace,
-    permissions: Permissions,
-    /// The tools for which the user has said "always".
-    trusted: Mutex<HashSet<String>>,
-    keyboard: Arc<Keyboard>,
+    pub(crate) keyboard: Keyboard,
+    /// The rules that "always" has added. A question holds the lock, so that those of tasks that run
+    /// side by side come one at a time.
+    always: Mutex<BTreeSet<String>>,
 }
 
 impl Approver {
-    pub(crate) fn new(
-        workspace: Workspace,
-        permissions: Permissions,
-        keyboard: Arc<Keyboard>,
-    ) -> Self {
-        Self { workspace, permissions, trusted: Mutex::default(), keyboard }
-    }
-
-    pub(crate) async fn decide(self: Arc<Self>, request: ApprovalRequest) -> Decision {
-        let name = &request.tool_use.name;
-        let is_required = self.rules_require_question(&request).await;
+    pub(crate) async fn decide(
+        self: Arc<Self>,
+        question: Question,
+        rules: Permissions,
+    ) -> Decision {
         if !can_ask() {
-            let cure = match is_required {
-                true if Bash::requested_access(&request.tool_use).is_some() => {
-                    "The user can run chat with --allow-host, --add-dir or --no-sandbox."
-                }
-                true => {
-                    "A permission rule asks about it, or it cannot be checked against the rules."
-                }
-                false => "The user can run chat with --yes or --allow to allow it.",
-            };
-            let command = request.input["command"].as_str().filter(|_| name == "Bash");
-            let parts = command.map(|command| self.permissions.unallowed_parts(command));
-            let subject = match parts.as_deref() {
-                None | Some([]) => name.clone(),
-                Some(parts) => format!("`{}`", parts.join("`, `")),
-            };
-            return Decision::Deny(format!(
-                "{subject} needs approval, and there is no terminal to ask in. {cure}"
-            ));
+            return refusal_without_terminal(&question);
         }
-        if let Err(fault) = self.preview(&request).await {
-            return Decision::Deny(fault.to_string());
-        }
-        if !is_required && self.trusted.lock().await.contains(name) {
+        let mut always = self.always.lock().await;
+        // An answer to an earlier question may cover this one.
+        if matches!(rules.before_tool(&question.call).await, Ok(Decision::Allow)) {
             return Decision::Allow;
         }
-        self.ask(&request, !is_required).await
+        show(&question);
+        let rule = match self.ask(&question).await {
+            Ok(rule) => rule,
+            Err(reason) => return Decision::Deny(reason),
+        };
+        match rule.map(|rule| rules.allow(rule).map(|()| rule)) {
+            Some(Ok(rule)) => {
+                always.insert(rule.into());
+                notice(
+                    Style::Dim,
+                    &format!("Allowed until chat exits: {rule}. /remember keeps it."),
+                );
+            }
+            Some(Err(error)) => notice(Style::Red, &format!("Allowed only this once: {error}")),
+            None => {}
+        }
+        question.approve()
     }
 
-    /// Whether the call would be asked about even with `--yes`. "Always" cannot answer for it.
-    async fn rules_require_question(&self, request: &ApprovalRequest) -> bool {
-        let with_yes = self.permissions.clone().allow_unmatched(true);
-        !matches!(with_yes.before_tool(request).await, Ok(Decision::Allow))
+    pub(crate) fn is_asking(&self) -> bool {
+        self.always.try_lock().is_err()
     }
 
-    async fn ask(&self, request: &ApprovalRequest, offers_always: bool) -> Decision {
-        let name = &request.tool_use.name;
-        let rule = self.permissions.rule_for(name, &request.input).filter(|_| name == "Bash");
+    pub(crate) async fn rules_for_always(&self) -> BTreeSet<String> {
+        self.always.lock().await.clone()
+    }
+
+    /// The rule that the user wants to add with their yes, or what the model is told of their no.
+    async fn ask<'a>(&self, question: &'a Question) -> Result<Option<&'a str>, String> {
+        let (name, offers_always) = (question.call.tool_use.name.as_str(), !question.is_required);
+        let rule = question.rule.as_deref().filter(|_| name == "Bash");
         let always = if offers_always { ", [a]lways" } else { "" };
         let for_command = if rule.is_some() { ", always for this [c]ommand" } else { "" };
         let question = format!("Allow {name}? [y]es, [n]o{always}{for_command}: ");
@@ -79,19 +74,12 @@ impl Approver {
             let answer = self.keyboard.ask(&question).await;
             let (word, reason) =
                 answer.trim().split_once([' ', ',']).unwrap_or((answer.trim(), ""));
-            match (word.to_lowercase().as_str(), reason.trim(), &rule) {
-                ("y" | "yes", "", _) => {}
-                ("a" | "always", "", _) if offers_always => {
-                    self.trusted.lock().await.insert(name.clone());
-                }
-                ("c" | "command", "", Some(rule)) => match self.permissions.allow(rule) {
-                    Ok(()) => notice(Style::Dim, &format!("Allowed until chat exits: {rule}")),
-                    Err(error) => notice(Style::Red, &format!("Allowed only this once: {error}")),
-                },
-                ("n" | "no", "", _) => return Decision::Deny("the user said no.".into()),
-                ("n" | "no", reason, _) => {
-                    return Decision::Deny(format!("the user said: {reason}"));
-                }
+            match (word.to_lowercase().as_str(), reason.trim()) {
+                ("y" | "yes", "") => return Ok(None),
+                ("a" | "always", "") if offers_always => return Ok(Some(name)),
+                ("c" | "command", "") if rule.is_some() => return Ok(rule),
+                ("n" | "no", "") => return Err("the user said no.".into()),
+                ("n" | "no", reason) => return Err(format!("the user said: {reason}")),
                 _ => {
                     let keys = match (offers_always, &rule) {
                         (true, Some(_)) => "y, n, a or c",
@@ -101,34 +89,41 @@ impl Approver {
                     };
                     let rest = "Words after n go to the model. Ctrl-C stops the turn.";
                     notice(Style::Dim, &format!("Type {keys}. {rest}"));
-                    continue;
                 }
             }
-            return Bash::grant(&request.tool_use);
         }
     }
+}
 
-    /// Shows all that the call would do, or says why it would fail.
-    async fn preview(&self, request: &ApprovalRequest) -> Result<(), ToolError> {
-        let input = request.input.clone();
-        match (request.tool_use.name.as_str(), input["command"].as_str()) {
-            ("Write", _) => show_diff(&Write::new(&self.workspace).preview(input).await?),
-            ("Edit", _) => show_diff(&Edit::new(&self.workspace).preview(input).await?),
-            ("apply_patch", _) => {
-                ApplyPatch::new(&self.workspace).preview(input).await?.iter().for_each(show_diff);
-            }
-            ("Bash", Some(command)) => {
-                notice(Style::Bold, &format!("  $ {}", command.replace('\n', "\n    ")));
-                if let Some(folder) = input["workdir"].as_str().filter(|name| !name.is_empty()) {
-                    notice(Style::Bold, &format!("  in {folder}"));
-                }
-                if let Some(access) = Bash::requested_access(&request.tool_use) {
-                    notice(Style::Red, &format!("  {access}"));
-                }
-            }
-            _ => notice(Style::Bold, &format!("  {input}")),
+fn refusal_without_terminal(question: &Question) -> Decision {
+    let cure = match question.is_required {
+        true if question.access.is_some() => {
+            "The user can run chat with --allow-host, --add-dir or --no-sandbox."
         }
-        Ok(())
+        true => "A permission rule asks about it, or it cannot be checked against the rules.",
+        false => "The user can run chat with --yes or --allow to allow it.",
+    };
+    let subject = match question.unallowed_parts.as_slice() {
+        [] => question.call.tool_use.name.clone(),
+        parts => format!("`{}`", parts.join("`, `")),
+    };
+    Decision::Deny(format!("{subject} needs approval, and there is no terminal to ask in. {cure}"))
+}
+
+/// Shows all that the call would do.
+fn show(Question { call, preview, access, .. }: &Question) {
+    let changes = preview.as_ref().map_or(&[][..], |preview| &preview.changes);
+    if let Some(command) = call.input["command"].as_str().filter(|_| call.tool_use.name == "Bash") {
+        notice(Style::Bold, &format!("  $ {}", command.replace('\n', "\n    ")));
+        if let Some(folder) = call.input["workdir"].as_str().filter(|name| !name.is_empty()) {
+            notice(Style::Bold, &format!("  in {folder}"));
+        }
+    } else if changes.is_empty() {
+        notice(Style::Bold, &format!("  {}", call.input));
+    }
+    changes.iter().for_each(show_diff);
+    if let Some(access) = access {
+        notice(Style::Red, &format!("  {access}"));
     }
 }
 

@@ -1,14 +1,19 @@
 //! The prompt, and its commands.
 
+use std::path::Path;
+
 use agentkit::{
-    Error, ErrorKind, QueryOptions, Result, Role, Session,
-    tools::{McpStatus, Undone},
+    Error, ErrorKind, ModelCall, QueryOptions, Result, Role, Session,
+    tools::{McpStatus, Toolbox, Undone},
 };
 
 use crate::{
     conversation::Conversation,
+    cost::usage_of,
+    memory::Memory,
     options::Options,
     terminal::{Style, Typed, glance, notice, read_line},
+    transcript::tokens,
 };
 
 const LISTED_SESSIONS: usize = 20;
@@ -18,7 +23,12 @@ const HELP: &str = "\
 /fork [TURN]  go on in a copy of this session, as it is now or was after that turn
 /new          start an empty session
 /retry        continue a turn that failed or whose process died
-/undo         restore the files that the last turn wrote or edited
+/undo         restore the files that the last turn changed
+/compact      summarise the conversation, to make room
+/cost         show the tokens used, and their cost
+/model [NAME] show or change the model
+/remember     keep this run's \"always\" answers for this project
+/forget       forget those answers, and that the project is trusted
 /mcp          list the MCP servers and their state
 /quit         leave; so does Ctrl-D
 A line typed while a turn runs steers it. Ctrl-C stops the turn and keeps the conversation.";
@@ -32,8 +42,7 @@ struct Prompt<'a> {
 }
 
 pub(crate) async fn run(conversation: &mut Conversation, options: &Options) -> Result<()> {
-    let model =
-        options.model.clone().or(conversation.session.info().await?.model).unwrap_or_default();
+    let model = conversation.model().await?;
     let place = match &options.root {
         Some(root) => format!("working in {}", root.display()),
         None if conversation.toolbox.is_some() => "only MCP tools".to_owned(),
@@ -75,7 +84,7 @@ pub(crate) fn is_command(line: &str) -> bool {
 impl Prompt<'_> {
     /// Returns `None` after Ctrl-D.
     async fn next_line(&self) -> Result<Option<String>> {
-        let keyboard = &self.conversation.keyboard;
+        let keyboard = &self.conversation.approver.keyboard;
         if let Some(command) = keyboard.take_command().await {
             return Ok(Some(command));
         }
@@ -99,6 +108,15 @@ impl Prompt<'_> {
             }
             ("/retry", _) => return self.conversation.resume().await,
             ("/undo", _) => return self.undo().await,
+            ("/compact", _) => return self.conversation.compact().await,
+            ("/cost", _) => return self.show_cost().await,
+            ("/model", name) => return self.model(name).await,
+            ("/remember", _) => return self.remember().await,
+            ("/forget", _) => {
+                Memory::update(self.root(), |memory| *memory = Memory::default())?;
+                notice(Style::Dim, "The next run will ask again.");
+                return Ok(());
+            }
             ("/mcp", _) => {
                 self.list_servers();
                 return Ok(());
@@ -152,8 +170,8 @@ impl Prompt<'_> {
 
     async fn undo(&self) -> Result<()> {
         let Conversation { toolbox, session, .. } = &*self.conversation;
-        let undone = match toolbox {
-            Some(toolbox) => toolbox.checkpoints.undo(Some(session.id())).await?,
+        let undone = match toolbox.as_ref().and_then(Toolbox::checkpoints) {
+            Some(checkpoints) => checkpoints.undo(Some(session.id())).await?,
             None => Undone::default(),
         };
         if !undone.restored.is_empty() {
@@ -164,17 +182,66 @@ impl Prompt<'_> {
             notice(Style::Plain, &format!("Restored {}", path.display()));
         }
         for (path, reason) in &undone.skipped {
-            notice(Style::Yellow, &format!("Left {} alone: {reason}", path.display()));
+            let what = if path == Path::new(".") { "some files".as_ref() } else { path.as_path() };
+            notice(Style::Yellow, &format!("Left {} alone: {reason}", what.display()));
         }
         if undone == Undone::default() {
-            notice(Style::Dim, "Nothing to undo. Only this run's Write and Edit calls are kept.");
+            notice(Style::Dim, "Nothing to undo.");
         }
         Ok(())
     }
 
+    async fn show_cost(&self) -> Result<()> {
+        let Conversation { session, setup, tally, .. } = &*self.conversation;
+        let show = |what: &str, ledger: &[ModelCall]| {
+            let cost = setup.prices.iter().map(|prices| format!(" cost {}", prices.cost(ledger)));
+            let cost: String = cost.collect();
+            notice(Style::Plain, &format!("{what}: {}{cost}", tokens(&usage_of(ledger))));
+        };
+        let turns = session.turns().await?;
+        show(
+            "This session's turns",
+            &turns.iter().flat_map(|t| t.ledger.clone()).collect::<Vec<_>>(),
+        );
+        show("This run", &tally.borrow().ledger);
+        match (&setup.budget, &setup.prices) {
+            (Some(cap), _) => {
+                notice(Style::Plain, &format!("Left of the cap: {:.6}", cap.remaining()))
+            }
+            (_, None) => notice(Style::Dim, "--price or --prices adds the cost."),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn model(&mut self, name: &str) -> Result<()> {
+        if !name.is_empty() {
+            self.conversation.set_aside().await?;
+            self.conversation.set_model(name).await?;
+        }
+        notice(Style::Plain, &format!("The model is {}.", self.conversation.model().await?));
+        Ok(())
+    }
+
+    async fn remember(&self) -> Result<()> {
+        let rules = self.conversation.approver.rules_for_always().await;
+        Memory::update(self.root(), |memory| memory.allowed.extend(rules))?;
+        let kept = Memory::of(self.root()).allowed;
+        kept.iter()
+            .for_each(|rule| notice(Style::Plain, &format!("Allowed in this project: {rule}")));
+        if kept.is_empty() {
+            notice(Style::Dim, "No question has been answered with \"always\".");
+        }
+        Ok(())
+    }
+
+    fn root(&self) -> &Path {
+        self.conversation.setup.options.root.as_deref().unwrap_or(".".as_ref())
+    }
+
     fn list_servers(&self) {
         let toolbox = self.conversation.toolbox.as_ref();
-        let servers = toolbox.map(|toolbox| toolbox.mcp.status()).unwrap_or_default();
+        let servers = toolbox.map(|toolbox| toolbox.mcp().status()).unwrap_or_default();
         for McpStatus { name, state, tools, .. } in &servers {
             let noun = if tools.len() == 1 { "tool" } else { "tools" };
             notice(Style::Plain, &format!("{name} ({} {noun}): {state}", tools.len()));

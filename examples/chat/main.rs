@@ -4,16 +4,18 @@
 
 mod approval;
 mod conversation;
+mod cost;
+mod input;
 mod interactive;
 mod keyboard;
+mod memory;
 mod options;
 mod project;
 mod setup;
 mod terminal;
-mod toolbox;
 mod transcript;
 
-use std::io::{self, BufRead, IsTerminal};
+use std::io::{self, IsTerminal};
 
 use agentkit::{Error, ErrorKind, Result};
 use clap::Parser;
@@ -62,6 +64,7 @@ fn report(error: &Error, json: bool) {
 
 /// Returns the exit status.
 async fn run(options: Options) -> Result<i32> {
+    let prompts = input::with_piped_text(&options.prompts).await?;
     let mut conversation = Conversation::open(&options).await?;
     let work = async {
         if options.is_interactive() {
@@ -70,10 +73,10 @@ async fn run(options: Options) -> Result<i32> {
         if options.resume {
             conversation.resume().await?;
         }
-        if options.prompts.is_empty() {
-            return ask_each_line(&conversation).await;
+        if prompts.is_empty() {
+            return input::ask_each_line(&conversation).await;
         }
-        for prompt in &options.prompts {
+        for prompt in &prompts {
             conversation.ask(prompt).await?;
         }
         Ok(())
@@ -85,32 +88,13 @@ async fn run(options: Options) -> Result<i32> {
         () = received(SignalKind::hangup()), if io::stdin().is_terminal() => Err(stopped_by("SIGHUP")),
     };
     let is_partial = conversation.has_partial_answer.get() && !options.is_interactive();
+    let result = conversation.result();
     conversation.close().await;
-    outcome.map(|()| if is_partial { PARTIAL_ANSWER } else { 0 })
-}
-
-async fn ask_each_line(conversation: &Conversation) -> Result<()> {
-    let (sender, mut lines) = tokio::sync::mpsc::channel(1);
-    std::thread::spawn(move || {
-        agentkit_examples::decoded(io::stdin())
-            .lines()
-            .try_for_each(|line| sender.blocking_send(line))
-    });
-    loop {
-        let line = tokio::select! {
-            line = lines.recv() => line,
-            () = received(SignalKind::interrupt()) => return Err(stopped_by("Ctrl-C")),
-        };
-        match line {
-            Some(Ok(line)) if line.trim().is_empty() => {}
-            Some(Ok(line)) => conversation.ask(&line).await?,
-            Some(Err(cause)) => {
-                let message = format!("cannot read standard input as UTF-8 text: {cause}");
-                return Err(Error::new(ErrorKind::InvalidRequest, message));
-            }
-            None => return Ok(()),
-        }
+    outcome?;
+    if options.json {
+        write_json(&result)?;
     }
+    Ok(if is_partial { PARTIAL_ANSWER } else { 0 })
 }
 
 /// Waits for a signal. If it cannot be caught, it keeps its usual effect.

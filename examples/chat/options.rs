@@ -5,6 +5,7 @@ use std::{
     path::PathBuf,
 };
 
+use agentkit::Price;
 use clap::ArgGroup;
 
 const VARIABLES: &str =
@@ -12,14 +13,15 @@ const VARIABLES: &str =
 AGENTKIT_MODEL, in the environment or in ./.env.";
 
 /// A coding agent for the terminal.
-#[derive(clap::Parser)]
+#[derive(Clone, clap::Parser)]
 #[command(name = "chat", after_help = VARIABLES)]
 #[command(group = ArgGroup::new("has_tools").args(["root", "mcp_config"]).multiple(true))]
+#[command(group = ArgGroup::new("has_prices").args(["prices", "price"]).multiple(true))]
 pub(crate) struct Options {
-    /// A turn each. With none, type them or pipe in one a line
+    /// A turn each; piped input joins the first. With none, type them or pipe in one a line
     #[arg(value_name = "PROMPT")]
     pub(crate) prompts: Vec<String>,
-    /// Print one JSON event a line
+    /// Print one JSON event a line, and then the result
     #[arg(long)]
     pub(crate) json: bool,
     /// Work in this directory, with the built-in tools
@@ -52,7 +54,7 @@ pub(crate) struct Options {
     /// Let commands reach this host, such as example.com or *.example.com
     #[arg(long, value_name = "HOST", requires = "root")]
     pub(crate) allow_host: Vec<String>,
-    /// Let commands read and change this folder too
+    /// Let the tools read this folder too, and commands change it
     #[arg(long, value_name = "DIR", requires = "root")]
     pub(crate) add_dir: Vec<PathBuf>,
     /// Let commands see this variable, though it looks like a secret
@@ -73,6 +75,15 @@ pub(crate) struct Options {
     /// The model's window, if the backend lacks it
     #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u64).range(1024..))]
     pub(crate) context_window: Option<u64>,
+    /// A table of prices in the form of litellm's model_prices_and_context_window.json
+    #[arg(long, value_name = "FILE")]
+    pub(crate) prices: Option<PathBuf>,
+    /// A model's price per million tokens, as MODEL=INPUT,OUTPUT, then cache reads and writes
+    #[arg(long, value_name = "PRICE", value_parser = crate::cost::parse_price)]
+    pub(crate) price: Vec<(String, Price)>,
+    /// Never let this run cost more, in the currency of the prices
+    #[arg(long, value_name = "AMOUNT", requires = "has_prices")]
+    pub(crate) max_cost: Option<f64>,
 }
 
 impl Options {

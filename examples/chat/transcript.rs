@@ -21,29 +21,50 @@ pub(crate) struct Transcript {
     status: usize,
     /// How many sub-agents down the latest event is from.
     depth: usize,
-    /// The calls of the latest reply at each depth.
-    calls: Vec<(usize, ToolUse)>,
+    /// The id of the task that it is from, which is empty for the agent itself.
+    speaker: String,
+    /// The calls of each speaker's latest reply.
+    calls: Vec<(String, ToolUse)>,
 }
 
 impl Transcript {
     pub(crate) fn show(&mut self, event: &Event) -> Result<()> {
-        let (depth, event) = match event {
-            Event::Nested { agent_path, event, .. } => (agent_path.len() - 1, &**event),
-            own => (0, own),
+        let (depth, speaker, event) = match event {
+            Event::Nested { agent_path, tool_use_id, event, .. } => {
+                (agent_path.len() - 1, tool_use_id.as_str(), &**event)
+            }
+            own => (0, "", own),
         };
-        if std::mem::replace(&mut self.depth, depth) != depth {
+        // The words of tasks that run side by side would mix, so each reply is shown when it is whole.
+        let own_calls = self.calls.iter().filter(|(owner, _)| owner.is_empty());
+        let tasks: Vec<_> = own_calls.filter(|(_, call)| call.name == "Task").collect();
+        let task = tasks.iter().find(|(_, call)| call.id == speaker).filter(|_| tasks.len() > 1);
+        let heading = task.map(|(_, call)| format!("  {}", describe(call)));
+        if heading.is_some() && !is_worth_a_heading(event) {
+            return Ok(());
+        }
+        if self.speaker != speaker {
             self.end_line()?;
+            (self.speaker, self.depth) = (speaker.into(), 0);
+            heading.iter().try_for_each(|heading| self.line(Style::Dim, heading))?;
+        }
+        self.depth = depth;
+        if let (Some(_), Event::MessageStop { message, .. }) = (&heading, event) {
+            self.stream(Style::Plain, &message.text())?;
+            self.calls.retain(|(owner, call)| {
+                owner != speaker || message.tool_uses().any(|c| c.id == call.id)
+            });
         }
         match event {
             Event::MessageStart { .. } => {
-                self.calls.retain(|(level, _)| *level < depth);
+                self.calls.retain(|(owner, _)| owner != speaker && !speaker.is_empty());
                 self.status("waiting for the model")
             }
             Event::TextDelta { text, .. } => self.stream(Style::Plain, text),
             Event::ThinkingDelta { text, .. } => self.stream(Style::Thinking, text),
             Event::ToolInputDelta { name, .. } => self.status(&format!("preparing {name}")),
             Event::ToolUse { tool_use, .. } => {
-                self.calls.push((depth, tool_use.clone()));
+                self.calls.push((speaker.into(), tool_use.clone()));
                 self.line(Style::Cyan, &format!("● {}", describe(tool_use)))
             }
             Event::ToolProgress { text, .. } => {
@@ -117,7 +138,7 @@ impl Transcript {
 
     /// The first lines and the last, where tools put exit codes and notes.
     fn result(&mut self, result: &ToolResult) -> Result<()> {
-        let calls = self.calls.iter().filter(|(level, _)| *level == self.depth);
+        let calls = self.calls.iter().filter(|(owner, _)| *owner == self.speaker);
         let call = calls.clone().map(|(_, call)| call).find(|call| call.id == result.tool_use_id);
         if call.is_none() || calls.count() > 1 {
             self.line(Style::Dim, &format!("  {}", call.map_or(result.name.clone(), describe)))?;
@@ -145,6 +166,16 @@ impl Drop for Transcript {
     }
 }
 
+fn is_worth_a_heading(event: &Event) -> bool {
+    matches!(
+        event,
+        Event::ToolUse { .. }
+            | Event::ToolResult { .. }
+            | Event::MessageStop { .. }
+            | Event::Retry { .. }
+    )
+}
+
 /// Such as `Grep fn main src`.
 fn describe(call: &ToolUse) -> String {
     let input = call.input().unwrap_or_default();
@@ -158,7 +189,7 @@ fn describe(call: &ToolUse) -> String {
     )
 }
 
-fn tokens(usage: &Usage) -> String {
+pub(crate) fn tokens(usage: &Usage) -> String {
     let counts = [
         (usage.input_tokens, "in"),
         (usage.cache_read_input_tokens, "of them from cache"),

@@ -55,11 +55,16 @@ impl Desk {
 
     /// For arguments that hold spaces.
     pub fn start_with<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Child {
+        self.command(arguments).stdin(Stdio::null()).spawn().unwrap()
+    }
+
+    pub fn command<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Command {
         let mut chat = Command::new(crate::program::example("chat"));
         // A machine may lack the sandbox. Its tests turn it on again.
         chat.arg("--no-sandbox");
         chat.args(arguments).current_dir(&self.dir).env_clear().envs(self.variables());
-        chat.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+        chat.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        chat
     }
 
     pub fn run(&self, arguments: &str) -> Run {
@@ -67,7 +72,7 @@ impl Desk {
     }
 
     pub fn pipe(&self, arguments: &str, input: &[u8]) -> Run {
-        let mut child = self.start(arguments);
+        let mut child = self.command(arguments.split_whitespace()).spawn().unwrap();
         child.stdin.take().unwrap().write_all(input).unwrap();
         Run::of(child)
     }

@@ -1,6 +1,8 @@
 //! The `chat` example as a real process, against the strict server on loopback.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, missing_docs, unreachable_pub)]
 
+mod ci;
+mod daily;
 mod fixture;
 mod interactive;
 mod mcp;

@@ -52,7 +52,7 @@ fn a_server_that_fails_is_reported_and_the_others_work() {
     let desk = desk_with(servers, [note(), say("Done."), note(), say("Done.")]);
     let run = desk.run("--json --mcp-config servers.json --yes Go").ok();
     assert_has(&run.err, "the MCP server `gone` failed");
-    assert_eq!(run.events().last().unwrap()["type"], "turn_end");
+    assert_eq!(run.events().last().unwrap()["type"], "result");
 
     let mut terminal = Terminal::open(&desk, "--mcp-config servers.json", "1");
     let list = terminal.type_in("/mcp\r");

@@ -36,7 +36,7 @@ fn json_is_one_event_a_line_with_the_progress_of_commands() {
     assert_eq!(
         types.join(" "),
         "message_start tool_use message_stop tool_start tool_progress tool_result message_start text_delta \
-         message_stop turn_end"
+         message_stop turn_end result"
     );
     let of = |name: &str| events.iter().find(|event| event["type"] == name).unwrap();
     assert_eq!(of("tool_progress")["text"], "working\n");

@@ -19,7 +19,8 @@ fn a_session_outlives_its_process_and_can_change_its_model() {
 #[test]
 fn resume_with_nothing_pending_is_no_error() {
     let desk = Desk::new([say("Hello.")]);
-    assert_eq!(desk.run(&format!("{STORED} --resume")).ok().out, "");
+    let lines = desk.run(&format!("{STORED} --resume")).ok().events();
+    assert_eq!((lines.len(), &lines[0]["text"]), (1, &"".into()));
     assert_has(&desk.run(&format!("{STORED} --resume Hi")).ok().out, "Hello.");
 }
 

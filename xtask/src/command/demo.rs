@@ -20,7 +20,8 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let mut chat = cargo("run --quiet --example chat -- --root . --tools Read");
-    chat.arg(QUESTION);
+    // Piped input would join the question, and chat would wait for its end.
+    chat.arg(QUESTION).stdin(std::process::Stdio::null());
     process::run(&mut cargo("build --example chat"))?;
     if !options.local && !options.model.ollama && options.model.gguf.is_none() {
         if let Some(hosted) = Hosted::detect()? {
