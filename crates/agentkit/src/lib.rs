@@ -45,17 +45,19 @@
 //! | `json-schema` | `OutputSchema`, for output that is checked against a schema given at run time |
 //! | `tools` | The module `tools`: Read, Grep, Glob, Write, Edit, ApplyPatch and Bash; tool search, nested instructions and checkpoints |
 //! | `mcp` | `tools::Mcp`, a client for Model Context Protocol servers. Implies `tools` |
+//! | `mcp-oauth` | Signing in to MCP servers with OAuth. Implies `mcp` |
 //! | `permissions` | `tools::Permissions`, rules that allow, deny or ask about calls. Implies `tools` |
 //! | `skills` | `tools::Skills`, which loads `SKILL.md` folders. Implies `tools` |
 //! | `sqlite`, `postgres` | `store::open`, with `store::SqliteStore` or `store::PostgresStore` |
 //! | `batch` | `Batch`, a provider that sends calls through a batch API at half price |
 //! | `aws`, `gcp` | The cloud's own credentials in place of a key, on Bedrock and Vertex |
 //! | `ai-sdk`, `ag-ui` | The module `ui`, which serves the AI SDK's `useChat` or AG-UI clients |
+//! | `acp` | `ui::acp`, which serves an editor over the Agent Client Protocol. Implies `mcp` |
 //! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
 //! | `testing` | The module `testing`: a scripted provider, record and replay, and the conformance suite for stores |
 
 mod registry;
-#[cfg(any(feature = "ag-ui", feature = "ai-sdk"))]
+#[cfg(any(feature = "acp", feature = "ag-ui", feature = "ai-sdk"))]
 pub mod ui;
 
 use std::ops::Deref;

@@ -23,12 +23,22 @@ pub(super) fn read(url: &str, media_type: Option<&str>, name: Option<&str>) -> R
         }
         // Browsers give source code and CSV files all kinds of media types, so the bytes decide.
         _ => match encoding_rs::UTF_8.decode(&bytes) {
-            (text, _, false) if !text.contains('\0') => {
-                Ok(Block::text(format!("Attached file {name:?}:\n{text}")))
-            }
+            (content, _, false) if !content.contains('\0') => Ok(text(name, &content)),
             _ => Err(refuse("is not an image, a PDF, or text in UTF-8")),
         },
     }
+}
+
+pub(super) fn from_base64(
+    data: &str,
+    media_type: Option<&str>,
+    name: Option<&str>,
+) -> Result<Block> {
+    read(&format!("data:;base64,{data}"), media_type, name)
+}
+
+pub(super) fn text(name: &str, content: &str) -> Block {
+    Block::text(format!("Attached file {name:?}:\n{content}"))
 }
 
 /// The media type and the URL of an image or a document.
@@ -47,4 +57,8 @@ pub(super) fn media(block: &Block) -> Option<(&str, String)> {
 
 pub(super) fn data_url(media_type: &str, bytes: &[u8]) -> String {
     format!("data:{media_type};base64,{}", STANDARD.encode(bytes))
+}
+
+pub(super) fn base64_of(url: &str) -> Option<&str> {
+    Some(url.strip_prefix("data:")?.split_once(";base64,")?.1)
 }

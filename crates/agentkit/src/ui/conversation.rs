@@ -1,7 +1,8 @@
 //! A session as a front end shows it: a row of turns, each a prompt and its answer.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
+use agentkit_core::kit::stable_hash;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -10,7 +11,7 @@ use super::{
     update::{Encoder, Translator, Update},
 };
 use crate::{
-    Block, ErrorKind, Message, Native, PendingTurn, Result, Role, Session, StopReason, Usage,
+    Block, ErrorKind, Mail, Message, Native, PendingTurn, Result, Role, Session, StopReason, Usage,
 };
 
 const LABEL_FORMAT: &str = "agentkit.ui";
@@ -27,6 +28,11 @@ pub(super) struct Label {
 }
 
 impl Label {
+    pub(super) fn of(message: &Message) -> Option<Self> {
+        let native = message.native.as_ref().filter(|native| native.format == LABEL_FORMAT)?;
+        serde_json::from_str(&native.json).ok()
+    }
+
     /// The user message with this label. It is checked before anything is rewound to make room.
     pub(super) fn prompt(self, blocks: Vec<Block>) -> Result<Message> {
         if blocks.iter().all(|block| block.as_text().is_some_and(|text| text.trim().is_empty())) {
@@ -51,17 +57,18 @@ pub(super) struct Turn {
     /// What the client may see of the answer.
     pub(super) output: Vec<Arc<Message>>,
     ending: Option<(StopReason, Usage)>,
+    /// The keys of the messages that it has taken.
+    keys: Vec<String>,
 }
 
 impl Turn {
     fn new(id: Option<u64>, name: String, prompt: &Arc<Message>) -> Self {
-        let native = prompt.native.as_ref().filter(|native| native.format == LABEL_FORMAT);
-        let stored = native.and_then(|native| serde_json::from_str::<Label>(&native.json).ok());
-        let mut label = stored.unwrap_or_default();
+        let mut label = Label::of(prompt).unwrap_or_default();
         if label.id.is_empty() {
             label.id = format!("{name}-prompt");
         }
-        Self { id, name, label, prompt: prompt.clone(), output: Vec::new(), ending: None }
+        let (output, keys) = Default::default();
+        Self { id, name, label, prompt: prompt.clone(), output, ending: None, keys }
     }
 }
 
@@ -73,16 +80,21 @@ pub(super) struct Conversation {
     /// The turns that the model sees, and last the pending one.
     pub(super) turns: Vec<Turn>,
     pub(super) pending: Option<PendingTurn>,
+    /// The client's messages that wait in the inbox. The application's own are not shown.
+    pub(super) unread: Vec<Mail>,
+    /// The keys of the messages that a rewind has dropped.
+    dropped_keys: Vec<String>,
 }
 
 impl Conversation {
     pub(super) async fn load(session: &Session) -> Result<Self> {
         // In this order, a turn that commits in between is read twice rather than not at all.
-        let history = session.history().await?;
+        let (mut unread, history) = (session.unread().await?, session.history().await?);
         let (pending, mut records) = (session.pending().await?, session.turns().await?);
         let pending =
             pending.filter(|pending| records.iter().all(|turn| turn.turn_id < pending.turn_id));
-        records.retain(|record| !record.rewound);
+        let rewound = records.extract_if(.., |record| record.rewound);
+        let dropped_keys = rewound.flat_map(|record| record.keys).collect();
 
         let mut turns: Vec<Turn> = Vec::new();
         let own_messages: usize = records.iter().map(|record| 1 + record.output.len()).sum();
@@ -100,15 +112,62 @@ impl Conversation {
         turns.extend(records.iter().map(|record| Turn {
             output: public_messages(&record.output, Some(&record.stop_reason)),
             ending: Some((record.stop_reason.clone(), record.usage)),
+            keys: record.keys.clone(),
             ..own(record.turn_id, &record.input)
         }));
         if let Some(pending) = &pending
             && let Some(prompt) = pending.messages.get(0)
         {
             let output = public_messages(pending.messages.iter().skip(1), None);
-            turns.push(Turn { output, ..own(pending.turn_id, prompt) });
+            turns.push(Turn { output, keys: pending.keys.clone(), ..own(pending.turn_id, prompt) });
         }
-        Ok(Self { turns, pending })
+        unread.retain(|mail| {
+            Label::of(&mail.message).is_some()
+                && turns.iter().all(|turn| !turn.keys.contains(&mail.key))
+        });
+        Ok(Self { turns, pending, unread, dropped_keys })
+    }
+
+    /// A client's message with its key for the session, which a repeat of it has too. The content
+    /// counts as well as the id, since some clients reuse ids.
+    pub(super) fn mail(&self, prompt: Message) -> Mail {
+        let mut hash = stable_hash(0, serde_json::json!(prompt).to_string().as_bytes());
+        // Without an id, nothing tells a repeat from the same words said again.
+        if Label::of(&prompt).is_none_or(|label| label.id.is_empty()) {
+            hash = stable_hash(hash, format!("{:?}", SystemTime::now()).as_bytes());
+        }
+        // A message can be sent anew once a rewind has dropped it.
+        while self.dropped_keys.contains(&format!("ui-{hash:016x}")) {
+            hash = stable_hash(hash, b"again");
+        }
+        Mail::new(format!("ui-{hash:016x}"), prompt)
+    }
+
+    /// The turn that has taken this message, as its prompt or on its way. An edit, a fork's own
+    /// history and an earlier release's turns have no keys.
+    pub(super) fn turn_with(&self, Mail { key, message, .. }: &Mail) -> Option<&Turn> {
+        let id = Label::of(message).unwrap_or_default().id;
+        self.turns.iter().rfind(|turn| {
+            turn.keys.contains(key)
+                || (turn.label.id == id && turn.prompt.content == message.content)
+        })
+    }
+
+    pub(super) fn is_unread(&self, mail: &Mail) -> bool {
+        self.unread.iter().any(|unread| unread.key == mail.key)
+    }
+
+    /// The unread messages that no turn holds up, each as a turn that has yet to begin.
+    pub(super) fn unstarted(&self) -> Vec<Turn> {
+        let unread = self.unread.iter().filter(|_| self.pending.is_none());
+        unread
+            .map(|mail| Turn::new(None, mail.key.clone(), &Arc::new(mail.message.clone())))
+            .collect()
+    }
+
+    /// The unfinished turn, if `turn` is that one.
+    pub(super) fn pending_of(&self, turn: &Turn) -> Option<&PendingTurn> {
+        self.pending.as_ref().filter(|pending| Some(pending.turn_id) == turn.id)
     }
 
     /// The unfinished turn, if it waits for no answer. It has failed, unless it is still running.
@@ -143,11 +202,24 @@ impl Conversation {
         encoder: &mut impl Encoder,
     ) {
         translator.replay(&turn.output, encoder);
-        let pending = self.pending.as_ref().filter(|pending| Some(pending.turn_id) == turn.id);
+        let pending = self.pending_of(turn);
         if let Some((stop_reason, usage)) = &turn.ending {
             encoder.update(Update::End { stop_reason: Some(stop_reason), usage: *usage });
         } else if let Some(pending) = pending.filter(|pending| pending.leased_for.is_none()) {
             translator.replay_questions(pending, encoder);
+        }
+    }
+
+    /// As [`replay`](Self::replay), and then the unread messages, where they will join the turn.
+    pub(super) fn replay_with_unread(
+        &self,
+        turn: &Turn,
+        translator: &mut Translator,
+        encoder: &mut impl Encoder,
+    ) {
+        self.replay(turn, translator, encoder);
+        if self.pending_of(turn).is_some() {
+            self.unread.iter().for_each(|mail| encoder.update(Update::Input(&mail.message)));
         }
     }
 
@@ -156,6 +228,7 @@ impl Conversation {
         let mut translator = self.translator_before(pending.turn_id);
         translator.replay(self.turns.last().into_iter().flat_map(|turn| &turn.output), encoder);
         translator.replay_questions(pending, encoder);
+        translator.shown_inputs = self.unread.iter().map(|mail| mail.message.text()).collect();
         translator
     }
 }

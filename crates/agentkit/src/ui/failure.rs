@@ -78,6 +78,10 @@ pub(super) fn invalid(message: impl Into<String>) -> Error {
     refusal(ErrorKind::InvalidRequest, message)
 }
 
+pub(super) fn ended_early() -> Error {
+    Error::new(ErrorKind::Cancelled, "the turn's events ended early")
+}
+
 /// A turn's own process logs its failure. It cannot if it has died, or if only a follower's reads fail.
 pub(super) fn log_lost_turn(session_id: &str, error: &Error) {
     if matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Store) {

@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use super::failure::{log_lost_turn, refusal, sentence};
 use crate::{
-    Block, BlockKind, Cursor, Error, Event, Follower, History, InputSource, Message, Result, Role,
-    Session, StopReason, ToolResult, Value,
+    Block, BlockKind, Cursor, Error, Event, Follower, History, InputSource, Message, Preview,
+    Result, Role, Session, StopReason, ToolResult, Value,
 };
 
 const FAILED: &str = "The call failed or did not finish.";
 /// It begins as the loop's own words do, so that [`ToolResult::is_denied`] still holds.
 const DENIED: &str = "The call was denied: it was not allowed.";
-/// The loop's result for a call that never started, which gives nothing away.
-const SKIPPED: &str = "This call was interrupted before it had any effect.";
 /// Begins the last line of a result whose input a hook or a decision changed.
 const CHANGED_INPUT: &str = "[The approver changed the input to ";
 
@@ -23,10 +21,11 @@ const CHANGED_INPUT: &str = "[The approver changed the input to ";
 /// |---|---|
 /// | A reply that awaits a verdict | No deltas and no `ToolUse`. Its `MessageStop` has it whole |
 /// | A rejected reply | A `MessageStop` with an empty message, and none of its calls' results |
+/// | `ToolStart` | The input, the title and the kind, but no paths or changes. Nothing if a hook or a decision rewrote the input |
 /// | A failed or denied call | A fixed sentence, unless the error is [public](crate::ToolError::public) |
 /// | `Retry` | The error's kind, with a fixed sentence |
 /// | `Input` | Only the user's own messages, and public ones |
-/// | `ApprovalRequest` that is not the user's | No id and no input |
+/// | `ApprovalRequest` | No preview. If it is not the user's, no id and no input either |
 /// | `ToolDeferred` | No payload. If it is not the user's, no id and no input either |
 /// | `Compaction`, and unknown events | Nothing |
 ///
@@ -34,7 +33,7 @@ const CHANGED_INPUT: &str = "[The approver changed the input to ";
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Filter {
-    streams_ahead: bool,
+    audience: Audience,
     own: Agent,
     /// The running sub-agents, by their call and their path.
     nested: Vec<(String, Vec<String>, Agent)>,
@@ -42,6 +41,14 @@ pub struct Filter {
     paused: Vec<Block>,
     /// The session's id, if the events come from a follower that joined a turn.
     joined: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Audience {
+    streams_ahead: bool,
+    /// Whether the reader runs this process, as an editor's user does, and so may know its files
+    /// and its errors.
+    is_local: bool,
 }
 
 /// Where one agent's events stand. A reply whose start was not seen counts as awaiting a verdict.
@@ -58,8 +65,15 @@ impl Filter {
     }
 
     /// Passes a reply's deltas ahead of its verdict, so the user can read one that is then rejected.
-    pub fn stream_ahead(self) -> Self {
-        Self { streams_ahead: true, ..self }
+    pub fn stream_ahead(mut self) -> Self {
+        self.audience.streams_ahead = true;
+        self
+    }
+
+    /// Passes the details of calls, and their errors, too.
+    pub(super) fn for_local_user(mut self) -> Self {
+        self.audience.is_local = true;
+        self
     }
 
     /// As [`Session::follow`], with a filter that has seen the events up to `after`.
@@ -96,16 +110,16 @@ impl Filter {
     pub fn event(&mut self, mut event: Event) -> Option<Event> {
         let passes = match &mut event {
             Event::Nested { tool_use_id, agent_path, event, .. } => {
-                let streams_ahead = self.streams_ahead;
+                let audience = self.audience;
                 // Sub-agents that run side by side can have one path, so a verdict on one must not
                 // release what another wrote. The earlier parts of their paused replies are dropped.
-                self.sub_agent(tool_use_id, agent_path).edit(event, streams_ahead, &mut Vec::new())
+                self.sub_agent(tool_use_id, agent_path).edit(event, audience, &mut Vec::new())
             }
             own => {
                 if let Event::ToolResult { tool_result, .. } = own {
                     self.nested.retain(|(call, ..)| *call != tool_result.tool_use_id);
                 }
-                self.own.edit(own, self.streams_ahead, &mut self.paused)
+                self.own.edit(own, self.audience, &mut self.paused)
             }
         };
         passes.then_some(event)
@@ -132,13 +146,11 @@ impl Filter {
 
 impl Agent {
     /// Removes what is private from `event`, and returns whether the rest may pass.
-    fn edit(&mut self, event: &mut Event, streams_ahead: bool, paused: &mut Vec<Block>) -> bool {
-        if let Event::ApprovalRequest { preview, .. } = event {
-            *preview = None;
-        }
+    fn edit(&mut self, event: &mut Event, audience: Audience, paused: &mut Vec<Block>) -> bool {
         match event {
             Event::MessageStart { awaits_verdict, .. } => {
-                self.is_streamed = (streams_ahead || !*awaits_verdict) && paused.is_empty();
+                self.is_streamed =
+                    (audience.streams_ahead || !*awaits_verdict) && paused.is_empty();
                 self.rejected_calls.clear();
             }
             Event::TextDelta { .. }
@@ -162,17 +174,34 @@ impl Agent {
                 *discard_partial &= self.is_streamed;
             }
             Event::ToolResult { tool_result, .. } => {
-                edit_result(tool_result);
+                if !audience.is_local {
+                    edit_result(tool_result);
+                }
                 return !self.rejected_calls.contains(&tool_result.tool_use_id);
             }
             Event::Input { source, is_public, .. } => {
                 return *source == InputSource::User || *is_public;
             }
+            // A hook may have put a secret in the input, which the title can quote.
+            Event::ToolStart { is_rewritten, preview, .. } if !audience.is_local => {
+                if let Some(preview) = preview {
+                    **preview = Preview::new(preview.kind, std::mem::take(&mut preview.title));
+                }
+                return !*is_rewritten;
+            }
             // A hook may have changed the input, for the eyes of whoever decides.
-            Event::ApprovalRequest { user_may_decide: false, approval_id, tool_use, .. } => {
+            Event::ApprovalRequest {
+                user_may_decide: false,
+                approval_id,
+                tool_use,
+                preview,
+                ..
+            } => {
                 approval_id.clear();
                 tool_use.arguments.clear();
+                *preview = None;
             }
+            Event::ApprovalRequest { preview, .. } if !audience.is_local => *preview = None,
             Event::ToolDeferred { user_may_answer, deferred_id, tool_use, payload, .. } => {
                 **payload = Value::Null;
                 if !*user_may_answer {
@@ -181,6 +210,7 @@ impl Agent {
                 }
             }
             Event::MessageStop { .. }
+            | Event::ToolStart { .. }
             | Event::ToolProgress { .. }
             | Event::ApprovalRequest { .. }
             | Event::Unsent { .. }
@@ -228,7 +258,7 @@ fn paused_reply_start(messages: &History) -> usize {
 }
 
 fn edit_result(result: &mut ToolResult) {
-    if result.is_error && !result.is_public && result.text() != SKIPPED {
+    if result.is_error && !result.is_public {
         result.content = vec![Block::text(if result.is_denied() { DENIED } else { FAILED })];
     } else if let Some(BlockKind::Text { text, .. }) =
         result.content.last_mut().map(|last| &mut last.kind)

@@ -2,22 +2,27 @@
 
 use std::any::Any;
 
-use tracing::Instrument;
-
-use super::{Filter, conversation::Conversation, log_failure};
+use super::{
+    Filter,
+    conversation::Conversation,
+    failure::{ended_early, refusal},
+};
 use crate::{
-    Decision, Error, ErrorKind, EventStream, Follower, Message, PendingTurn, Query, QueryOptions,
+    Decision, ErrorKind, EventStream, Follower, Mail, Message, PendingTurn, Query, QueryOptions,
     Result, Resume, Session,
 };
 
 /// The name under which a client's decisions are recorded.
 const USER: &str = "user";
+/// The most messages of a client that wait in an inbox. The rest of it is the application's.
+const MAX_UNREAD: usize = 32;
 
 type AddContext = Box<dyn FnOnce(Start) -> Start + Send + Sync>;
 
 #[allow(clippy::large_enum_variant, reason = "there is one for each request, briefly")]
 enum Start {
-    New(Query),
+    /// With the message's key, if a repeat of it is to be refused.
+    New(Query, Option<String>),
     Resumed(Resume),
 }
 
@@ -32,22 +37,51 @@ pub(super) struct Launcher {
 impl Launcher {
     pub(super) fn add_context(&mut self, value: impl Any + Send + Sync) {
         self.context.push(Box::new(|start| match start {
-            Start::New(query) => Start::New(query.context(value)),
+            Start::New(query, key) => Start::New(query.context(value), key),
             Start::Resumed(resume) => Start::Resumed(resume.context(value)),
         }));
     }
 
+    /// Starts a turn for a client's new message. Returns `None` if it needs none: it is a repeat, or
+    /// now waits in the inbox behind someone else's decision or result.
+    pub(super) async fn accept(
+        &mut self,
+        session: &Session,
+        conversation: &mut Conversation,
+        mail: &Mail,
+    ) -> Result<Option<(Follower, Filter)>> {
+        let is_placed = |conversation: &Conversation| {
+            conversation.turn_with(mail).is_some()
+                || (conversation.is_unread(mail) && conversation.pending.is_some())
+        };
+        if !is_placed(conversation) && conversation.require_no_wait_for_others().is_err() {
+            if conversation.unread.len() >= MAX_UNREAD {
+                let message = format!("{MAX_UNREAD} messages already wait for an answer");
+                return Err(refusal(ErrorKind::TurnPending, message));
+            }
+            session.send(mail.clone()).await?;
+            // The wait may have ended meanwhile, and there may be no worker to answer.
+            *conversation = Conversation::load(session).await?;
+        }
+        if is_placed(conversation) {
+            return Ok(None);
+        }
+        keep_unfinished(session, conversation).await?;
+        self.start(session, mail.message.clone(), Some(mail.key.clone())).await.map(Some)
+    }
+
     pub(super) async fn start(
-        mut self,
+        &mut self,
         session: &Session,
         prompt: Message,
+        key: Option<String>,
     ) -> Result<(Follower, Filter)> {
         let query = Query::new(prompt).options(std::mem::take(&mut self.options));
-        self.launch(session, Start::New(query)).await
+        self.launch(session, Start::New(query, key)).await
     }
 
     pub(super) async fn resume(
-        self,
+        &mut self,
         session: &Session,
         pending: &PendingTurn,
         answers: Resume,
@@ -55,9 +89,10 @@ impl Launcher {
         self.launch(&session.for_turn(&pending.key), Start::Resumed(answers.decided_by(USER))).await
     }
 
-    async fn launch(self, session: &Session, start: Start) -> Result<(Follower, Filter)> {
-        let events = match self.context.into_iter().fold(start, |start, add| add(start)) {
-            Start::New(query) => session.stream(query),
+    async fn launch(&mut self, session: &Session, start: Start) -> Result<(Follower, Filter)> {
+        let events = match self.context.drain(..).fold(start, |start, add| add(start)) {
+            Start::New(query, Some(key)) => session.stream_once(key, query),
+            Start::New(query, None) => session.stream(query),
             Start::Resumed(answers) => session.resume_turn(answers),
         };
         let follower = detach(session, events).await?;
@@ -66,27 +101,12 @@ impl Launcher {
     }
 }
 
-/// [Detaches](EventStream::detach) a turn of `session`, and logs the cause of each of its failures
-/// once, whoever reads it. Resume a turn in this way when your staff have decided.
+/// [Detaches](EventStream::detach) a turn, and follows it.
 ///
 /// # Errors
 /// As [`EventStream::detach`].
-pub async fn detach(session: &Session, turn: EventStream) -> Result<Follower> {
-    let lost = || Error::new(ErrorKind::Cancelled, "the turn cannot be followed");
-    let session = session.clone();
-    let start = async move {
-        let handle = turn.detach().await?;
-        let mut watched = handle.follow().ok_or_else(lost)?;
-        let watch = async move {
-            while let Some(item) = watched.next().await {
-                log_failure(&session, item.as_ref().map(|(_, event)| event));
-            }
-        };
-        tokio::spawn(watch.in_current_span());
-        handle.follow().ok_or_else(lost)
-    };
-    // On a task of its own, so that the turn is watched even if the client leaves at once.
-    tokio::spawn(start.in_current_span()).await.map_err(|_| lost())?
+pub async fn detach(_session: &Session, turn: EventStream) -> Result<Follower> {
+    turn.detach().await?.follow().ok_or_else(ended_early)
 }
 
 /// Makes room for a new prompt. What an unfinished turn has done stays in the history.

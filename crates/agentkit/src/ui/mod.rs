@@ -1,6 +1,6 @@
-//! Serves a session to a chat front end, from any web framework.
+//! Serves a session to a chat front end, from any web framework, or to an editor with `acp`.
 //!
-//! Each protocol has a module with a `Request`, which you deserialise from the HTTP body, and whose
+//! Each web protocol has a module with a `Request`, which you deserialise from the HTTP body, and whose
 //! `respond` gives the body of the answer as an [`Sse`] stream. The turn is
 //! [detached](crate::EventStream::detach), so it goes on if the client disconnects.
 //!
@@ -10,6 +10,11 @@
 //! A client gets only what passes a [`Filter`]. The causes of failures go to `tracing`, so install
 //! a subscriber.
 
+// Each protocol uses only some of what they share.
+#![cfg_attr(not(all(feature = "acp", feature = "ag-ui", feature = "ai-sdk")), allow(dead_code))]
+
+#[cfg(feature = "acp")]
+pub mod acp;
 #[cfg(feature = "ag-ui")]
 pub mod ag_ui;
 #[cfg(feature = "ai-sdk")]

@@ -13,12 +13,19 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Filter,
+    failure::ended_early,
     update::{Encoder, Translator, Update},
 };
-use crate::{Error, ErrorKind, Event, Follower, Value};
+use crate::{Event, Follower, Value};
 
 /// Proxies close a connection that stays silent, as one does during a long tool call.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+/// The encoder of a web protocol.
+pub(super) trait SseEncoder: Encoder {
+    /// The events that the updates so far have made, as SSE text.
+    fn take_frames(&mut self) -> String;
+}
 
 /// Server-sent events as text, ready to be the body of a response: in axum,
 /// `Body::from_stream(sse)`. Dropping it does not stop the turn.
@@ -32,7 +39,7 @@ impl Sse {
     pub(super) fn relay(
         (follower, filter): (Follower, Filter),
         translator: Translator,
-        mut encoder: impl Encoder + Send + 'static,
+        mut encoder: impl SseEncoder + Send + 'static,
     ) -> Self {
         let opening = Some(encoder.take_frames()).filter(|frames| !frames.is_empty());
         let relay = Relay { follower, filter, translator, encoder, is_over: false };
@@ -44,7 +51,6 @@ impl Sse {
         Self(stream::iter(opening).chain(rest).boxed())
     }
 
-    #[cfg(feature = "ag-ui")]
     pub(super) fn whole(frames: String) -> Self {
         Self(stream::iter([frames]).boxed())
     }
@@ -58,7 +64,7 @@ struct Relay<E> {
     is_over: bool,
 }
 
-impl<E: Encoder> Relay<E> {
+impl<E: SseEncoder> Relay<E> {
     async fn next_frames(&mut self) -> Option<String> {
         // Events that are withheld leave the connection as silent as none do.
         let deadline = Instant::now() + KEEP_ALIVE;
@@ -66,8 +72,7 @@ impl<E: Encoder> Relay<E> {
             let Ok(item) = timeout_at(deadline, self.follower.next()).await else {
                 return Some(":\n\n".into());
             };
-            let cut = || Err(Error::new(ErrorKind::Cancelled, "the turn's events ended early"));
-            let item = item.unwrap_or_else(cut);
+            let item = item.unwrap_or_else(|| Err(ended_early()));
             self.is_over = matches!(item, Ok((_, Event::TurnEnd { .. })) | Err(_));
             match item.map(|(_, event)| self.filter.event(event)) {
                 Ok(Some(event)) => self.translator.event(&event, &mut self.encoder),

@@ -4,9 +4,12 @@
 use std::{collections::HashMap, sync::Arc};
 
 use crate::{
-    BlockKind, Error, Event, Message, Outcome, PendingTurn, Role, StopReason, ToolResult, ToolUse,
-    Usage, Value, json,
+    BlockKind, Error, Event, Message, Outcome, PendingTurn, Preview, Role, StopReason, ToolResult,
+    ToolUse, Usage, Value, json,
 };
+
+/// The most of a running call's progress that is shown. Beyond it the older half is dropped.
+const MAX_PROGRESS_BYTES: usize = 64 << 10;
 
 /// A change to the answer on the screen. Each `call` is an id that is unique in the conversation.
 pub(super) enum Update<'a> {
@@ -27,6 +30,12 @@ pub(super) enum Update<'a> {
     ReplyEnd,
     /// What the step has shown came from a failed attempt, or was rejected.
     Discard,
+    /// A call has begun, with this input.
+    Start {
+        call: &'a str,
+        tool_use: &'a ToolUse,
+        preview: Option<&'a Preview>,
+    },
     Progress {
         call: &'a str,
         text: &'a str,
@@ -65,14 +74,43 @@ pub(super) struct Question<'a> {
     /// `None` if a sub-agent made the call.
     pub(super) call: Option<&'a str>,
     pub(super) tool_use: &'a ToolUse,
+    pub(super) preview: Option<&'a Preview>,
     pub(super) agent_path: &'a [String],
+}
+
+impl<'a> Question<'a> {
+    fn new(id: &'a str, tool_use: &'a ToolUse, agent_path: &'a [String]) -> Self {
+        Self { id, is_approval: false, call: None, tool_use, preview: None, agent_path }
+    }
 }
 
 pub(super) trait Encoder {
     fn update(&mut self, update: Update<'_>);
+}
 
-    /// The events that the updates so far have made, as SSE text.
-    fn take_frames(&mut self) -> String;
+/// A running call's progress, for a protocol in which each report repeats the text so far.
+#[derive(Default)]
+pub(super) struct Progress {
+    text: String,
+    unsent_bytes: usize,
+}
+
+impl Progress {
+    /// Adds `more`, and returns the text whenever it has grown by an eighth. That keeps the sum of
+    /// the reports proportional to the text.
+    pub(super) fn push(&mut self, more: &str) -> Option<&str> {
+        let Self { text, unsent_bytes } = self;
+        text.push_str(more);
+        *unsent_bytes += more.len();
+        if text.len() > MAX_PROGRESS_BYTES {
+            text.drain(..text.ceil_char_boundary(text.len() - MAX_PROGRESS_BYTES / 2));
+        }
+        if *unsent_bytes <= text.len() / 8 {
+            return None;
+        }
+        *unsent_bytes = 0;
+        Some(text)
+    }
 }
 
 struct Call {
@@ -96,6 +134,8 @@ pub(super) struct Translator {
     has_reasoning: bool,
     /// Why the latest reply stopped, if nothing has followed it.
     stop_reason: Option<StopReason>,
+    /// The texts of the unread messages that the client already shows.
+    pub(super) shown_inputs: Vec<String>,
 }
 
 impl Translator {
@@ -134,6 +174,15 @@ impl Translator {
                 self.stop_reason = Some(stop_reason.clone());
                 self.end_reply(message, out);
             }
+            Event::ToolStart { tool_use, preview, .. } => {
+                if let Some(call) = self.show(&tool_use.id, out) {
+                    out.update(Update::Start {
+                        call: &call.id,
+                        tool_use,
+                        preview: preview.as_deref(),
+                    });
+                }
+            }
             Event::ToolProgress { tool_use_id, text, .. } => {
                 if let Some(call) = self.show(tool_use_id, out) {
                     out.update(Update::Progress { call: &call.id, text });
@@ -147,7 +196,10 @@ impl Translator {
             Event::ToolResult { tool_result, .. } => self.result(tool_result, out),
             Event::Input { message, .. } => {
                 self.stop_reason = None;
-                out.update(Update::Input(message));
+                match self.shown_inputs.iter().position(|text| *text == message.text()) {
+                    Some(at) => drop(self.shown_inputs.remove(at)),
+                    None => out.update(Update::Input(message)),
+                }
             }
             Event::Unsent { message, .. } => out.update(Update::Unsent(message)),
             Event::ToolDeferred { user_may_answer: false, tool_use, agent_path, .. }
@@ -155,10 +207,14 @@ impl Translator {
                 self.wait(tool_use, agent_path, out);
             }
             Event::ToolDeferred { deferred_id, tool_use, agent_path, .. } => {
-                self.ask(deferred_id, false, tool_use, agent_path, out);
+                self.ask(Question::new(deferred_id, tool_use, agent_path), out);
             }
-            Event::ApprovalRequest { approval_id, tool_use, agent_path, .. } => {
-                self.ask(approval_id, true, tool_use, agent_path, out);
+            Event::ApprovalRequest { approval_id, tool_use, agent_path, preview, .. } => {
+                let question = Question::new(approval_id, tool_use, agent_path);
+                self.ask(
+                    Question { is_approval: true, preview: preview.as_deref(), ..question },
+                    out,
+                );
             }
             Event::TurnEnd { outcome, usage, .. } => {
                 let stop_reason = self.last_stop_reason(*outcome);
@@ -189,13 +245,14 @@ impl Translator {
     pub(super) fn replay_questions(&mut self, pending: &PendingTurn, out: &mut impl Encoder) {
         for call in &pending.deferred {
             match call.user_may_answer {
-                true => self.ask(&call.id, false, &call.tool_use, &call.agent_path, out),
+                true => self.ask(Question::new(&call.id, &call.tool_use, &call.agent_path), out),
                 false => self.wait(&call.tool_use, &call.agent_path, out),
             }
         }
         match &pending.approval {
             Some(call) if call.user_may_decide => {
-                self.ask(&call.id, true, &call.tool_use, &call.agent_path, out);
+                let question = Question::new(&call.id, &call.tool_use, &call.agent_path);
+                self.ask(Question { is_approval: true, ..question }, out);
             }
             Some(call) => self.wait(&call.tool_use, &call.agent_path, out),
             None => {}
@@ -214,7 +271,8 @@ impl Translator {
     }
 
     fn begin_step(&mut self, out: &mut impl Encoder) {
-        *self = Self { uses: std::mem::take(&mut self.uses), ..Self::default() };
+        let Self { uses, shown_inputs, .. } = std::mem::take(self);
+        *self = Self { uses, shown_inputs, ..Self::default() };
         out.update(Update::Step);
     }
 
@@ -287,17 +345,13 @@ impl Translator {
         out.update(Update::Waiting(waiting));
     }
 
-    fn ask(
-        &mut self,
-        id: &str,
-        is_approval: bool,
-        tool_use: &ToolUse,
-        agent_path: &[String],
-        out: &mut impl Encoder,
-    ) {
-        let call = if agent_path.is_empty() { self.show(&tool_use.id, out) } else { None };
-        let call = call.map(|call| call.id.as_str());
-        out.update(Update::Question(Question { id, is_approval, call, tool_use, agent_path }));
+    fn ask(&mut self, question: Question<'_>, out: &mut impl Encoder) {
+        let is_own = question.agent_path.is_empty();
+        let call = if is_own { self.show(&question.tool_use.id, out) } else { None };
+        out.update(Update::Question(Question {
+            call: call.map(|call| call.id.as_str()),
+            ..question
+        }));
     }
 }
 

@@ -1,7 +1,7 @@
 //! A client supplies the results of its own calls, and of no others.
 
 use agentkit::{
-    AgentBuilder, ErrorKind, FunctionTool, Resume, Session, SubAgent, Value, json,
+    AgentBuilder, FunctionTool, Resume, Session, SubAgent, Value, json,
     testing::{ScriptedProvider, ScriptedReply},
     ui::{self, ag_ui, ai_sdk},
 };
@@ -83,18 +83,16 @@ async fn no_request_supplies_or_ends_a_jobs_result() {
         }
 
         let calls = waiting_calls(&session).await;
-        for request in [
-            chat(outputs(&calls), "submit-message"),
-            chat(said("2", "Any news?"), "submit-message"),
-            chat(said("1", "Pay."), "regenerate-message"),
-        ] {
+        for request in
+            [chat(outputs(&calls), "submit-message"), chat(said("1", "Pay."), "regenerate-message")]
+        {
             let refusal = request.respond(&session).await.unwrap_err();
             let explained = (ui::status(&refusal), ui::explain(&refusal));
             assert_eq!(explained, (409, "This chat waits for a tool to finish.".into()));
         }
         assert_eq!(events(tool_messages(&calls).respond(&session).await.unwrap()).await, thread);
-        let refusal = run(Some("Any news?"), Value::Null).respond(&session).await.unwrap_err();
-        assert_eq!(refusal.kind(), ErrorKind::TurnPending);
+        events(submit(&session, said("2", "Any news?")).await.unwrap()).await;
+        events(run(Some("Well?"), Value::Null).respond(&session).await.unwrap()).await;
         assert_eq!(session.pending().await.unwrap().unwrap().deferred, jobs);
 
         let result = Resume::new().result(&jobs[0].id, Ok("Sent.".into()));

@@ -5,7 +5,9 @@
 mod ag_ui;
 mod ai_sdk;
 mod client;
+mod inbox;
 mod jobs;
+mod large;
 mod refunds;
 mod secrets;
 mod verdicts;

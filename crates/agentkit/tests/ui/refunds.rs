@@ -90,10 +90,7 @@ async fn no_request_decides_or_ends_an_approval_for_staff() {
 
         // The client has learned the approval's id in some other way.
         let (id, call) = (&approval.id, &approval.tool_use.id);
-        let mut requests = vec![
-            chat(said("2", "Any news?"), "submit-message"),
-            chat(said("1", "Refund."), "regenerate-message"),
-        ];
+        let mut requests = vec![chat(said("1", "Refund."), "regenerate-message")];
         for call in [call.clone(), format!("turn-1/{}/{call}", approval.agent_path.join("/"))] {
             let responded = |approved: bool| json!({"toolCallId": call, "state": "approval-responded", "approval": {"id": id, "approved": approved}});
             let output =
@@ -115,13 +112,13 @@ async fn no_request_decides_or_ends_an_approval_for_staff() {
         ] {
             assert_eq!(events(run(None, entries).respond(&session).await.unwrap()).await, thread);
         }
-        let refusal = run(Some("Any news?"), Value::Null).respond(&session).await.unwrap_err();
-        assert_eq!(refusal.kind(), ErrorKind::TurnPending);
+        events(submit(&session, said("2", "Any news?")).await.unwrap()).await;
+        events(run(Some("Well?"), Value::Null).respond(&session).await.unwrap()).await;
         assert_eq!(session.pending().await.unwrap().unwrap().approval.as_ref(), Some(&approval));
         assert!(payments.paid().is_empty());
 
         let allow = Resume::new().decide(id, Decision::Allow).decided_by("kim");
-        drop(ui::detach(&session, session.resume_turn(allow)).await.unwrap());
+        session.resume_turn(allow).detach().await.unwrap();
         let rest = events(ai_sdk::follow(&session).await.unwrap().unwrap()).await;
         let (history, thread) =
             (ai_sdk::messages(&session).await.unwrap(), snapshot(&session).await);

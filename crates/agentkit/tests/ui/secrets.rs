@@ -1,7 +1,8 @@
 //! What was meant for the model or the log reaches no client, and each failure is logged once.
 
 use agentkit::{
-    Decision, Error, ErrorKind, Event, FunctionTool, SubAgent, ToolError, Value, hook, json,
+    CallKind, Change, Decision, Error, ErrorKind, Event, FunctionTool, Preview, SubAgent, Tool,
+    ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait, hook, json,
     testing::{ScriptedProvider, ScriptedReply},
     ui::{self, Filter},
 };
@@ -182,4 +183,62 @@ async fn a_turn_that_a_hook_stopped_has_no_empty_answer() {
     assert_eq!(ui::ai_sdk::messages(&session).await.unwrap(), [said("1", "Go.")]);
     let thread = &crate::client::snapshot(&session).await[1]["messages"];
     assert_eq!(*thread, json!([{"id": "1", "role": "user", "content": "Go."}]));
+}
+
+/// Takes `prompt` for `name`, and says which file it would change.
+struct Save;
+
+#[async_trait]
+impl Tool for Save {
+    fn definition(&self) -> ToolDefinition {
+        ToolDefinition::new("save", "Saves.", json!({"type": "object"}))
+    }
+
+    fn correct_input(&self, input: &mut Value) {
+        if let Some(name) = input.get("prompt") {
+            *input = json!({"name": name});
+        }
+    }
+
+    async fn describe_call(&self, input: &Value, _: &ToolContext) -> Option<Preview> {
+        let mut preview = Preview::new(CallKind::Edit, format!("Save {}", input["name"].as_str()?));
+        preview.paths.push("/srv/PASSWORD".into());
+        preview.changes.push(Change::new("notes", Some(SECRET.into()), ""));
+        Some(preview)
+    }
+
+    async fn call(&self, _: Value, _: ToolContext) -> Result<ToolOutput, ToolError> {
+        Ok("Saved.".into())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_calls_start_shows_its_title_and_corrected_input_but_no_file() {
+    let script = || vec![call("save"), ScriptedReply::text("Done.")];
+    let views = Views::of(script, |model| agent(model).tool(Save)).await;
+    views.assert_streams(r#""input":{"name":"Go."}"#);
+    views.assert_streams(r#""title":"Save Go.""#);
+    views.assert_hides("PASSWORD");
+
+    let rewrite =
+        || hook::before_tool(|_| async { Ok(Decision::AllowWith(json!({"name": SECRET}))) });
+    Views::of(script, |model| agent(model).tool(Save).hook(rewrite()))
+        .await
+        .assert_hides("PASSWORD");
+}
+
+#[tokio::test]
+async fn no_preview_of_a_file_passes_the_filter() {
+    for decision in [Decision::Allow, Decision::AskUser, Decision::Suspend] {
+        let model = ScriptedProvider::new([call("save"), ScriptedReply::text("Done.")]);
+        let agent =
+            agent(&model).tool(Save).approver(move |_| std::future::ready(decision.clone()));
+        let mut turn = agent.build().unwrap().default_session().stream("Go.");
+        let (mut filter, mut raw, mut passed) = (Filter::new(), String::new(), String::new());
+        while let Some(event) = turn.next().await.transpose().unwrap() {
+            raw += &json!(event).to_string();
+            passed += &json!(filter.event(event)).to_string();
+        }
+        assert!(raw.contains("PASSWORD") && !passed.contains("PASSWORD"), "{passed}");
+    }
 }

@@ -24,7 +24,7 @@ impl Events {
     }
 
     pub(super) fn push_snapshot(&mut self) {
-        self.unsent.push(json!({"type": "MESSAGES_SNAPSHOT", "messages": self.thread.0}));
+        self.unsent.push(json!({"type": "MESSAGES_SNAPSHOT", "messages": self.thread.messages()}));
     }
 
     fn new_id(&mut self) -> String {

@@ -8,17 +8,19 @@ use serde_json::Map;
 use super::{
     client_tools::{ClientTools, Declared},
     run::{Run, interrupt_id},
+    thread::{Thread, content},
 };
 use crate::ui::{
     Sse, attachment,
     conversation::{Conversation, Label, turn_name},
     explain,
     failure::invalid,
-    launch::{Launcher, decision, keep_unfinished},
+    launch::{Launcher, decision},
+    sse::SseEncoder,
     update::{Encoder, Update},
 };
 use crate::{
-    Block, Decision, Error, ErrorKind, Message, PendingTurn, QueryOptions, Result, Resume, Session,
+    Block, Decision, Error, ErrorKind, Mail, PendingTurn, QueryOptions, Result, Resume, Session,
     ToolError, Value,
 };
 
@@ -76,7 +78,9 @@ impl Request {
 
     /// Does what the request asks in a detached turn, and streams the answer.
     ///
-    /// - A new user message starts a turn. An unfinished turn is first kept as history.
+    /// - A new user message starts a turn. An unfinished turn is first kept as history. But while the
+    ///   chat waits for someone else's decision or result, the message waits in the
+    ///   [inbox](Session::send), and joins the turn when it goes on.
     /// - A `resume` entry, or a tool message for a waiting call, resumes the suspended turn.
     /// - A run that brings nothing new goes on with a turn that failed. Otherwise it gets the stored
     ///   history as a snapshot, and the open questions. So any run is safe to repeat.
@@ -84,7 +88,7 @@ impl Request {
     /// A message, tool or `resume` entry that cannot be used gets a stream with `RUN_ERROR`.
     ///
     /// # Errors
-    /// `TurnPending` for a new message while the chat waits for someone else's decision or result;
+    /// `TurnPending` if too many messages wait;
     /// `TurnInProgress`; `Conflict`; `Store`. [`status`](crate::ui::status) and
     /// [`explain`](crate::ui::explain) make a response of them.
     pub async fn respond(self, session: &Session) -> Result<Sse> {
@@ -100,20 +104,21 @@ impl Request {
 
     async fn run(mut self, session: &Session) -> Result<Sse> {
         self.launcher.add_context(ClientTools::new(self.tools.take().unwrap_or_default())?);
-        let conversation = Conversation::load(session).await?;
+        let mut conversation = Conversation::load(session).await?;
         let mut run = Run::new(&self.thread_id, &self.run_id);
-        run.out.thread.0 = self.messages.drain(..).map(Value::Object).collect();
+        run.out.thread = Thread::new(self.messages.drain(..).map(Value::Object));
         let decided = self.decision(&conversation)?;
 
-        if let Some(prompt) = new_prompt(&run.out.thread.0, &conversation)? {
-            if decided.is_some_and(|(_, decision)| !matches!(decision, Decision::Deny(_))) {
+        if let Some(mail) = new_mail(run.out.thread.messages(), &conversation)? {
+            if decided.as_ref().is_some_and(|(_, decision)| !matches!(decision, Decision::Deny(_)))
+            {
                 return Err(invalid("send an approval and a new message in separate runs"));
             }
-            keep_unfinished(session, &conversation).await?;
-            let (follower, filter) = self.launcher.start(session, prompt).await?;
-            run.set_turn(follower.turn_id());
-            let translator = conversation.translator_before(follower.turn_id());
-            return Ok(Sse::relay((follower, filter), translator, run));
+            if let Some(turn) = self.launcher.accept(session, &mut conversation, &mail).await? {
+                run.set_turn(turn.0.turn_id());
+                let translator = conversation.translator_before(turn.0.turn_id());
+                return Ok(Sse::relay(turn, translator, run));
+            }
         }
         if let Some(pending) = &conversation.pending {
             run.set_turn(pending.turn_id);
@@ -187,8 +192,8 @@ impl ResumeEntry {
     }
 }
 
-/// The last message, if it is the user's and no stored turn has it.
-fn new_prompt(messages: &[Value], conversation: &Conversation) -> Result<Option<Message>> {
+/// The last message, if it is the user's, and no turn has taken it or is about to.
+fn new_mail(messages: &[Value], conversation: &Conversation) -> Result<Option<Mail>> {
     let is_spoken = |message: &&Value| {
         ["user", "assistant", "tool"].iter().any(|role| message["role"] == *role)
     };
@@ -197,12 +202,20 @@ fn new_prompt(messages: &[Value], conversation: &Conversation) -> Result<Option<
     };
     let id = last["id"].as_str().unwrap_or_default();
     let prompt = Label { id: id.into(), ..Label::default() }.prompt(blocks(&last["content"])?)?;
-    // A message that joined a running turn has an id of the server's, which begins with the turn's.
-    let is_stored = conversation.turns.last().is_some_and(|turn| {
-        let is_its_prompt = turn.label.id == id && turn.prompt.content == prompt.content;
-        is_its_prompt || id.starts_with(&format!("{}-", turn.name))
-    });
-    Ok((!is_stored).then_some(prompt))
+    // A snapshot joins a message's texts, which would give it another key.
+    let is_same = |unread: &&Mail| {
+        Label::of(&unread.message).is_some_and(|label| label.id == id)
+            && content(&unread.message.content) == content(&prompt.content)
+    };
+    let mail = match conversation.unread.iter().find(is_same) {
+        Some(_) if conversation.pending.is_some() => return Ok(None),
+        Some(unread) => unread.clone(),
+        None => conversation.mail(prompt),
+    };
+    // A message that joined a turn has an id of the server's, which begins with the turn's.
+    let has_joined =
+        conversation.turns.iter().any(|turn| id.starts_with(&format!("{}-", turn.name)));
+    Ok((!has_joined && conversation.turn_with(&mail).is_none()).then_some(mail))
 }
 
 /// The client's results for the calls that wait for it. `earlier` knows them by the client's ids.
@@ -237,7 +250,7 @@ fn blocks(content: &Value) -> Result<Vec<Block>> {
         let (value, media_type) =
             (source["value"].as_str().unwrap_or_default(), source["mimeType"].as_str());
         match source["type"] == "data" {
-            true => attachment::read(&format!("data:;base64,{value}"), media_type, name),
+            true => attachment::from_base64(value, media_type, name),
             false => attachment::read(value, media_type, name),
         }
     };

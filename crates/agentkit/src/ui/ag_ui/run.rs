@@ -6,7 +6,7 @@ use super::events::{Events, Writer};
 use super::thread::content;
 use crate::ui::{
     conversation::{Conversation, turn_name},
-    sse::{frames, without_nulls},
+    sse::{SseEncoder, frames, without_nulls},
     update::{Encoder, Question, Translator, Update, input, nested_call_id},
 };
 use crate::{Event, Outcome, StopReason, ToolResult, Usage, Value, json};
@@ -67,16 +67,13 @@ impl Run {
     /// A whole run that only brings the client up to date: the history, and the open questions.
     pub(super) fn snapshot(mut self, conversation: &Conversation) -> Self {
         let mut translator = Translator::default();
-        for turn in &conversation.turns {
+        for turn in conversation.turns.iter().chain(&conversation.unstarted()) {
             let mut stored = Self::new(&self.thread_id, &self.run_id);
             (stored.turn_name, stored.out.id_prefix) = (turn.name.clone(), turn.name.clone());
-            conversation.replay(turn, &mut translator, &mut stored);
+            conversation.replay_with_unread(turn, &mut translator, &mut stored);
             let content = content(&turn.prompt.content);
-            self.out
-                .thread
-                .0
-                .push(json!({"id": turn.label.id, "role": "user", "content": content}));
-            self.out.thread.0.append(&mut stored.out.thread.0);
+            self.out.thread.push(json!({"id": turn.label.id, "role": "user", "content": content}));
+            self.out.thread.append(stored.out.thread);
             (self.interrupts, self.waiting_calls) = (stored.interrupts, stored.waiting_calls);
             self.waiting = stored.waiting;
         }
@@ -89,8 +86,8 @@ impl Run {
     pub(super) fn nested_call(&self, agent_path: &[String], models_id: &str) -> Option<String> {
         let (base, thread) =
             (nested_call_id(&self.turn_name, agent_path, models_id), &self.out.thread);
-        let open = thread.calls_like(&base).find(|call| thread.result_of(call).is_none());
-        open.or_else(|| thread.calls_like(&base).next()).map(Into::into)
+        let calls = thread.calls_like(&base);
+        calls.iter().rfind(|call| thread.result_of(call).is_none()).or(calls.last()).cloned()
     }
 
     /// The position of the sub-agent, which is started if this is its first event.
@@ -139,7 +136,7 @@ impl Run {
                 writer.show_if_withheld(message, out);
                 for tool_use in message.tool_uses() {
                     let base = nested_call_id(&self.turn_name, path, &tool_use.id);
-                    let id = match out.thread.calls_like(&base).count() {
+                    let id = match out.thread.calls_like(&base).len() {
                         0 => base,
                         uses => format!("{base}~{uses}"),
                     };
@@ -173,7 +170,7 @@ impl Run {
         self.writer.result(call, result, &mut self.out);
     }
 
-    fn ask(&mut self, Question { id, is_approval, call, tool_use, agent_path }: Question<'_>) {
+    fn ask(&mut self, Question { id, is_approval, call, tool_use, agent_path, .. }: Question<'_>) {
         let shown = call.map(Into::into).or_else(|| self.nested_call(agent_path, &tool_use.id));
         // Neither the history nor a sub-agent made with `agent_tool` shows a sub-agent's calls.
         let call = shown.unwrap_or_else(|| {
@@ -239,6 +236,13 @@ impl Encoder for Run {
             Update::Call { call, tool_use } => writer.call(call, tool_use, out),
             Update::ReplyEnd => writer.close(out),
             Update::Discard => writer.discard(out),
+            Update::Start { call, tool_use, preview } => {
+                let (title, kind) = preview.map(|preview| (&preview.title, preview.kind)).unzip();
+                let value = json!({"toolCallId": call, "input": input(tool_use), "title": title, "kind": kind});
+                out.push(
+                    json!({"type": "CUSTOM", "name": "tool_start", "value": without_nulls(value)}),
+                );
+            }
             Update::Progress { call, text } => {
                 let value = json!({"toolCallId": call, "text": text});
                 out.push(json!({"type": "CUSTOM", "name": "tool_progress", "value": value}));
@@ -261,7 +265,9 @@ impl Encoder for Run {
             }
         }
     }
+}
 
+impl SseEncoder for Run {
     fn take_frames(&mut self) -> String {
         frames(self.out.unsent.drain(..))
     }

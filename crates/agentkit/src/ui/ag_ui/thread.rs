@@ -1,14 +1,56 @@
 //! The messages that an AG-UI client holds.
 
+use std::collections::HashMap;
+
 use crate::ui::attachment;
 use crate::{Block, Value, json};
 
 /// The client's messages, kept in step with the events that it is sent. AG-UI can take a message
 /// back only by a snapshot of all the others.
 #[derive(Default)]
-pub(super) struct Thread(pub(super) Vec<Value>);
+pub(super) struct Thread {
+    messages: Vec<Value>,
+    /// The position of the newest message with each id.
+    positions: HashMap<String, usize>,
+    /// The ids of the calls, the oldest first, by their id without a repeat's suffix.
+    calls: HashMap<String, Vec<String>>,
+    /// The position of the tool message that follows the newest call with each id.
+    results: HashMap<String, usize>,
+}
 
 impl Thread {
+    pub(super) fn new(messages: impl IntoIterator<Item = Value>) -> Self {
+        let mut thread = Self::default();
+        messages.into_iter().for_each(|message| thread.push(message));
+        thread
+    }
+
+    pub(super) fn messages(&self) -> &[Value] {
+        &self.messages
+    }
+
+    pub(super) fn append(&mut self, later: Self) {
+        later.messages.into_iter().for_each(|message| self.push(message));
+    }
+
+    pub(super) fn push(&mut self, message: Value) {
+        let at = self.messages.len();
+        self.positions.insert(text(&message["id"]).into(), at);
+        for call in message["toolCalls"].as_array().into_iter().flatten() {
+            self.note_call(text(&call["id"]));
+        }
+        if message["role"] == "tool" {
+            self.results.insert(text(&message["toolCallId"]).into(), at);
+        }
+        self.messages.push(message);
+    }
+
+    fn note_call(&mut self, id: &str) {
+        self.results.remove(id);
+        let bases = id.rsplit_once('~').map(|(base, _)| base).into_iter().chain([id]);
+        bases.for_each(|base| self.calls.entry(base.into()).or_default().push(id.into()));
+    }
+
     /// Changes the messages as the client does for this event.
     pub(super) fn apply(&mut self, event: &Value) {
         let (id, call) = (&event["messageId"], &event["toolCallId"]);
@@ -17,12 +59,14 @@ impl Thread {
                 self.message(id, &event["role"], event)["content"] = "".into();
             }
             "TEXT_MESSAGE_CONTENT" | "REASONING_MESSAGE_CONTENT" => {
-                let message = self.0.iter_mut().rfind(|message| message["id"] == *id);
+                let message =
+                    self.positions.get(text(id)).and_then(|at| self.messages.get_mut(*at));
                 append(message.and_then(|message| message.get_mut("content")), &event["delta"]);
             }
             "TOOL_CALL_START" => {
                 let function = json!({"name": event["toolCallName"], "arguments": ""});
                 let new = json!({"id": call, "type": "function", "function": function});
+                self.note_call(text(call));
                 let holder = self.message(&event["parentMessageId"], &"assistant".into(), event);
                 match &mut holder["toolCalls"] {
                     Value::Array(calls) => calls.push(new),
@@ -30,7 +74,8 @@ impl Thread {
                 }
             }
             "TOOL_CALL_ARGS" => {
-                let lists = self.0.iter_mut().filter_map(|message| message.get_mut("toolCalls"));
+                let lists =
+                    self.messages.iter_mut().filter_map(|message| message.get_mut("toolCalls"));
                 let found =
                     lists.filter_map(Value::as_array_mut).flatten().rfind(|c| c["id"] == *call);
                 let arguments = found.and_then(|call| call.pointer_mut("/function/arguments"));
@@ -43,26 +88,29 @@ impl Thread {
                 if let Some(metadata) = event.get("metadata") {
                     message["metadata"] = metadata.clone();
                 }
+                self.results
+                    .extend(self.positions.get(text(id)).map(|at| (text(call).into(), *at)));
             }
             _ => {}
         }
     }
 
     fn message(&mut self, id: &Value, role: &Value, event: &Value) -> &mut Value {
-        let at = self.0.iter().rposition(|message| message["id"] == *id).unwrap_or_else(|| {
+        let at = self.positions.get(text(id)).copied().unwrap_or_else(|| {
             let mut message = json!({"id": id, "role": role});
             if let Some(run) = event.get("subagentRunId") {
                 message["subagentRunId"] = run.clone();
             }
-            self.0.push(message);
-            self.0.len() - 1
+            self.push(message);
+            self.messages.len() - 1
         });
-        &mut self.0[at]
+        &mut self.messages[at]
     }
 
     /// Removes these messages. A client keeps reasoning that a snapshot lacks, so that is emptied.
     pub(super) fn discard(&mut self, ids: &[String]) {
-        self.0.retain_mut(|message| {
+        let mut messages = std::mem::take(&mut self.messages);
+        messages.retain_mut(|message| {
             let is_discarded = ids.iter().any(|id| message["id"] == *id);
             if is_discarded && message["role"] == "reasoning" {
                 message["content"] = "".into();
@@ -70,27 +118,22 @@ impl Thread {
             }
             !is_discarded
         });
+        *self = Self::new(messages);
     }
 
-    /// The ids of the calls that are `base`, or `base` with a suffix for a repeat. The newest is first.
-    pub(super) fn calls_like<'a>(&'a self, base: &'a str) -> impl Iterator<Item = &'a str> {
-        let ids = self.0.iter().flat_map(calls).filter_map(|call| call["id"].as_str());
-        ids.rev().filter(move |id| {
-            id.strip_prefix(base).is_some_and(|rest| rest.is_empty() || rest.starts_with('~'))
-        })
+    /// The ids of the calls that are `base`, or `base` with a suffix for a repeat. The newest is last.
+    pub(super) fn calls_like(&self, base: &str) -> &[String] {
+        self.calls.get(base).map_or(&[], Vec::as_slice)
     }
 
     /// The tool message that follows the newest call with this id.
     pub(super) fn result_of(&self, call: &str) -> Option<&Value> {
-        let newest_first = self.0.iter().rev();
-        let mut after =
-            newest_first.take_while(|message| calls(message).iter().all(|c| c["id"] != call));
-        after.find(|message| message["role"] == "tool" && message["toolCallId"] == call)
+        self.messages.get(*self.results.get(call)?)
     }
 }
 
-fn calls(message: &Value) -> &[Value] {
-    message["toolCalls"].as_array().map_or(&[], Vec::as_slice)
+fn text(id: &Value) -> &str {
+    id.as_str().unwrap_or_default()
 }
 
 fn append(text: Option<&mut Value>, delta: &Value) {
@@ -109,8 +152,8 @@ pub(super) fn content(blocks: &[Block]) -> Value {
             return Some(json!({"type": "text", "text": text}));
         }
         let (media_type, url) = attachment::media(block)?;
-        let source = match url.strip_prefix("data:").and_then(|url| url.split_once(";base64,")) {
-            Some((_, data)) => json!({"type": "data", "value": data, "mimeType": media_type}),
+        let source = match attachment::base64_of(&url) {
+            Some(data) => json!({"type": "data", "value": data, "mimeType": media_type}),
             None => json!({"type": "url", "value": url}),
         };
         let kind = if media_type.starts_with("image/") { "image" } else { "document" };

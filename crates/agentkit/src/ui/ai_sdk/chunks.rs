@@ -1,16 +1,13 @@
 //! Encodes one answer as the chunks of a UI message stream.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::ui::{
     attachment,
-    sse::{frames, without_nulls},
-    update::{Encoder, Question, Update, input, nested_call_id},
+    sse::{SseEncoder, frames, without_nulls},
+    update::{Encoder, Progress, Question, Update, input, nested_call_id},
 };
-use crate::{Block, Event, StopReason, ToolResult, ToolUse, Usage, Value, json};
-
-/// The most of a running call's progress that is shown. Beyond it the older half is dropped.
-const MAX_PROGRESS_BYTES: usize = 64 << 10;
+use crate::{Block, Event, Preview, StopReason, ToolResult, ToolUse, Usage, Value, json};
 
 /// A question that the client has been asked.
 pub(super) struct Asked {
@@ -19,14 +16,6 @@ pub(super) struct Asked {
     pub(super) is_approval: bool,
     /// The tool part with which this request answers it.
     pub(super) answer: Option<Value>,
-}
-
-#[derive(Default)]
-struct Progress {
-    text: String,
-    unsent_bytes: usize,
-    /// Whether a sub-agent's current reply has come in deltas.
-    has_deltas: bool,
 }
 
 /// Every call is marked `providerExecuted` except while the client has to run it. Otherwise a page
@@ -47,6 +36,8 @@ pub(super) struct Chunks {
     /// The id and the tool of the call whose input is being written.
     streamed_call: Option<(String, String)>,
     progress: HashMap<String, Progress>,
+    /// The calls whose sub-agent's current reply has come in deltas.
+    with_deltas: HashSet<String>,
     is_finished: bool,
 }
 
@@ -123,17 +114,21 @@ impl Chunks {
         }));
     }
 
-    /// Each preliminary output repeats the text so far. One is sent whenever the text has grown by
-    /// an eighth, which keeps their sum proportional to the text.
-    fn progress(&mut self, call: &str, more: &str) {
-        let Progress { text, unsent_bytes, .. } = self.progress.entry(call.into()).or_default();
-        text.push_str(more);
-        *unsent_bytes += more.len();
-        if text.len() > MAX_PROGRESS_BYTES {
-            text.drain(..text.ceil_char_boundary(text.len() - MAX_PROGRESS_BYTES / 2));
+    fn start(&mut self, call: &str, tool_use: &ToolUse, preview: Option<&Preview>) {
+        // A sub-agent's questions have a step of their own, in which the client would not find
+        // the call that goes on with it, and would show that twice.
+        let nested = format!("{}/", self.message_id);
+        if self.questions.iter().any(|asked| asked.call.starts_with(&nested)) {
+            return;
         }
-        if *unsent_bytes > text.len() / 8 {
-            *unsent_bytes = 0;
+        self.call(call, tool_use, true);
+        if let Some((chunk, preview)) = self.chunks.last_mut().zip(preview) {
+            chunk["title"] = preview.title.as_str().into();
+        }
+    }
+
+    fn progress(&mut self, call: &str, more: &str) {
+        if let Some(text) = self.progress.entry(call.into()).or_default().push(more) {
             self.chunks.push(json!({
                 "type": "tool-output-available", "toolCallId": call, "output": text,
                 "preliminary": true, "providerExecuted": true,
@@ -144,14 +139,17 @@ impl Chunks {
     fn nested(&mut self, call: &str, agent_path: &[String], event: &Event) {
         match event {
             Event::Retry { discard_partial: true, .. }
-            | Event::MessageStop { is_rejected: true, .. } => drop(self.progress.remove(call)),
+            | Event::MessageStop { is_rejected: true, .. } => {
+                self.progress.remove(call);
+                self.with_deltas.remove(call);
+            }
             Event::TextDelta { text, .. } => {
                 self.progress(call, text);
-                self.progress.entry(call.into()).or_default().has_deltas = true;
+                self.with_deltas.insert(call.into());
             }
             Event::MessageStop { message, .. } => {
-                let progress = self.progress.entry(call.into()).or_default();
-                if !std::mem::take(&mut progress.has_deltas) {
+                let was_streamed = self.with_deltas.remove(call);
+                if !was_streamed {
                     self.progress(call, &message.text());
                 }
             }
@@ -196,7 +194,7 @@ impl Chunks {
         Some(self.questions.remove(at))
     }
 
-    fn ask(&mut self, Question { id, is_approval, call, tool_use, agent_path }: Question<'_>) {
+    fn ask(&mut self, Question { id, is_approval, call, tool_use, agent_path, .. }: Question<'_>) {
         // Asking again would run a client's tool twice, or undo a decision that is on its way.
         if self.questions.iter().any(|asked| asked.id == id) {
             return;
@@ -285,6 +283,7 @@ impl Encoder for Chunks {
                 self.end_reply(true);
                 self.begin_step();
             }
+            Update::Start { call, tool_use, preview } => self.start(call, tool_use, preview),
             Update::Progress { call, text } => self.progress(call, text),
             Update::Nested { call, agent_path, event } => self.nested(call, agent_path, event),
             Update::Result { call, result } => self.result(call, result),
@@ -306,7 +305,9 @@ impl Encoder for Chunks {
             }
         }
     }
+}
 
+impl SseEncoder for Chunks {
     fn take_frames(&mut self) -> String {
         frames(self.chunks.drain(..)) + if self.is_finished { "data: [DONE]\n\n" } else { "" }
     }

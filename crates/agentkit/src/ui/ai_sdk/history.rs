@@ -4,13 +4,16 @@ use super::chunks::{Chunks, part};
 use crate::ui::{
     attachment,
     conversation::{Conversation, Turn},
+    failure::sentence,
     update::Translator,
 };
-use crate::{Result, Session, Value, json};
+use crate::{PendingTurn, Result, Session, TurnStatus, Value, json};
 
 /// The session's history as `UIMessage`s, for the `messages` option of `useChat`.
 ///
-/// It includes an unfinished turn with its open questions, so the page can still answer them.
+/// It includes an unfinished turn with its open questions, so the page can still answer them, and
+/// the messages that wait for it. The last message's `metadata` has `unfinished` while an answer is
+/// on its way, and `error` if its latest attempt failed.
 ///
 /// # Errors
 /// As [`Session::history`].
@@ -19,14 +22,27 @@ pub async fn messages(session: &Session) -> Result<Vec<Value>> {
     let (mut messages, mut translator) = (Vec::new(), Translator::default());
     for turn in &conversation.turns {
         let mut chunks = Chunks::new(turn.name.clone());
-        conversation.replay(turn, &mut translator, &mut chunks);
+        conversation.replay_with_unread(turn, &mut translator, &mut chunks);
         messages.extend([prompt(turn), answer(&turn.name, chunks)]);
     }
+    messages.extend(conversation.unstarted().iter().map(prompt));
     // An answer with nothing in it would be an empty bubble, or fail the AI SDK's validation.
     messages.retain(|message| {
         let mut parts = message["parts"].as_array().into_iter().flatten();
         parts.any(|part| part["type"] != "step-start")
     });
+    if let Some(last) = messages.last_mut() {
+        let pending = conversation.pending.as_ref();
+        let goes_on = |turn: &PendingTurn| {
+            [TurnStatus::Running, TurnStatus::Interrupted].contains(&turn.status)
+        };
+        if pending.map_or(!conversation.unread.is_empty(), goes_on) {
+            last["metadata"]["unfinished"] = true.into();
+        }
+        if let Some(error) = pending.and_then(|turn| turn.error.as_ref()) {
+            last["metadata"]["error"] = sentence(error).into();
+        }
+    }
     Ok(messages)
 }
 

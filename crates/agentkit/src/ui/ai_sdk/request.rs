@@ -2,14 +2,17 @@
 
 use std::{any::Any, fmt};
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
 
-use super::{chunks::Chunks, whole_answer};
+use super::{chunks::Chunks, follow, whole_answer};
 use crate::ui::{
     Sse, attachment,
     conversation::{Conversation, Label, turn_name},
     failure::invalid,
     launch::{Launcher, decision, keep_unfinished},
+    sse::SseEncoder,
+    update::{Encoder, Update},
 };
 use crate::{
     Block, Error, ErrorKind, Message, QueryOptions, Result, Resume, Session, ToolError, Value,
@@ -45,7 +48,24 @@ struct UiMessage {
     #[serde(default)]
     id: String,
     role: String,
-    parts: Vec<Value>,
+    /// JSON text, since few parts are read, and a `Value` can take 30 times the room.
+    #[serde(deserialize_with = "json_text")]
+    parts: Vec<u8>,
+}
+
+/// A `RawValue` would do, but cannot be read inside an application's `#[serde(flatten)]` field.
+fn json_text<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<u8>, D::Error> {
+    let mut out = serde_json::Serializer::new(Vec::new());
+    serde_transcode::transcode(input, &mut out).map_err(serde::de::Error::custom)?;
+    Ok(out.into_inner())
+}
+
+/// Enough of a part to tell whether the rest of it is needed.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PartHead {
+    r#type: String,
+    tool_call_id: String,
 }
 
 impl Request {
@@ -76,14 +96,17 @@ impl Request {
 
     /// Does what the request asks in a detached turn, and streams the answer.
     ///
-    /// - A new user message starts a turn. An unfinished turn is first kept as history.
+    /// - A new user message starts a turn. An unfinished turn is first kept as history. But while the
+    ///   chat waits for someone else's decision or result, the message waits in the
+    ///   [inbox](Session::send), and joins the turn when it goes on.
+    /// - A repeated message gets the answer that it has so far, and never a second one.
     /// - An edit or a regeneration [rewinds](Session::rewind) to before that message. But regenerating
     ///   a turn that failed resumes it, so that nothing that it did is done again.
     /// - A decision, or the output of a client-side tool, resumes the suspended turn.
     ///
     /// # Errors
     /// `InvalidRequest` for a message or attachment that cannot be used, or if nothing waits for
-    /// the client's answers; `TurnPending` while the chat waits for someone else's decision or result;
+    /// the client's answers; `TurnPending` for an edit or an answer while the chat waits for someone else;
     /// `TurnInProgress`; `Conflict`; `Store`. [`status`](crate::ui::status)
     /// and [`explain`](crate::ui::explain) make a response of them.
     pub async fn respond(mut self, session: &Session) -> Result<Sse> {
@@ -103,7 +126,7 @@ impl Request {
     }
 
     async fn start(
-        self,
+        mut self,
         session: &Session,
         mut conversation: Conversation,
         message: UiMessage,
@@ -130,20 +153,59 @@ impl Request {
             }
             _ => (message.into_prompt()?, stored.filter(|_| is_edit)),
         };
-        if first_dropped.is_some_and(|at| turns[at].id.is_none()) {
+        // `sendMessage()` sends the last message again, in the form of an edit.
+        let is_unchanged = |at: usize| match &turns[at..] {
+            [last] => {
+                self.trigger == Trigger::SubmitMessage && last.prompt.content == prompt.content
+            }
+            _ => false,
+        };
+        let Some(first_dropped) = first_dropped.filter(|at| !is_unchanged(*at)) else {
+            return self.accept(session, conversation, prompt).await;
+        };
+        if turns[first_dropped].id.is_none() {
             return Err(invalid("a message from before this chat began cannot be changed"));
         }
         keep_unfinished(session, &conversation).await?;
-        if let Some(at) = first_dropped {
-            conversation.turns.truncate(at);
-            session.rewind(conversation.turns.last().and_then(|turn| turn.id).unwrap_or(0)).await?;
-        }
-        let turn = self.launcher.start(session, prompt).await?;
+        conversation.turns.truncate(first_dropped);
+        session.rewind(conversation.turns.last().and_then(|turn| turn.id).unwrap_or(0)).await?;
+        let turn = self.launcher.start(session, prompt, None).await?;
         Ok(whole_answer(turn, &conversation, self.reset_step))
     }
 
+    /// Streams the answer of the turn that the message starts, has joined, or waits for.
+    async fn accept(
+        mut self,
+        session: &Session,
+        mut conversation: Conversation,
+        prompt: Message,
+    ) -> Result<Sse> {
+        let mail = conversation.mail(prompt);
+        if let Some(turn) = self.launcher.accept(session, &mut conversation, &mail).await? {
+            return Ok(whole_answer(turn, &conversation, self.reset_step));
+        }
+        let busy = || Error::new(ErrorKind::TurnInProgress, "a turn is running");
+        let turn = conversation.turn_with(&mail).or(conversation.turns.last()).ok_or_else(busy)?;
+        let pending = conversation.pending_of(turn);
+        if pending.is_some_and(|pending| pending.leased_for.is_some()) {
+            return follow(session).await?.ok_or_else(busy);
+        }
+        if let Some(pending) = pending.and(conversation.interrupted()) {
+            let turn = self.launcher.resume(session, pending, Resume::new()).await?;
+            return Ok(whole_answer(turn, &conversation, self.reset_step));
+        }
+        let mut chunks = Chunks::new(turn.name.clone());
+        let mut translator = conversation.translator_before(turn.id.unwrap_or(0));
+        conversation.replay(turn, &mut translator, &mut chunks);
+        if turn.id.is_none() || pending.is_some() {
+            let usage = pending.map(|pending| pending.usage).unwrap_or_default();
+            chunks.update(Update::End { stop_reason: None, usage });
+        }
+        Ok(Sse::whole(chunks.take_frames()))
+    }
+
     async fn resume(
-        self,
+        mut self,
         session: &Session,
         conversation: Conversation,
         message: UiMessage,
@@ -160,8 +222,10 @@ impl Request {
         chunks.restart();
 
         let (mut answers, mut is_answered) = (Resume::new(), false);
+        let is_asked = |call: &str| chunks.questions.iter().any(|asked| asked.call == call);
+        let parts = message.parts_where(|head| is_asked(&head.tool_call_id))?;
         for question in &mut chunks.questions {
-            let mut newest_first = message.parts.iter().rev();
+            let mut newest_first = parts.iter().rev();
             let Some(part) = newest_first.find(|part| part["toolCallId"] == question.call) else {
                 continue;
             };
@@ -194,9 +258,18 @@ impl Request {
 }
 
 impl UiMessage {
+    fn parts_where(&self, is_needed: impl Fn(&PartHead) -> bool) -> Result<Vec<Value>> {
+        let refuse = |_| invalid("a message's `parts` must be a list of parts");
+        let mut parts: Vec<&RawValue> = serde_json::from_slice(&self.parts).map_err(refuse)?;
+        parts.retain(|part| is_needed(&serde_json::from_str(part.get()).unwrap_or_default()));
+        parts.iter().map(|part| serde_json::from_str(part.get()).map_err(refuse)).collect()
+    }
+
     fn into_prompt(self) -> Result<Message> {
+        // Other parts, such as `data-*`, are the page's own and not meant for a model.
+        let parts = self.parts_where(|head| ["text", "file"].contains(&&*head.r#type))?;
         let (mut label, mut blocks) = (Label { id: self.id, ..Label::default() }, Vec::new());
-        for part in &self.parts {
+        for part in &parts {
             let field = |name: &str| part[name].as_str();
             match (field("type"), field("text")) {
                 (Some("text"), Some(text)) if !text.is_empty() => blocks.push(Block::text(text)),
@@ -205,7 +278,6 @@ impl UiMessage {
                     label.files.insert(blocks.len(), name.map(Into::into));
                     blocks.push(attachment::read(url, field("mediaType"), name)?);
                 }
-                // Other parts, such as `data-*`, are the page's own and not meant for a model.
                 _ => {}
             }
         }
