@@ -121,11 +121,13 @@ test('AG-UI: an approval for staff', async () => {
   for (const payload of [{ approved: true }, { approved: false }, { approved: true, editedArgs: { text: 'eggs' } }]) {
     assert.deepEqual(last(await run([{ resume: [{ interruptId, status: 'resolved', payload }] }], page)).metadata, waiting);
   }
-  assert.deepEqual([(await attempt([{ send: 'Any news?' }], page)).exchanges[0].status, await notes()], [409, '']);
+  const written = await run([{ send: 'Any news?' }, { resume: [] }], page);
+  assert.deepEqual([shown(written).at(-1), last(written).metadata, await notes()], ['user: Any news?', waiting, '']);
+  page.messages = written.messages;
 
   await allowAsStaff(page.id);
   await until(async () => shown(await attempt([{ resume: [] }], page)).at(-1) === 'assistant: Done.');
-  assert.equal(await notes(), 'milk\n');
+  assert.deepEqual([await notes(), heard().slice(-2), rig.requests.length], ['milk\n', ['tool: Saved.', 'user: Any news?'], 2]);
 });
 
 test('AG-UI: running again after a failure repeats no side effect', async () => {

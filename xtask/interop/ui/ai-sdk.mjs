@@ -5,6 +5,7 @@
 //          {approve: BOOL, reason?, tool?}  answers the first open approval
 //          {output: VALUE, tool?}           answers the first open client-side call
 //          {outputError: TEXT, tool?}       fails that call
+//          {resend: true}                   posts the messages again
 //          {regenerate: true, messageId?}
 //          {reload: true}                   starts a new page that has the history up to the last user message
 //          {resume: true}                   GET URL/ID/stream
@@ -51,6 +52,7 @@ export async function drive(url, steps, options = {}) {
   }
   async function perform(step) {
     if ('send' in step) return chat.sendMessage({ text: step.send, files: step.files, messageId: step.edit });
+    if (step.resend) return chat.sendMessage();
     if (step.regenerate) return chat.regenerate({ messageId: step.messageId });
     if (step.resume) return chat.resumeStream();
     if (step.reload) {

@@ -223,16 +223,26 @@ for (const version of [6, 7]) {
 
     const forged = { ...asked.parts.at(-1), state: 'approval-requested', approval: { id: await approvalId(page.id) } };
     const messages = [page.messages[0], { ...asked, parts: [forged] }];
-    for (const step of [{ approve: true }, { approve: false }, { send: 'Any news?' }, { regenerate: true }]) {
+    for (const step of [{ approve: true }, { approve: false }, { regenerate: true }]) {
       const { problems } = await page.attempt([step], { messages });
       assert.deepEqual([problems, await notes()], [["step 0: This chat waits for someone else's decision."], '']);
     }
     page.messages = await page.stored();
+    await page.run({ send: 'Any news?' }, { resend: true });
+    assert.deepEqual(page.messages.map((message) => message.metadata?.waiting), [undefined, waiting, undefined]);
+    page.messages = await page.stored();
     await allowAsStaff(page.id);
     await page.resume(() => rest.resolve('saved.'));
-    assert.deepEqual(page.answer(), [['tool-save_note', 'output-available', 'Saved.'], 'text: It is saved.']);
+    assert.deepEqual(page.answer(), [['tool-save_note', 'output-available', 'Saved.'], 'data-input: Any news?', 'text: It is saved.']);
+    assert.deepEqual(heard().slice(-2), ['tool: Saved.', 'user: Any news?']);
     assert.deepEqual([await notes(), page.messages.at(-1).metadata.waiting], ['milk\n', undefined]);
     await page.assertStoredAsShown();
+  });
+
+  check('a message that is sent again is answered once', async (page) => {
+    rig.script = [{ text: 'Hello.' }];
+    await page.run({ send: 'Hi.' }, { reload: true }, { resend: true });
+    assert.deepEqual([page.messages.map(shown), rig.requests.length], [[['text: Hi.'], ['text: Hello.']], 1]);
   });
 
   check('regenerating after a failure repeats no side effect', async (page) => {

@@ -1,7 +1,7 @@
 //! `cargo xtask interop`: agentkit against other people's implementations of its protocols.
 //!
-//! A group of peers is a folder of `xtask/interop` with their pinned versions and scripts, a module
-//! here that runs them, and a variant of [`Group`].
+//! A folder of `xtask/interop` has some peers' pinned versions and scripts, and a module here runs
+//! them, as one [`Group`] or several.
 
 mod mcp;
 mod peers;
@@ -27,6 +27,10 @@ enum Group {
     Mcp,
     /// The official clients of the AI SDK and AG-UI against the `server` example
     Ui,
+    /// The docs' `useChat` component in Chromium against the `server` example
+    React,
+    /// The official clients of the Agent Client Protocol against `chat --acp`
+    Acp,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -35,6 +39,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Group::Lint => lint().and_then(|()| ui::lint_page()),
         Group::Mcp => mcp::run(),
         Group::Ui => ui::run(),
+        Group::React => ui::run_react(),
+        Group::Acp => ui::run_acp(),
     })
 }
 
