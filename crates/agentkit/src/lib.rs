@@ -67,17 +67,17 @@ pub use agentkit_claude::{self as claude, Claude};
 #[cfg(feature = "testing")]
 pub use agentkit_core::testing;
 pub use agentkit_core::{
-    ApprovalRequest, Block, BlockKind, Budget, CallKind, Change, Compaction, ContextLimits,
-    ContextTruncator, Cost, Cursor, Decision, DecisionRecord, DeferredCall, Effort, EndedTurn,
-    Environment, Error, ErrorKind, Event, EventStream, Fallback, Follower, FunctionTool, History,
-    Hook, InputSource, Json, Limiter, Mail, Media, MemoryStore, Message, ModelCall, Native, Origin,
-    Outcome, PendingApproval, PendingTurn, Period, Preview, Price, Prices, Provider, Query,
-    QueryOptions, Result, Resume, Role, SESSION_STATE_VERSION, Session, SessionInfo,
-    SessionManager, SessionRecord, SessionState, SessionStore, SessionUsageSummary, SharedBudget,
-    SlidingWindowTruncator, StopReason, SubAgent, Telemetry, TokenTruncator, Tool, ToolChoice,
-    ToolContext, ToolDefinition, ToolError, ToolOutput, ToolResult, ToolUse, TurnHandle,
-    TurnRecord, TurnStatus, TurnSummary, Usage, Value, Worker, agent_tool, async_trait, hook, http,
-    json, provider, telemetry,
+    ApprovalRequest, Block, BlockKind, Budget, CallKind, Change, Citation, Compaction,
+    ContextLimits, ContextTruncator, Cost, Cursor, Decision, DecisionRecord, DeferredCall, Effort,
+    EndedTurn, Environment, Error, ErrorKind, Event, EventStream, Fallback, Follower, FunctionTool,
+    History, Hook, InputSource, Json, Limiter, Mail, Media, MemoryStore, Message, ModelCall,
+    Native, Origin, Outcome, PendingApproval, PendingTurn, Period, Preview, Price, Prices,
+    Provider, Query, QueryOptions, Result, Resume, Role, SESSION_STATE_VERSION, Session,
+    SessionInfo, SessionManager, SessionRecord, SessionState, SessionStore, SessionUsageSummary,
+    SharedBudget, SlidingWindowTruncator, Source, StopReason, SubAgent, Telemetry, TokenTruncator,
+    Tool, ToolChoice, ToolContext, ToolDefinition, ToolError, ToolOutput, ToolResult, ToolUse,
+    TurnHandle, TurnRecord, TurnStatus, TurnSummary, Usage, Value, Worker, agent_tool, async_trait,
+    hook, http, json, provider, telemetry,
 };
 #[cfg(feature = "batch")]
 pub use agentkit_core::{Batch, BatchProgress};

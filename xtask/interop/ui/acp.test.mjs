@@ -14,7 +14,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import * as acp from '@agentclientprotocol/sdk';
 import { answer } from './mcp-server.mjs';
-import { env, heard, rig, until } from './model.mjs';
+import { CITED, env, heard, rig, until } from './model.mjs';
 
 const PNG = 'iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg==';
 const text = (text) => ({ type: 'text', text });
@@ -86,6 +86,12 @@ check('text, reasoning, images and attached files', async (editor) => {
   assert.deepEqual([editor.said('agent_thought_chunk'), editor.said()], ['Hm.', 'A dot 🦀\nand code.']);
   for (const part of [PNG, 'fn unsaved() {}', 'file:///b.txt']) assert.ok(heard().join().includes(part), part);
   assert.equal(await editor.ask(text('More.')), 'max_tokens');
+});
+
+check('a cited page is a link', async (editor) => {
+  rig.script = [CITED];
+  await editor.ask(text('Is it?'));
+  assert.deepEqual(editor.updates.flatMap(({ content }) => content.uri ?? []), [CITED.cites[0]]);
 });
 
 check('calls have titles, paths and diffs, and the user decides on edits', async (editor, { file }) => {

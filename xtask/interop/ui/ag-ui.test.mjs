@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { drive } from './ag-ui.mjs';
-import { BROKEN, GUARDED, STAFF_APPROVE, allowAsStaff, approvalId, heard, notes, post, rig, timesLogged, until, untilShared } from './rig.mjs';
+import { BROKEN, CITED, GUARDED, STAFF_APPROVE, allowAsStaff, approvalId, heard, notes, post, rig, timesLogged, until, untilShared } from './rig.mjs';
 
 const save = (text) => ['save_note', { text }];
 const tools = [{ name: 'pick_colour', description: 'Asks for a colour.' }];
@@ -109,6 +109,14 @@ test('AG-UI: a rejected reply is in no stream or snapshot', async () => {
   assert.deepEqual(shown({ messages: result.messages.filter((message) => message.subagentRunId) }), ['reasoning: Hm.', 'assistant: None.']);
   assert.deepEqual(shown(reloaded), ['user: Refund?', 'assistant: librarian{"prompt":"Look."}', 'tool: None.', 'assistant: Perhaps.']);
   assert.doesNotMatch(JSON.stringify([result, reloaded]), /guarantee/);
+});
+
+test('AG-UI: citations', async () => {
+  rig.script = [CITED];
+  const live = await run([{ send: 'Is it?' }]);
+  const reloaded = await run([{ resume: [] }], { id: last(live).threadId });
+  const source = { title: 'A page', spans: [{ start: 0, end: 3 }] };
+  for (const { messages } of [live, reloaded]) assert.deepEqual(messages.at(-1).metadata.sources, [{ ...source, url: CITED.cites[0] }, source]);
 });
 
 test('AG-UI: an approval for staff', async () => {

@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { drive } from './ai-sdk.mjs';
-import { BROKEN, GUARDED, STAFF_APPROVE, allowAsStaff, approvalId, heard, notes, post, rig, timesLogged, until, untilShared } from './rig.mjs';
+import { BROKEN, CITED, GUARDED, STAFF_APPROVE, allowAsStaff, approvalId, heard, notes, post, rig, timesLogged, until, untilShared } from './rig.mjs';
 
 const save = (text) => ['save_note', { text }];
 const dataUrl = (type, bytes) => `data:${type};base64,${Buffer.from(bytes).toString('base64')}`;
@@ -126,6 +126,14 @@ for (const version of [6, 7]) {
     const { problems } = await page.attempt([{ send: 'Hi.' }], { body: { resetStep: version === 7 } });
     const isKept = (part) => version === 7 || !(part.providerMetadata ?? part.resultProviderMetadata ?? part.callProviderMetadata)?.agentkit.discarded;
     assert.deepEqual([problems, shown({ parts: page.messages[1].parts.filter(isKept) })], [[], ['text: Whole.']]);
+  });
+
+  check('citations', async (page) => {
+    rig.script = [CITED];
+    await page.run({ send: 'Is it?' });
+    const sources = (messages) => messages[1].parts.filter((part) => part.sourceId);
+    assert.deepEqual(sources(page.messages).map(({ type, url }) => [type, url]), [['source-url', CITED.cites[0]], ['source-document', undefined]]);
+    assert.deepEqual(sources(await page.stored()), sources(page.messages));
   });
 
   check('attachments', async (page) => {

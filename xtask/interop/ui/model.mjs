@@ -7,11 +7,13 @@ import { after, beforeEach } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 
 /**
- * `script` holds the model's next replies, each `{text, reasoning, calls: [[name, input]], finish}`.
+ * `script` holds the model's next replies, each `{text, reasoning, cites: [url], calls: [[name, input]], finish}`.
  * `status` makes one an HTTP error, and `rest` is a promise of more text.
  * Every reply numbers its calls from `call_0`, as some servers do. `log` is what the replicas logged in this test.
  */
 export const rig = { urls: [], script: [], requests: [], log: '' };
+
+export const CITED = { text: 'Yes, it is.', cites: ['https://example.com/a', 'javascript:alert(1)'] };
 
 /** The messages of the model's latest request, each as `role: content`, without the instructions. */
 export const heard = () =>
@@ -32,6 +34,8 @@ async function model(request, response) {
   const send = (delta, finish_reason = null) => write({ choices: [{ index: 0, delta, finish_reason }] });
   if (reply.reasoning) send({ reasoning_content: reply.reasoning });
   for (const word of reply.text?.split(/(?<= )/) ?? []) send({ content: word });
+  const annotation = (url) => ({ type: 'url_citation', url_citation: { url, title: 'A page', start_index: 0, end_index: 3 } });
+  if (reply.cites) send({ annotations: reply.cites.map(annotation) });
   for (const [index, [name, input]] of (reply.calls ?? []).entries()) {
     const text = JSON.stringify(input);
     send({ tool_calls: [{ index, id: `call_${index}`, type: 'function', function: { name, arguments: text.slice(0, 1) } }] });

@@ -7,7 +7,7 @@ import { pipeline } from 'node:stream';
 import { after, test } from 'node:test';
 import { build } from 'esbuild';
 import { chromium } from 'playwright-core';
-import { STAFF_APPROVE, allowAsStaff, heard, notes, rig, startReplica, until } from './rig.mjs';
+import { CITED, STAFF_APPROVE, allowAsStaff, heard, notes, rig, startReplica, until } from './rig.mjs';
 
 const PATIENCE_MS = 60_000;
 const PAGE = '<!doctype html><meta charset="utf-8"><link rel="icon" href="data:,"><main></main><script src="/page.js"></script>';
@@ -84,6 +84,15 @@ check('approvals, before and after a reload', async ({ page, say, click, shows }
   await click('Deny');
   await shows(...asked.slice(0, 3), 'save_note {"text":"eggs"}: output-denied', 'One is saved.');
   assert.equal(await notes(), 'milk\n');
+});
+
+check('only a safe source is a link', async ({ page, say, shows }) => {
+  rig.script = [CITED];
+  for (const step of [() => say('Is it?'), () => page.reload()]) {
+    await step();
+    await shows('Is it?', CITED.text);
+    assert.equal(await page.getByRole('link', { name: 'A page' }).getAttribute('href'), CITED.cites[0]);
+  }
 });
 
 const LOCATED = ['Where am I?', 'get_location {}: output-available', 'In Oslo.'];

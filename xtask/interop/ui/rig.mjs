@@ -8,7 +8,7 @@ import { createInterface } from 'node:readline';
 import { after, before, beforeEach } from 'node:test';
 import { env, rig, until } from './model.mjs';
 
-export { heard, rig, until } from './model.mjs';
+export { CITED, heard, rig, until } from './model.mjs';
 
 /** The replicas' options. The first two are plain, and the third cannot read its notes. */
 const REPLICAS = [[], [], ['--notes', '.'], ['--forbid', 'guarantee'], ['--staff-approve'], ['--staff-approve', '--for-staff']];

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::failure::{log_lost_turn, refusal, sentence};
+use super::{
+    citation::{make_public, with_public_citations},
+    failure::{log_lost_turn, refusal, sentence},
+};
 use crate::{
     Block, BlockKind, Cursor, Error, Event, Follower, History, InputSource, Message, Preview,
     Result, Role, Session, StopReason, ToolResult, Value,
@@ -19,8 +22,9 @@ const CHANGED_INPUT: &str = "[The approver changed the input to ";
 ///
 /// | Event | What passes |
 /// |---|---|
-/// | A reply that awaits a verdict | No deltas and no `ToolUse`. Its `MessageStop` has it whole |
+/// | A reply that awaits a verdict | No deltas, `Citation` or `ToolUse`. Its `MessageStop` has it whole |
 /// | A rejected reply | A `MessageStop` with an empty message, and none of its calls' results |
+/// | A citation, also in a message | No quote, and no `url` but one that is safe as a link |
 /// | `ToolStart` | The input, the title and the kind, but no paths or changes. Nothing if a hook or a decision rewrote the input |
 /// | A failed or denied call | A fixed sentence, unless the error is [public](crate::ToolError::public) |
 /// | `Retry` | The error's kind, with a fixed sentence |
@@ -147,6 +151,9 @@ impl Filter {
 impl Agent {
     /// Removes what is private from `event`, and returns whether the rest may pass.
     fn edit(&mut self, event: &mut Event, audience: Audience, paused: &mut Vec<Block>) -> bool {
+        if let Event::MessageStop { message, .. } = event {
+            *message = with_public_citations(message);
+        }
         match event {
             Event::MessageStart { awaits_verdict, .. } => {
                 self.is_streamed =
@@ -157,6 +164,10 @@ impl Agent {
             | Event::ThinkingDelta { .. }
             | Event::ToolInputDelta { .. }
             | Event::ToolUse { .. } => return self.is_streamed,
+            Event::Citation { citation, .. } => {
+                make_public(citation);
+                return self.is_streamed;
+            }
             Event::MessageStop { message, is_rejected: true, .. } => {
                 self.rejected_calls = message.tool_uses().map(|call| call.id.clone()).collect();
                 *message = Arc::new(Message::new(Role::Assistant, []));
@@ -235,7 +246,7 @@ pub fn public_messages<'a>(
     let public = messages.iter().take(judged).enumerate().filter_map(|(at, message)| {
         if message.tool_results().next().is_none() {
             let is_shown = message.is_public() && !message.content.is_empty() && !is_rejected(at);
-            return is_shown.then(|| message.clone());
+            return is_shown.then(|| with_public_citations(message));
         }
         if at.checked_sub(1).is_some_and(is_rejected) {
             return None;

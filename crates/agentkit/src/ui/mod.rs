@@ -20,6 +20,7 @@ pub mod ag_ui;
 #[cfg(feature = "ai-sdk")]
 pub mod ai_sdk;
 mod attachment;
+mod citation;
 mod conversation;
 mod failure;
 mod filter;

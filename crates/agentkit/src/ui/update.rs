@@ -3,6 +3,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use super::citation::{Cited, cited_by};
 use crate::{
     BlockKind, Error, Event, Message, Outcome, PendingTurn, Preview, Role, StopReason, ToolResult,
     ToolUse, Usage, Value, json,
@@ -17,6 +18,8 @@ pub(super) enum Update<'a> {
     Step,
     Text(&'a str),
     Reasoning(&'a str),
+    /// What the text of this step cites.
+    Sources(&'a [Cited]),
     CallDelta {
         call: &'a str,
         name: &'a str,
@@ -299,6 +302,7 @@ impl Translator {
                 _ => {}
             }
         }
+        out.update(Update::Sources(&cited_by(reply)));
         for tool_use in reply.tool_uses() {
             let id = self.next_id(&tool_use.id);
             *self.uses.entry(tool_use.id.clone()).or_default() += 1;

@@ -4,6 +4,7 @@
 
 mod ag_ui;
 mod ai_sdk;
+mod citations;
 mod client;
 mod inbox;
 mod jobs;

@@ -5,7 +5,7 @@ use futures::{StreamExt, channel::mpsc};
 
 use super::*;
 use crate::{
-    AgentBuilder, Decision, FunctionTool, Resume, Value,
+    AgentBuilder, Block, Citation, Decision, FunctionTool, Resume, Source, Value,
     hook::{self, Verdict},
     json,
     testing::{ScriptedProvider, ScriptedReply},
@@ -121,6 +121,30 @@ async fn a_refusal_and_too_many_steps_are_stop_reasons() {
         [client.ask("Lie.").await, client.ask("Pay.").await],
         ["refusal", "max_turn_requests"]
     );
+}
+
+#[tokio::test]
+async fn sources_follow_their_reply_and_only_a_safe_one_is_a_link() {
+    let sources = [
+        Source::new("a](b").url("https://example.com/(c)"),
+        Source::new("Policy").url("javascript:go()"),
+    ];
+    let text =
+        Block::text("Yes.").with_citations(sources.map(|source| Citation::new(source, 0..4)));
+    let mut client =
+        Client::of(with_refund(&ScriptedProvider::new([ScriptedReply::blocks([text])]))).await;
+    client.ask("May I?").await;
+    let links: Vec<_> = client
+        .updates
+        .iter()
+        .map(|update| &update["content"])
+        .filter(|content| content["uri"].is_string())
+        .collect();
+    assert_eq!(
+        links,
+        [&json!({"type": "resource_link", "name": "a (b", "uri": "https://example.com/%28c%29"})]
+    );
+    assert!(client.said().contains("Source: Policy"), "{}", client.said());
 }
 
 #[test]

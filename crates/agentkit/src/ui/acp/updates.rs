@@ -16,7 +16,7 @@ use crate::ui::{
     conversation::{Turn, turn_name},
     update::{Encoder, Progress, Question, Update, input, nested_call_id},
 };
-use crate::{CallKind, Change, Event, Preview, StopReason, ToolResult, ToolUse};
+use crate::{CallKind, Change, Event, Preview, Source, StopReason, ToolResult, ToolUse};
 
 /// A call that the editor shows, and that has no result yet.
 #[derive(Default)]
@@ -68,6 +68,24 @@ impl Updates {
     /// Shows a remark of our own in the answer.
     pub(super) fn note(&self, text: &str) {
         self.say(format!("\n\n*{text}*\n\n"));
+    }
+
+    /// The protocol has no citations, so a source follows its reply as a link, or else by its title.
+    fn cite(&self, Source { title, url, .. }: &Source) {
+        // An editor may write the link as Markdown, in which a web page's title could make another.
+        let plain =
+            |text: &String| text.replace(|c: char| c.is_control() || "[]<>\\`*".contains(c), " ");
+        match (url, title.as_ref().or(url.as_ref()).map(plain)) {
+            (Some(url), Some(name)) => {
+                let url = [(' ', "%20"), ('(', "%28"), (')', "%29")]
+                    .iter()
+                    .fold(url.clone(), |url, (raw, escaped)| url.replace(*raw, escaped));
+                self.say("\n\n");
+                self.say(ContentBlock::ResourceLink(ResourceLink::new(name, url)));
+            }
+            (_, Some(name)) => self.note(&format!("Source: {}", name.trim())),
+            _ => {}
+        }
     }
 
     /// Shows a stored turn's prompt, with its files as links.
@@ -220,6 +238,7 @@ impl Encoder for Updates {
             Update::Reasoning(text) => {
                 self.send(SessionUpdate::AgentThoughtChunk(ContentChunk::new(text.into())));
             }
+            Update::Sources(cited) => cited.iter().for_each(|cited| self.cite(&cited.source)),
             // The protocol cannot take text back.
             Update::Discard => self.note("The reply was cut off, and begins again."),
             Update::Call { call, tool_use } => self.open(call, tool_use),

@@ -1,7 +1,7 @@
 //! Writes the messages of one agent as AG-UI events: the turn's own agent, or a sub-agent.
 
 use super::thread::{Thread, content};
-use crate::ui::sse::without_nulls;
+use crate::ui::{citation::Cited, sse::without_nulls};
 use crate::{BlockKind, Message, ToolResult, ToolUse, Value, json};
 
 /// The events of a run that have not been sent, and the messages that all its events make.
@@ -40,6 +40,8 @@ pub(super) struct Writer {
     pub(super) sub_agent: Option<String>,
     reply: Option<String>,
     is_text_open: bool,
+    /// What the open text cites.
+    sources: Vec<Value>,
     open_reasoning: Option<String>,
     /// The id of the call whose input is being written, and that input so far.
     streamed_call: Option<(String, String)>,
@@ -100,6 +102,15 @@ impl Writer {
             json!({"type": "REASONING_MESSAGE_CONTENT", "messageId": id, "delta": delta}),
             out,
         );
+    }
+
+    pub(super) fn cite(&mut self, cited: &[Cited]) {
+        let source = |Cited { source, spans }: &Cited| {
+            without_nulls(
+                json!({"title": source.title, "url": source.url, "id": source.id, "spans": spans}),
+            )
+        };
+        self.sources = cited.iter().map(source).collect();
     }
 
     /// Writes the reasoning and the text of a reply that had no deltas.
@@ -190,8 +201,13 @@ impl Writer {
 
     pub(super) fn close(&mut self, out: &mut Events) {
         self.close_reasoning(out);
+        let sources = std::mem::take(&mut self.sources);
         if std::mem::take(&mut self.is_text_open) {
-            self.push(json!({"type": "TEXT_MESSAGE_END", "messageId": self.reply}), out);
+            let metadata = (!sources.is_empty()).then(|| json!({"sources": sources}));
+            self.push(
+                json!({"type": "TEXT_MESSAGE_END", "messageId": self.reply, "metadata": metadata}),
+                out,
+            );
         }
         if let Some((call, _)) = self.streamed_call.take() {
             self.push(json!({"type": "TOOL_CALL_END", "toolCallId": call}), out);

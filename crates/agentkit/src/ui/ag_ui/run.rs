@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::events::{Events, Writer};
 use super::thread::content;
 use crate::ui::{
+    citation::cited_by,
     conversation::{Conversation, turn_name},
     sse::{SseEncoder, frames, without_nulls},
     update::{Encoder, Question, Translator, Update, input, nested_call_id},
@@ -134,6 +135,7 @@ impl Run {
             | Event::Retry { discard_partial: true, .. } => writer.discard(out),
             Event::MessageStop { message, .. } => {
                 writer.show_if_withheld(message, out);
+                writer.cite(&cited_by(message));
                 for tool_use in message.tool_uses() {
                     let base = nested_call_id(&self.turn_name, path, &tool_use.id);
                     let id = match out.thread.calls_like(&base).len() {
@@ -232,6 +234,7 @@ impl Encoder for Run {
             Update::Step => writer.begin_step(out),
             Update::Text(text) => writer.text(text, out),
             Update::Reasoning(text) => writer.reasoning(text, out),
+            Update::Sources(cited) => writer.cite(cited),
             Update::CallDelta { call, name, text } => writer.call_delta(call, name, text, out),
             Update::Call { call, tool_use } => writer.call(call, tool_use, out),
             Update::ReplyEnd => writer.close(out),

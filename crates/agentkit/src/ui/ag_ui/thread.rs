@@ -63,6 +63,9 @@ impl Thread {
                     self.positions.get(text(id)).and_then(|at| self.messages.get_mut(*at));
                 append(message.and_then(|message| message.get_mut("content")), &event["delta"]);
             }
+            "TEXT_MESSAGE_END" if let Some(metadata) = event.get("metadata") => {
+                self.message(id, &"assistant".into(), event)["metadata"] = metadata.clone();
+            }
             "TOOL_CALL_START" => {
                 let function = json!({"name": event["toolCallName"], "arguments": ""});
                 let new = json!({"id": call, "type": "function", "function": function});

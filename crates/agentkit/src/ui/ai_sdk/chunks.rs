@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use crate::ui::{
     attachment,
+    citation::Cited,
     sse::{SseEncoder, frames, without_nulls},
     update::{Encoder, Progress, Question, Update, input, nested_call_id},
 };
@@ -92,6 +93,22 @@ impl Chunks {
         }
         let id = self.open_parts.last().map(|(_, id)| id);
         self.chunks.push(json!({"type": format!("{kind}-delta"), "id": id, "delta": text}));
+    }
+
+    fn source(&mut self, Cited { source, spans }: &Cited) {
+        self.part_count += 1;
+        let is_pdf = spans.iter().any(|span| span.get("page").is_some());
+        let mut chunk = match &source.url {
+            Some(url) => json!({"type": "source-url", "url": url, "title": source.title}),
+            None => json!({
+                "type": "source-document", "title": source.title.as_deref().unwrap_or_default(),
+                "mediaType": if is_pdf { "application/pdf" } else { "text/plain" },
+            }),
+        };
+        let own = without_nulls(json!({"id": source.id, "spans": spans}));
+        chunk["sourceId"] = format!("{}-{}", self.message_id, self.part_count).into();
+        chunk["providerMetadata"] = json!({"agentkit": own});
+        self.chunks.push(without_nulls(chunk));
     }
 
     fn call_delta(&mut self, call: &str, name: &str, text: &str) {
@@ -272,6 +289,7 @@ impl Encoder for Chunks {
             }
             Update::Text(text) => self.delta("text", text),
             Update::Reasoning(text) => self.delta("reasoning", text),
+            Update::Sources(cited) => cited.iter().for_each(|cited| self.source(cited)),
             Update::CallDelta { call, name, text } => self.call_delta(call, name, text),
             Update::Call { call, tool_use } => self.call(call, tool_use, true),
             Update::ReplyEnd => self.end_reply(false),

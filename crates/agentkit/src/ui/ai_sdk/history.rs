@@ -80,7 +80,7 @@ fn answer(id: &str, Chunks { chunks, waiting, .. }: Chunks) -> Value {
                     text.push_str(chunk["delta"].as_str().unwrap_or_default());
                 }
             }
-            "data-input" => parts.push(chunk),
+            "data-input" | "source-url" | "source-document" => parts.push(chunk),
             "finish" => message["metadata"] = chunk["messageMetadata"].take(),
             _ if kind.starts_with("tool-") => fold_tool_chunk(&kind, chunk, &mut parts),
             _ => {}
