@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 /// What commands can reach besides the workspace, and what they cannot whatever else says.
 #[derive(Clone, Debug, Default)]
-#[cfg_attr(not(unix), expect(dead_code, reason = "only Bash applies it"))]
 pub(crate) struct Access {
     pub(crate) readable: Vec<PathBuf>,
     pub(crate) writable: Vec<PathBuf>,

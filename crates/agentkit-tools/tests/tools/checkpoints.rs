@@ -25,7 +25,10 @@ fn user(f: &Fixture) -> FunctionTool {
     let root = f.workspace.root().to_owned();
     FunctionTool::raw("user", "Edits.", json!({"type": "object"}), move |input: Value, _| {
         fs::write(root.join(input["path"].as_str().unwrap()), "the user's").unwrap();
-        async { Ok(tokio::time::sleep(Duration::from_millis(100)).await) }
+        async {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            Ok(())
+        }
     })
 }
 

@@ -2,11 +2,13 @@
 
 use std::{
     collections::HashMap,
+    ffi::OsString,
     fs::{self, File},
     io::{self, Read},
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::{Arc, atomic::Ordering},
+    thread,
     time::{Duration, SystemTime},
 };
 
@@ -35,6 +37,8 @@ const GENERATED: [(&str, &str); 4] = [
     ("venv", "pyvenv.cfg"),
 ];
 const MAX_FOLDERS: usize = 200_000;
+/// Fewer folders are not worth a thread.
+const FOLDERS_PER_THREAD: usize = 200;
 const MAX_GUARDS: usize = 1000;
 /// A folder that has changed within this time could change again and keep its time stamp.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
@@ -138,7 +142,7 @@ struct Listing {
 pub(super) struct Scanner {
     /// The agent, turn and version of the rules for which the listings hold.
     made_for: (String, u64, u64),
-    listings: HashMap<PathBuf, Listing>,
+    listings: HashMap<OsString, Listing>,
 }
 
 impl Scanner {
@@ -165,18 +169,21 @@ impl Scanner {
         view.common_git.iter().for_each(|git| guards.add_repository(git));
 
         let mut folders = outermost(view.named.clone());
-        while let Some(folder) = folders.pop() {
-            let stamp = stamp(&folder);
-            let listing = known.remove(&folder).filter(|old| stamp.is_some() && old.stamp == stamp);
-            let listing = listing.unwrap_or_else(|| Listing { stamp, ..judge.list(&folder) });
-            folders.extend_from_slice(&listing.folders);
-            guards.hidden.extend_from_slice(&listing.guards.hidden);
-            guards.read_only.extend_from_slice(&listing.guards.read_only);
-            guards.pinned.extend_from_slice(&listing.guards.pinned);
-            listing.repository.iter().for_each(|git| guards.add_repository(git));
-            self.listings.insert(folder, listing);
-            if self.listings.len() > MAX_FOLDERS {
+        while !folders.is_empty() {
+            if self.listings.len() + folders.len() > MAX_FOLDERS {
                 return Err(too_many(MAX_FOLDERS, "folders to search for secrets").into());
+            }
+            let with_listing =
+                |folder: PathBuf| (known.remove(folder.as_os_str()).unwrap_or_default(), folder);
+            let mut level: Vec<_> = folders.drain(..).map(with_listing).collect();
+            judge.refresh(&mut level);
+            for (listing, folder) in level {
+                folders.extend_from_slice(&listing.folders);
+                guards.hidden.extend_from_slice(&listing.guards.hidden);
+                guards.read_only.extend_from_slice(&listing.guards.read_only);
+                guards.pinned.extend_from_slice(&listing.guards.pinned);
+                listing.repository.iter().for_each(|git| guards.add_repository(git));
+                self.listings.insert(folder.into(), listing);
             }
         }
         guards.simplify(view);
@@ -210,6 +217,26 @@ struct Judge<'a> {
 }
 
 impl Judge<'_> {
+    /// Lists each folder again that has changed since its listing, on all cores.
+    fn refresh(&self, level: &mut [(Listing, PathBuf)]) {
+        let refresh = |share: &mut [(Listing, PathBuf)]| {
+            for (listing, folder) in share {
+                let stamp = stamp(folder);
+                if stamp.is_none() || listing.stamp != stamp {
+                    *listing = Listing { stamp, ..self.list(folder) };
+                }
+            }
+        };
+        if level.len() <= FOLDERS_PER_THREAD {
+            return refresh(level);
+        }
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let size = level.len().div_ceil(cores).max(FOLDERS_PER_THREAD);
+        thread::scope(|scope| {
+            level.chunks_mut(size).for_each(|share| drop(scope.spawn(|| refresh(share))));
+        });
+    }
+
     fn list(&self, folder: &Path) -> Listing {
         let mut listing = Listing::default();
         let entries: Vec<_> = match folder.join(".").read_dir() {

@@ -161,7 +161,12 @@ impl Evaluator<'_> {
 
     /// Whether a change to `path` needs a person, or a rule that names that very file.
     fn is_protected(&self, tool: &str, path: &Path) -> bool {
-        if !["Write", "Edit"].contains(&tool) {
+        // The sandbox asks this of every file, and all protected names begin with a dot.
+        let has_dot_name = || {
+            let mut pairs = path.as_os_str().as_encoded_bytes().windows(2);
+            pairs.any(|pair| matches!(pair, [b'/' | b'\\', b'.']))
+        };
+        if !["Write", "Edit"].contains(&tool) || !has_dot_name() {
             return false;
         }
         let path = &comparable(path);

@@ -3,6 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use globset::{GlobBuilder, GlobMatcher};
+use memchr::memmem;
 
 use crate::{
     Workspace,
@@ -29,6 +30,8 @@ pub(super) struct PathPattern {
 struct Anchored {
     start: PathBuf,
     rest: Option<GlobMatcher>,
+    /// A literal part of `rest`, without which nothing matches.
+    needed_name: Option<String>,
 }
 
 impl PathPattern {
@@ -70,10 +73,18 @@ impl PathPattern {
         while parts.pop_if(|part| *part == "**").is_some() {}
         let is_literal = |part: &&&str| !part.contains(['*', '?', '[', '{', '\\']);
         let (literal, rest) = parts.split_at(parts.iter().take_while(is_literal).count());
+        let has_choices = IGNORES_CASE || relative.contains(['{', '[']);
+        let needed_name =
+            rest.iter().filter(is_literal).find(|name| name.is_ascii() && !has_choices);
+        let needed_name = needed_name.map(|name| (*name).to_owned());
         let rest = (!rest.is_empty()).then(|| glob(&rest.join("/"))).transpose()?;
 
         let start = base.join(literal.join("/"));
-        let anchored = |start: &Path| Anchored { start: comparable(start), rest: rest.clone() };
+        let anchored = |start: &Path| Anchored {
+            start: comparable(start),
+            rest: rest.clone(),
+            needed_name: needed_name.clone(),
+        };
         let real = workspace.locate(&start).ok().filter(|real| *real != start);
         Ok(Self {
             written: anchored(&start),
@@ -104,7 +115,7 @@ impl PathPattern {
     /// The one file or folder that it covers, if that is neither in `root` nor around it.
     #[cfg(unix)]
     pub(super) fn only_place_outside(&self, root: &Path) -> Option<PathBuf> {
-        let Anchored { start, rest } = &self.written;
+        let Anchored { start, rest, .. } = &self.written;
         let is_outside = !start.starts_with(root) && !root.starts_with(start);
         (rest.is_none() && is_outside).then(|| start.clone())
     }
@@ -123,6 +134,16 @@ impl PathPattern {
 
 impl Anchored {
     fn matches(&self, path: &Path) -> bool {
+        // The sandbox asks this of every file, and most lack the name that a pattern such as
+        // `secrets/**` must find.
+        let bytes = path.as_os_str().as_encoded_bytes();
+        if self
+            .needed_name
+            .as_ref()
+            .is_some_and(|name| memmem::find(bytes, name.as_bytes()).is_none())
+        {
+            return false;
+        }
         let Ok(below) = path.strip_prefix(&self.start) else { return false };
         self.rest.as_ref().is_none_or(|glob| {
             below.ancestors().any(|path| !path.as_os_str().is_empty() && glob.is_match(path))
@@ -139,7 +160,7 @@ fn glob(pattern: &str) -> Result<GlobMatcher, String> {
 
 /// An absolute path without `.` and `..`, and without the differences that the tools look past.
 pub(super) fn comparable(path: &Path) -> PathBuf {
-    let mut result = PathBuf::new();
+    let mut result = PathBuf::with_capacity(path.as_os_str().len());
     for component in path.components() {
         match component {
             Component::CurDir => {}
