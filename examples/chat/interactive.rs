@@ -12,6 +12,7 @@ use crate::{
     cost::usage_of,
     memory::Memory,
     options::Options,
+    sign_in,
     terminal::{Style, Typed, glance, notice, read_line},
     transcript::tokens,
 };
@@ -30,6 +31,7 @@ const HELP: &str = "\
 /remember     keep this run's \"always\" answers for this project
 /forget       forget those answers, and that the project is trusted
 /mcp          list the MCP servers and their state
+/sign-in NAME, /sign-out NAME  sign in to one of them, or forget its token
 /quit         leave; so does Ctrl-D
 A line typed while a turn runs steers it. Ctrl-C stops the turn and keeps the conversation.";
 
@@ -120,6 +122,14 @@ impl Prompt<'_> {
             ("/mcp", _) => {
                 self.list_servers();
                 return Ok(());
+            }
+            ("/sign-in" | "/sign-out", server) => {
+                let toolbox = self.conversation.toolbox.as_ref();
+                let mcp = toolbox.ok_or_else(|| mistake("there are no MCP servers"))?.mcp();
+                return match command {
+                    "/sign-in" => sign_in::start(mcp, server).await,
+                    _ => sign_in::end(mcp, server).await,
+                };
             }
             ("/sessions", _) | ("/resume", "") => return self.list().await,
             ("/resume", id) => {

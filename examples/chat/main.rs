@@ -12,6 +12,7 @@ mod memory;
 mod options;
 mod project;
 mod setup;
+mod sign_in;
 mod terminal;
 mod transcript;
 

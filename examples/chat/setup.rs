@@ -12,7 +12,7 @@ use crate::{
     cost,
     memory::Memory,
     options::Options,
-    project,
+    project, sign_in,
     terminal::{Style, notice, warn},
 };
 
@@ -79,7 +79,8 @@ impl Setup {
             Some(_) => Toolbox::builder(&workspace)?,
             None => Toolbox::for_servers(&workspace),
         };
-        let mut toolbox = toolbox.servers(servers).allow_unmatched(options.yes).bash(|bash| {
+        let toolbox = toolbox.servers(servers).each_server(sign_in::enable);
+        let mut toolbox = toolbox.allow_unmatched(options.yes).bash(|bash| {
             let bash = further.iter().fold(bash.sandbox(!options.no_sandbox), Bash::allow_write);
             let bash = options.allow_host.iter().fold(bash, Bash::allow_host);
             options.pass_env.iter().fold(bash, Bash::pass_env)

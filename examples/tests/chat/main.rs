@@ -13,6 +13,7 @@ mod rules;
 mod sandbox;
 mod scripted;
 mod sessions;
+mod sign_in;
 mod steering;
 mod task;
 mod terminal;
