@@ -137,7 +137,7 @@ async fn step(worker: &Worker, session: &Session) -> Result<bool> {
 }
 
 async fn look(session: &Session) -> Result<Seen> {
-    let mut inbox = Inbox::read(&session.stored).await?;
+    let mut inbox = Inbox::stored(&session.stored).await?;
     let seen = session.stored.view(|log, journal| {
         inbox.mail.retain(|mail| !log.keys.contains_key(&mail.key));
         let leased_for = journal.held_for()?;

@@ -146,6 +146,11 @@ pub(crate) struct Inbox {
 impl Inbox {
     /// Reads the inbox, less the messages that committed turns have taken.
     pub(crate) async fn read(session: &StoredSession) -> Result<Self> {
+        Self::stored(session).await?.without_answered(session).await
+    }
+
+    /// Reads the inbox, with any messages that turns have taken since it was last saved.
+    pub(crate) async fn stored(session: &StoredSession) -> Result<Self> {
         let key = side::key(side::INBOX, &session.key)?;
         let record = side::read(session.manager.store(), &key, None).await?;
         let revision = record.as_ref().map(|record| record.revision);
@@ -169,15 +174,19 @@ impl Inbox {
         let mut known: HashSet<_> = inbox.withdrawn.iter().cloned().collect();
         inbox.mail.retain(|mail| known.insert(mail.key.clone()));
         inbox.mail.sort_by_key(|mail| mail.at);
-        // The log is read second, so a message that has left the inbox is found there.
-        if !inbox.mail.is_empty() {
+        Ok(inbox)
+    }
+
+    /// The log is read after the inbox, so a message that has left the inbox is found there.
+    pub(super) async fn without_answered(mut self, session: &StoredSession) -> Result<Self> {
+        if !self.mail.is_empty() {
             let drop_taken = session.view(|log, _| {
-                inbox.mail.retain(|mail| !log.keys.contains_key(&mail.key));
+                self.mail.retain(|mail| !log.keys.contains_key(&mail.key));
                 Ok(())
             });
             drop_taken.await?;
         }
-        Ok(inbox)
+        Ok(self)
     }
 
     /// Stores a message, unless its key is known.

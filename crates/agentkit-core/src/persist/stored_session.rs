@@ -433,8 +433,14 @@ impl LeasedSession {
     /// The steps for the inbox's messages that are due. If it cannot be read, they wait for the next look.
     #[cfg(feature = "detached")]
     pub(crate) async fn mail(&self, state: &TurnState, only_steering: bool) -> Vec<Step> {
-        let Ok(inbox) = Box::pin(Inbox::read(&self.session)).await else { return Vec::new() };
-        let mail = inbox.due(&state.keys).filter(|mail| mail.is_steering || !only_steering);
+        let read = async {
+            let mut inbox = Inbox::stored(&self.session).await?;
+            // Mostly that leaves nothing to look up in the log.
+            inbox.mail.retain(|mail| mail.is_due() && !state.keys.contains(&mail.key));
+            inbox.without_answered(&self.session).await
+        };
+        let Ok(inbox) = Box::pin(read).await else { return Vec::new() };
+        let mail = inbox.mail.iter().filter(|mail| mail.is_steering || !only_steering);
         let steps = mail.take_while(|mail| mail.output.is_none()).map(|mail| {
             let message = Arc::new(mail.message.clone().marked(Mark::Steered));
             Step::Input(Added { message, from_hook: false, mail: Some(mail.key.clone()) })

@@ -296,11 +296,13 @@ impl Recorder {
             }
             Destination::Session(leased, _) if is_suspended => {
                 let (steps, reported_rows) = (self.take_unsaved(state), summary.ledger.len());
-                // The turn is over, so its ledger is moved. A copy at each suspension would add up.
+                // The turn is over, so its ledger and its calls are moved. A copy at each suspension would add up.
                 let turn = || {
                     let mut ledger = std::mem::take(&mut *lock(&self.scope.ledger));
                     ledger.truncate(self.saved_rows);
-                    Recovered { state: state.clone(), reported_rows, ledger }
+                    let (calls, mut kept) = (std::mem::take(&mut state.calls), state.clone());
+                    kept.calls = calls;
+                    Recovered { state: kept, reported_rows, ledger }
                 };
                 let suspended = async { leased.suspend(steps?, turn).await };
                 watch.finish(suspended.await.map(|()| summary))
