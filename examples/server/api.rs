@@ -251,7 +251,9 @@ async fn events(
     detach: bool,
 ) -> Result<Response, Failure> {
     if detach {
-        return Ok(detached::respond((ui::detach(&session, turn).await?, Filter::new())));
+        let lost = || Error::new(ErrorKind::Cancelled, "the turn cannot be followed");
+        let follower = turn.detach().await?.follow().ok_or_else(lost)?;
+        return Ok(detached::respond((follower, Filter::new())));
     }
     let mut stopping = reached(Stage::Cancelling, api.stage.clone()).boxed().fuse();
     let lease = Lease { session: Some(session.clone()), counted: api.leases.subscribe() };

@@ -281,7 +281,7 @@ async fn regenerate(
     if !has_calls(last.output.iter()) {
         session.rewind(turns.last().map_or(0, |turn| turn.turn_id)).await?;
     }
-    drop(ui::detach(&session, session.stream(Message::clone(&last.input))).await?);
+    session.stream(Message::clone(&last.input)).detach().await?;
     Ok(StatusCode::ACCEPTED)
 }
 
