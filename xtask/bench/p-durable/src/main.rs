@@ -2,19 +2,14 @@
 //!
 //! The floor makes one bare durable commit for each turn, one at a time, of the same text.
 
-#[path = "../../../../crates/agentkit-store/tests/support/postgres.rs"]
-#[allow(clippy::expect_used, clippy::unwrap_used, reason = "it is shared with tests")]
-mod postgres_server;
-
 use std::{env, path::Path};
 
 use agentkit::{Agent, Message, QueryOptions, SessionManager, provider::Request};
 use anyhow::{Context, Result, bail, ensure};
 use common::Figure;
 use p_agentkit::Immediate;
+use p_durable::postgres_server::{Schema, connect};
 use tokio::{task::JoinSet, time::Instant};
-
-use self::postgres_server::{Schema, connect};
 
 const SESSIONS: usize = 256;
 const TURNS_PER_SESSION: usize = 20;
