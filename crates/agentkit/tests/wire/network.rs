@@ -206,6 +206,19 @@ async fn a_dead_connection_is_found_by_pings_and_replaced() {
 }
 
 #[tokio::test]
+async fn a_silent_reply_times_out_though_pings_are_answered_and_its_reader_has_moved() {
+    let (rig, _tls) = over_tls(Protocol::Claude, never_ending(), HOSTED, true);
+    let rig = rig.http(|http| http.idle_timeout(Duration::from_secs(6)));
+    let mut stream = rig.agent().stream("Go");
+    soon(until_text(&mut stream)).await;
+    // This task is the one that the timer would wake.
+    let rest = async { while stream.next().await.is_some() {} };
+    tokio::time::timeout(Duration::from_millis(50), rest).await.unwrap_err();
+    let error = soon(tokio::spawn(stream.finish())).await.unwrap().unwrap_err();
+    assert!(error.to_string().contains("`idle_timeout`"), "{error}");
+}
+
+#[tokio::test]
 async fn a_refused_stream_is_sent_again_and_counts_as_no_retry() {
     let (rig, tls) = over_tls(Protocol::Claude, Mock::answer(|_| says("Fine.")), HOSTED, true);
     let agent = rig.agent();

@@ -1,12 +1,13 @@
 //! Reads a response's body, and joins its chunks while they come faster than they are read.
 //!
-//! The connection's task hands over one HTTP chunk at a time, which is one event. At a model's
+//! On HTTP/1.1 the connection's task hands over one chunk at a time, which is one event. At a model's
 //! usual pace the reader takes each directly. In a burst, waking the reader for each costs more than
 //! decoding it, so a small task borrows the body and joins the chunks that have already arrived.
+//! HTTP/2 queues what arrives, and needs none of that.
 
 use std::{
     future::poll_fn,
-    pin::Pin,
+    pin::{Pin, pin},
     task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
@@ -14,6 +15,7 @@ use std::{
 use bytes::Bytes;
 use futures::{FutureExt, Stream};
 use http_body::Body;
+use reqwest::{Response, Version};
 
 use super::task::Task;
 use crate::data::{error, error::Error, error::ErrorKind, error::Result};
@@ -27,6 +29,8 @@ const SMALL_CHUNK_BYTES: usize = BATCH_BYTES / 4;
 
 /// A response's body. Dropping it closes the request.
 pub(super) enum ReadAhead {
+    /// As a `reqwest::Body` it would be boxed once more, which costs each delta a cache miss.
+    Http2(Response),
     Direct(reqwest::Body, Pace),
     Joining(Task<(Vec<u8>, After)>),
     Failed(Error),
@@ -34,8 +38,17 @@ pub(super) enum ReadAhead {
 }
 
 impl ReadAhead {
-    /// Begins by joining, since a reply opens with several events and a short one comes whole.
-    pub(super) fn new(body: reqwest::Body) -> Self {
+    pub(super) fn new(mut response: Response) -> Self {
+        if response.version() < Version::HTTP_2 {
+            // A reply opens with several events, and a short one comes whole.
+            return Self::joining(response.into());
+        }
+        // An open stream would hold these for as long as it lasts.
+        (*response.headers_mut(), *response.extensions_mut()) = Default::default();
+        Self::Http2(response)
+    }
+
+    fn joining(body: reqwest::Body) -> Self {
         Self::Joining(Task::spawn(join_chunks(body)))
     }
 }
@@ -44,13 +57,17 @@ impl Stream for ReadAhead {
     type Item = Result<Bytes>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if let Self::Http2(response) = &mut *self {
+            let chunk = ready!(pin!(response.chunk()).poll(cx));
+            return Poll::Ready(chunk.map_err(connection_broke).transpose());
+        }
         if let Self::Direct(body, pace) = &mut *self {
             match ready!(poll_chunk(body, cx)) {
                 Some(Ok(chunk)) => {
                     if pace.ends_burst(&chunk)
                         && let Self::Direct(body, _) = std::mem::replace(&mut *self, Self::Ended)
                     {
-                        *self = Self::new(body);
+                        *self = Self::joining(body);
                     }
                     return Poll::Ready(Some(Ok(chunk)));
                 }
@@ -62,7 +79,7 @@ impl Stream for ReadAhead {
             let joined = ready!(task.poll_unpin(cx));
             let (batch, after) = joined.unwrap_or_else(|error| (Vec::new(), After::Failure(error)));
             *self = match after {
-                After::Burst(body) => Self::new(body),
+                After::Burst(body) => Self::joining(body),
                 After::Pause(body) => Self::Direct(body, Pace::new()),
                 After::Failure(error) => Self::Failed(error),
                 After::End => Self::Ended,

@@ -1,14 +1,15 @@
 //! Reads one response: bytes to server-sent events to provider events, within the limits.
 
 use std::{
-    collections::VecDeque, pin::Pin, str::Utf8Error, task::Context, task::Poll, task::ready,
-    time::Duration,
+    collections::VecDeque, pin::Pin, str::Utf8Error, task::Context, task::Poll, task::Waker,
+    task::ready, time::Duration,
 };
 
 use bytes::Bytes;
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use reqwest::{Response, Version};
 use serde::de::IgnoredAny;
+use tokio::task::coop;
 use tokio::time::{Instant, Sleep};
 
 use super::{Decoder, failure, options::HttpOptions, pool::Slot};
@@ -33,8 +34,7 @@ pub(super) struct Reader {
     /// The error to report once the events in `decoded` have been delivered.
     failure: Option<Error>,
     content_bytes: usize,
-    /// The timer for both time limits. It is reset only when it fires, so a delta does not touch it.
-    timer: Pin<Box<Sleep>>,
+    timer: Timer,
     /// When the present silence began, and the bytes received by then.
     silence: (Instant, usize),
     status: u16,
@@ -61,7 +61,7 @@ impl Reader {
             request_id: failure::request_id(response.headers()).map(str::to_owned),
             version: response.version(),
             slot: response.extensions_mut().remove(),
-            body: ReadAhead::new(response.into()),
+            body: ReadAhead::new(response),
             received_bytes,
             has_ended: false,
             events,
@@ -70,7 +70,7 @@ impl Reader {
             decoded: VecDeque::with_capacity(1),
             failure: None,
             content_bytes: 0,
-            timer: Box::pin(tokio::time::sleep_until(now + options.idle_timeout)),
+            timer: Timer::new(now + options.idle_timeout),
             silence: (now, 0),
         }
     }
@@ -80,8 +80,8 @@ impl Reader {
     }
 
     pub(super) fn limit_to(&mut self, deadline: Instant) {
-        if deadline < self.timer.deadline() {
-            self.timer.as_mut().reset(deadline);
+        if deadline < self.timer.due {
+            self.timer.reset(deadline);
         }
     }
 
@@ -178,11 +178,12 @@ impl Reader {
         options: &HttpOptions,
         deadline: Instant,
     ) -> Poll<Error> {
+        let now = Instant::now();
         if self.received_bytes != self.silence.1 {
-            self.silence = (Instant::now(), self.received_bytes);
+            self.silence = (now, self.received_bytes);
         }
         loop {
-            ready!(self.timer.as_mut().poll(cx));
+            ready!(self.timer.poll(cx, now));
             let (now, idle_until) = (Instant::now(), self.silence.0 + options.idle_timeout);
             if now >= deadline {
                 return Poll::Ready(options.call_timed_out());
@@ -190,7 +191,7 @@ impl Reader {
             if now >= idle_until {
                 return Poll::Ready(options.idle_timed_out());
             }
-            self.timer.as_mut().reset(idle_until.min(deadline));
+            self.timer.reset(idle_until.min(deadline));
         }
     }
 
@@ -203,6 +204,35 @@ impl Reader {
             let _ = tokio::time::timeout(DRAIN_TIMEOUT, rest).await;
             drop(slot);
         }
+    }
+}
+
+/// The timer for both time limits. It is reset only when it fires, and polled only if that could
+/// change anything, since its memory has left the CPU's cache by the next delta.
+struct Timer {
+    sleep: Pin<Box<Sleep>>,
+    due: Instant,
+    /// The task that `sleep` will wake.
+    waker: Option<Waker>,
+}
+
+impl Timer {
+    fn new(due: Instant) -> Self {
+        Self { sleep: Box::pin(tokio::time::sleep_until(due)), due, waker: None }
+    }
+
+    fn reset(&mut self, due: Instant) {
+        self.sleep.as_mut().reset(due);
+        (self.due, self.waker) = (due, None);
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>, now: Instant) -> Poll<()> {
+        if now < self.due && self.waker.as_ref().is_some_and(|known| known.will_wake(cx.waker())) {
+            return Poll::Pending;
+        }
+        self.waker = Some(cx.waker().clone());
+        // A task that has used up its turn would get `Pending` with no waker registered.
+        coop::unconstrained(self.sleep.as_mut()).poll_unpin(cx)
     }
 }
 
