@@ -20,6 +20,8 @@ pub const OPEN_STREAMS: usize = 2000;
 const OPENING_AT_ONCE: usize = 50;
 /// Long enough for every stream to get another delta.
 const SETTLING_TIME: Duration = Duration::from_millis(1500);
+/// A client that opens no further stream in this time has reached its limit.
+const STALLED_TIME: Duration = Duration::from_secs(5);
 
 static STREAMS_WITH_TEXT: AtomicUsize = AtomicUsize::new(0);
 
@@ -33,6 +35,8 @@ pub enum Mode {
     Memory,
     /// Time many paced conversations on a multi-threaded runtime, and read the resident set
     Served,
+    /// Start many conversations on one client, and count those that get text
+    Carried,
 }
 
 #[derive(Clone, clap::Parser)]
@@ -41,12 +45,12 @@ pub struct Args {
     /// Without `/v1`
     pub base_url: String,
     pub mode: Mode,
-    /// For the floors: do not offer HTTP/2
+    /// For agentkit: do not offer HTTP/2
     #[arg(long)]
     pub http1: bool,
-    /// For agentkit: offer HTTP/2
+    /// For agentkit: clear no old results
     #[arg(long)]
-    pub http2: bool,
+    pub whole_history: bool,
     /// For agentkit: add three hooks that change nothing
     #[arg(long)]
     pub hooks: bool,
@@ -58,7 +62,7 @@ pub fn run(client: impl AsyncFnOnce(Args) -> Result<()>) -> Result<()> {
     let args = <Args as clap::Parser>::parse();
     args.route()?;
     let mut runtime = match args.mode {
-        Mode::Served => Builder::new_multi_thread(),
+        Mode::Served | Mode::Carried => Builder::new_multi_thread(),
         _ => Builder::new_current_thread(),
     };
     runtime.enable_all().build()?.block_on(client(args))
@@ -72,6 +76,26 @@ impl Args {
             .context("the base URL must name 127.0.0.1 and a port")?
             .trim_start_matches(|c: char| c.is_ascii_digit());
         Route::parse(path)
+    }
+}
+
+/// The HTTP clients of a floor or a peer. Each has one HTTP/2 connection, so `served` takes several.
+pub struct Clients<T> {
+    all: Vec<T>,
+    used: AtomicUsize,
+}
+
+impl<T: Clone> Clients<T> {
+    pub fn new(args: &Args, build: impl Fn() -> Result<T>) -> Result<Self> {
+        let count =
+            if args.mode == Mode::Served { args.route()?.scenario.connections() } else { 1 };
+        let all = (0..count).map(|_| build()).collect::<Result<_>>()?;
+        Ok(Self { all, used: AtomicUsize::new(0) })
+    }
+
+    /// Each in turn.
+    pub fn next(&self) -> T {
+        self.all[self.used.fetch_add(1, Relaxed) % self.all.len()].clone()
     }
 }
 
@@ -109,6 +133,9 @@ pub enum Report {
     Memory {
         kb_per_stream: f64,
     },
+    Carried {
+        sessions: usize,
+    },
     /// The times run from when every stream has its first delta. All of them saw `text`.
     Served {
         ms: f64,
@@ -124,7 +151,8 @@ pub async fn drive<F>(args: &Args, converse: impl Fn() -> F) -> Result<()>
 where
     F: Future<Output = Result<Text>> + Send + 'static,
 {
-    if args.route()?.warm_up {
+    let Route { scenario, warm_up, .. } = args.route()?;
+    for _ in 0..if warm_up { scenario.connections() } else { 0 } {
         converse().await.context("the warm-up failed")?;
     }
     let report = match args.mode {
@@ -137,7 +165,11 @@ where
             Report::Cpu { ms: usage::cpu_ms() - before, text, tool_calls: tool::calls() }
         }
         Mode::Memory => hold_open(converse).await?,
-        Mode::Served => match args.route()?.scenario {
+        Mode::Served | Mode::Carried => match scenario {
+            Scenario::Served(most) if args.mode == Mode::Carried => {
+                open(most, converse).await?.detach_all();
+                Report::Carried { sessions: STREAMS_WITH_TEXT.load(Relaxed) }
+            }
             Scenario::Served(sessions) => serve(sessions, converse).await?,
             other => bail!("{other:?} is not paced for many sessions"),
         },
@@ -170,17 +202,19 @@ where
     Ok(Report::Served { ms, wall_ms, kb_per_stream, text })
 }
 
-/// Starts `count` conversations on tasks, and waits until each has had a delta.
+/// Starts `count` conversations on tasks, and waits until each has had a delta, or until no
+/// further one gets any.
 async fn open<F>(count: usize, converse: impl Fn() -> F) -> Result<JoinSet<Result<Text>>>
 where
     F: Future<Output = Result<Text>> + Send + 'static,
 {
     STREAMS_WITH_TEXT.store(0, Relaxed);
-    let mut streams = JoinSet::new();
-    while STREAMS_WITH_TEXT.load(Relaxed) < count {
+    let (mut streams, mut progress) = (JoinSet::new(), Instant::now());
+    while STREAMS_WITH_TEXT.load(Relaxed) < count && progress.elapsed() < STALLED_TIME {
         let wanted = count.min(STREAMS_WITH_TEXT.load(Relaxed) + OPENING_AT_ONCE);
         while streams.len() < wanted {
             streams.spawn(converse());
+            progress = Instant::now();
         }
         sleep(Duration::from_millis(1)).await;
         require_all_open(&mut streams)?;
@@ -193,6 +227,7 @@ async fn settled_growth(before: f64, streams: &mut JoinSet<Result<Text>>) -> Res
     sleep(SETTLING_TIME).await;
     let growth = usage::rss_kb()? - before;
     require_all_open(streams)?;
+    ensure!(STREAMS_WITH_TEXT.load(Relaxed) == streams.len(), "some streams got no text");
     ensure!(growth > 0.0, "the resident set did not grow");
     Ok(growth / streams.len() as f64)
 }

@@ -24,11 +24,18 @@ pub struct Tool {
     parameters: &'static [&'static str],
 }
 
-/// The tools of `bill`. `bill-full` has agentkit's own tools of these names.
-pub const TOOLS: [Tool; 3] = [
+/// The script calls the first three, and a trace the last two as well. In `bill-full` and
+/// `bill-real`, agentkit has its own tools of these names.
+pub const TOOLS: [Tool; 5] = [
     Tool { name: "Read", description: "Read a file", parameters: &["path"] },
     Tool { name: "Grep", description: "Search in files", parameters: &["pattern", "path"] },
     Tool { name: "Write", description: "Write a file", parameters: &["path", "content"] },
+    Tool {
+        name: "Edit",
+        description: "Edit a file",
+        parameters: &["path", "old_string", "new_string"],
+    },
+    Tool { name: "Bash", description: "Run a command", parameters: &["command"] },
 ];
 
 impl Tool {
@@ -49,7 +56,7 @@ impl Tool {
     }
 }
 
-/// A system prompt of about 3,000 tokens.
+/// A system prompt of about 4,000 tokens.
 pub fn instructions() -> String {
     let rule =
         |n| format!("Rule {n}: read the code that you change, and keep each change small.\n");

@@ -6,10 +6,14 @@
 mod client;
 pub mod coding;
 mod figure;
+pub mod fleet;
 mod scenario;
 pub mod tool;
+pub mod trace;
 pub mod usage;
 
-pub use client::{API_KEY, Args, Mode, OPEN_STREAMS, PROMPT, Report, Text, drive, run};
+pub use client::{API_KEY, Args, Clients, Mode, OPEN_STREAMS, PROMPT, Report, Text, drive, run};
 pub use figure::Figure;
-pub use scenario::{Backend, Bill, Cause, Loss, Route, Scenario, Traffic, words};
+pub use scenario::{
+    Backend, Bill, Cause, Loss, Route, STREAMS_PER_CONNECTION, Scenario, Traffic, words,
+};

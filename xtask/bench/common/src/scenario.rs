@@ -6,6 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
+/// The server's limit on HTTP/2, which is the vendors'.
+pub const STREAMS_PER_CONNECTION: usize = 100;
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Debug, clap::ValueEnum)]
 pub enum Backend {
     Claude,
@@ -24,10 +27,12 @@ impl Backend {
         }
     }
 
+    /// agentkit's default model.
     pub fn model(self) -> &'static str {
         match self {
-            Self::Claude => "claude-sonnet-4-6",
-            Self::Openai | Self::OpenaiChat => "gpt-4.1",
+            Self::Claude => "claude-sonnet-5-6",
+            Self::Openai => "gpt-6.2-sol",
+            Self::OpenaiChat => "gpt-6.1-terra",
         }
     }
 
@@ -61,6 +66,10 @@ pub enum Scenario {
     Coding(usize),
     /// The same, in which the model also loads a skill and searches for tools.
     CodingFull(usize),
+    /// The [trace](crate::trace) with this number, billed likewise.
+    Trace(usize),
+    /// This many [short sessions, and as many extractions](crate::fleet), billed likewise.
+    Fleet(usize),
 }
 
 impl Scenario {
@@ -69,6 +78,18 @@ impl Scenario {
     /// The number of deltas in each reply of [`Self::Served`], and the time between two.
     pub const SERVED_REPLY: usize = 150;
     pub const SERVED_PAUSE: Duration = Duration::from_millis(20);
+
+    pub fn is_billed(self) -> bool {
+        matches!(self, Self::Coding(_) | Self::CodingFull(_) | Self::Trace(_) | Self::Fleet(_))
+    }
+
+    /// How many HTTP/2 connections it takes. There is a warm-up request for each.
+    pub fn connections(self) -> usize {
+        match self {
+            Self::Served(sessions) => sessions.div_ceil(STREAMS_PER_CONNECTION),
+            _ => 1,
+        }
+    }
 
     pub fn tool_rounds(self) -> usize {
         match self {
@@ -90,7 +111,7 @@ pub fn words(count: usize) -> impl Iterator<Item = &'static str> + Clone {
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub struct Route {
     pub scenario: Scenario,
-    /// The run's first request gets a short reply and is left out of its [`Traffic`].
+    /// The run's first requests get a short reply and are left out of its [`Traffic`].
     pub warm_up: bool,
     /// Requests with the same number are counted together.
     pub run: u64,
@@ -113,6 +134,8 @@ impl Route {
             "served" => Scenario::Served(size),
             "coding" => Scenario::Coding(size),
             "coding-full" => Scenario::CodingFull(size),
+            "trace" => Scenario::Trace(size),
+            "fleet" => Scenario::Fleet(size),
             _ => bail!("there is no scenario {name}"),
         };
         let run = run.parse().context("the run is not a number")?;
@@ -131,6 +154,8 @@ impl fmt::Display for Route {
             Scenario::Served(size) => ("served", size),
             Scenario::Coding(size) => ("coding", size),
             Scenario::CodingFull(size) => ("coding-full", size),
+            Scenario::Trace(size) => ("trace", size),
+            Scenario::Fleet(size) => ("fleet", size),
         };
         let start = if self.warm_up { "warm" } else { "cold" };
         write!(formatter, "/{name}/{size}/{start}/{}", self.run)
@@ -148,13 +173,15 @@ pub struct Traffic {
     pub bill: Bill,
 }
 
-/// The input bill of a coding session, in tokens at the plain price.
+/// The input bill of a run, in tokens at the plain price.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Bill {
     pub paid: f64,
-    pub without_cache: f64,
-    /// With each token written once and read ever after.
+    /// With each token written once, and read from then on until a pause outlasts the cache.
     pub ideal: f64,
+    pub largest_prompt: usize,
+    /// How often the model fetched a cleared result back.
+    pub fetches: usize,
     /// The requests that were compaction's, and no step of the script.
     pub summaries: usize,
     pub losses: Vec<Loss>,
@@ -172,7 +199,26 @@ pub struct Loss {
 #[derive(Clone, Copy, PartialEq, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
+    Expiry,
     Compaction,
+    Clearing,
     ToolsLoaded,
     Other,
+}
+
+impl Cause {
+    pub const ALL: [Self; 5] =
+        [Self::Expiry, Self::Compaction, Self::Clearing, Self::ToolsLoaded, Self::Other];
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Expiry => "a pause",
+            Self::Compaction => "a summary",
+            Self::Clearing => "clearing",
+            Self::ToolsLoaded => "loading tools",
+            Self::Other => "another cause",
+        })
+    }
 }

@@ -1,4 +1,4 @@
-//! The one tool that every client offers.
+//! The one tool that every client offers, and the one that agentkit adds.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -13,8 +13,12 @@ pub const PATH: &str = "/data/report.txt";
 /// Source-like text of 64 bytes, with a newline and two quotes to escape.
 const LINE: &str = "    let value = lookup(\"some key\").unwrap_or_default(); // note\n";
 pub const LINES_PER_RESULT: usize = 64;
-/// Occurs once a line, also in JSON. The server counts the results in a request by it.
+/// Occurs once a line, also in JSON. The server counts the whole results in a request by it.
 pub const LINE_MARK: &str = "unwrap_or_default";
+
+/// agentkit's note for a cleared result has this before the id that [`RECALL`] takes.
+pub const CLEARED_MARK: &str = "[cleared: recall id ";
+pub const RECALL: &str = "recall_cleared";
 
 pub(crate) static CALLS: AtomicUsize = AtomicUsize::new(0);
 

@@ -14,9 +14,7 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn new(args: &Args) -> Result<Self> {
         let url = format!("{}{}", args.base_url, args.backend.endpoint());
-        let builder = reqwest::Client::builder();
-        let client = if args.http1 { builder.http1_only() } else { builder }.build()?;
-        Ok(Self { client, url })
+        Ok(Self { client: reqwest::Client::builder().build()?, url })
     }
 
     pub async fn post(&self, body: Vec<u8>) -> Result<reqwest::Response> {

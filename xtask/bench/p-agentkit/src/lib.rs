@@ -4,18 +4,29 @@ use agentkit::http::HttpOptions;
 use agentkit::openai_chat::Server;
 use agentkit::provider::{ProviderEvent, ProviderInfo, ProviderStream, Request};
 use agentkit::{
-    Agent, AgentBuilder, Claude, Event, EventStream, FunctionTool, Message, OpenAi, OpenAiChat,
-    Provider, QueryOptions, StopReason, ToolError, Usage,
+    Agent, AgentBuilder, Claude, Compaction, Event, EventStream, FunctionTool, Message, OpenAi,
+    OpenAiChat, Provider, QueryOptions, StopReason, ToolError, Usage,
 };
 use anyhow::{Context, Result, ensure};
-use common::{API_KEY, Backend, PROMPT, Route, Scenario, Text, tool};
+use common::{API_KEY, Args, Backend, PROMPT, Route, Scenario, Text, tool};
 
 /// An agent for a route of the server, with no tool yet.
 pub fn builder(backend: Backend, base_url: &str) -> Result<AgentBuilder> {
     builder_with(backend, base_url, HttpOptions::new())
 }
 
-pub fn builder_with(backend: Backend, base_url: &str, http: HttpOptions) -> Result<AgentBuilder> {
+/// The same, with the settings that the command line changes.
+pub fn builder_for(args: &Args) -> Result<AgentBuilder> {
+    let http = if args.http1 { HttpOptions::new().http2(false) } else { HttpOptions::new() };
+    let agent = builder_with(args.backend, &args.base_url, http)?;
+    Ok(if args.whole_history {
+        agent.compaction(Compaction::new().clear_from(None))
+    } else {
+        agent
+    })
+}
+
+fn builder_with(backend: Backend, base_url: &str, http: HttpOptions) -> Result<AgentBuilder> {
     let (agent, url) = (Agent::builder().model(backend.model()), format!("{base_url}/v1"));
     Ok(match backend {
         Backend::Claude => {

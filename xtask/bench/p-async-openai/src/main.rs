@@ -7,7 +7,7 @@ use async_openai::types::chat::CreateChatCompletionRequest;
 use async_openai::types::responses::{
     CreateResponse, InputItem, InputParam, Item, OutputItem, ResponseStreamEvent,
 };
-use common::{API_KEY, Args, Backend, PROMPT, Text, drive, tool};
+use common::{API_KEY, Args, Backend, Clients, PROMPT, Text, drive, tool};
 use futures::StreamExt;
 use serde_json::{from_value, json};
 
@@ -19,11 +19,12 @@ fn main() -> Result<()> {
 
 async fn client(args: Args) -> Result<()> {
     let base = format!("{}/v1", args.base_url);
-    let client = Client::with_config(OpenAIConfig::new().with_api_key(API_KEY).with_api_base(base));
+    let config = OpenAIConfig::new().with_api_key(API_KEY).with_api_base(base);
+    let clients = Clients::new(&args, || Ok(Client::with_config(config.clone())))?;
     match args.backend {
         Backend::Claude => bail!("async-openai has no client for Anthropic's protocol"),
-        Backend::Openai => drive(&args, || responses(client.clone())).await,
-        Backend::OpenaiChat => drive(&args, || chat(client.clone())).await,
+        Backend::Openai => drive(&args, || responses(clients.next())).await,
+        Backend::OpenaiChat => drive(&args, || chat(clients.next())).await,
     }
 }
 

@@ -1,19 +1,21 @@
 //! The client of `bill-full`: the coding session on real files, with compaction, tool search, a
 //! skill, nested instructions, a steered message, and a resume both within a turn and between two.
 
+mod replay;
+
 use std::{fs, path::Path};
 
 use agentkit::{
-    Agent, Compaction, Decision, Event, EventStream, FunctionTool, History, QueryOptions, Resume,
+    Agent, Decision, Event, EventStream, FunctionTool, History, QueryOptions, Resume,
     SessionManager, ToolError, TurnSummary, json, store::MemoryStore,
 };
 use agentkit_tools::{NestedInstructions, Skills, ToolSearch, Workspace};
 use anyhow::{Context, Result, bail, ensure};
-use common::{Args, Scenario, Text, coding, drive};
+use common::{Args, Scenario, Text, coding, drive, trace::Trace};
 
 const TRACKER_TOOLS: usize = 60;
-/// The session's messages fill this budget more than once.
-const MESSAGE_TOKENS: u64 = 100_000;
+/// Clearing keeps the view small, so the user asks for a summary before this turn.
+const COMPACTED_TURN: usize = 6;
 const STEERED_TURN: usize = 3;
 /// Another agent, as in another process, begins this turn.
 const RESUMED_TURN: usize = 4;
@@ -29,7 +31,11 @@ fn main() -> Result<()> {
 }
 
 async fn converse(args: Args) -> Result<Text> {
-    let Scenario::CodingFull(steps) = args.route()?.scenario else { bail!("play coding-full") };
+    let steps = match args.route()?.scenario {
+        Scenario::CodingFull(steps) => steps,
+        Scenario::Trace(number) => return replay::converse(&args, &Trace::load(number)?).await,
+        other => bail!("this client does not play {other:?}"),
+    };
     let turns = steps / coding::STEPS_PER_TURN;
     let (root, store) = (tempfile::tempdir()?, MemoryStore::new());
     write_project(root.path(), turns)?;
@@ -41,6 +47,9 @@ async fn converse(args: Args) -> Result<Text> {
         if turn == RESUMED_TURN {
             session = new_agent()?.resume_session(session.id()).await?;
         }
+        if turn == COMPACTED_TURN {
+            ensure!(!session.compact().await?.is_empty(), "nothing was summarised");
+        }
         let steered = (turn == STEERED_TURN).then_some(STEERED);
         let summary = seen.read(session.stream(coding::prompt(turn)), steered).await?;
         if let Some(approval) = summary.approval {
@@ -50,7 +59,7 @@ async fn converse(args: Args) -> Result<Text> {
             seen.read(session.resume_turn(resume), None).await?;
         }
     }
-    ensure!(seen.compactions > 0 && seen.approvals == 1, "a compaction or the approval is missing");
+    ensure!(seen.approvals == 1, "the approval is missing");
     check(&session.history().await?, steps)?;
     Ok(seen.text)
 }
@@ -82,7 +91,6 @@ fn agent(args: &Args, root: &Path, store: &MemoryStore) -> Result<Agent> {
         .id("coder")
         .instructions(coding::instructions())
         .session_manager(SessionManager::new(store.clone()))
-        .compaction(Compaction::new().max_message_tokens(MESSAGE_TOKENS))
         .tools(workspace.tools())
         .tools(tracker)
         .hook(Skills::load_from(&workspace, ["skills"]))
@@ -97,7 +105,6 @@ fn agent(args: &Args, root: &Path, store: &MemoryStore) -> Result<Agent> {
 #[derive(Default)]
 struct Seen {
     text: Text,
-    compactions: usize,
     approvals: usize,
 }
 
@@ -111,7 +118,6 @@ impl Seen {
         while let Some(event) = events.next().await {
             match event? {
                 Event::TextDelta { text, .. } => self.text.add(text),
-                Event::Compaction { .. } => self.compactions += 1,
                 Event::ToolResult { .. } if let Some(text) = steered.take() => {
                     events.handle().steer(text)?;
                 }

@@ -1,7 +1,7 @@
 //! genai, which has no tool loop, with the least loop around it.
 
 use anyhow::Result;
-use common::{API_KEY, Args, Backend, PROMPT, Text, drive, tool};
+use common::{API_KEY, Args, Backend, Clients, PROMPT, Text, drive, tool};
 use futures::StreamExt;
 use genai::adapter::AdapterKind;
 use genai::chat::{ChatMessage, ChatOptions, ChatRequest, ChatStreamEvent, Tool, ToolResponse};
@@ -23,8 +23,8 @@ async fn client(args: Args) -> Result<()> {
         auth: AuthData::from_single(API_KEY),
         model: ModelIden::new(adapter, args.backend.model()),
     };
-    let client = Client::new()?;
-    drive(&args, || converse(client.clone(), target.clone())).await
+    let clients = Clients::new(&args, || Ok(Client::new()?))?;
+    drive(&args, || converse(clients.next(), target.clone())).await
 }
 
 async fn converse(client: Client, target: ServiceTarget) -> Result<Text> {

@@ -1,13 +1,14 @@
 //! rig's agent, with its own tool loop.
 
-mod coding;
+mod billed;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use common::{API_KEY, Args, Backend, PROMPT, Scenario, Text, drive, tool};
+use common::{API_KEY, Args, Backend, Clients, PROMPT, Text, drive, tool};
 use futures::StreamExt;
 use rig::agent::MultiTurnStreamItem::StreamAssistantItem;
+use rig::http_client::ReqwestClient;
 use rig::providers::{anthropic::AnthropicConfig, openai::OpenAIConfig};
 use rig::streaming::{Item, StreamEvent};
 use rig::tool::{Tool, ToolContext};
@@ -18,26 +19,42 @@ fn main() -> Result<()> {
 }
 
 async fn client(args: Args) -> Result<()> {
+    let (backend, scenario) = (args.backend, args.route()?.scenario);
+    if scenario.is_billed() {
+        let play = || {
+            let args = args.clone();
+            billed::play(move || model(&args, true), backend, scenario)
+        };
+        return drive(&args, play).await;
+    }
+    let agent = || AgentBuilder::new(model(&args, false)).max_tokens(1024).tool(Read).build();
+    let agents = Clients::new(&args, || Ok(Arc::new(agent())))?;
+    drive(&args, || converse(agents.next())).await
+}
+
+/// With an HTTP client like rig's default one, which all of a process's models would share.
+fn model(args: &Args, is_cached: bool) -> DynModel<Completion> {
     let (url, name) = (&args.base_url, args.backend.model());
-    let claude = || AnthropicConfig::new(API_KEY).with_base_url(url).client();
-    let openai = || OpenAIConfig::new(API_KEY).with_base_url(format!("{url}/v1")).client();
-    let scenario = args.route()?.scenario;
-    let model: DynModel<Completion> = match args.backend {
-        Backend::Claude if matches!(scenario, Scenario::Coding(_)) => {
-            let mut model = claude().completion(name);
-            model.wire = model.wire.with_prompt_caching();
+    let http = ReqwestClient::from(reqwest::Client::new());
+    let openai = OpenAIConfig::new(API_KEY).with_base_url(format!("{url}/v1"));
+    match args.backend {
+        Backend::Claude => {
+            let claude = AnthropicConfig::new(API_KEY).with_base_url(url);
+            let mut model = claude.connect(http).completion(name);
+            if is_cached {
+                model.wire = model.wire.with_prompt_caching();
+            }
             model.erase()
         }
-        Backend::Claude => claude().completion(name).erase(),
-        Backend::Openai => openai().responses(name).erase(),
-        Backend::OpenaiChat => openai().chat(name).erase(),
-    };
-    if let Scenario::Coding(steps) = scenario {
-        let agent = Arc::new(coding::agent(model, args.backend));
-        return drive(&args, || coding::converse(Arc::clone(&agent), steps)).await;
+        Backend::Openai => {
+            let mut model = openai.connect(http).responses(name);
+            if is_cached {
+                model.wire = model.wire.with_system_instructions_as_messages();
+            }
+            model.erase()
+        }
+        Backend::OpenaiChat => openai.connect(http).chat(name).erase(),
     }
-    let agent = Arc::new(AgentBuilder::new(model).max_tokens(1024).tool(Read).build());
-    drive(&args, || converse(Arc::clone(&agent))).await
 }
 
 async fn converse(agent: Arc<Agent>) -> Result<Text> {

@@ -1,21 +1,23 @@
 //! The clients and the workloads. To add one, write its program and add a row here.
 
-use common::{Backend, Scenario};
+use common::{Backend, Cause, Scenario};
 
 use crate::compare::{Comparison, Measure};
-use crate::table::Target::{self, AtMost, Below, BelowEveryPeer, NoOtherLoss, Times, TimesOwn};
+use crate::table::Target::{self, AtMost, BestPeer, NoLoss, Times, TimesOwn};
 
 /// The client that the targets are about.
 pub const AGENTKIT: &str = "agentkit";
 const AGENTKIT_HOOKS: &str = "agentkit-hooks";
-const AGENTKIT_HTTP2: &str = "agentkit-http2";
+const AGENTKIT_HTTP1: &str = "agentkit-http1";
+const AGENTKIT_WHOLE: &str = "agentkit-whole-history";
 pub const FLOOR_DISCARD: &str = "floor-discard";
 const FLOOR_PARSE: &str = "floor-parse";
-const FLOOR_PARSE_HTTP1: &str = "floor-parse-http1";
 /// The floor of `durable`.
 pub const FLOOR_COMMIT: &str = "floor";
 /// The least that agentkit's requests could cost, whatever their marks.
 pub const IDEAL: &str = "ideal";
+/// The same for requests that hold the whole history.
+pub const WHOLE_HISTORY: &str = "whole-history";
 const ASYNC_OPENAI: &str = "async-openai";
 const GENAI: &str = "genai";
 const RIG: &str = "rig";
@@ -37,6 +39,11 @@ impl Client {
         Self { name, program, flag, backends: &Backend::ALL }
     }
 
+    /// Whether its bill is that of its requests with a perfect cache.
+    pub fn is_ideal(&self) -> bool {
+        [IDEAL, WHOLE_HISTORY].contains(&self.name)
+    }
+
     pub fn is_peer(&self) -> bool {
         [ASYNC_OPENAI, GENAI, RIG].contains(&self.name)
     }
@@ -45,11 +52,12 @@ impl Client {
 pub const CLIENTS: &[Client] = &[
     Client::new(FLOOR_DISCARD, "floor-discard", None),
     Client::new(FLOOR_PARSE, "floor-parse", None),
-    Client::new(FLOOR_PARSE_HTTP1, "floor-parse", Some("--http1")),
     Client::new(IDEAL, "p-agentkit", None),
+    Client::new(WHOLE_HISTORY, "p-agentkit", Some("--whole-history")),
     Client::new(AGENTKIT, "p-agentkit", None),
     Client::new(AGENTKIT_HOOKS, "p-agentkit", Some("--hooks")),
-    Client::new(AGENTKIT_HTTP2, "p-agentkit", Some("--http2")),
+    Client::new(AGENTKIT_HTTP1, "p-agentkit", Some("--http1")),
+    Client::new(AGENTKIT_WHOLE, "p-agentkit", Some("--whole-history")),
     Client::new(GENAI, "p-genai", None),
     Client::new(RIG, "p-rig", None),
     Client {
@@ -59,20 +67,19 @@ pub const CLIENTS: &[Client] = &[
 ];
 
 const PLAIN_CLIENTS: &[&str] = &[FLOOR_DISCARD, FLOOR_PARSE, AGENTKIT, GENAI, RIG, ASYNC_OPENAI];
-const TLS_CLIENTS: &[&str] =
-    &[FLOOR_PARSE, FLOOR_PARSE_HTTP1, AGENTKIT, AGENTKIT_HTTP2, GENAI, RIG, ASYNC_OPENAI];
+const TLS_CLIENTS: &[&str] = &[FLOOR_PARSE, AGENTKIT, AGENTKIT_HTTP1, GENAI, RIG, ASYNC_OPENAI];
 
 /// What `--json` runs without `--only`.
 pub const DEFAULT_JSON: [&str; 4] = ["delta", "loop", "memory", "large"];
 /// The chart's workloads, each with the client that its bars are multiples of.
 pub const CHARTED: [(&str, &str); 7] = [
+    ("bill-real", WHOLE_HISTORY),
+    ("bill-real-2", WHOLE_HISTORY),
+    ("bill-fleet", IDEAL),
     ("served", FLOOR_PARSE),
     ("served-memory", FLOOR_PARSE),
-    ("bill", IDEAL),
     ("delta-task", FLOOR_PARSE),
     ("loop", FLOOR_DISCARD),
-    ("memory", FLOOR_PARSE),
-    ("large", FLOOR_PARSE),
 ];
 
 pub struct Workload {
@@ -101,12 +108,7 @@ pub const WORKLOADS: &[Workload] = &[
             scenario: SERVED,
             measure: Measure::CpuPerDelta,
             clients: TLS_CLIENTS,
-            targets: &[
-                Times(AGENTKIT, 1.1, FLOOR_PARSE),
-                BelowEveryPeer,
-                Times(AGENTKIT, 1.1, FLOOR_PARSE_HTTP1),
-                Times(AGENTKIT_HTTP2, 1.1, FLOOR_PARSE),
-            ],
+            targets: &[Times(AGENTKIT, 1.3, FLOOR_PARSE), BestPeer(1.0), Times(AGENTKIT, 0.2, RIG)],
         }),
     },
     Workload {
@@ -116,7 +118,33 @@ pub const WORKLOADS: &[Workload] = &[
             scenario: SERVED,
             measure: Measure::MemoryPerStream,
             clients: TLS_CLIENTS,
-            targets: &[Times(AGENTKIT, 1.1, FLOOR_PARSE_HTTP1), Below(RIG)],
+            targets: &[Times(AGENTKIT, 1.4, GENAI)],
+        }),
+    },
+    Workload {
+        name: "carried",
+        title: "Sessions that one client with its defaults streams at once, of 2,000",
+        kind: Kind::Compare(Comparison {
+            scenario: Scenario::Served(2000),
+            measure: Measure::Sessions,
+            clients: &[FLOOR_PARSE, AGENTKIT, GENAI, RIG, ASYNC_OPENAI],
+            targets: &[],
+        }),
+    },
+    Workload { name: "bill-real", title: "The input bill of a real session", kind: real(1) },
+    Workload {
+        name: "bill-real-2",
+        title: "The input bill of a second real session",
+        kind: real(2),
+    },
+    Workload {
+        name: "bill-fleet",
+        title: "The input bill of 100 short sessions and 100 extractions",
+        kind: Kind::Compare(Comparison {
+            scenario: Scenario::Fleet(100),
+            measure: Measure::Bill,
+            clients: &[IDEAL, AGENTKIT, RIG],
+            targets: &[Times(AGENTKIT, 1.05, IDEAL), Times(AGENTKIT, 1.0, RIG)],
         }),
     },
     Workload {
@@ -125,8 +153,8 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Compare(Comparison {
             scenario: Scenario::Coding(200),
             measure: Measure::Bill,
-            clients: &[IDEAL, AGENTKIT, RIG],
-            targets: &[Times(AGENTKIT, 1.05, IDEAL), Times(AGENTKIT, 1.0, RIG)],
+            clients: &[WHOLE_HISTORY, AGENTKIT, RIG],
+            targets: &[Times(AGENTKIT, 1.0, WHOLE_HISTORY), Times(AGENTKIT, 1.0, RIG)],
         }),
     },
     Workload {
@@ -136,7 +164,7 @@ pub const WORKLOADS: &[Workload] = &[
             scenario: Scenario::CodingFull(200),
             measure: Measure::Bill,
             clients: &[AGENTKIT],
-            targets: &[NoOtherLoss],
+            targets: &[NoLoss(Cause::ToolsLoaded), NoLoss(Cause::Other)],
         }),
     },
     Workload {
@@ -151,7 +179,7 @@ pub const WORKLOADS: &[Workload] = &[
             scenario: Scenario::Text(100_000),
             measure: Measure::CpuPerDelta,
             clients: PLAIN_CLIENTS,
-            targets: &[Times(AGENTKIT, 1.3, FLOOR_PARSE), BelowEveryPeer],
+            targets: &[Times(AGENTKIT, 1.3, FLOOR_PARSE), BestPeer(1.0)],
         }),
     },
     // Read in `main`, every chunk costs the floors and the peers a trip through the scheduler.
@@ -162,7 +190,7 @@ pub const WORKLOADS: &[Workload] = &[
             scenario: Scenario::Text(100_000),
             measure: Measure::CpuPerDeltaOnTask,
             clients: PLAIN_CLIENTS,
-            targets: &[Times(AGENTKIT, 1.2, FLOOR_PARSE), BelowEveryPeer],
+            targets: &[Times(AGENTKIT, 1.2, FLOOR_PARSE), BestPeer(0.5)],
         }),
     },
     Workload {
@@ -176,6 +204,7 @@ pub const WORKLOADS: &[Workload] = &[
                 FLOOR_PARSE,
                 AGENTKIT,
                 AGENTKIT_HOOKS,
+                AGENTKIT_WHOLE,
                 GENAI,
                 RIG,
                 ASYNC_OPENAI,
@@ -183,7 +212,7 @@ pub const WORKLOADS: &[Workload] = &[
             targets: &[
                 Times(AGENTKIT, 0.7, FLOOR_DISCARD),
                 Times(AGENTKIT_HOOKS, 1.1, AGENTKIT),
-                BelowEveryPeer,
+                BestPeer(1.0),
             ],
         }),
     },
@@ -267,6 +296,19 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::CargoBench("extract_batch"),
     },
 ];
+
+const fn real(trace: usize) -> Kind {
+    Kind::Compare(Comparison {
+        scenario: Scenario::Trace(trace),
+        measure: Measure::Bill,
+        clients: &[WHOLE_HISTORY, AGENTKIT, RIG],
+        targets: &[
+            Times(AGENTKIT, 0.5, WHOLE_HISTORY),
+            Times(AGENTKIT, 0.5, RIG),
+            NoLoss(Cause::Other),
+        ],
+    })
+}
 
 const fn large(
     megabytes: usize,

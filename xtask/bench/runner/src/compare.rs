@@ -1,9 +1,12 @@
 //! Measuring several clients on one scenario, and checking what each of them saw.
 
-use anyhow::{Result, ensure};
-use common::{Backend, OPEN_STREAMS, Report, Route, Scenario, Text, Traffic, coding, words};
+use std::env;
 
-use crate::catalog::{CLIENTS, Client, FLOOR_DISCARD, IDEAL, Workload};
+use anyhow::{Result, ensure};
+use common::trace::{self, Trace};
+use common::{Backend, OPEN_STREAMS, Report, Route, Scenario, Text, Traffic, coding, fleet, words};
+
+use crate::catalog::{CLIENTS, Client, FLOOR_DISCARD, Workload};
 use crate::process::{self, Server};
 use crate::table::{Cell, Table, Target, alternate};
 
@@ -28,6 +31,7 @@ pub enum Measure {
     CpuPerDeltaOnTask,
     MemoryPerStream,
     Connections,
+    Sessions,
     Bill,
 }
 
@@ -38,7 +42,8 @@ impl Measure {
             Self::CpuPerDelta | Self::CpuPerDeltaOnTask => "µs",
             Self::MemoryPerStream => "KB",
             Self::Connections => "connections",
-            Self::Bill => "of the bill with no cache",
+            Self::Sessions => "sessions",
+            Self::Bill => "million tokens at the plain price",
         }
     }
 }
@@ -73,9 +78,8 @@ impl Comparison {
 
         let played = Some((self.scenario, self.mode(), self.clients));
         if latest.played != played {
-            // A bill is the same every time.
-            let runs =
-                self.play(&subjects, if self.measure == Measure::Bill { 1 } else { runs })?;
+            let is_exact = matches!(self.measure, Measure::Bill | Measure::Sessions);
+            let runs = self.play(&subjects, if is_exact { 1 } else { runs })?;
             *latest = LatestRuns { played, runs };
         }
         let cells = subjects.iter().zip(&latest.runs);
@@ -97,7 +101,7 @@ impl Comparison {
             format!("{} on {}", client.name, backend.name())
         };
         let played = alternate(subjects, runs, name, |&(client, backend)| {
-            let may_repeat = matches!(self.scenario, Scenario::Served(_)) && client.is_peer();
+            let may_repeat = self.mode() == "served" && client.is_peer();
             let mut repeats = 0;
             loop {
                 number += 1;
@@ -122,6 +126,7 @@ impl Comparison {
 
     fn mode(&self) -> &'static str {
         match (self.scenario, self.measure) {
+            (_, Measure::Sessions) => "carried",
             (Scenario::Served(_), _) => "served",
             (_, Measure::MemoryPerStream) => "memory",
             (_, Measure::CpuPerDeltaOnTask) => "cpu-on-task",
@@ -133,13 +138,20 @@ impl Comparison {
         let warm_up = !matches!(self.measure, Measure::Connections | Measure::Bill);
         let (program, origin) = match self.scenario {
             Scenario::Served(_) => (client.program, server.tls_url()),
-            Scenario::CodingFull(_) => ("p-coding", server.url()),
+            Scenario::CodingFull(_) | Scenario::Trace(_) if !client.is_peer() => {
+                ("p-coding", server.url())
+            }
             _ => (client.program, server.url()),
         };
         let url = format!("{origin}{}", Route { scenario: self.scenario, warm_up, run });
         let mut command = process::sibling(program)?;
         // No key or proxy of the user's reaches a client, and it trusts only our server.
         command.env_clear().env("SSL_CERT_FILE", server.root_certificate());
+        let home = tempfile::tempdir()?;
+        command.env("HOME", home.path());
+        for name in ["PATH", trace::FOLDER_VARIABLE] {
+            command.envs(env::var_os(name).map(|value| (name, value)));
+        }
         command.args([backend.name(), &url, self.mode()]).args(client.flag);
         let report = serde_json::from_str(&process::output(&mut command)?)?;
         let traffic = server.traffic(run)?;
@@ -157,8 +169,8 @@ impl Comparison {
                 cell.sessions = Some(traffic.requests);
                 cell.http = Some(if traffic.is_http2 { "2" } else { "1.1" });
             }
-            if client.name != IDEAL {
-                cell.losses.clone_from(&traffic.bill.losses);
+            if self.measure == Measure::Bill && !client.is_ideal() {
+                cell.bill = Some(traffic.bill.clone());
             }
         }
         cell
@@ -168,8 +180,9 @@ impl Comparison {
         let bill = &traffic.bill;
         match (self.measure, report) {
             (Measure::Connections, _) => traffic.connections as f64,
-            (Measure::Bill, _) if client.name == IDEAL => bill.ideal / bill.without_cache,
-            (Measure::Bill, _) => bill.paid / bill.without_cache,
+            (Measure::Bill, _) if client.is_ideal() => bill.ideal / 1e6,
+            (Measure::Bill, _) => bill.paid / 1e6,
+            (_, Report::Carried { sessions }) => *sessions as f64,
             (Measure::MemoryPerStream, Report::Served { kb_per_stream, .. })
             | (_, Report::Memory { kb_per_stream }) => *kb_per_stream,
             // Each stream's first delta comes before the clock starts.
@@ -177,22 +190,22 @@ impl Comparison {
                 ms * 1e3 / (traffic.requests * (text.deltas - 1)) as f64
             }
             (Measure::Cpu, Report::Cpu { ms, .. }) => *ms,
-            (_, Report::Cpu { ms, .. }) => ms * 1e3 / self.expected_text().deltas as f64,
+            (_, Report::Cpu { ms, text, .. }) => match self.scenario {
+                // floor-discard sees no deltas.
+                Scenario::Text(deltas) => ms * 1e3 / deltas as f64,
+                _ => ms * 1e3 / text.deltas as f64,
+            },
         }
     }
 
     fn check(&self, client: &Client, report: &Report, traffic: &Traffic) -> Result<()> {
-        let (requests, calls) = match self.scenario {
-            Scenario::Slow(_) => (OPEN_STREAMS, 0),
-            Scenario::Served(sessions) => (sessions, 0),
-            Scenario::Coding(steps) => (steps, coding::calls_before(steps, false)),
-            // Its tools are agentkit's own, and the client checks their results.
-            Scenario::CodingFull(steps) => (steps + traffic.bill.summaries, 0),
-            other => (other.tool_rounds() + 1, other.tool_rounds()),
-        };
-        same("requests", &traffic.requests, &requests)?;
+        if let Report::Carried { sessions } = report {
+            return same("requests", &traffic.requests, sessions);
+        }
+        let (requests, calls, expected) = self.expected(client)?;
+        same("requests", &(traffic.requests - traffic.bill.summaries), &requests)?;
         let text = match report {
-            Report::Memory { .. } => return Ok(()),
+            Report::Memory { .. } | Report::Carried { .. } => return Ok(()),
             Report::Served { text, .. } => text,
             Report::Cpu { text, tool_calls, .. } => {
                 same("tool calls", tool_calls, &calls)?;
@@ -202,23 +215,42 @@ impl Comparison {
         if client.name == FLOOR_DISCARD {
             same("bytes read", &text.bytes, &traffic.reply_bytes)
         } else {
-            same("text", text, &self.expected_text())
+            same("text", text, &expected)
         }
     }
 
-    fn expected_text(&self) -> Text {
+    /// The requests, the calls of the benchmark's tools, and the text that a conversation shows.
+    /// A client that has agentkit's own tools checks their results itself.
+    fn expected(&self, client: &Client) -> Result<(usize, usize, Text)> {
         let of_words = |deltas| Text { deltas, bytes: words(deltas).map(str::len).sum() };
-        match self.scenario {
-            Scenario::Text(deltas) | Scenario::Slow(deltas) => of_words(deltas),
-            Scenario::Served(_) => of_words(Scenario::SERVED_REPLY),
-            Scenario::Large(bytes) => Text { deltas: 1, bytes },
-            Scenario::Loop(_) | Scenario::LateLoop(_) => of_words(Scenario::SHORT_REPLY),
-            Scenario::Coding(steps) | Scenario::CodingFull(steps) => {
-                let (turns, answer) =
-                    (steps / coding::STEPS_PER_TURN, of_words(Scenario::SHORT_REPLY));
-                Text { deltas: turns * answer.deltas, bytes: turns * answer.bytes }
+        let short = of_words(Scenario::SHORT_REPLY);
+        let answers = |count| Text { deltas: count * short.deltas, bytes: count * short.bytes };
+        Ok(match self.scenario {
+            Scenario::Text(deltas) => (1, 0, of_words(deltas)),
+            Scenario::Slow(deltas) => (OPEN_STREAMS, 0, of_words(deltas)),
+            Scenario::Served(sessions) => (sessions, 0, of_words(Scenario::SERVED_REPLY)),
+            Scenario::Large(bytes) => (1, 0, Text { deltas: 1, bytes }),
+            Scenario::Loop(rounds) | Scenario::LateLoop(rounds) => (rounds + 1, rounds, short),
+            Scenario::Coding(steps) => {
+                (steps, coding::calls_before(steps, false), answers(steps / coding::STEPS_PER_TURN))
             }
-        }
+            Scenario::CodingFull(steps) => (steps, 0, answers(steps / coding::STEPS_PER_TURN)),
+            Scenario::Trace(number) => {
+                let Trace { steps, calls, .. } = Trace::load(number)?;
+                let sizes = steps.iter().map(|step| step.text_bytes).filter(|bytes| *bytes > 0);
+                let text = Text { deltas: sizes.clone().count(), bytes: sizes.sum() };
+                (steps.len(), if client.is_peer() { calls.len() } else { 0 }, text)
+            }
+            Scenario::Fleet(rounds) => {
+                let Text { deltas, bytes } = answers(2 * rounds);
+                let bytes = bytes + rounds * fleet::EXTRACTED.len();
+                (
+                    rounds * fleet::REQUESTS_PER_ROUND,
+                    rounds,
+                    Text { deltas: deltas + rounds, bytes },
+                )
+            }
+        })
     }
 }
 

@@ -18,11 +18,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
-use common::Figure;
+use common::{Figure, Scenario, trace};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::catalog::{CLIENTS, DEFAULT_JSON, FLOOR_COMMIT, Kind, WORKLOADS, Workload};
-use crate::compare::LatestRuns;
+use crate::compare::{Comparison, LatestRuns};
 use crate::process::Server;
 use crate::report::Report;
 use crate::table::Table;
@@ -61,8 +61,10 @@ impl Options {
         if self.only.is_empty() {
             return !self.json || DEFAULT_JSON.contains(&workload.name);
         }
-        let family = workload.name.split_once('-').map(|(family, _)| family).filter(|_| !self.json);
-        self.only.iter().any(|name| name == workload.name || Some(name.as_str()) == family)
+        self.only.iter().any(|name| match workload.name.strip_prefix(name.as_str()) {
+            Some(rest) => rest.is_empty() || rest.starts_with('-') && !self.json,
+            None => false,
+        })
     }
 
     fn wants_client(&self, client: &str) -> bool {
@@ -110,6 +112,12 @@ fn run(
 ) -> Result<Option<Table>> {
     let (is_wanted, runs) = (|client: &str| options.wants_client(client), options.runs.get());
     match &workload.kind {
+        Kind::Compare(Comparison { scenario: Scenario::Trace(_), .. })
+            if std::env::var_os(trace::FOLDER_VARIABLE).is_none() =>
+        {
+            let variable = trace::FOLDER_VARIABLE;
+            eprintln!("{} is left out, since {variable} names no folder of traces.", workload.name);
+        }
         Kind::Compare(comparison) => {
             return comparison.measure(workload, is_wanted, runs, latest).map(Some);
         }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use common::{Cause, Figure, Loss};
+use common::{Cause, Figure};
 use serde_json::json;
 
 use crate::catalog::{AGENTKIT, Workload};
@@ -44,6 +44,18 @@ impl Report {
                 table.cell(client, backend).map_or("-".into(), figure)
             }));
         }
+        for client in table.clients() {
+            for cause in Cause::ALL {
+                let losses = |backend: &str| {
+                    let bill = table.cell(client, backend).and_then(|cell| cell.bill.as_ref());
+                    bill.map_or(0, |bill| bill.losses.iter().filter(|l| l.cause == cause).count())
+                };
+                if table.backends.iter().any(|backend| losses(backend) > 0) {
+                    let name = format!("{client}: caches lost by {cause}");
+                    rows.push(row(name, &mut |backend| losses(backend).to_string()));
+                }
+            }
+        }
         // The page has each target's ratio, without its limit or its verdict.
         let mut page_rows = rows.clone();
         for target in table.targets {
@@ -66,13 +78,7 @@ impl Report {
                     .map_or(verdict.into(), |(figure, _)| format!("{}, {verdict}", number(figure)))
             }));
         }
-        let mut notes = String::new();
-        for cell in table.cells.iter().filter(|cell| !cell.losses.is_empty()) {
-            let losses: Vec<_> = cell.losses.iter().map(loss).collect();
-            let Cell { client, backend, .. } = cell;
-            notes += &format!("\nLosses of {client} on {backend}: {}.\n", losses.join("; "));
-        }
-        self.show(table.workload, &(markdown(&rows) + &notes), &(markdown(&page_rows) + &notes))
+        self.show(table.workload, &markdown(&rows), &markdown(&page_rows))
     }
 
     pub fn figures(&mut self, workload: &Workload, figures: &[Figure]) -> Result<()> {
@@ -148,8 +154,8 @@ fn print_json(workload: &Workload, cell: &Cell) {
         row["sessions"] = json!(cell.sessions);
         row["lagged"] = cell.lagged.into();
     }
-    if !cell.losses.is_empty() {
-        row["losses"] = json!(cell.losses);
+    if let Some(bill) = &cell.bill {
+        row["bill"] = json!(bill);
     }
     println!("{row}");
 }
@@ -164,15 +170,6 @@ fn figure(cell: &Cell) -> String {
     } else {
         format!("{median} ({least} to {most}){lag}")
     }
-}
-
-fn loss(Loss { step, cause, unread_tokens }: &Loss) -> String {
-    let cause = match cause {
-        Cause::Compaction => "compaction",
-        Cause::ToolsLoaded => "tools loaded",
-        Cause::Other => "other",
-    };
-    format!("step {step} ({cause}, {unread_tokens} tokens)")
 }
 
 /// A table whose first row is its head, padded so that it also reads well as plain text.

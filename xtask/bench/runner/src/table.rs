@@ -1,7 +1,7 @@
 //! The figures of one comparison, and the targets that they are held to.
 
 use anyhow::{Context, Result};
-use common::{Cause, Loss};
+use common::{Bill, Cause};
 
 use crate::catalog::{AGENTKIT, CLIENTS, Workload};
 
@@ -14,10 +14,10 @@ pub enum Target {
     AtLeastTimes(f64, &'static str, &'static str),
     /// At most this many times its own in an earlier workload.
     TimesOwn(f64, &'static str),
-    Below(&'static str),
-    BelowEveryPeer,
-    /// The cache is lost only at a compaction or when tools are loaded.
-    NoOtherLoss,
+    /// At most this many times the best peer's.
+    BestPeer(f64),
+    /// The cache is never lost for this cause.
+    NoLoss(Cause),
 }
 
 impl Target {
@@ -28,23 +28,25 @@ impl Target {
     /// The ratio that it is set for, if it is set for one.
     pub fn ratio(&self) -> Option<String> {
         Some(match self {
-            Self::AtMost(_) | Self::NoOtherLoss => return None,
+            Self::AtMost(_) | Self::NoLoss(_) => return None,
             Self::Times(client, _, other) => format!("{client} ÷ {other}"),
-            Self::AtLeastTimes(_, other, _) | Self::Below(other) => format!("agentkit ÷ {other}"),
+            Self::AtLeastTimes(_, other, _) => format!("agentkit ÷ {other}"),
             Self::TimesOwn(_, name) => format!("agentkit ÷ its own `{name}`"),
-            Self::BelowEveryPeer => "agentkit ÷ the best peer".into(),
+            Self::BestPeer(_) => "agentkit ÷ the best peer".into(),
         })
     }
 
     pub fn wording(&self) -> String {
         let figure = self.ratio().unwrap_or_else(|| "agentkit".into());
         match self {
-            Self::AtMost(limit) | Self::Times(_, limit, _) | Self::TimesOwn(limit, _) => {
+            Self::AtMost(limit)
+            | Self::Times(_, limit, _)
+            | Self::TimesOwn(limit, _)
+            | Self::BestPeer(limit) => {
                 format!("{figure}, at most {limit}")
             }
             Self::AtLeastTimes(limit, ..) => format!("{figure}, at least {limit}"),
-            Self::Below(_) | Self::BelowEveryPeer => format!("{figure}, below 1"),
-            Self::NoOtherLoss => "losses with another cause, none".into(),
+            Self::NoLoss(cause) => format!("caches lost by {cause}, none"),
         }
     }
 }
@@ -61,21 +63,13 @@ pub struct Cell {
     pub sessions: Option<usize>,
     /// Whether a run fell behind the server's pace, so that it read several deltas at a time.
     pub lagged: bool,
-    pub losses: Vec<Loss>,
+    pub bill: Option<Bill>,
 }
 
 impl Cell {
     pub fn new(client: &'static str, backend: &'static str, mut samples: Vec<f64>) -> Self {
         samples.sort_by(f64::total_cmp);
-        Self {
-            client,
-            backend,
-            samples,
-            http: None,
-            sessions: None,
-            lagged: false,
-            losses: Vec::new(),
-        }
+        Self { client, backend, samples, http: None, sessions: None, lagged: false, bill: None }
     }
 
     pub fn median(&self) -> f64 {
@@ -152,19 +146,18 @@ impl Table {
                 let other = earlier.iter().find(|table| table.workload.name == name)?;
                 at_most(own / other.median(AGENTKIT, backend)?, limit)
             }
-            Target::Below(peer) => (own / median(peer)?, own < median(peer)?),
-            Target::BelowEveryPeer => {
+            Target::BestPeer(limit) => {
                 let mut best = f64::INFINITY;
                 for peer in CLIENTS.iter().filter(|client| client.is_peer()) {
                     if peer.backends.iter().any(|known| known.name() == backend) {
                         best = best.min(median(peer.name)?);
                     }
                 }
-                (own / best, own < best)
+                at_most(own / best, limit)
             }
-            Target::NoOtherLoss => {
-                let losses = self.cell(AGENTKIT, backend)?.losses.iter();
-                at_most(losses.filter(|loss| loss.cause == Cause::Other).count() as f64, 0.0)
+            Target::NoLoss(cause) => {
+                let losses = self.cell(AGENTKIT, backend)?.bill.as_ref()?.losses.iter();
+                at_most(losses.filter(|loss| loss.cause == cause).count() as f64, 0.0)
             }
         })
     }

@@ -1,139 +1,73 @@
-//! A model of the vendors' prompt caches. Nothing expires, and a token is four bytes of JSON.
+//! A model of the vendors' prompt caches, for their default models.
 //!
-//! Both vendors cache prefixes of the tools, the instructions and the messages, in that order.
-//! Claude writes only the prefixes that end at a mark, and looks for one only near a mark. OpenAI
-//! writes every prefix, and finds it only under the same routing key.
+//! Both write only the prefixes that end at a mark, and keep each for a time after its last use.
+//! Claude looks for a prefix only near a mark. OpenAI finds one only under the same key.
 
-use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::collections::HashMap;
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
 use common::Backend;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-const BYTES_PER_TOKEN: usize = 4;
+use crate::prompt::{Lifetime, Prefix, Prompt};
+
 const MIN_CACHED_TOKENS: usize = 1024;
-const MAX_MARKS: usize = 4;
 /// How many blocks Claude checks for each mark, the marked one included.
 const LOOK_BACK: usize = 20;
-
-/// A prompt up to the end of one of its blocks.
-#[derive(Clone, Copy)]
-struct Prefix {
-    hash: u64,
-    tokens: usize,
-    is_marked: bool,
-}
-
-#[derive(Default)]
-pub struct Prompt {
-    prefixes: Vec<Prefix>,
-    hasher: DefaultHasher,
-    pub tools: usize,
-    pub results: usize,
-}
-
-impl Prompt {
-    pub fn read(backend: Backend, mut request: Value) -> Result<Self> {
-        let mut prompt = Self::default();
-        prompt.depend_on(&request, &["model", "prompt_cache_key"]);
-        let tools = blocks(request["tools"].take());
-        prompt.tools = tools.len();
-        prompt.extend(tools);
-        match backend {
-            Backend::Claude => prompt.read_claude(request)?,
-            Backend::Openai => {
-                prompt.extend(blocks(request["instructions"].take()));
-                prompt.extend(blocks(request["input"].take()));
-            }
-            Backend::OpenaiChat => prompt.extend(blocks(request["messages"].take())),
-        }
-        if backend != Backend::Claude {
-            prompt.prefixes.iter_mut().for_each(|prefix| prefix.is_marked = true);
-        }
-        Ok(prompt)
-    }
-
-    fn read_claude(&mut self, mut request: Value) -> Result<()> {
-        self.extend(blocks(request["system"].take()));
-        self.depend_on(&request, &["tool_choice", "thinking", "output_config"]);
-        for mut message in blocks(request["messages"].take()) {
-            self.depend_on(&message, &["role"]);
-            self.extend(blocks(message["content"].take()));
-        }
-        if let Some(last) = self.prefixes.last_mut() {
-            last.is_marked |= !request["cache_control"].is_null();
-        }
-        let marks = self.prefixes.iter().filter(|prefix| prefix.is_marked).count();
-        ensure!(marks <= MAX_MARKS, "the request has {marks} cache marks");
-        Ok(())
-    }
-
-    /// Makes every longer prefix depend on these fields, which are not billed.
-    fn depend_on(&mut self, object: &Value, fields: &[&str]) {
-        fields.iter().for_each(|field| object[field].to_string().hash(&mut self.hasher));
-    }
-
-    fn extend(&mut self, blocks: Vec<Value>) {
-        for mut block in blocks {
-            let mark = block.as_object_mut().and_then(|block| block.shift_remove("cache_control"));
-            let kind = block["type"].as_str().or(block["role"].as_str());
-            self.results +=
-                usize::from(matches!(kind, Some("tool_result" | "function_call_output" | "tool")));
-            let text = block.to_string();
-            text.hash(&mut self.hasher);
-            self.prefixes.push(Prefix {
-                hash: self.hasher.finish(),
-                tokens: self.tokens() + text.len().div_ceil(BYTES_PER_TOKEN),
-                is_marked: mark.is_some_and(|mark| !mark.is_null()),
-            });
-        }
-    }
-
-    pub fn tokens(&self) -> usize {
-        self.prefixes.last().map_or(0, |prefix| prefix.tokens)
-    }
-}
-
-/// A list, where a string stands for one block of text.
-fn blocks(value: Value) -> Vec<Value> {
-    match value {
-        Value::Array(blocks) => blocks,
-        Value::String(text) => vec![json!({"type": "text", "text": text})],
-        _ => Vec::new(),
-    }
-}
+const READ_PRICE: f64 = 0.05;
 
 /// How a prompt's tokens are billed.
-#[derive(PartialEq, Debug)]
+#[derive(Clone, Copy, Default)]
 pub struct Tokens {
     pub read: usize,
     pub written: usize,
     pub plain: usize,
+    /// Of all three, in tokens at the plain price.
+    pub price: f64,
 }
 
-impl Tokens {
-    /// In tokens at the plain price. The multiples are those of Claude's five-minute cache, and
-    /// are used for OpenAI too.
-    pub fn price(&self) -> f64 {
-        0.1 * self.read as f64 + 1.25 * self.written as f64 + self.plain as f64
-    }
-}
-
+/// For each key and prefix, its lifetime and its last use.
 #[derive(Default)]
-pub struct Cache(HashSet<u64>);
+pub struct Cache(HashMap<String, HashMap<u64, (Duration, Duration)>>);
 
 impl Cache {
-    pub fn send(&mut self, prompt: &Prompt) -> Tokens {
-        let marks: Vec<_> = (prompt.prefixes.iter().enumerate())
-            .filter(|(_, prefix)| prefix.is_marked && prefix.tokens >= MIN_CACHED_TOKENS)
-            .collect();
+    pub fn send(&mut self, prompt: &Prompt, now: Duration) -> Tokens {
+        let look_back = if prompt.backend == Backend::Claude { LOOK_BACK } else { usize::MAX };
+        self.bill(&prompt.key, &prompt.prefixes, look_back, now)
+    }
+
+    /// Bills the prompt as if each block had a mark and all requests had one key. With `is_one_off`
+    /// the last block has none, since nothing will read it.
+    pub fn send_perfectly(&mut self, prompt: &Prompt, is_one_off: bool, now: Duration) -> Tokens {
+        let mark = Some(Lifetime::named(prompt.backend, &Value::Null));
+        let mut all: Vec<_> = prompt.prefixes.iter().map(|p| Prefix { mark, ..*p }).collect();
+        if let Some(last) = all.last_mut().filter(|_| is_one_off) {
+            last.mark = None;
+        }
+        self.bill("", &all, 1, now)
+    }
+
+    fn bill(&mut self, key: &str, prefixes: &[Prefix], look_back: usize, now: Duration) -> Tokens {
+        let entries = self.0.entry(key.to_owned()).or_default();
+        entries.retain(|_, (lifetime, used)| now <= *used + *lifetime);
+        let marks = (prefixes.iter().enumerate())
+            .filter(|(_, prefix)| prefix.tokens >= MIN_CACHED_TOKENS)
+            .filter_map(|(at, prefix)| Some((at, prefix, prefix.mark?)));
         let searched =
-            marks.iter().flat_map(|(at, _)| prompt.prefixes[..=*at].iter().rev().take(LOOK_BACK));
-        let found = searched.filter(|prefix| self.0.contains(&prefix.hash));
-        let read = found.map(|prefix| prefix.tokens).max().unwrap_or(0);
-        let cached = marks.last().map_or(0, |(_, prefix)| prefix.tokens);
-        self.0.extend(marks.iter().map(|(_, prefix)| prefix.hash));
-        Tokens { read, written: cached - read, plain: prompt.tokens() - cached }
+            marks.clone().flat_map(|(at, ..)| prefixes[..=at].iter().rev().take(look_back));
+        let found = searched.filter(|prefix| entries.contains_key(&prefix.hash));
+        let mut read = 0;
+        if let Some(longest) = found.max_by_key(|prefix| prefix.tokens) {
+            entries.entry(longest.hash).and_modify(|(_, used)| *used = now);
+            read = longest.tokens;
+        }
+        let (mut cached, mut price) = (read, READ_PRICE * read as f64);
+        for (_, prefix, lifetime) in marks {
+            entries.insert(prefix.hash, (lifetime.time, now));
+            price += lifetime.price * prefix.tokens.saturating_sub(cached) as f64;
+            cached = cached.max(prefix.tokens);
+        }
+        let plain = prefixes.last().map_or(0, |prefix| prefix.tokens) - cached;
+        Tokens { read, written: cached - read, plain, price: price + plain as f64 }
     }
 }

@@ -4,10 +4,11 @@
 //! and then its TLS address. It plays the [`Scenario`] that each request's path names, and ends when
 //! its standard input closes.
 
+mod billed;
 mod cache;
-mod coding;
 mod events;
 mod http;
+mod prompt;
 mod tls;
 
 use std::collections::{HashMap, HashSet};
@@ -17,16 +18,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{env, process, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use common::{Backend, Route, Scenario, Traffic, tool, words};
 use memchr::memmem;
 use tokio::{sync::watch, time::Instant};
 
-use crate::events::Call;
 use crate::http::{Body, Request};
 
 const LARGE_CHUNK: usize = 16 << 10;
 const LATE_TERMINATOR: Duration = Duration::from_millis(5);
+/// What a tool's result has once, on each protocol.
+const RESULT_MARKS: [&str; 3] = ["tool_use_id", "function_call_output", "tool_call_id"];
+/// The newest results, which a client may not clear.
+const KEPT_RESULTS: usize = 10;
 /// There is a thread for each of thousands of connections.
 const STACK_SIZE: usize = 256 << 10;
 
@@ -39,10 +43,10 @@ struct Server {
 
 #[derive(Default)]
 struct Run {
-    warmed_up: bool,
+    warm_ups: usize,
     connections: HashSet<usize>,
     traffic: Traffic,
-    coding: coding::Session,
+    model: billed::Model,
     /// When the paced replies go on, once all of them are open.
     pacing_starts: watch::Sender<Option<Instant>>,
 }
@@ -101,8 +105,7 @@ impl Server {
             return Ok(Body::new(short_reply(backend, 0)).send(socket)?);
         }
 
-        let round =
-            memmem::find_iter(&request.body, tool::LINE_MARK).count() / tool::LINES_PER_RESULT;
+        let round = if route.scenario.tool_rounds() > 0 { round_of(&request.body)? } else { 0 };
         let body = self.reply(backend, route, round, &request.body)?;
         self.with_run(route.run, |run| {
             run.count(connection);
@@ -137,15 +140,17 @@ impl Server {
                 Body::new(events.concat().as_bytes().chunks(LARGE_CHUNK))
             }),
             Scenario::Loop(rounds) | Scenario::LateLoop(rounds) if round < rounds => {
-                Arc::new(Body::new(events::tool_calls(backend, round, &[Call::of_loop(round)])))
+                Arc::new(Body::new(events::call_of_loop(backend, round)))
             }
             Scenario::Loop(_) | Scenario::LateLoop(_) => {
                 Arc::new(Body::new(short_reply(backend, round)))
             }
-            Scenario::Coding(_) | Scenario::CodingFull(_) => {
-                let is_full = matches!(scenario, Scenario::CodingFull(_));
+            Scenario::Coding(_)
+            | Scenario::CodingFull(_)
+            | Scenario::Trace(_)
+            | Scenario::Fleet(_) => {
                 let events = self.with_run(route.run, |run| {
-                    run.coding.answer(backend, request, is_full, &mut run.traffic.bill)
+                    run.model.answer(backend, scenario, request, &mut run.traffic.bill)
                 })?;
                 Arc::new(Body::new(events))
             }
@@ -155,7 +160,10 @@ impl Server {
 
     fn is_warm_up(&self, route: Route) -> bool {
         route.warm_up
-            && !self.with_run(route.run, |run| std::mem::replace(&mut run.warmed_up, true))
+            && self.with_run(route.run, |run| {
+                run.warm_ups += 1;
+                run.warm_ups <= route.scenario.connections()
+            })
     }
 
     fn with_run<T>(&self, run: u64, visit: impl FnOnce(&mut Run) -> T) -> T {
@@ -166,6 +174,17 @@ impl Server {
 fn destination(path: &str) -> Result<(Route, Backend)> {
     let backend = Backend::ALL.into_iter().find(|backend| path.contains(backend.endpoint()));
     Ok((Route::parse(path)?, backend.with_context(|| format!("{path} names no endpoint"))?))
+}
+
+/// The number of tool results in a request. Each must be whole, or old and cleared with a note.
+fn round_of(request: &[u8]) -> Result<usize> {
+    let count = |mark: &str| memmem::find_iter(request, mark).count();
+    let round = RESULT_MARKS.into_iter().map(count).sum::<usize>();
+    let whole = count(tool::LINE_MARK) / tool::LINES_PER_RESULT;
+    let is_complete =
+        whole == round || whole >= KEPT_RESULTS && whole + count(tool::CLEARED_MARK) >= round;
+    ensure!(is_complete, "only {whole} of {round} results are whole");
+    Ok(round)
 }
 
 fn short_reply(backend: Backend, round: usize) -> Vec<String> {

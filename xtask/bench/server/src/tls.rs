@@ -7,7 +7,7 @@ use std::{fs, io, thread};
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
-use common::{Backend, Scenario, words};
+use common::{Backend, STREAMS_PER_CONNECTION, Scenario, words};
 use h2::{RecvStream, server::SendResponse};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -73,7 +73,10 @@ async fn serve(
     socket.set_nodelay(true)?;
     let mut socket = tls.accept(socket).await?;
     if socket.get_ref().1.alpn_protocol() == Some(b"h2") {
-        let mut streams = h2::server::handshake(socket).await?;
+        let mut streams = h2::server::Builder::new()
+            .max_concurrent_streams(STREAMS_PER_CONNECTION as u32)
+            .handshake(socket)
+            .await?;
         while let Some((request, respond)) = streams.accept().await.transpose()? {
             tokio::spawn(reported(answer_http2(Arc::clone(&server), connection, request, respond)));
         }
@@ -142,8 +145,10 @@ async fn answer(server: &Server, connection: usize, path: &str, mut sink: Sink<'
     let (deltas, closing) = rest.split_at(Scenario::SERVED_REPLY - 1);
     sink.send(opening, false).await?;
     let start = (*pacing_starts.wait_for(Option::is_some).await?).context("no start")?;
-    // The streams' deltas are spread evenly over time.
-    let mut due = start + Scenario::SERVED_PAUSE.mul_f64(place as f64 / sessions as f64);
+    // The streams' deltas are spread evenly over time. Neighbours in time are on different
+    // connections, whether a client fills its connections one by one or uses them in turn.
+    let phase = place * (STREAMS_PER_CONNECTION + 1) % sessions;
+    let mut due = start + Scenario::SERVED_PAUSE.mul_f64(phase as f64 / sessions as f64);
     for delta in deltas.chunks(1) {
         sleep_until(due).await;
         sink.send(delta, false).await?;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::hint::black_box;
 
 use anyhow::Result;
-use common::{Args, Backend, Text, drive, tool};
+use common::{Args, Backend, Clients, Text, drive, tool};
 use floor::Endpoint;
 use serde::Deserialize;
 
@@ -14,8 +14,8 @@ fn main() -> Result<()> {
 }
 
 async fn client(args: Args) -> Result<()> {
-    let endpoint = Endpoint::new(&args)?;
-    drive(&args, || converse(endpoint.clone(), args.backend)).await
+    let endpoints = Clients::new(&args, || Endpoint::new(&args))?;
+    drive(&args, || converse(endpoints.next(), args.backend)).await
 }
 
 async fn converse(endpoint: Endpoint, backend: Backend) -> Result<Text> {

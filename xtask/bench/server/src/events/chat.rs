@@ -3,15 +3,11 @@
 use common::Backend;
 use serde_json::{Value, json};
 
-use super::Call;
+use super::{Reply, openai_input};
 
-pub fn text(deltas: &[&str]) -> Vec<String> {
-    completion(deltas.iter().map(|text| json!({"content": text})), "stop")
-}
-
-pub fn tool_calls(calls: &[Call]) -> Vec<String> {
+pub fn events(reply: &Reply) -> Vec<String> {
     let mut deltas = Vec::new();
-    for (index, call) in calls.iter().enumerate() {
+    for (index, call) in reply.calls.iter().enumerate() {
         let function = json!({"name": call.name, "arguments": ""});
         deltas.push(
             json!({"index": index, "id": call.id(), "type": "function", "function": function}),
@@ -20,15 +16,19 @@ pub fn tool_calls(calls: &[Call]) -> Vec<String> {
             deltas.push(json!({"index": index, "function": {"arguments": piece}}));
         }
     }
-    completion(deltas.into_iter().map(|call| json!({"tool_calls": [call]})), "tool_calls")
-}
+    let texts = reply.deltas.iter().map(|text| json!({"content": text}));
+    let calls = deltas.into_iter().map(|call| json!({"tool_calls": [call]}));
+    let (input, details) = openai_input(reply.tokens);
+    let usage = json!({
+        "prompt_tokens": input, "prompt_tokens_details": details, "completion_tokens": 5,
+        "total_tokens": input + 5,
+    });
 
-fn completion(deltas: impl Iterator<Item = Value>, finish_reason: &str) -> Vec<String> {
     let mut events = vec![choice(json!({"role": "assistant", "content": ""}), None)];
-    events.extend(deltas.map(|delta| choice(delta, None)));
+    events.extend(texts.chain(calls).map(|delta| choice(delta, None)));
     events.extend([
-        choice(json!({}), Some(finish_reason)),
-        chunk(json!([]), json!({"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15})),
+        choice(json!({}), Some(if reply.calls.is_empty() { "stop" } else { "tool_calls" })),
+        chunk(json!([]), usage),
         "data: [DONE]\n\n".into(),
     ]);
     events

@@ -7,20 +7,48 @@ mod responses;
 use common::{Backend, tool};
 use serde_json::{Value, json};
 
+use crate::cache::Tokens;
+
 /// `{"path":"/data/report.txt"}`, cut as a model would stream it.
 const ARGUMENT_PIECES: [&str; 3] = [r#"{"path":"#, r#""/data/re"#, r#"port.txt"}"#];
+
+/// Text, if it has any deltas, and then its calls.
+pub struct Reply<'a> {
+    pub round: usize,
+    pub deltas: Vec<&'a str>,
+    pub calls: Vec<Call>,
+    /// The prompt's tokens, for the usage.
+    pub tokens: Tokens,
+}
+
+impl Reply<'_> {
+    fn empty(round: usize) -> Self {
+        let tokens = Tokens { plain: 10, ..Tokens::default() };
+        Self { round, deltas: Vec::new(), calls: Vec::new(), tokens }
+    }
+
+    pub fn events(&self, backend: Backend) -> Vec<String> {
+        match backend {
+            Backend::Claude => claude::events(self),
+            Backend::Openai => responses::events(self),
+            Backend::OpenaiChat => chat::events(self),
+        }
+    }
+}
 
 pub fn text<'a>(
     backend: Backend,
     round: usize,
     deltas: impl IntoIterator<Item = &'a str>,
 ) -> Vec<String> {
-    let deltas: Vec<_> = deltas.into_iter().collect();
-    match backend {
-        Backend::Claude => claude::text(round, &deltas),
-        Backend::Openai => responses::text(round, &deltas),
-        Backend::OpenaiChat => chat::text(&deltas),
-    }
+    Reply { deltas: deltas.into_iter().collect(), ..Reply::empty(round) }.events(backend)
+}
+
+/// The one call of a tool loop's round.
+pub fn call_of_loop(backend: Backend, round: usize) -> Vec<String> {
+    let argument_pieces = ARGUMENT_PIECES.map(String::from).into();
+    let calls = vec![Call { serial: round, name: tool::NAME, argument_pieces }];
+    Reply { calls, ..Reply::empty(round) }.events(backend)
 }
 
 /// The number of events that [`text`] puts before the first delta.
@@ -40,23 +68,14 @@ pub struct Call {
 }
 
 impl Call {
-    /// The one call of a tool loop's round.
-    pub fn of_loop(round: usize) -> Self {
-        let argument_pieces = ARGUMENT_PIECES.map(String::from).into();
-        Self { serial: round, name: tool::NAME, argument_pieces }
-    }
-
     fn id(&self) -> String {
         format!("call_{}", self.serial)
     }
 }
 
-pub fn tool_calls(backend: Backend, round: usize, calls: &[Call]) -> Vec<String> {
-    match backend {
-        Backend::Claude => claude::tool_calls(round, calls),
-        Backend::Openai => responses::tool_calls(round, calls),
-        Backend::OpenaiChat => chat::tool_calls(calls),
-    }
+/// All of a prompt's tokens and their details, as both of OpenAI's protocols report them.
+fn openai_input(Tokens { read, written, plain, .. }: Tokens) -> (usize, Value) {
+    (read + written + plain, json!({"cached_tokens": read, "cache_write_tokens": written}))
 }
 
 /// An event whose name is also the first field of its data.

@@ -3,10 +3,20 @@
 use common::Backend;
 use serde_json::{Value, json};
 
-use super::{Call, named};
+use super::{Call, Reply, named, openai_input};
+use crate::cache::Tokens;
 
-pub fn text(round: usize, deltas: &[&str]) -> Vec<String> {
-    let (id, whole) = (format!("msg_{round:048}"), deltas.concat());
+pub fn events(reply: &Reply) -> Vec<String> {
+    let mut response = Response::start(reply.round);
+    if !reply.deltas.is_empty() {
+        add_text(&mut response, &reply.deltas);
+    }
+    reply.calls.iter().for_each(|call| add_call(&mut response, call));
+    response.finish(reply.tokens)
+}
+
+fn add_text(response: &mut Response, deltas: &[&str]) {
+    let (id, whole) = (format!("msg_{:048}", response.round), deltas.concat());
     let part = |text: &str| json!({"type": "output_text", "text": text, "annotations": []});
     let item = |status: &str, content: Value| {
         json!({
@@ -21,7 +31,6 @@ pub fn text(round: usize, deltas: &[&str]) -> Vec<String> {
         data
     };
 
-    let mut response = Response::start(round);
     response.open_item(item("in_progress", json!([])));
     response.push("response.content_part.added", about_part("part", part("")));
     for delta in deltas {
@@ -30,30 +39,25 @@ pub fn text(round: usize, deltas: &[&str]) -> Vec<String> {
     response.push("response.output_text.done", about_part("text", json!(whole)));
     response.push("response.content_part.done", about_part("part", part(&whole)));
     response.close_item(item("completed", json!([part(&whole)])));
-    response.finish()
 }
 
-pub fn tool_calls(round: usize, calls: &[Call]) -> Vec<String> {
-    let mut response = Response::start(round);
-    for (index, call) in calls.iter().enumerate() {
-        let (id, whole) = (format!("fc_{}", call.serial), call.argument_pieces.concat());
-        let item = |status: &str, arguments: &str| {
-            json!({
-                "id": id, "type": "function_call", "status": status, "call_id": call.id(),
-                "name": call.name, "arguments": arguments,
-            })
-        };
-        response.open_item(item("in_progress", ""));
-        for piece in &call.argument_pieces {
-            let data = json!({"item_id": id, "output_index": index, "delta": piece});
-            response.push("response.function_call_arguments.delta", data);
-        }
-        let data =
-            json!({"item_id": id, "output_index": index, "name": call.name, "arguments": whole});
-        response.push("response.function_call_arguments.done", data);
-        response.close_item(item("completed", &whole));
+fn add_call(response: &mut Response, call: &Call) {
+    let index = response.output.len();
+    let (id, whole) = (format!("fc_{}", call.serial), call.argument_pieces.concat());
+    let item = |status: &str, arguments: &str| {
+        json!({
+            "id": id, "type": "function_call", "status": status, "call_id": call.id(),
+            "name": call.name, "arguments": arguments,
+        })
+    };
+    response.open_item(item("in_progress", ""));
+    for piece in &call.argument_pieces {
+        let data = json!({"item_id": id, "output_index": index, "delta": piece});
+        response.push("response.function_call_arguments.delta", data);
     }
-    response.finish()
+    let data = json!({"item_id": id, "output_index": index, "name": call.name, "arguments": whole});
+    response.push("response.function_call_arguments.done", data);
+    response.close_item(item("completed", &whole));
 }
 
 struct Response {
@@ -85,11 +89,12 @@ impl Response {
         self.events.push(named(name, data));
     }
 
-    fn finish(mut self) -> Vec<String> {
+    fn finish(mut self, tokens: Tokens) -> Vec<String> {
+        let (input, details) = openai_input(tokens);
         let usage = json!({
-            "input_tokens": 10, "input_tokens_details": {"cached_tokens": 0},
+            "input_tokens": input, "input_tokens_details": details,
             "output_tokens": 5, "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": 15,
+            "total_tokens": input + 5,
         });
         self.push("response.completed", self.snapshot("completed", &self.output, usage));
         self.events
