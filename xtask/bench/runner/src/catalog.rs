@@ -122,57 +122,6 @@ pub const WORKLOADS: &[Workload] = &[
         }),
     },
     Workload {
-        name: "carried",
-        title: "Sessions that one client with its defaults streams at once, of 2,000",
-        kind: Kind::Compare(Comparison {
-            scenario: Scenario::Served(2000),
-            measure: Measure::Sessions,
-            clients: &[FLOOR_PARSE, AGENTKIT, GENAI, RIG, ASYNC_OPENAI],
-            targets: &[],
-        }),
-    },
-    Workload { name: "bill-real", title: "The input bill of a real session", kind: real(1) },
-    Workload {
-        name: "bill-real-2",
-        title: "The input bill of a second real session",
-        kind: real(2),
-    },
-    Workload {
-        name: "bill-fleet",
-        title: "The input bill of 100 short sessions and 100 extractions",
-        kind: Kind::Compare(Comparison {
-            scenario: Scenario::Fleet(100),
-            measure: Measure::Bill,
-            clients: &[IDEAL, AGENTKIT, RIG],
-            targets: &[Times(AGENTKIT, 1.05, IDEAL), Times(AGENTKIT, 1.0, RIG)],
-        }),
-    },
-    Workload {
-        name: "bill",
-        title: "The input bill of a coding session of 200 steps",
-        kind: Kind::Compare(Comparison {
-            scenario: Scenario::Coding(200),
-            measure: Measure::Bill,
-            clients: &[WHOLE_HISTORY, AGENTKIT, RIG],
-            targets: &[Times(AGENTKIT, 1.0, WHOLE_HISTORY), Times(AGENTKIT, 1.0, RIG)],
-        }),
-    },
-    Workload {
-        name: "bill-full",
-        title: "The same with compaction, tool search, a skill, steering and resumes",
-        kind: Kind::Compare(Comparison {
-            scenario: Scenario::CodingFull(200),
-            measure: Measure::Bill,
-            clients: &[AGENTKIT],
-            targets: &[NoLoss(Cause::ToolsLoaded), NoLoss(Cause::Other)],
-        }),
-    },
-    Workload {
-        name: "durable",
-        title: "Turns committed by 256 concurrent sessions",
-        kind: Kind::Durable,
-    },
-    Workload {
         name: "delta",
         title: "CPU per text delta, 100,000 deltas",
         kind: Kind::Compare(Comparison {
@@ -227,6 +176,57 @@ pub const WORKLOADS: &[Workload] = &[
         }),
     },
     Workload {
+        name: "carried",
+        title: "Sessions that one client with its defaults streams at once, of 2,000",
+        kind: Kind::Compare(Comparison {
+            scenario: Scenario::Served(2000),
+            measure: Measure::Sessions,
+            clients: &[FLOOR_PARSE, AGENTKIT, GENAI, RIG, ASYNC_OPENAI],
+            targets: &[],
+        }),
+    },
+    Workload { name: "bill-real", title: "The input bill of a real session", kind: real(1) },
+    Workload {
+        name: "bill-real-2",
+        title: "The input bill of a second real session",
+        kind: real(2),
+    },
+    Workload {
+        name: "bill-fleet",
+        title: "The input bill of 100 short sessions and 100 extractions",
+        kind: Kind::Compare(Comparison {
+            scenario: Scenario::Fleet(100),
+            measure: Measure::Bill,
+            clients: &[IDEAL, AGENTKIT, RIG],
+            targets: &[Times(AGENTKIT, 1.05, IDEAL), Times(AGENTKIT, 1.0, RIG)],
+        }),
+    },
+    Workload {
+        name: "bill",
+        title: "The input bill of a coding session of 200 steps",
+        kind: Kind::Compare(Comparison {
+            scenario: Scenario::Coding(200),
+            measure: Measure::Bill,
+            clients: &[WHOLE_HISTORY, AGENTKIT, RIG],
+            targets: &[Times(AGENTKIT, 1.0, WHOLE_HISTORY), Times(AGENTKIT, 1.0, RIG)],
+        }),
+    },
+    Workload {
+        name: "bill-full",
+        title: "The same with compaction, tool search, a skill, steering and resumes",
+        kind: Kind::Compare(Comparison {
+            scenario: Scenario::CodingFull(200),
+            measure: Measure::Bill,
+            clients: &[AGENTKIT],
+            targets: &[NoLoss(Cause::ToolsLoaded), NoLoss(Cause::Other)],
+        }),
+    },
+    Workload {
+        name: "durable",
+        title: "Turns committed by 256 concurrent sessions",
+        kind: Kind::Durable,
+    },
+    Workload {
         name: "large",
         title: "CPU for one 4 MB delta",
         kind: large(4, PLAIN_CLIENTS, &[Times(AGENTKIT, 1.4, FLOOR_PARSE)]),
@@ -269,6 +269,26 @@ pub const WORKLOADS: &[Workload] = &[
         name: "reader",
         title: "A slow reader of a fast stream",
         kind: Kind::Program("slow-reader"),
+    },
+    Workload {
+        name: "tool-turns",
+        title: "Turns of three tool rounds on PostgreSQL, 32 at once",
+        kind: Kind::Program("tool-turns"),
+    },
+    Workload {
+        name: "replicas",
+        title: "Latency and takeover between replicas on PostgreSQL",
+        kind: Kind::Program("replicas"),
+    },
+    Workload {
+        name: "jobs",
+        title: "100,000 jobs through 20 kills and 20 deploys",
+        kind: Kind::Program("many-jobs"),
+    },
+    Workload {
+        name: "long-turns",
+        title: "Ten times the work in a stored turn",
+        kind: Kind::Program("long-turns"),
     },
     Workload {
         name: "store",

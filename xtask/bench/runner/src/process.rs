@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use common::Traffic;
 use tempfile::NamedTempFile;
 
-const TIME_LIMIT: Duration = Duration::from_secs(600);
+const TIME_LIMIT: Duration = Duration::from_secs(1800);
 /// The exit code of a benchmark whose results are right, but miss a target.
 const MISSED: i32 = 2;
 

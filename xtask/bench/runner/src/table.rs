@@ -1,7 +1,7 @@
 //! The figures of one comparison, and the targets that they are held to.
 
 use anyhow::{Context, Result};
-use common::{Bill, Cause};
+use common::{Backend, Bill, Cause};
 
 use crate::catalog::{AGENTKIT, CLIENTS, Workload};
 
@@ -22,7 +22,12 @@ pub enum Target {
 
 impl Target {
     pub fn is_set_for(&self, backend: &str) -> bool {
-        !matches!(self, Self::AtLeastTimes(.., only) if *only != backend)
+        match self {
+            Self::AtLeastTimes(.., only) => *only == backend,
+            // Chat Completions has no form that adds a tool at the end.
+            Self::NoLoss(Cause::ToolsLoaded) => backend != Backend::OpenaiChat.name(),
+            _ => true,
+        }
     }
 
     /// The ratio that it is set for, if it is set for one.
