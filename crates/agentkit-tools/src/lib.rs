@@ -23,7 +23,7 @@
 //!
 //! | Hook | Purpose | Needs the feature |
 //! |---|---|---|
-//! | `Mcp` | Offers the tools of Model Context Protocol servers | `mcp` |
+//! | `Mcp` | Offers the tools of Model Context Protocol servers | `mcp`; `mcp-oauth` to sign in |
 //! | `Permissions` | Allows, denies or asks about calls, by rules | `permissions` |
 //! | `Skills` | Lets the model load `SKILL.md` folders | `skills` |
 //! | [`NestedInstructions`] | Sends a folder's `AGENTS.md` when the model works there | none |
