@@ -5,6 +5,7 @@
 mod approval;
 mod conversation;
 mod cost;
+mod editor;
 mod input;
 mod interactive;
 mod keyboard;
@@ -65,6 +66,9 @@ fn report(error: &Error, json: bool) {
 
 /// Returns the exit status.
 async fn run(options: Options) -> Result<i32> {
+    if options.acp {
+        return editor::serve(options).await.map(|()| 0);
+    }
     let prompts = input::with_piped_text(&options.prompts).await?;
     let mut conversation = Conversation::open(&options).await?;
     let work = async {

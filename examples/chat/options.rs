@@ -15,7 +15,8 @@ AGENTKIT_MODEL, in the environment or in ./.env.";
 /// A coding agent for the terminal.
 #[derive(Clone, clap::Parser)]
 #[command(name = "chat", after_help = VARIABLES)]
-#[command(group = ArgGroup::new("has_tools").args(["root", "mcp_config"]).multiple(true))]
+#[command(group = ArgGroup::new("has_tools").args(["root", "acp", "mcp_config"]).multiple(true))]
+#[command(group = ArgGroup::new("has_root").args(["root", "acp"]))]
 #[command(group = ArgGroup::new("has_prices").args(["prices", "price"]).multiple(true))]
 pub(crate) struct Options {
     /// A turn each; piped input joins the first. With none, type them or pipe in one a line
@@ -27,6 +28,9 @@ pub(crate) struct Options {
     /// Work in this directory, with the built-in tools
     #[arg(long, value_name = "DIR")]
     pub(crate) root: Option<PathBuf>,
+    /// Serve an editor over the Agent Client Protocol, with each session's folder as the root
+    #[arg(long, conflicts_with_all = ["prompts", "json", "session", "resume"])]
+    pub(crate) acp: bool,
     /// Allow only some of Read,Grep,Glob,Write,Edit,Bash,Task,Skill and the MCP tools
     #[arg(long, value_name = "A,B", value_delimiter = ',', requires = "has_tools")]
     tools: Option<Vec<String>>,
@@ -43,7 +47,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "RULE")]
     pub(crate) deny: Vec<String>,
     /// Start the servers of the root's .mcp.json, apply its allow rules, and trust ./.env
-    #[arg(long, requires = "root")]
+    #[arg(long, requires = "has_root")]
     pub(crate) trust_project: bool,
     /// Confine commands to the root, which is the default
     #[arg(long, overrides_with = "no_sandbox")]
@@ -52,13 +56,13 @@ pub(crate) struct Options {
     #[arg(long, overrides_with = "sandbox")]
     pub(crate) no_sandbox: bool,
     /// Let commands reach this host, such as example.com or *.example.com
-    #[arg(long, value_name = "HOST", requires = "root")]
+    #[arg(long, value_name = "HOST", requires = "has_root")]
     pub(crate) allow_host: Vec<String>,
     /// Let the tools read this folder too, and commands change it
-    #[arg(long, value_name = "DIR", requires = "root")]
+    #[arg(long, value_name = "DIR", requires = "has_root")]
     pub(crate) add_dir: Vec<PathBuf>,
     /// Let commands see this variable, though it looks like a secret
-    #[arg(long, value_name = "NAME", requires = "root")]
+    #[arg(long, value_name = "NAME", requires = "has_root")]
     pub(crate) pass_env: Vec<String>,
     /// Keep sessions in sqlite:PATH or postgres://...
     #[arg(long, value_name = "URL")]

@@ -67,7 +67,9 @@ async def main(chat: str, root: str) -> None:
         [question] = editor.questions
         path = os.path.join(root, "a.txt")
         assert question.content == [
-            schema.FileEditToolCallContent(path=path, old_text="one\n", new_text="two\n")
+            schema.FileEditToolCallContent(
+                path=path, old_text="one\n", new_text="two\n"
+            )
         ], question
 
         waiting = asyncio.create_task(ask(agent, session_id, "More."))
