@@ -125,7 +125,7 @@ async fn question(agent: SignedIn, Path(id): Path<String>) -> Answer {
 async fn decide(agent: SignedIn, id: Path<String>, body: Json<(String, Decision)>) -> Answer {
     let (session, Json((approval, decision))) = (agent.resume_session(&id).await?, body);
     let resume = Resume::new().decide(approval, decision).decided_by("staff");
-    drop(ui::detach(&session, session.resume_turn(resume)).await?);
+    session.resume_turn(resume).detach().await?;
     Ok(StatusCode::ACCEPTED.into_response())
 }
 

@@ -8,8 +8,8 @@ use super::{
     failure::{ended_early, refusal},
 };
 use crate::{
-    Decision, ErrorKind, EventStream, Follower, Mail, Message, PendingTurn, Query, QueryOptions,
-    Result, Resume, Session,
+    Decision, ErrorKind, Follower, Mail, Message, PendingTurn, Query, QueryOptions, Result, Resume,
+    Session,
 };
 
 /// The name under which a client's decisions are recorded.
@@ -95,18 +95,10 @@ impl Launcher {
             Start::New(query, None) => session.stream(query),
             Start::Resumed(answers) => session.resume_turn(answers),
         };
-        let follower = detach(session, events).await?;
+        let follower = events.detach().await?.follow().ok_or_else(ended_early)?;
         let filter = Filter::of(&follower);
         Ok((follower, if self.streams_ahead { filter.stream_ahead() } else { filter }))
     }
-}
-
-/// [Detaches](EventStream::detach) a turn, and follows it.
-///
-/// # Errors
-/// As [`EventStream::detach`].
-pub async fn detach(_session: &Session, turn: EventStream) -> Result<Follower> {
-    turn.detach().await?.follow().ok_or_else(ended_early)
 }
 
 /// Makes room for a new prompt. What an unfinished turn has done stays in the history.

@@ -33,6 +33,5 @@ pub use agentkit_core::log_failure;
 pub use self::{
     failure::{explain, status},
     filter::{Filter, public_messages},
-    launch::detach,
     sse::Sse,
 };
