@@ -27,7 +27,7 @@ const TOKIO: &str = r#"tokio = { version = "1", features = ["macros", "rt-multi-
 const PRODUCTS: [(&str, usize); 3] = [("coding", 100), ("support", 150), ("extraction", 60)];
 /// More than the products need, so that the build from the archives compiles every file that a
 /// crate includes. The build by git URL has the same, or the two would share fewer dependencies.
-const FEATURES: &str = r#"["ag-ui", "ai-sdk", "batch", "mcp", "permissions", "postgres", "skills", "sqlite", "testing"]"#;
+const FEATURES: &str = r#"["acp", "ag-ui", "ai-sdk", "batch", "mcp", "mcp-oauth", "permissions", "postgres", "skills", "sqlite", "testing"]"#;
 /// The products are programs of one crate, so that they share the builds of these.
 const PRODUCT_DEPENDENCIES: &str = r#"
 anyhow = "1"

@@ -121,7 +121,8 @@ impl<A: From<Agent>> AgentBuilder<A> {
         tools.into_iter().fold(self, Self::tool)
     }
 
-    /// Adds `CLAUDE.md` and `AGENTS.md` from this directory, each up to 1 MiB, to the instructions.
+    /// Adds `CLAUDE.md`, `CLAUDE.local.md` and `AGENTS.md` from this directory, each up to 1 MiB, to
+    /// the instructions.
     /// A stateless turn reads them each time; a session reads them when it is created.
     pub fn workspace(mut self, root: impl Into<PathBuf>) -> Self {
         self.workspace = Some(root.into());

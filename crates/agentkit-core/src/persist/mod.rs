@@ -9,6 +9,7 @@ pub(crate) mod inbox;
 pub(crate) mod journal;
 mod lease;
 pub(crate) mod lease_writer;
+pub(crate) mod leased_session;
 #[cfg(feature = "detached")]
 pub(crate) mod live;
 pub(crate) mod log;

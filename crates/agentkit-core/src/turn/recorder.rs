@@ -10,7 +10,7 @@ use crate::data::{
 use crate::event::{Event, InputSource};
 use crate::persist::{
     export::suspend_child, format::Lane, format::result_entry, format::to_entries,
-    journal::Recovered, lease_writer::Steps, stored_session::LeasedSession,
+    journal::Recovered, lease_writer::Steps, leased_session::LeasedSession,
 };
 use crate::state::{
     step::Added, step::Feedback, step::PauseCause, step::Replied, step::Step, turn::TurnState,

@@ -17,10 +17,12 @@ use crate::data::{
     query::Query, usage::ModelCall,
 };
 use crate::output::OutputCheck;
-use crate::persist::stored_session::{Base, LeasedSession, StoredSession};
 use crate::persist::{
     export::recover_child, format::Settings, format::to_entries, journal::Recovered,
     lease_writer::Steps,
+};
+use crate::persist::{
+    leased_session::LeasedSession, stored_session::Base, stored_session::StoredSession,
 };
 use crate::provider::{Provider, ProviderInfo, Request};
 use crate::state::{

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::{error::Error, history::History, message::Role};
 use crate::event::Event;
-use crate::persist::{format::kinds, stored_session::LeasedSession};
+use crate::persist::{format::kinds, leased_session::LeasedSession};
 use crate::state::turn::TurnState;
 
 #[derive(Serialize)]
