@@ -187,12 +187,13 @@ impl Rule {
     /// Whether it names `tool` by its MCP server, by another spelling or with a `*`.
     fn names_by_pattern(&self, tool: &str) -> bool {
         let fits = |pattern: &str, name: &str| {
-            let parts: Vec<_> = pattern.split('*').map(mcp_name::underscored).collect();
-            pattern.contains('*') && Wildcard::new(&parts.join("*")).matches(name)
+            let parts = || pattern.split('*').map(mcp_name::underscored).collect::<Vec<_>>();
+            pattern.contains('*') && Wildcard::new(&parts().join("*")).matches(name)
         };
         let Some(rest) = self.tool.strip_prefix("mcp__") else { return fits(&self.tool, tool) };
         let (server, name) = rest.split_once("__").unwrap_or((rest, "*"));
-        fits(&format!("mcp__{server}__{name}"), tool) && server.is_ascii()
+        // A rule for a whole server is matched by `strip_server`, unless the server has a `*`.
+        rest.contains('*') && server.is_ascii() && fits(&format!("mcp__{server}__{name}"), tool)
             || mcp_name::strip_server(tool, server).is_some_and(|own_name| fits(name, own_name))
             || mcp_name::is_tool(tool, server, name)
     }
