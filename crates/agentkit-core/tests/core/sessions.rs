@@ -275,8 +275,9 @@ async fn a_session_follows_the_agents_instructions_and_model_unless_it_has_its_o
 #[tokio::test]
 async fn a_new_handle_reads_only_what_is_new() {
     let store = FaultyStore::new(|_| Fault::None);
-    let agent =
-        builder(&echo()).session_manager(SessionManager::new(store.clone())).build().unwrap();
+    // A lease that winds down in another test's store costs a whole read if it has the same key.
+    let agent = builder(&echo()).id("counted");
+    let agent = agent.session_manager(SessionManager::new(store.clone())).build().unwrap();
     let entries_read = async |id: &str| {
         let before = store.connection().entries_read;
         let session = agent.open_session(id, QueryOptions::new()).await.unwrap();

@@ -627,6 +627,8 @@ async fn approvals_on_new_handles_of_two_replicas_and_messages_read_only_what_is
         let replicas = [(); 2].map(|()| {
             let agent =
                 builder(&model).tool(runs.tool("pay")).approver(|_| async { Decision::Suspend });
+            // A lease that winds down in another store costs a whole read if it has the same key.
+            let agent = agent.id(format!("metered-{count}"));
             agent.session_manager(SessionManager::new(store.clone())).build().unwrap()
         });
         open(&replicas[0], "chat").await.stream("Go.").finish().await.unwrap();

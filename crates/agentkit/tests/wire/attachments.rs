@@ -93,12 +93,7 @@ async fn screenshots(model: &'static str, widths: Vec<u32>) -> Vec<(usize, bool,
     });
     let query = Query::new("Go").options(QueryOptions::new().max_turns(200));
     finish(
-        rig.builder()
-            .compaction(Compaction::new().clear_from(None))
-            .tool(screenshot)
-            .build()
-            .unwrap()
-            .stream(query),
+        rig.builder().compaction(Compaction::off()).tool(screenshot).build().unwrap().stream(query),
     )
     .await;
     let is_image = r#""type":"image""#;
