@@ -1,6 +1,6 @@
-"""The peers of `tool-turns`: peers.py langgraph|dbos URL LANES TURNS_IN_A_LANE prints turns a second.
+"""The peers of `tool-turns`: peers.py langgraph|dbos URL LANES TURNS_IN_A_LANE.
 
-pip install 'pydantic-ai-slim[dbos]' langgraph langgraph-checkpoint-postgres 'psycopg[binary,pool]'
+It prints turns a second, and needs the packages of requirements.txt.
 """
 
 import asyncio
@@ -9,6 +9,10 @@ import os
 import sys
 import time
 import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+Turn = Callable[[], Awaitable[str]]
 
 MESSAGES_BEFORE_ANSWER = 7
 os.environ["LANGSMITH_TRACING"] = "false"
@@ -20,13 +24,14 @@ async def act(n: int) -> str:
 
 
 @contextlib.asynccontextmanager
-async def langgraph_turn(url):
+async def langgraph_turn(url: str) -> AsyncIterator[Turn]:
     from langchain_core.messages import AIMessage, HumanMessage
+    from langchain_core.runnables import RunnableConfig
     from langgraph import graph, prebuilt
     from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
     from psycopg_pool import AsyncConnectionPool
 
-    async def reply(state):
+    async def reply(state: graph.MessagesState) -> dict[str, list[AIMessage]]:
         step = len(state["messages"])
         if step == MESSAGES_BEFORE_ANSWER:
             return {"messages": [AIMessage("done")]}
@@ -39,38 +44,51 @@ async def langgraph_turn(url):
     loop.set_entry_point("reply")
     loop.add_conditional_edges("reply", prebuilt.tools_condition)
     loop.add_edge("tools", "reply")
-    async with AsyncConnectionPool(url, max_size=10, kwargs={"autocommit": True}) as pool:
+    pool: AsyncConnectionPool[Any] = AsyncConnectionPool(
+        url, max_size=10, kwargs={"autocommit": True}, open=False
+    )
+    async with pool:
         checkpointer = AsyncPostgresSaver(pool)
         await checkpointer.setup()
         agent = loop.compile(checkpointer=checkpointer)
 
-        async def turn():
-            thread = {"configurable": {"thread_id": str(uuid.uuid4())}}
-            state = await agent.ainvoke({"messages": [HumanMessage("go")]}, thread, durability="sync")
-            return state["messages"][-1].content
+        async def turn() -> str:
+            thread: RunnableConfig = {"configurable": {"thread_id": str(uuid.uuid4())}}
+            state = await agent.ainvoke(
+                {"messages": [HumanMessage("go")]}, thread, durability="sync"
+            )
+            return str(state["messages"][-1].content)
 
         yield turn
 
 
 @contextlib.asynccontextmanager
-async def dbos_turn(url):
+async def dbos_turn(url: str) -> AsyncIterator[Turn]:
     from dbos import DBOS
     from pydantic_ai import Agent, messages
     from pydantic_ai.durable_exec.dbos import DBOSDurability
     from pydantic_ai.models.function import FunctionModel
 
-    async def reply(history, _):
+    async def reply(
+        history: list[messages.ModelMessage], _: object
+    ) -> messages.ModelResponse:
         is_last = len(history) == MESSAGES_BEFORE_ANSWER
-        part = messages.TextPart("done") if is_last else messages.ToolCallPart("act", {"n": 1})
+        part = (
+            messages.TextPart("done")
+            if is_last
+            else messages.ToolCallPart("act", {"n": 1})
+        )
         return messages.ModelResponse(parts=[part])
 
     url = url.replace("postgres://", "postgresql://")
     DBOS(config={"name": "peer", "system_database_url": url, "log_level": "ERROR"})
     tools = [DBOS.step()(act)]
-    agent = Agent(FunctionModel(reply), name="peer", tools=tools, capabilities=[DBOSDurability()])
+    agent = Agent(
+        FunctionModel(reply), name="peer", tools=tools, capabilities=[DBOSDurability()]
+    )
 
     @DBOS.workflow()
-    async def turn():
+    async def turn() -> str:
         result = await agent.run("go")
         return result.output
 
@@ -79,10 +97,10 @@ async def dbos_turn(url):
     DBOS.destroy()
 
 
-async def main(peer, url, lanes, turns):
+async def main(peer: str, url: str, lanes: int, turns: int) -> None:
     async with {"langgraph": langgraph_turn, "dbos": dbos_turn}[peer](url) as turn:
 
-        async def lane(count):
+        async def lane(count: int) -> None:
             answers = [await turn() for _ in range(count)]
             if answers != ["done"] * count:
                 raise ValueError(f"wrong answers: {answers}")

@@ -1,6 +1,6 @@
 //! Turns of three tool rounds on PostgreSQL, 32 at once, with each step stored before the next.
 //!
-//! If `AGENTKIT_BENCH_PYTHON` names a Python with the packages of `peers.py`, it runs those peers too.
+//! If `AGENTKIT_BENCH_PYTHON` names a Python with the packages of `requirements.txt`, it runs those peers too.
 
 use std::{env, process::Command};
 
