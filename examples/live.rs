@@ -117,14 +117,16 @@ async fn recall() -> Result<()> {
         Message::new(Role::Assistant, calls.iter().cloned().map(Block::tool_use)),
         Message::new(Role::User, results.map(Block::tool_result)),
     ]);
-    for _ in 0..10 {
-        history.extend([Message::assistant("OK."), Message::user("Wait.")]);
+    // A small model goes on with any pattern, so the later steps are questions with their answers.
+    history.push(Message::assistant("I have read your notes."));
+    for number in 1..=10 {
+        history.push(Message::user(format!("What is {number} plus {number}?")));
+        history.push(Message::assistant(format!("{number} plus {number} is {}.", 2 * number)));
     }
-    history.push(Message::assistant("OK."));
 
     let agent = builder()?.compaction(Compaction::new().clear_from(1000)).build()?;
     let prompt =
-        Query::new("Call recall_cleared with the id \"2.0\" and tell me the release code name.");
+        Query::new("Call recall_cleared with the id \"2.0\". What is the release code name?");
     let turn =
         print_turn(agent.stream(prompt.options(QueryOptions::new().history(history)))).await?;
     ensure!(turn.ledger.len() >= 2, "the model did not fetch the result");
