@@ -107,12 +107,10 @@ impl fmt::Display for ErrorKind {
 /// assert!(error.kind() == ErrorKind::Overloaded && error.is_retryable());
 /// # Ok(()) }
 /// ```
-#[derive(Clone, thiserror::Error)]
-#[error(transparent)]
+#[derive(Clone)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     message: String,
@@ -333,6 +331,18 @@ impl Error {
             rewrite(&shown) != shown
         });
         self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.source.as_deref()?)
     }
 }
 
