@@ -2,12 +2,14 @@
 
 mod conformance;
 mod recording;
+mod replay;
 mod scripted;
 mod tool_context;
 
 pub use self::{
     conformance::check_store,
-    recording::{RecordingProvider, ReplayProvider},
+    recording::RecordingProvider,
+    replay::ReplayProvider,
     scripted::{ScriptedProvider, ScriptedReply},
     tool_context::ToolContextBuilder,
 };

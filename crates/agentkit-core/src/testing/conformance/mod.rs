@@ -1,15 +1,13 @@
 //! What every session store must do, as checks that any store can run.
 
-use std::{
-    collections::BTreeSet, fmt::Debug, task::Poll, time::Duration, time::SystemTime,
-    time::UNIX_EPOCH,
-};
+mod work;
+
+use std::{collections::BTreeSet, fmt::Debug, task::Poll, time::Duration};
 
 use futures::future::{self, BoxFuture, join_all};
 use tokio::time::{sleep, timeout};
 
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::storage::work::{Claim, Due, Search};
 use crate::storage::{
     Edit, Entry, Expect, Fork, Revision, SessionKey, SessionStore, Snapshot, Write,
 };
@@ -17,8 +15,6 @@ use crate::util::ids;
 
 const CHECK_LIMIT: Duration = Duration::from_secs(300);
 const RACERS: usize = 8;
-/// Of the year 9999, counted from 1970.
-const LAST_SECOND: u64 = 253_402_300_799;
 
 type Verdict = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 
@@ -53,10 +49,10 @@ pub async fn check_store(store: &dyn SessionStore) -> Result<()> {
         ("races", Box::pin(suite.races())),
         ("atomicity", Box::pin(suite.atomicity())),
         ("listing", Box::pin(suite.listing())),
-        ("due times", Box::pin(suite.due_times())),
-        ("claims", Box::pin(suite.claims())),
-        ("racing claims", Box::pin(suite.racing_claims())),
-        ("searches", Box::pin(suite.searches())),
+        ("due times", Box::pin(work::due_times(&suite))),
+        ("claims", Box::pin(work::claims(&suite))),
+        ("racing claims", Box::pin(work::racing_claims(&suite))),
+        ("searches", Box::pin(work::searches(&suite))),
     ];
     for (name, check) in checks {
         timeout(CHECK_LIMIT, check).await.unwrap_or_else(|late| Err(late.into())).map_err(
@@ -359,164 +355,6 @@ impl Suite<'_> {
         }
         Ok(store.delete(&other).await?)
     }
-
-    /// Takes what is due at `now`, and leaves it due then.
-    async fn due_at(&self, now: SystemTime) -> Result<Vec<SessionKey>> {
-        self.store.claim_due(Claim::new(&self.agent, now, now, usize::MAX)).await
-    }
-
-    async fn can_claim(&self) -> bool {
-        !self.due_at(time(0)).await.is_err_and(|error| error.kind() == ErrorKind::Unsupported)
-    }
-
-    async fn due_times(&self) -> Verdict {
-        if !self.can_claim().await {
-            return Ok(());
-        }
-        let (store, key, fork) = (self.store, &self.key("due"), self.key("fork of due"));
-        let times = [0, 10, 20, LAST_SECOND].map(time);
-        let changes = times.into_iter().flat_map(|time| [Due::At(time), Due::NoLaterThan(time)]);
-        for first in [Due::Keep, Due::At(time(10)), Due::NoLaterThan(time(20))] {
-            for second in changes.clone().chain([Due::Keep, Due::Never]) {
-                store.write(key, Write::new(Expect::Absent).due(first)).await?;
-                let replace = Write::new(Expect::Any).log(Edit::Replace(entries("a")));
-                let at = store.write(key, replace.due(second)).await?;
-                let lost = store.write(key, Write::new(Expect::Absent).due(Due::At(time(0)))).await;
-                refused("creating twice", lost, ErrorKind::Conflict)?;
-                store.fork(Fork::new(key.clone(), at, fork.clone())).await?;
-                let due = second.applied_to(first.applied_to(None));
-                for now in times {
-                    let wanted = due.filter(|due| *due <= now).map(|_| key.clone());
-                    let what = format!("what is due at {now:?} after {first:?} and {second:?}");
-                    same(&what, self.due_at(now).await?, Vec::from_iter(wanted))?;
-                }
-                self.holds(key, at, "a", "").await?;
-                store.delete(key).await?;
-                store.delete(&fork).await?;
-            }
-        }
-        same("what is due after its deletion", self.due_at(time(LAST_SECOND)).await?, Vec::new())
-    }
-
-    /// Keys of the agent `agent`, in no order: its own, those of two owners, and a side record.
-    fn family(agent: &str) -> [SessionKey; 5] {
-        let owned = |owner| format!("agentkit:owner:{}:{agent}:{owner}", agent.len());
-        [
-            SessionKey::new(owned("bo"), "é\0"),
-            SessionKey::new(agent, "b"),
-            SessionKey::new(format!("agentkit:inbox:{}", owned("al\0")), "a"),
-            SessionKey::new(owned("al\0"), "a"),
-            SessionKey::new(owned("bo"), "Z"),
-        ]
-    }
-
-    async fn claims(&self) -> Verdict {
-        if !self.can_claim().await {
-            return Ok(());
-        }
-        let (store, keys) = (self.store, Self::family(&self.agent));
-        let others = Self::family(&format!("{}-other", self.agent));
-        for (second, key) in [1, 2, 3, 4, 5].into_iter().zip(&keys).rev().chain((1..).zip(&others))
-        {
-            store.write(key, Write::new(Expect::Absent).due(Due::At(time(second)))).await?;
-        }
-        for (now, limit, except, wanted) in [
-            (9, 0, &[][..], &[][..]),
-            (9, 9, &["", "al\0", "bo"], &[]),
-            (9, 1, &["", "bo"], &[2]),
-            (9, 2, &[], &[0, 1]),
-            (4, 9, &[], &[3]),
-            (99, 9, &["al"], &[4]),
-            (100, 9, &[], &[0, 1, 2, 3, 4]),
-        ] {
-            let mut claim = Claim::new(&self.agent, time(now), time(100), limit);
-            claim.except_owners = except.iter().map(ToString::to_string).collect();
-            let mut taken = store.claim_due(claim.clone()).await?;
-            taken.sort_by_key(|taken| keys.iter().position(|key| key == taken));
-            same(&format!("{claim:?}"), taken, pick(&keys, wanted))?;
-        }
-        self.delete_all(&[keys, others].concat()).await
-    }
-
-    async fn racing_claims(&self) -> Verdict {
-        if !self.can_claim().await {
-            return Ok(());
-        }
-        let keys: Vec<_> =
-            (0..5 * RACERS).map(|number| self.key(&format!("{number:03}"))).collect();
-        for key in &keys {
-            self.store.write(key, Write::new(Expect::Absent).due(Due::At(time(1)))).await?;
-        }
-        let claim = |limit| self.store.claim_due(Claim::new(&self.agent, time(1), time(2), limit));
-        let mut taken = Vec::new();
-        for outcome in join_all((0..RACERS).map(|_| claim(4))).await {
-            taken.extend(outcome?);
-        }
-        taken.extend(claim(usize::MAX).await?);
-        taken.sort();
-        same("the records taken", &taken, &keys)?;
-        self.delete_all(&keys).await
-    }
-
-    async fn searches(&self) -> Verdict {
-        let (store, agent) = (self.store, &format!("{}-search", self.agent));
-        let all = Search::new(agent, usize::MAX);
-        match store.find(all.clone()).await {
-            Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(()),
-            keys => same("a new agent's records", keys?, Vec::new())?,
-        }
-        let (keys, others) = (Self::family(agent), Self::family(&self.agent));
-        let [emptied, _, filled, original, fork] = &keys;
-        for (key, journal) in
-            keys.iter().zip(["x", "x", "", "x"]).chain(others.iter().zip(["x"; 5]))
-        {
-            self.create(key, "a", journal).await?;
-        }
-        store.write(emptied, Write::new(Expect::Any).journal(Edit::Replace(Vec::new()))).await?;
-        store.write(filled, append(Expect::Any, "", "x")).await?;
-        let at = store.write(original, Write::new(Expect::Any)).await?;
-        store.fork(Fork::new(original.clone(), at, fork.clone())).await?;
-
-        // A day leaves room for a store whose clock is not this machine's.
-        let (now, day) = (SystemTime::now(), Duration::from_secs(24 * 3600));
-        let of = |owner: &str| Search { owner: Some(owner.to_owned()), ..all.clone() };
-        for (search, wanted) in [
-            (all.clone(), &[2, 3, 4, 0, 1][..]),
-            (of("bo"), &[4, 0]),
-            (of("al\0"), &[2, 3]),
-            (of("al"), &[]),
-            (of(""), &[1]),
-            (Search { with_journal: true, ..all.clone() }, &[2, 3, 1]),
-            (Search { with_journal: true, ..of("al\0") }, &[2, 3]),
-            (Search { changed_before: Some(now + day), ..of("bo") }, &[4, 0]),
-            (Search { changed_before: Some(now - day), ..all.clone() }, &[]),
-            (Search { limit: 0, ..all.clone() }, &[]),
-        ] {
-            let wanted = pick(&keys, wanted);
-            same(&format!("{search:?}"), &store.find(search.clone()).await?, &wanted)?;
-            let mut next = Search { limit: search.limit.min(2), ..search };
-            for page in wanted.chunks(2).chain([&[][..]]) {
-                same(&format!("{next:?}"), store.find(next.clone()).await?.as_slice(), page)?;
-                next.after = page.last().cloned();
-            }
-        }
-        self.delete_all(&[keys, others].concat()).await
-    }
-
-    async fn delete_all(&self, keys: &[SessionKey]) -> Verdict {
-        for key in keys {
-            self.store.delete(key).await?;
-        }
-        Ok(())
-    }
-}
-
-fn time(seconds: u64) -> SystemTime {
-    UNIX_EPOCH + Duration::from_secs(seconds)
-}
-
-fn pick(keys: &[SessionKey], indexes: &[usize]) -> Vec<SessionKey> {
-    indexes.iter().filter_map(|index| keys.get(*index).cloned()).collect()
 }
 
 /// An entry for each letter.
