@@ -7,8 +7,8 @@ use std::{collections::BTreeSet, collections::VecDeque, sync::Arc};
 
 use super::prompt_of;
 use crate::data::{
-    error::Error, error::ErrorKind, estimate::Size, history::History, message::Block,
-    message::BlockKind, message::Media, message::Message, message::Role,
+    error::Error, estimate::Size, history::History, message::Block, message::BlockKind,
+    message::Media, message::Message, message::Role,
 };
 use crate::util::ids::stable_hash;
 
@@ -56,16 +56,13 @@ impl Attachment<'_> {
 
 fn attachments(message: &Message) -> impl Iterator<Item = Attachment<'_>> {
     message.content.iter().flat_map(|block| {
-        let (call_id, blocks) = match &block.kind {
-            BlockKind::ToolResult { tool_result } => {
-                (&*tool_result.tool_use_id, &*tool_result.content)
-            }
-            _ => ("", std::slice::from_ref(block)),
+        let call_id = match &block.kind {
+            BlockKind::ToolResult { tool_result } => &*tool_result.tool_use_id,
+            _ => "",
         };
-        blocks.iter().filter_map(move |block| match &block.kind {
-            BlockKind::Image { source } => Some(Attachment { call_id, is_image: true, source }),
-            BlockKind::Document { source } => Some(Attachment { call_id, is_image: false, source }),
-            _ => None,
+        block.parts().iter().filter_map(move |part| {
+            let is_image = matches!(part.kind, BlockKind::Image { .. });
+            Some(Attachment { call_id, is_image, source: part.media()? })
         })
     })
 }
@@ -79,7 +76,7 @@ fn replaced(message: &Message, notes: &[Option<&str>]) -> Message {
             block => std::slice::from_mut(block),
         };
         for block in blocks {
-            if matches!(block.kind, BlockKind::Image { .. } | BlockKind::Document { .. })
+            if block.media().is_some()
                 && let Some(Some(note)) = notes.next()
             {
                 *block = Block::text(*note);
@@ -163,12 +160,9 @@ pub(crate) fn with_notes(
     noted.collect()
 }
 
-/// If `error` refuses an attachment of `sent`, the sets of fingerprints to leave out, one set for
-/// each further attempt. A server seldom says which attachment it means.
+/// If the `InvalidRequest` is about an attachment of `sent`, the sets of fingerprints to leave
+/// out, one set for each further attempt. A server seldom says which attachment it means.
 pub(crate) fn suspects(sent: &History, error: &Error) -> Vec<BTreeSet<u64>> {
-    if error.kind() != ErrorKind::InvalidRequest {
-        return Vec::new();
-    }
     let message = error.message().to_ascii_lowercase();
     let says = |words: &[&str]| words.iter().any(|word| message.contains(word));
     let (blames_images, blames_documents) = (says(IMAGE_WORDS), says(DOCUMENT_WORDS));

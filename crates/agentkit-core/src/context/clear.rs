@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use super::recall::{self, ItemId};
+use super::recall::ItemId;
 use crate::data::{
     estimate::estimate_tokens, history::History, message::Block, message::BlockKind,
     message::Message, message::Role, message::ToolResult, message::ToolUse,
@@ -28,8 +28,10 @@ pub(super) struct Terms {
 }
 
 impl Terms {
-    pub(super) fn keeps(&self, result: &ToolResult) -> bool {
-        self.kept_tools.iter().any(|name| name.eq_ignore_ascii_case(&result.name))
+    /// Whether a note may stand for this result. A page would lose a vendor's own data in it.
+    pub(super) fn may_leave_out(&self, result: &ToolResult) -> bool {
+        !self.kept_tools.iter().any(|name| name.eq_ignore_ascii_case(&result.name))
+            && result.content.iter().all(|block| block.is_content() && block.native.is_none())
     }
 
     /// `message` with notes in place of what can be cleared, if there is any such thing.
@@ -41,7 +43,7 @@ impl Terms {
                 BlockKind::ToolUse { tool_use } => {
                     cleared_input(tool_use, id).map(|tool_use| BlockKind::ToolUse { tool_use })
                 }
-                BlockKind::ToolResult { tool_result } if !self.keeps(tool_result) => {
+                BlockKind::ToolResult { tool_result } if self.may_leave_out(tool_result) => {
                     let result = cleared_result(tool_result, id);
                     result.map(|tool_result| BlockKind::ToolResult { tool_result })
                 }
@@ -73,10 +75,7 @@ fn cleared_input(call: &ToolUse, id: ItemId) -> Option<ToolUse> {
 /// A denial stays, since it holds a person's words.
 fn cleared_result(result: &ToolResult, id: ItemId) -> Option<ToolResult> {
     let bytes = |block: &Block| block.as_text().map_or(MIN_CLEARED_BYTES, str::len);
-    if result.content.iter().map(bytes).sum::<usize>() < MIN_CLEARED_BYTES
-        || !result.content.iter().all(recall::is_recallable)
-        || result.is_denied()
-    {
+    if result.content.iter().map(bytes).sum::<usize>() < MIN_CLEARED_BYTES || result.is_denied() {
         return None;
     }
     let outcome = if result.is_error { "It ended in an error." } else { "It ran." };

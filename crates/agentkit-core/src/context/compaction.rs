@@ -157,11 +157,7 @@ pub(crate) fn transcript<'a>(messages: impl Iterator<Item = &'a Message>) -> Str
     for message in messages {
         let speaker = if message.role == Role::User { "User" } else { "Assistant" };
         for block in &message.content {
-            let parts = match &block.kind {
-                BlockKind::ToolResult { tool_result } => &tool_result.content[..],
-                _ => std::slice::from_ref(block),
-            };
-            for source in parts.iter().filter_map(|part| part.source.as_ref()) {
+            for source in block.parts().iter().filter_map(|part| part.source.as_ref()) {
                 let _ = writeln!(out, "Source: {}", short(&source.names().join(", ")));
             }
             let _ = match &block.kind {

@@ -1,7 +1,7 @@
 //! Shortens tool results that are too large to show. No cut can remove the newest results, or the
 //! turn's note of side effects, so they must fit by themselves.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use super::{clear::Terms, note, recall, recall::ItemId, recall::MAX_SHOWN_BYTES};
 use crate::data::{
@@ -15,23 +15,15 @@ pub(super) fn result_bytes(token_budget: u64) -> usize {
     usize::try_from((token_budget / 2).saturating_mul(BYTES_PER_TOKEN)).unwrap_or(usize::MAX)
 }
 
-/// `message`, with the middle of its results left out for good if they are too large.
-pub(super) fn fit_results(message: &Arc<Message>, token_budget: u64) -> Arc<Message> {
-    fit(message, token_budget, None).0
-}
-
-/// As `fit_results`. Given the message's position in the history, it leaves notes by which the model can
-/// recall the rest, and returns whether it did.
+/// `message`, with the middle of its results left out if they are too large. Given the message's
+/// position in the history, it leaves notes by which the model can recall that, and returns whether it did.
 pub(super) fn fit(
     message: &Arc<Message>,
     token_budget: u64,
     recallable: Option<(&Terms, usize)>,
 ) -> (Arc<Message>, bool) {
     let holds_results = message.role == Role::User && !message.is_prompt();
-    let is_huge = |result: &ToolResult| {
-        result.content.iter().filter_map(Block::as_text).map(str::len).sum::<usize>()
-            > MAX_SHOWN_BYTES
-    };
+    let is_huge = |result: &ToolResult| text_bytes(&result.content) > MAX_SHOWN_BYTES;
     let has_huge = recallable.is_some() && message.tool_results().any(is_huge);
     if !has_huge && (!holds_results || estimate_tokens([&**message]) <= token_budget / 2) {
         return (message.clone(), false);
@@ -41,47 +33,56 @@ pub(super) fn fit(
         fitted.content = Message::user(note::shortened(&message.text(), bytes)).content;
         return (Arc::new(fitted), false);
     }
-    let mut texts: Vec<(Option<ItemId>, usize, &mut String)> = Vec::new();
-    for (block, Block { kind, .. }) in fitted.content.iter_mut().enumerate() {
-        let BlockKind::ToolResult { tool_result: result } = kind else { continue };
+    let mut parts: Vec<(Option<ItemId>, &mut [Block])> = Vec::new();
+    for (block, result) in results_mut(&mut fitted) {
         let id = recallable
-            .filter(|(terms, _)| {
-                !terms.keeps(result) && result.content.iter().all(recall::is_recallable)
-            })
+            .filter(|(terms, _)| terms.may_leave_out(result))
             .map(|(_, position)| ItemId { position, block });
-        if id.is_some() && is_huge(result) {
-            join_texts(result);
-        }
-        let offsets = recall::offsets(&result.content);
-        texts.extend(result.content.iter_mut().zip(offsets).filter_map(|(part, offset)| {
-            match &mut part.kind {
-                BlockKind::Text { text } => Some((id, offset, text)),
-                _ => None,
-            }
-        }));
+        // A result that can be recalled has one gap. Of any other, each text keeps its two ends.
+        let blocks = if id.is_some() { usize::MAX } else { 1 };
+        parts.extend(result.content.chunks_mut(blocks).map(|part| (id, part)));
     }
-    // Short results leave their unused share to the long ones.
-    texts.sort_by_key(|(.., text)| text.len());
+    // Short parts leave their unused share to the long ones.
+    parts.sort_by_key(|(_, part)| text_bytes(part));
     let mut has_notes = false;
-    for (left, (id, offset, text)) in (1..=texts.len()).rev().zip(texts) {
+    for (left, (id, part)) in (1..=parts.len()).rev().zip(parts) {
         let share = (bytes / left).min(if id.is_some() { MAX_SHOWN_BYTES } else { usize::MAX });
-        bytes -= text.len().min(share);
-        if text.len() > share {
+        bytes -= text_bytes(part).min(share);
+        if text_bytes(part) > share {
             has_notes |= id.is_some();
-            *text = id.map_or_else(
-                || text::head_and_tail(text, share).into(),
-                |id| id.shorten(text, offset, share),
-            );
+            let gap = text::middle(&Block::joined_text(part), share);
+            let note = id.map_or_else(|| text::left_out(&gap), |id| id.gap_note(&gap));
+            replace_text(part, gap, format!("\n{note}\n"));
         }
+    }
+    for (_, result) in results_mut(&mut fitted).filter(|_| has_notes) {
+        result.content.retain(|block| block.as_text() != Some(""));
     }
     (Arc::new(fitted), has_notes)
 }
 
-/// The limit is for a whole result, however many texts it has.
-fn join_texts(result: &mut ToolResult) {
-    if result.content.iter().filter_map(Block::as_text).count() > 1 {
-        let whole = Block::text(result.text());
-        result.content.retain(|block| block.as_text().is_none());
-        result.content.insert(0, whole);
+fn text_bytes(blocks: &[Block]) -> usize {
+    blocks.iter().filter_map(Block::as_text).map(str::len).sum()
+}
+
+/// The results of a message, each with its place among the blocks.
+fn results_mut(message: &mut Message) -> impl Iterator<Item = (usize, &mut ToolResult)> {
+    message.content.iter_mut().enumerate().filter_map(|(at, block)| match &mut block.kind {
+        BlockKind::ToolResult { tool_result } => Some((at, tool_result)),
+        _ => None,
+    })
+}
+
+/// Puts `note` in place of these bytes of the blocks' joined text. What stays keeps its source.
+fn replace_text(blocks: &mut [Block], gap: Range<usize>, mut note: String) {
+    let offsets = recall::offsets(blocks);
+    for (block, offset) in blocks.iter_mut().zip(offsets) {
+        if let BlockKind::Text { text } = &mut block.kind
+            && offset < gap.end
+            && let Some(before) = text.get(..gap.start.saturating_sub(offset))
+        {
+            let after = text.get(gap.end - offset..).unwrap_or_default();
+            *text = [before, &std::mem::take(&mut note), after].concat();
+        }
     }
 }

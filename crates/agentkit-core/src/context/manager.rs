@@ -7,11 +7,12 @@ use super::{
     MAX_OVERFLOW_RETRIES, attachments, cache_miss::CacheMiss, cache_miss::CachedRequest,
     clear::Terms, compaction::Compaction, compaction::Summary, compaction::transcript,
     fit::result_bytes, is_too_large, learned::Learned, learned::LearnedLimits, note, recall,
-    recall::MAX_SHOWN_BYTES, recall::Recall, summarize::Model, summarize::Summarizer,
-    truncate::TokenTruncator, view::View, view::ViewCache, view::hidden_messages,
+    recall::MAX_SHOWN_BYTES, recall::Notes, recall::Recall, summarize::Model,
+    summarize::Summarizer, truncate::TokenTruncator, view::View, view::ViewCache,
+    view::hidden_messages,
 };
 use crate::data::{
-    definition::ToolDefinition, error::Error, error::ErrorKind, error::Result,
+    definition::is_spelling_of, error::Error, error::ErrorKind, error::Result,
     estimate::BYTES_PER_TOKEN, estimate::estimate_tokens, history::History, message::Message,
     message::ToolResult, truncator::ContextLimits, truncator::ContextTruncator, usage::Usage,
 };
@@ -81,17 +82,6 @@ enum SummaryFailure {
     Refused,
 }
 
-/// An offer of tools, and the same with the one that recalls.
-type Offers = (Arc<[ToolDefinition]>, Arc<[ToolDefinition]>);
-
-/// What a request needs because its view has notes.
-#[derive(Default)]
-struct Notes {
-    settled: [usize; 2],
-    offers: Option<Offers>,
-    page_bytes: usize,
-}
-
 pub(crate) struct ContextManager {
     compaction: Compaction,
     /// When the conversation's last model call before this turn ended. The first request takes it.
@@ -140,15 +130,9 @@ impl ContextManager {
 
     /// Gives a request for the latest view the tool that recalls, and its places for the cache.
     pub(crate) fn complete(&mut self, mut request: Box<Request>) -> Box<Request> {
-        let Some(notes) = &mut self.notes else { return request };
-        notes.offers.take_if(|(own, _)| !Arc::ptr_eq(own, &request.tools));
-        let (_, offer) = notes.offers.get_or_insert_with(|| {
-            let with_recall = request.tools.iter().cloned().chain([recall::definition()]);
-            (request.tools.clone(), with_recall.collect())
-        });
-        request.tools = offer.clone();
-        request.cache_points =
-            notes.settled.map(|at| if at < request.messages.len() { at } else { 0 });
+        if let Some(notes) = &mut self.notes {
+            notes.complete(&mut request);
+        }
         request
     }
 
@@ -232,7 +216,7 @@ impl ContextManager {
         let from_tokens = self.compaction.clear_from?;
         let kept = tools.iter().filter(|tool| tool.keep_results).map(|tool| tool.name.clone());
         let terms = Terms { from_tokens, kept_tools: kept.collect() };
-        tools.iter().all(|tool| tool.name != recall::NAME).then_some(terms)
+        tools.iter().all(|tool| !is_spelling_of(&tool.name, recall::NAME)).then_some(terms)
     }
 
     /// Whether the provider's cache has lost the conversation. A batch knows a request by its hash,
@@ -350,11 +334,7 @@ impl ContextManager {
         let mut cache = lock(&self.cache.view).take().unwrap_or_default();
         let limits = ContextLimits { memo: Some(cache.truncator.clone()), ..self.limits(model) };
         let messages = truncator.truncate(&messages, &limits);
-        let pairing = if messages.is_empty() {
-            Err("there are none".into())
-        } else {
-            cache.check_pairing(&messages)
-        };
+        let pairing = cache.check_view(&messages);
         *lock(&self.cache.view) = Some(cache);
         pairing.map_err(|fault| {
             Error::config(format!("the truncator's messages are not valid: {fault}"))

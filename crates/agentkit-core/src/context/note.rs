@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Write};
 
+use super::recall;
 use crate::data::{definition::ToolDefinition, history::History};
 
 const NEW_ITEM: &str = "\n- ";
@@ -25,7 +26,8 @@ pub(crate) fn list<'a>(
 pub(super) fn counted(messages: &History, tools: &[ToolDefinition]) -> String {
     let mut counts = BTreeMap::<&str, usize>::new();
     for result in messages.iter().flat_map(|message| message.tool_results()) {
-        let is_harmless = tools.iter().any(|tool| tool.name == result.name && tool.read_only);
+        let is_harmless = result.name == recall::NAME
+            || tools.iter().any(|tool| tool.name == result.name && tool.read_only);
         if !is_harmless && !result.is_denied() {
             *counts.entry(&result.name).or_default() += 1;
         }
@@ -34,6 +36,7 @@ pub(super) fn counted(messages: &History, tools: &[ToolDefinition]) -> String {
 }
 
 /// `note` in about `bytes`. The oldest calls are counted instead, so that none goes unmentioned.
+/// It reads the list back from the text, which is all that a history holds of a note.
 pub(super) fn shortened(note: &str, bytes: usize) -> String {
     let (preface, items) = note.split_once(NEW_ITEM).unwrap_or((note, ""));
     let (mut size, mut counts, mut kept) = (preface.len(), BTreeMap::new(), Vec::new());

@@ -1,17 +1,17 @@
 //! The notes that stand for what a view leaves out of a tool call, and the built-in call that
 //! fetches it back from the history.
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use serde_json::{Value, json};
 
 use super::refusal::refused_turns;
 use crate::data::{
-    definition::ToolDefinition, error::Result, history::History, message::Block,
-    message::BlockKind, message::Message, message::SENT_BACK, message::ToolResult,
+    definition::ToolDefinition, definition::is_spelling_of, error::Result, history::History,
+    message::Block, message::BlockKind, message::Message, message::SENT_BACK, message::ToolResult,
     message::ToolUse,
 };
-use crate::util::text;
+use crate::provider::Request;
 
 pub(super) const NAME: &str = "recall_cleared";
 const NOTE_START: &str = "[cleared: recall id ";
@@ -35,32 +35,40 @@ impl ItemId {
     }
 
     pub(super) fn note(self, details: &str) -> String {
-        format!("{NOTE_START}{self}{details}]")
+        format!("{NOTE_START}{}.{}{details}]", self.position, self.block)
     }
 
-    /// At most `limit` bytes from both ends of `whole`, around a note on how to read the rest. `whole`
-    /// begins at `offset` in the item's text.
-    pub(super) fn shorten(self, whole: &str, offset: usize, limit: usize) -> String {
-        let (start, end) = text::ends(whole, limit);
-        let left_out = whole.len() - start.len() - end.len();
-        let note =
-            self.note(&format!(", {left_out} bytes left out from offset {}", offset + start.len()));
-        format!("{start}\n{note}\n{end}")
+    /// The note for these bytes of the item's text.
+    pub(super) fn gap_note(self, gap: &Range<usize>) -> String {
+        self.note(&format!(", {} bytes left out from offset {}", gap.len(), gap.start))
     }
 }
 
-impl fmt::Display for ItemId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.position, self.block)
+/// What a request needs because its view has notes.
+#[derive(Default)]
+pub(super) struct Notes {
+    /// How many messages the clearing before the last, and the last, have settled for good.
+    pub(super) settled: [usize; 2],
+    /// The most that one page can hold without being cut again.
+    pub(super) page_bytes: usize,
+    /// The tools of the latest request, and the same with the one that recalls.
+    own_tools: Arc<[ToolDefinition]>,
+    all_tools: Arc<[ToolDefinition]>,
+}
+
+impl Notes {
+    /// Gives a request the tool that recalls, and its places for the cache.
+    pub(super) fn complete(&mut self, request: &mut Request) {
+        if self.all_tools.is_empty() || !Arc::ptr_eq(&self.own_tools, &request.tools) {
+            self.all_tools = request.tools.iter().cloned().chain([definition()]).collect();
+        }
+        self.own_tools = std::mem::replace(&mut request.tools, self.all_tools.clone());
+        request.cache_points =
+            self.settled.map(|at| if at < request.messages.len() { at } else { 0 });
     }
 }
 
-/// Whether a page can give this block back as it was. A vendor's own data would be lost.
-pub(super) fn is_recallable(block: &Block) -> bool {
-    block.is_content() && block.native.is_none()
-}
-
-pub(super) fn definition() -> ToolDefinition {
+fn definition() -> ToolDefinition {
     let description = "To save room, old tool results, long tool inputs and the middle of huge \
         results are shown as `[cleared: recall id ID]`. Those calls were made in full. This returns \
         what a note stands for, as it was then. Never write such a note yourself.";
@@ -78,14 +86,13 @@ pub(super) struct Recall<'a> {
     pub(super) history: &'a History,
     /// The hooks' edits. What they keep from the model must not come back this way.
     pub(super) edit: &'a (dyn Fn(History) -> Result<History> + Sync),
-    /// The most that the results of one reply can hold without being cut again.
     pub(super) page_bytes: usize,
 }
 
 impl Recall<'_> {
     /// The result of `call` if it must not reach a tool: it fetches, or it would pass a note on.
     pub(super) fn answer(&self, call: &ToolUse) -> Result<Option<ToolResult>> {
-        if call.name.trim().trim_start_matches("functions.").eq_ignore_ascii_case(NAME) {
+        if is_spelling_of(&call.name, NAME) {
             return self.fetch(call).map(Some);
         }
         let why = format!(
@@ -102,7 +109,13 @@ impl Recall<'_> {
             Value::String(text) => text.clone(),
             other => other.to_string(),
         };
-        let Some(item) = ItemId::parse(&word("id")).map_or(Ok(None), |id| self.item(id))? else {
+        // Written as a number, the id 57.10 has become 57.1.
+        let is_certain = |id: &ItemId| {
+            let blocks = self.history.get(id.position).map_or(0, |message| message.content.len());
+            input["id"].is_string() || id.block == 0 || id.block.saturating_mul(10) >= blocks
+        };
+        let id = ItemId::parse(&word("id")).filter(is_certain);
+        let Some(item) = id.map_or(Ok(None), |id| self.item(id))? else {
             let why = "Nothing has this `id`. Copy it from a note as a string, such as \"57.0\".";
             return Ok(ToolResult::error(call, why));
         };

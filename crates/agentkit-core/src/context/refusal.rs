@@ -74,9 +74,7 @@ fn turn_ended_by(history: &History, reply: usize) -> Option<Range<usize>> {
 
 /// Whether a turn that ends with this message may hold text that a server would refuse.
 fn is_unjudged(last: &Message) -> bool {
-    last.role == Role::User
-        || last.is_stop_marker()
-        || last.native.as_ref().is_some_and(|native| native.format == CANCELLED_FORMAT)
+    last.role == Role::User || last.is_stop_marker() || last.native_json(CANCELLED_FORMAT).is_some()
 }
 
 /// Marks the last reply of a turn that was stored with the stop reason `refusal`. Release 0.1.0

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::{fit::fit_results, is_cut_point, prompt_of};
+use super::{fit::fit, is_cut_point, prompt_of};
 use crate::data::{
     estimate::estimate_tokens, history::History, message::Message, truncator::ContextLimits,
     truncator::ContextTruncator,
@@ -182,7 +182,7 @@ impl Cuts {
         let (known, earlier_cut) = (self.messages.len(), self.kept.cut);
         self.messages = messages.clone();
         for (index, message) in (known..).zip(messages.iter_from(known)) {
-            let fitted = fit_results(message, self.token_budget);
+            let (fitted, _) = fit(message, self.token_budget, None);
             let tokens = estimate_tokens([&*fitted]);
             if index == 0 && fitted.is_prompt() && tokens <= self.token_budget / 4 {
                 self.kept.first = Some(0);

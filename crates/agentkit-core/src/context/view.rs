@@ -11,8 +11,8 @@ use super::{
 };
 use crate::data::{
     estimate::estimate_tokens, history::History, message::Block, message::Message, message::Role,
-    truncator::Memo,
 };
+use crate::util::memo::Memo;
 
 /// The work of earlier requests, kept so that each request costs only what is new in it. Every
 /// part checks that its input has only grown, and starts again otherwise.
@@ -33,14 +33,14 @@ impl ViewCache {
         self.asked_at.replace(Instant::now()).filter(|_| is_next).map(|at| at.elapsed())
     }
 
-    /// Checks that every call in `messages` has its result.
-    pub(crate) fn check_pairing(&mut self, messages: &History) -> Result<(), String> {
-        let is_paired = messages.starts_with(&self.paired) && {
+    /// As [`History::check_view`], for what the truncator's latest messages did not have.
+    pub(crate) fn check_view(&mut self, messages: &History) -> Result<(), String> {
+        let is_paired = !self.paired.is_empty() && messages.starts_with(&self.paired) && {
             let added: History = messages.iter_from(self.paired.len()).cloned().collect();
             added.check_pairing().is_ok()
         };
         if !is_paired {
-            messages.check_pairing()?;
+            messages.check_view()?;
         }
         self.paired = messages.clone();
         Ok(())
@@ -120,10 +120,8 @@ impl View {
         if follows_reply && message.role == Role::User && self.is_long() {
             self.examine();
             // A clearing that would leave a summary nearly due would only lose the cache once more.
-            let spares_summary = self.token_budget.is_some_and(|budget| {
-                self.tokens > budget / 5 * 4
-                    && self.tokens - self.clearing.freeable <= budget / 5 * 3
-            });
+            let left = self.tokens - self.clearing.freeable;
+            let spares_summary = self.budget_if_due().is_some_and(|budget| left <= budget / 5 * 3);
             if self.clearing.pays(self.tokens) || spares_summary {
                 self.clear();
             }
@@ -132,6 +130,15 @@ impl View {
 
     fn is_long(&self) -> bool {
         self.terms.as_ref().is_some_and(|terms| self.tokens >= terms.from_tokens)
+    }
+
+    fn can_clear(&self) -> bool {
+        self.is_long() && self.clearing.has_pending()
+    }
+
+    /// The token budget, if the messages fill so much of it that a summary is due.
+    fn budget_if_due(&self) -> Option<u64> {
+        self.token_budget.filter(|budget| self.tokens > budget / 5 * 4)
     }
 
     fn examine(&mut self) {
@@ -149,8 +156,7 @@ impl View {
     /// The summary that has this view cleared now, if it is long and has anything to clear.
     pub(super) fn cleared_now(&self) -> Option<Summary> {
         let cleared_at = self.history.len();
-        (self.is_long() && self.clearing.has_pending())
-            .then(|| Summary { cleared_at, ..self.summary.clone().unwrap_or_default() })
+        self.can_clear().then(|| Summary { cleared_at, ..self.summary.clone().unwrap_or_default() })
     }
 
     /// How many messages the clearing before the last, and the last, have settled for good.
@@ -187,7 +193,7 @@ impl View {
 
     /// How many messages of the history the next summary should cover, if one is due.
     pub(crate) fn next_cut(&self) -> Option<usize> {
-        let token_budget = self.token_budget.filter(|budget| self.tokens > budget / 5 * 4)?;
+        let token_budget = self.budget_if_due()?;
         let (mut cut, mut tail) = (None, 0);
         for (index, message) in self.positions.iter().skip(1).rev().zip(self.messages.iter().rev())
         {
@@ -217,11 +223,7 @@ impl View {
             covers: cut,
             text: text.into(),
             left_out: count_before(&self.refused_turns, cut),
-            cleared_at: if self.has_notes || self.cleared_now().is_some() {
-                self.history.len()
-            } else {
-                0
-            },
+            cleared_at: if self.has_notes || self.can_clear() { self.history.len() } else { 0 },
         }
     }
 }

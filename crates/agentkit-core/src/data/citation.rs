@@ -9,7 +9,7 @@ use std::{collections::HashMap, ops::Range};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{history::History, message::Block, message::BlockKind, message::Message};
+use super::{history::History, message::Block, message::Message};
 use crate::util::ids::stable_hash;
 
 /// The most citations of one block.
@@ -193,14 +193,6 @@ impl Block {
         let starts: Vec<_> = text.char_indices().map(|(at, _)| at).chain([text.len()]).collect();
         let read = listed.iter().filter_map(|each| Citation::from_native(each, &starts));
         Some(read.take(MAX_CITATIONS).collect())
-    }
-
-    /// The blocks of a tool's result, or else this one.
-    pub(crate) fn parts(&self) -> &[Self] {
-        match &self.kind {
-            BlockKind::ToolResult { tool_result } => &tool_result.content,
-            _ => std::slice::from_ref(self),
-        }
     }
 }
 

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+/// The longest name that all three protocols take.
+pub(crate) const MAX_NAME_LEN: usize = 64;
+
 /// A tool's name, purpose and input.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -66,4 +69,25 @@ impl ToolDefinition {
     pub fn keep_results(self) -> Self {
         Self { keep_results: true, ..self }
     }
+}
+
+pub(crate) fn is_name_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_' || c == '-'
+}
+
+pub(crate) fn is_valid_name(name: &str) -> bool {
+    (1..=MAX_NAME_LEN).contains(&name.len()) && name.chars().all(is_name_char)
+}
+
+/// A name as a model has written it, without surrounding spaces and the prefix `functions.`.
+pub(crate) fn bare_name(written: &str) -> &str {
+    written.trim().strip_prefix("functions.").unwrap_or(written.trim())
+}
+
+/// Whether the bare form of `written` differs from `name` at most in letter case and underscores.
+pub(crate) fn is_spelling_of(written: &str, name: &str) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = u8> {
+        name.bytes().filter(|byte| *byte != b'_').map(|byte| byte.to_ascii_lowercase())
+    }
+    letters(bare_name(written)).eq(letters(name))
 }

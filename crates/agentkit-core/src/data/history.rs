@@ -164,6 +164,11 @@ impl History {
         prefix.len() <= self.len() && rest.all(|(a, b)| Arc::ptr_eq(a, b) || a == b)
     }
 
+    /// Checks that a request can have these messages, which a hook or a truncator has chosen.
+    pub(crate) fn check_view(&self) -> Result<(), String> {
+        if self.is_empty() { Err("there are none".into()) } else { self.check_pairing() }
+    }
+
     /// Checks what every protocol demands: the message after a call begins with its result.
     pub(crate) fn check_pairing(&self) -> Result<(), String> {
         let mut open: Vec<&str> = Vec::new();

@@ -121,9 +121,12 @@ impl Message {
     }
 
     pub(crate) fn has_mark(&self, mark: Mark) -> bool {
-        self.native
-            .as_ref()
-            .is_some_and(|native| native.format == LOOP_FORMAT && native.json == mark.json())
+        self.native_json(LOOP_FORMAT) == Some(mark.json())
+    }
+
+    /// The message's native data, if that is in this format.
+    pub(crate) fn native_json(&self, format: &str) -> Option<&str> {
+        self.native.as_ref().filter(|native| native.format == format).map(|native| &*native.json)
     }
 
     /// The empty reply that ends a turn which a hook stopped. Later requests leave it out, with the
@@ -136,7 +139,7 @@ impl Message {
     }
 
     pub(crate) fn is_stop_marker(&self) -> bool {
-        self.is_refusal() && self.native.as_ref().is_some_and(|native| native.json == STOPPED)
+        self.native_json(REFUSAL_FORMAT) == Some(STOPPED)
     }
 
     /// Marks a reply as a refusal, so that later requests leave its turn out. The provider's own
@@ -149,7 +152,7 @@ impl Message {
     }
 
     pub(crate) fn is_refusal(&self) -> bool {
-        self.native.as_ref().is_some_and(|native| native.format == REFUSAL_FORMAT)
+        self.native_json(REFUSAL_FORMAT).is_some()
     }
 
     /// Whether the user sent this to a running turn, by steering or queueing. It is then no
@@ -166,7 +169,7 @@ impl Message {
 
     /// Whether the user wrote this, rather than a model, tools or the loop.
     pub fn is_prompt(&self) -> bool {
-        let is_loops = self.native.as_ref().is_some_and(|native| native.format == LOOP_FORMAT);
+        let is_loops = self.native_json(LOOP_FORMAT).is_some();
         self.role == Role::User && !is_loops && self.tool_results().next().is_none()
     }
 
@@ -381,6 +384,28 @@ impl Block {
         matches!(self.kind, Text { .. } | Image { .. } | Document { .. })
     }
 
+    /// The blocks of a tool's result, or else this one.
+    pub(crate) fn parts(&self) -> &[Self] {
+        match &self.kind {
+            BlockKind::ToolResult { tool_result } => &tool_result.content,
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    /// Where its image or document is.
+    pub(crate) fn media(&self) -> Option<&Media> {
+        match &self.kind {
+            BlockKind::Image { source } | BlockKind::Document { source } => Some(source),
+            _ => None,
+        }
+    }
+
+    /// The text blocks, joined with newlines.
+    pub(crate) fn joined_text(blocks: &[Self]) -> Cow<'_, str> {
+        let parts: Vec<&str> = blocks.iter().filter_map(Self::as_text).collect();
+        if let [only] = parts[..] { only.into() } else { parts.join("\n").into() }
+    }
+
     /// The text, if this is a text block.
     pub fn as_text(&self) -> Option<&str> {
         match &self.kind {
@@ -471,6 +496,11 @@ impl ToolUse {
             )
         })
     }
+
+    /// The input to show: a string, if the model did not write JSON.
+    pub(crate) fn shown_input(&self) -> Value {
+        self.input().unwrap_or_else(|_| self.arguments.as_str().into())
+    }
 }
 
 /// The answer to a [`ToolUse`].
@@ -526,11 +556,7 @@ impl ToolResult {
 
     /// The text blocks, joined with newlines.
     pub fn text(&self) -> Cow<'_, str> {
-        let parts: Vec<&str> = self.content.iter().filter_map(Block::as_text).collect();
-        match parts[..] {
-            [only] => Cow::Borrowed(only),
-            _ => Cow::Owned(parts.join("\n")),
-        }
+        Block::joined_text(&self.content)
     }
 }
 

@@ -3,8 +3,8 @@
 use std::{any::Any, sync::Arc};
 
 use super::{
-    error::Error, error::Result, history::History, message::Block, message::BlockKind,
-    message::Media, message::Message, message::Role, options::QueryOptions,
+    error::Error, error::Result, history::History, message::Block, message::Media,
+    message::Message, message::Role, options::QueryOptions,
 };
 
 /// The input of a turn: a text prompt or a user message, with options and context for tools.
@@ -102,10 +102,7 @@ impl Message {
 }
 
 fn media_fault(block: &Block) -> Option<&'static str> {
-    let (BlockKind::Image { source } | BlockKind::Document { source }) = &block.kind else {
-        return None;
-    };
-    match source {
+    match block.media()? {
         Media::Data { data, .. } if data.is_empty() => Some("an image or document has no bytes"),
         Media::Url { url } => {
             let scheme = url.split_once(':').map(|(scheme, _)| scheme.to_ascii_lowercase());

@@ -52,9 +52,7 @@ impl TurnSummary {
     }
 
     pub(crate) fn with_text(mut self) -> Self {
-        if self.stop_reason != StopReason::STOPPED {
-            self.text = self.last_reply().into_iter().map(Message::text).collect();
-        }
+        self.text = self.last_reply().into_iter().map(Message::text).collect();
         self
     }
 

@@ -1,9 +1,9 @@
 //! The trait that chooses which messages a request holds. It is here because options hold one.
 
-use std::{any::Any, sync::Arc, sync::Mutex};
+use std::{any::Any, sync::Arc};
 
 use super::{estimate::estimate_tokens, history::History, message::Message};
-use crate::util::sync::lock;
+use crate::util::memo::Memo;
 
 /// Chooses the messages of each request. The stored history is never changed.
 ///
@@ -44,12 +44,10 @@ pub struct ContextLimits {
     /// [`estimate`](Self::estimate) counts them. It is `None` while the window is not known, and
     /// falls each time that the server reports an overflow.
     pub message_tokens: Option<u64>,
+    /// A built-in truncator's work for the previous request. The truncator cannot hold that, because
+    /// it serves many conversations.
     pub(crate) memo: Option<Memo>,
 }
-
-/// Where a built-in truncator keeps its work from one request of a conversation to the next. The
-/// truncator cannot hold it, because one truncator serves many conversations.
-pub(crate) type Memo = Arc<Mutex<Option<Box<dyn Any + Send>>>>;
 
 impl PartialEq for ContextLimits {
     fn eq(&self, other: &ContextLimits) -> bool {
@@ -75,10 +73,9 @@ impl ContextLimits {
         work: impl FnOnce(&mut M) -> T,
     ) -> T {
         let Some(memo) = &self.memo else { return work(&mut M::default()) };
-        let earlier = lock(memo).take().and_then(|any| any.downcast::<M>().ok());
-        let mut value = earlier.unwrap_or_default();
+        let mut value = memo.take::<M>().unwrap_or_default();
         let result = work(&mut value);
-        *lock(memo) = Some(value);
+        memo.put(value);
         result
     }
 

@@ -48,14 +48,16 @@ pub(super) fn unknown_type<'de, D: Deserializer<'de>>(input: D) -> Result<String
 struct ToolUseJson<'a> {
     id: Cow<'a, str>,
     name: Cow<'a, str>,
-    /// A string, if the model did not write JSON.
     input: Value,
 }
 
 impl<'a> ToolUseJson<'a> {
     fn new(call: &'a ToolUse) -> Self {
-        let input = call.input().unwrap_or_else(|_| call.arguments.as_str().into());
-        Self { id: call.id.as_str().into(), name: call.name.as_str().into(), input }
+        Self {
+            id: call.id.as_str().into(),
+            name: call.name.as_str().into(),
+            input: call.shown_input(),
+        }
     }
 
     fn into_tool_use(self) -> ToolUse {

@@ -1,12 +1,11 @@
 //! Keeps a turn's encoded messages, so that each round encodes only what is new.
 
-use std::{any::Any, ops::Deref, sync::Arc, sync::Mutex};
+use std::ops::Deref;
 
 use bytes::Bytes;
 
 use super::Request;
 use crate::data::{error::Result, history::History, message::Message};
-use crate::util::sync::lock;
 
 /// Writes messages in a wire format, one after another; see [`Request::encode_messages`].
 ///
@@ -55,12 +54,6 @@ impl From<&'static str> for Encoded {
     }
 }
 
-/// Shared by the clones of a request, and so by all requests of a turn.
-#[derive(Clone, Default)]
-pub(super) struct PrefixCache(Arc<Mutex<Option<Box<dyn Any + Send>>>>);
-
-debug_as!(PrefixCache, |_, f| f.write_str(".."));
-
 struct Prefix<E> {
     encoder: E,
     messages: History,
@@ -80,8 +73,7 @@ impl Request {
         fresh: E,
         finish: impl FnOnce(&E, Encoded) -> T,
     ) -> Result<T> {
-        let cached = lock(&self.prefix.0).take().and_then(|any| any.downcast::<Prefix<E>>().ok());
-        let usable = cached.filter(|prefix| {
+        let usable = self.prefix.take::<Prefix<E>>().filter(|prefix| {
             prefix.encoder.same_settings(&fresh) && self.messages.starts_with(&prefix.messages)
         });
         let (mut encoder, done, mut out) = match usable {
@@ -94,8 +86,7 @@ impl Request {
         }
         let bytes = Bytes::from(out);
         let finished = finish(&encoder, Encoded(bytes.clone()));
-        let prefix = Prefix { encoder, messages: self.messages.clone(), bytes };
-        *lock(&self.prefix.0) = Some(Box::new(prefix));
+        self.prefix.put(Box::new(Prefix { encoder, messages: self.messages.clone(), bytes }));
         Ok(finished)
     }
 }

@@ -22,6 +22,7 @@ use crate::data::{
     definition::ToolDefinition, error::Error, error::Result, estimate::Size, history::History,
     message::Message, message::StopReason, options::QueryOptions, usage::Usage,
 };
+use crate::util::memo::Memo;
 
 /// The longest wait for something that depends on batched calls, each of which can take a day.
 pub(crate) const MAX_BATCHED_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -206,7 +207,8 @@ pub struct Request {
     /// Whether another provider takes over if this one fails, so that a busy server is not waited out.
     #[cfg_attr(not(feature = "http"), allow(dead_code))]
     pub(crate) has_fallback: bool,
-    prefix: encoded::PrefixCache,
+    /// The encoded messages, which all requests of a turn share.
+    prefix: Memo,
     /// The accounts that pay for this call, so that none is charged twice.
     #[cfg(feature = "budgets")]
     pub(crate) charged_to: Vec<String>,
@@ -216,6 +218,10 @@ pub struct Request {
     /// A batch may answer this only from a request that it has already submitted.
     #[cfg_attr(not(feature = "batch"), allow(dead_code))]
     pub(crate) collect_only: bool,
+    /// Whether a resumable turn asks. Its session's id outlasts a restart, so a batch gives it no
+    /// other caller's reply.
+    #[allow(dead_code)]
+    pub(crate) is_resumable: bool,
 }
 
 /// Marks a request as queued for as long as it lives.
@@ -245,12 +251,13 @@ impl Request {
             cache_points: [0; 2],
             is_fingerprint: false,
             has_fallback: false,
-            prefix: encoded::PrefixCache::default(),
+            prefix: Memo::default(),
             #[cfg(feature = "budgets")]
             charged_to: Vec::new(),
             #[cfg(feature = "budgets")]
             queued: Arc::default(),
             collect_only: false,
+            is_resumable: false,
         }
     }
 
@@ -269,7 +276,7 @@ impl Request {
     /// A clone that does not share the turn's encoded messages.
     #[cfg(feature = "batch")]
     pub(crate) fn without_encoded_prefix(&self) -> Self {
-        Self { prefix: encoded::PrefixCache::default(), ..self.clone() }
+        Self { prefix: Memo::default(), ..self.clone() }
     }
 
     /// The form whose encoding names this request in a batch's record. Records outlive a release, so

@@ -177,8 +177,7 @@ fn part(block: &Block) -> Value {
         BlockKind::Thinking { thinking } => json!({"type": "reasoning", "content": thinking}),
         BlockKind::ToolUse { tool_use: call }
         | BlockKind::ServerToolUse { server_tool_use: call } => {
-            let arguments = call.input().unwrap_or_else(|_| call.arguments.as_str().into());
-            json!({"type": "tool_call", "id": call.id, "name": call.name, "arguments": arguments})
+            json!({"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.shown_input()})
         }
         BlockKind::ToolResult { tool_result: result } => {
             json!({"type": "tool_call_response", "id": result.tool_use_id, "response": result.text()})
@@ -203,7 +202,7 @@ pub(crate) fn log_failure(session_id: &str, item: Result<&Event, &Error>) {
             if result.is_error && !result.is_denied() =>
         {
             let (tool, text) = (result.name.as_str(), result.text());
-            let error = &text[..text.floor_char_boundary(MAX_LOGGED_BYTES)];
+            let error = crate::util::text::start(&text, MAX_LOGGED_BYTES);
             tracing::warn!(target: "agentkit", session_id, tool, error, "a tool call failed");
         }
         Ok(Event::Nested { event, .. }) => log_failure(session_id, Ok(event)),

@@ -47,6 +47,10 @@ impl Reporter {
         self.listeners.telemetry.iter().for_each(|telemetry| report(&**telemetry));
     }
 
+    fn end(&self, span: &Span, usage: Usage, reason: Option<&StopReason>, error: Option<&Error>) {
+        spans::ended(span, self.traces_content(), usage, reason, error);
+    }
+
     fn traces_content(&self) -> bool {
         self.listeners.trace_content
     }
@@ -125,13 +129,7 @@ impl TurnWatch {
             ledger,
             error: result.err(),
         };
-        spans::ended(
-            &self.reporter.turn_span,
-            self.reporter.traces_content(),
-            report.usage,
-            report.stop_reason,
-            report.error,
-        );
+        self.reporter.end(&self.reporter.turn_span, report.usage, report.stop_reason, report.error);
         self.reporter.tell(|telemetry| telemetry.on_turn_complete(&report));
     }
 }
@@ -280,13 +278,7 @@ impl CallWatch {
             spans::replied(&self.span, self.reporter.traces_content(), &self.model, reply);
             self.span.record("agentkit.cache_miss", self.cache_miss.map(CacheMiss::as_str));
         }
-        spans::ended(
-            &self.span,
-            self.reporter.traces_content(),
-            report.usage,
-            report.stop_reason,
-            report.error,
-        );
+        self.reporter.end(&self.span, report.usage, report.stop_reason, report.error);
         self.reporter.tell(|telemetry| telemetry.on_provider_call(&report));
     }
 }
@@ -347,7 +339,7 @@ impl ToolWatch {
             is_error: error.is_some(),
             error,
         };
-        spans::ended(&self.span, self.reporter.traces_content(), Usage::default(), None, error);
+        self.reporter.end(&self.span, Usage::default(), None, error);
         self.reporter.tell(|telemetry| telemetry.on_tool_execution(&report));
     }
 }

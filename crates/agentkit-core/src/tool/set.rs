@@ -4,12 +4,10 @@ use std::{collections::HashSet, sync::Arc};
 
 use super::Tool;
 use crate::data::{
-    definition::ToolDefinition, error::Error, error::Result, options::QueryOptions,
+    definition::ToolDefinition, definition::bare_name, definition::is_spelling_of,
+    definition::is_valid_name, error::Error, error::Result, options::QueryOptions,
     options::ToolChoice,
 };
-
-/// The longest name that all three protocols take.
-const MAX_NAME_LEN: usize = 64;
 
 /// Tools beside their definitions, in the order in which they were added.
 #[derive(Clone, Default)]
@@ -62,11 +60,9 @@ impl ToolSet {
     /// differs in letter case, underscores, surrounding spaces or the prefix `functions.`.
     pub(crate) fn resolve(&self, name: &str) -> Option<(&Arc<dyn Tool>, &ToolDefinition)> {
         self.find(name).or_else(|| {
-            let bare = name.trim().strip_prefix("functions.").unwrap_or(name.trim());
             let names = self.definitions.iter().map(|tool| &tool.name).chain(&*self.withheld);
-            let letters = |name: &str| name.replace('_', "").to_ascii_lowercase();
-            let fitting: Vec<_> = names.filter(|name| letters(name) == letters(bare)).collect();
-            self.find(if let [only] = fitting[..] { only } else { bare })
+            let fitting: Vec<_> = names.filter(|known| is_spelling_of(name, known)).collect();
+            self.find(if let [only] = fitting[..] { only } else { bare_name(name) })
         })
     }
 
@@ -128,8 +124,7 @@ impl ToolSet {
 }
 
 fn check(ToolDefinition { name, input_schema, .. }: &ToolDefinition) -> Result<()> {
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-';
-    let fault = if !(1..=MAX_NAME_LEN).contains(&name.len()) || !name.bytes().all(is_allowed) {
+    let fault = if !is_valid_name(name) {
         format!(
             "the tool name {name:?} is not valid; use 1 to 64 ASCII letters, digits, `_` or `-`"
         )

@@ -14,5 +14,6 @@ macro_rules! debug_as {
 
 pub(crate) mod clock;
 pub(crate) mod ids;
+pub(crate) mod memo;
 pub(crate) mod sync;
 pub(crate) mod text;

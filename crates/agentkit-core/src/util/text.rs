@@ -1,13 +1,15 @@
 //! Text for messages: shortened without splitting a character, or taken from a panic.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, ops::Range};
 
-/// At most `limit` bytes from the start, and a mark if more followed.
+/// At most `limit` bytes from the start.
+pub(crate) fn start(text: &str, limit: usize) -> &str {
+    text.get(..text.floor_char_boundary(limit)).unwrap_or_default()
+}
+
+/// As [`start`], with a mark if more followed.
 pub(crate) fn head(text: &str, limit: usize) -> Cow<'_, str> {
-    match text.split_at_checked(text.floor_char_boundary(limit)) {
-        Some((start, rest)) if !rest.is_empty() => format!("{start}...").into(),
-        _ => text.into(),
-    }
+    if text.len() <= limit { text.into() } else { format!("{}...", start(text, limit)).into() }
 }
 
 /// At most `limit` bytes from both ends, around a note on what was left out.
@@ -15,16 +17,19 @@ pub(crate) fn head_and_tail(text: &str, limit: usize) -> Cow<'_, str> {
     if text.len() <= limit {
         return text.into();
     }
-    let (start, end) = ends(text, limit);
-    let left_out = text.len() - start.len() - end.len();
-    format!("{start}\n[{left_out} bytes left out to fit the context window]\n{end}").into()
+    let gap = middle(text, limit);
+    let end = text.get(gap.end..).unwrap_or_default();
+    format!("{}\n{}\n{end}", start(text, gap.start), left_out(&gap)).into()
 }
 
-/// Half of `limit` bytes from each end of a text that is longer than that.
-pub(crate) fn ends(text: &str, limit: usize) -> (&str, &str) {
+/// The bytes that must go from a text of over `limit` bytes, so that half of that stays at each end.
+pub(crate) fn middle(text: &str, limit: usize) -> Range<usize> {
     let end = text.ceil_char_boundary(text.len().saturating_sub(limit / 2));
-    let start = text.get(..text.floor_char_boundary(limit / 2));
-    (start.unwrap_or_default(), text.get(end..).unwrap_or_default())
+    text.floor_char_boundary(limit / 2)..end
+}
+
+pub(crate) fn left_out(gap: &Range<usize>) -> String {
+    format!("[{} bytes left out to fit the context window]", gap.len())
 }
 
 pub(crate) fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {

@@ -262,6 +262,58 @@ async fn a_source_can_be_cited_again_once_it_is_recalled() {
 }
 
 #[tokio::test]
+async fn what_is_shown_of_a_huge_result_keeps_its_sources() {
+    let page = |number: usize| {
+        let title = format!("page {number}");
+        Block::text(format!("{title}: {}", "é ".repeat(333))).with_source(Source::new(title))
+    };
+    let found: Vec<_> = (0..300).map(page).collect();
+    let blocks = found.clone();
+    let search = FunctionTool::raw("search", "", json!({"type": "object"}), move |_, _| {
+        std::future::ready(Ok(blocks.clone()))
+    });
+    let provider = model();
+    let session = coder(&provider).tool(search).build().unwrap().default_session();
+    say(&session, "call search {}").await;
+
+    let shown = last(&sent(&provider)).tool_results().next().unwrap().clone();
+    assert!(shown.text().len() < 120_100);
+    assert_eq!(shown.content[..59], found[..59]);
+    assert!(shown.content.ends_with(&found[241..]));
+    assert!(shown.content.len() == 120 && shown.content.iter().all(|part| part.source.is_some()));
+
+    let text = shown.text();
+    let (start, rest) = text.split_once("\n[cleared: recall id 2.0, ").unwrap();
+    let (limit, rest) = rest.split_once(" bytes left out from offset ").unwrap();
+    let (offset, end) = rest.split_once("]\n\n").unwrap();
+    let whole = found.iter().filter_map(Block::as_text).collect::<Vec<_>>().join("\n");
+    assert_eq!(offset, start.len().to_string());
+    assert!(whole.starts_with(start) && whole.ends_with(end));
+    assert_eq!(start.len() + limit.parse::<usize>().unwrap() + end.len(), whole.len());
+}
+
+#[tokio::test]
+async fn an_id_that_is_written_as_a_number_never_recalls_another_call() {
+    let calls: Vec<_> = (0..12).map(|at| ToolUse::new(format!("c{at}"), "write", "{}")).collect();
+    let answer = |call: &ToolUse| ToolResult::new(call, [Block::text(output_of(&call.id))]);
+    let history = History::from([
+        Message::user("Go."),
+        Message::new(Role::Assistant, calls.iter().cloned().map(Block::tool_use)),
+        Message::new(Role::User, calls.iter().map(answer).map(Block::tool_result)),
+        Message::assistant("Done."),
+    ]);
+    let agent = coder(&model()).build().unwrap();
+    let session = agent.create_session(QueryOptions::new().history(history)).await.unwrap();
+    say(&session, "call dump {}").await;
+
+    // A JSON parser reads 2.10 as 2.1.
+    let (text, is_error) = recall(&session, json!({"id": 2.10})).await;
+    assert!(is_error && text.contains("as a string"), "{text}");
+    assert_eq!(recall(&session, json!({"id": "2.10"})).await.0, output_of("c10"));
+    assert_eq!(recall(&session, json!({"id": 2.2})).await.0, output_of("c2"));
+}
+
+#[tokio::test]
 async fn a_call_is_recalled_although_its_id_repeats() {
     let (provider, mut history) = (model(), History::from([Message::user("Go.")]));
     for step in 0..40 {

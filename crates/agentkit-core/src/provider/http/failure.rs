@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::overflow;
 use crate::data::{error::Error, error::ErrorKind};
-use crate::util::clock::LONGEST_WAIT;
+use crate::util::{clock::LONGEST_WAIT, text::start};
 
 /// How much of a server's message is kept. It is far more than an error finally shows, so that a
 /// secret is still whole when it is scrubbed.
@@ -75,10 +75,6 @@ pub fn malformed_event(fault: impl std::fmt::Display, data: &str) -> Error {
     let (fault, data) = (fault.to_string(), start(data, MAX_QUOTED_BYTES));
     let fault = start(&fault, MAX_QUOTED_BYTES);
     Error::new(ErrorKind::Protocol, format!("the server sent a malformed event ({fault}): {data}"))
-}
-
-fn start(text: &str, limit: usize) -> &str {
-    text.get(..text.floor_char_boundary(limit)).unwrap_or_default()
 }
 
 /// The parts of an error body, read from any server's layout.

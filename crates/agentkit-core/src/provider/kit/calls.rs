@@ -5,10 +5,9 @@ use std::{borrow::Cow, collections::HashSet, collections::VecDeque, ops::Range};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use crate::data::definition::{MAX_NAME_LEN, is_name_char, is_valid_name};
 use crate::data::{message::ToolResult, message::ToolUse};
 use crate::util::ids::stable_hash;
-
-const MAX_NAME_CHARS: usize = 64;
 
 /// The call ids that a server takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,10 +83,10 @@ pub fn unique_call_id(given: &str, position: usize, is_taken: impl Fn(&str) -> b
 pub fn call_name(call: &ToolUse) -> Cow<'_, str> {
     match call.name.as_str() {
         "" => "unnamed".into(),
-        name if name.len() <= MAX_NAME_CHARS && name.chars().all(is_name_char) => name.into(),
+        name if is_valid_name(name) => name.into(),
         name => {
             let valid = |c| if is_name_char(c) { c } else { '_' };
-            name.chars().take(MAX_NAME_CHARS).map(valid).collect()
+            name.chars().take(MAX_NAME_LEN).map(valid).collect()
         }
     }
 }
@@ -112,10 +111,6 @@ pub fn result_text(result: &ToolResult) -> Cow<'_, str> {
         text if result.is_error && text.trim_start().is_empty() => "The tool failed.".into(),
         text => text,
     }
-}
-
-fn is_name_char(c: char) -> bool {
-    c.is_ascii_alphanumeric() || c == '_' || c == '-'
 }
 
 /// Joins the fragments of the arguments of a call that is being streamed.

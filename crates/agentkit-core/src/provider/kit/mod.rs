@@ -31,8 +31,8 @@ pub use self::vendor::{Vendor, instructions, tool_choice};
 use super::Request;
 pub use super::http::cloud::{Bedrock, url_part};
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, message::Block, message::BlockKind,
-    message::Media, message::Native, message::StopReason,
+    error::Error, error::ErrorKind, error::Result, message::Block, message::Media, message::Native,
+    message::StopReason,
 };
 pub use crate::util::ids::stable_hash;
 
@@ -128,7 +128,7 @@ pub fn is_blank(block: &Block) -> bool {
 
 /// Whether a block is an image or a document.
 pub fn is_attachment(block: &Block) -> bool {
-    matches!(block.kind, BlockKind::Image { .. } | BlockKind::Document { .. })
+    block.media().is_some()
 }
 
 /// Applies `check` to the attachments of a new prompt. Elsewhere a note replaces one that the

@@ -19,12 +19,7 @@ impl ViewEdits {
     pub(crate) fn apply(&self, mut messages: History) -> Result<History> {
         for edit in &self.0 {
             messages = catch("edit_view", || edit(messages))?;
-            let pairing = if messages.is_empty() {
-                Err("there are none".into())
-            } else {
-                messages.check_pairing()
-            };
-            pairing.map_err(|fault| {
+            messages.check_view().map_err(|fault| {
                 Error::config(format!(
                     "the messages of a hook's `edit_view` are not valid: {fault}"
                 ))

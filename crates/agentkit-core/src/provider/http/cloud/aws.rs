@@ -12,7 +12,7 @@ use reqsign_aws_v4::{
 };
 use reqsign_core::{Context, FileRead, ProvideCredentialDyn, SignRequest};
 
-use super::context::{self, expiry, failure};
+use super::context::{self, expiry, failure, none_found};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::provider::environment::Environment;
 use crate::provider::http::credentials::{Expiring, Signer, Unsigned};
@@ -102,10 +102,7 @@ impl SigV4 {
         let mut found = None;
         if self.asks_instance {
             let asked = IMDSv2CredentialProvider::new().provide_credential_dyn(&self.context).await;
-            found = asked.map_err(|fault| {
-                let message = format!("{NO_CREDENTIALS}. The metadata service gave none: {fault}");
-                Error::new(ErrorKind::Auth, message).with_retryable(fault.is_retryable())
-            })?;
+            found = asked.map_err(|fault| none_found(NO_CREDENTIALS, &fault))?;
         }
         found.map(with_expiry).ok_or_else(|| Error::new(ErrorKind::Auth, NO_CREDENTIALS))
     }

@@ -167,3 +167,9 @@ pub(super) fn failure(source: &str, fault: &SignError) -> Error {
     let kind = if fault.is_retryable() { ErrorKind::Transport } else { ErrorKind::Auth };
     Error::new(kind, format!("{source} gave no credentials: {fault}"))
 }
+
+/// The error for a machine whose metadata service, the last source, has failed too.
+pub(super) fn none_found(advice: &str, fault: &SignError) -> Error {
+    let message = format!("{advice}. The metadata service gave none: {fault}");
+    Error::new(ErrorKind::Auth, message).with_retryable(fault.is_retryable())
+}

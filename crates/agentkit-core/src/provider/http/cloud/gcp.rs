@@ -10,7 +10,7 @@ use reqsign_google::{
 };
 use serde_json::Value;
 
-use super::context::{self, expiry, failure};
+use super::context::{self, expiry, failure, none_found};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::provider::environment::Environment;
 use crate::provider::http::credentials::{Expiring, Signer, Unsigned};
@@ -49,11 +49,7 @@ impl AccessTokens {
             None if self.asks_instance => {
                 let asked =
                     VmMetadataCredentialProvider::new().provide_credential(&self.context).await;
-                asked.map_err(|fault| {
-                    let message =
-                        format!("{NO_CREDENTIALS}. The metadata service gave none: {fault}");
-                    Error::new(ErrorKind::Auth, message).with_retryable(fault.is_retryable())
-                })?
+                asked.map_err(|fault| none_found(NO_CREDENTIALS, &fault))?
             }
             None => None,
         };
