@@ -263,7 +263,7 @@ impl Agent {
                     if takes_sessions {
                         deleted += usize::from(retention::delete_if_idle(&session, before).await?);
                     } else {
-                        retention::delete_if_orphaned(&session, key).await?;
+                        side::delete_orphans(session.manager.store(), &session.key).await?;
                     }
                 }
             }

@@ -268,9 +268,11 @@ impl Session {
     ///
     /// It returns the model calls that this took, which are none if there was nothing new to
     /// summarise. They reach telemetry as a turn with the number 0, and count in the session's total usage.
+    /// A turn that begins meanwhile does not wait. The summary is stored once that has ended.
     ///
     /// # Errors
-    /// The model's; `TurnInProgress`; `TurnPending`; `Conflict` if the session was rewound meanwhile.
+    /// The model's; `TurnPending`; `Conflict` if the session was rewound meanwhile; `TurnInProgress`
+    /// if a turn is running, or one that began meanwhile takes another ten minutes.
     pub async fn compact(&self) -> Result<Vec<ModelCall>> {
         Box::pin(compact(self.launch(Input::Resume(Resume::new())), &self.stored)).await
     }
@@ -301,8 +303,8 @@ impl Session {
     }
 
     /// Goes on with the pending turn, from any process. Finished results are reused. A call that
-    /// started and did not finish runs again only if it is read-only; otherwise the model is told
-    /// that its outcome is unknown. The stream has the events from here on.
+    /// started and did not finish runs again only if it is read-only or idempotent; otherwise the
+    /// model is told that its outcome is unknown. The stream has the events from here on.
     ///
     /// # Errors
     /// As [`stream`](Self::stream); `InvalidRequest` if no turn is pending, or if a decision or

@@ -181,7 +181,6 @@ impl Tool for SubAgent {
             )
             .into());
         }
-        context.0.children.fetch_add(1, Relaxed);
         let is_resumed = lock(&context.0.resumes).is_some();
         let path = [&context.0.scope.agent_path[..], &[self.agent.name().to_owned()]].concat();
         let mut launch = Launch::child(self.agent.config.clone(), prompt, context.clone());

@@ -15,8 +15,8 @@ use crate::data::{
 };
 use crate::output::OutputCheck;
 use crate::persist::record::{PendingTurn, TurnRecord, TurnStatus};
+use crate::persist::side;
 use crate::persist::{format::to_entries, inbox::Inbox, inbox::Mail, journal::Recovered};
-use crate::persist::{retention, side};
 use crate::state::step::{PauseCause, Step};
 use crate::storage::{Edit, Expect, Revision, Write, work::Due};
 use crate::turn::{
@@ -69,10 +69,7 @@ pub(super) async fn tend(worker: Arc<Worker>, session: Session) {
                     && races.next().is_some() => {}
             // The session was deleted just as a message arrived.
             Err(error) if error.kind() == ErrorKind::SessionNotFound => {
-                let inbox = side::key(side::INBOX, &session.stored.key);
-                let delete =
-                    async { retention::delete_if_orphaned(&session.stored, &inbox?).await };
-                return drop(delete.await);
+                return drop(side::delete_orphans(manager.store(), &session.stored.key).await);
             }
             // The claim runs out, and the session is then tried again.
             Err(error) => {
@@ -144,8 +141,8 @@ async fn look(session: &Session) -> Result<Seen> {
         let pending = journal
             .recover(log)?
             .map(|turn| (PendingTurn::new(log.next_turn_id(), &turn, leased_for), turn));
-        let new_turns =
-            &log.turns[log.turns.partition_point(|turn| turn.turn_id <= inbox.notified.turn_id)..];
+        let heard = log.turns.iter().rposition(|turn| inbox.notified.covers(turn));
+        let new_turns = &log.turns[heard.map_or(0, |last| last + 1)..];
         let unreported = new_turns.iter().filter(|turn| turn.notifies).cloned().collect();
         Ok(Seen {
             at: SystemTime::now(),
@@ -250,7 +247,7 @@ async fn report(worker: &Worker, session: &Session, seen: &mut Seen) -> Option<S
         if let again @ Some(_) = tell(turn.committed_at, ended).await {
             return again;
         }
-        seen.inbox.notified.turn_id = turn.turn_id;
+        seen.inbox.notified.add(turn);
     }
     let (turn, Recovered { state, ledger, .. }) =
         seen.pending.as_ref().filter(|(_, turn)| turn.state.notifies)?;

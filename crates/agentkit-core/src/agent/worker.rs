@@ -5,9 +5,13 @@ use std::{any::Any, collections::HashMap, sync::Arc, time::Duration, time::Syste
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use tokio::{sync::watch, task::JoinSet, time::Instant, time::sleep_until};
 
-use super::{Agent, session::Session, tend};
-use crate::data::{error::Error, error::Result, query::Extensions, summary::TurnSummary};
+use super::{Agent, PAGE, session::Session, tend};
+use crate::data::{
+    error::Error, error::ErrorKind, error::Result, query::Extensions, summary::TurnSummary,
+    usage::ModelCall,
+};
 use crate::event::Event;
+use crate::persist::record::TurnStatus;
 use crate::storage::{SessionKey, work::Claim};
 use crate::telemetry::spans;
 
@@ -56,6 +60,13 @@ pub struct EndedTurn {
     pub keys: Vec<String>,
     /// As [`Session::answer`] gives it, or the suspension. An error has the turn's ledger too.
     pub result: Result<TurnSummary>,
+}
+
+impl EndedTurn {
+    /// All of the turn's model calls so far, however it ended. A later report repeats them.
+    pub fn ledger(&self) -> &[ModelCall] {
+        self.result.as_ref().map_or_else(Error::ledger, |turn| &turn.ledger)
+    }
 }
 
 impl Worker {
@@ -133,6 +144,11 @@ impl Worker {
         }
         self.claim(0, Vec::new()).await?;
         let wake = self.agent.config.settings.sessions.detached.add_worker();
+        if self.approval_timeout.or(self.result_timeout).is_some() {
+            tokio::spawn(review_suspended_turns(self.agent.clone()).inspect_err(|error| {
+                tracing::warn!(target: "agentkit", %error, "a worker could not review the suspended turns")
+            }));
+        }
         tokio::spawn(
             Dispatcher { worker: Arc::new(self), tasks: JoinSet::new(), active: HashMap::new() }
                 .run(wake),
@@ -151,6 +167,21 @@ debug_as!(Worker, |worker, f| f
     .debug_struct("Worker")
     .field("concurrency", &worker.concurrency)
     .finish_non_exhaustive());
+
+/// A turn that was suspended under a longer time limit, or none, would not be due when the new one ends.
+async fn review_suspended_turns(agent: Agent) -> Result<()> {
+    let mut page = agent.unfinished_turns(None, PAGE).await?;
+    while let Some((last, _)) = page.last() {
+        for (session, _) in page.iter().filter(|(_, turn)| turn.status == TurnStatus::Suspended) {
+            match session.stored.make_due().await {
+                Err(error) if error.kind() == ErrorKind::SessionNotFound => {}
+                marked => marked?,
+            }
+        }
+        page = agent.unfinished_turns(Some(last), PAGE).await?;
+    }
+    Ok(())
+}
 
 struct Dispatcher {
     worker: Arc<Worker>,

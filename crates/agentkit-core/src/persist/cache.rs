@@ -1,4 +1,7 @@
 //! What a process remembers of its sessions, so that a new handle reads only what is new.
+//!
+//! A turn takes the lease without reading first if the session was last seen idle, or was suspended
+//! here. A stale cache only loses that write.
 
 use std::{collections::HashMap, collections::VecDeque, sync::Arc, sync::Mutex};
 

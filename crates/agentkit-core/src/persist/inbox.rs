@@ -19,7 +19,7 @@ use crate::data::{
 #[cfg(feature = "json-schema")]
 use crate::output::schema::OutputSchema;
 use crate::provider::OutputFormat;
-use crate::storage::{Edit, Expect, Revision, SessionKey, Write, work::Due};
+use crate::storage::{Edit, Expect, Revision, SessionKey, SessionStore, Write, work::Due};
 use crate::util::{clock::LONGEST_WAIT, sync::lock};
 
 /// The most unread messages of a session, and the most withdrawn keys that it remembers.
@@ -126,10 +126,28 @@ kinds!(InboxEntry, "inbox", {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Notified {
     /// The last committed turn.
-    pub(crate) turn_id: u64,
+    turn_id: u64,
+    /// The latest commit. A rewrite, or a new session of the same id, uses turns' numbers again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    committed_at: Option<Time>,
     /// The last suspension or failure.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) pause: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Time(#[serde(with = "crate::util::clock")] SystemTime);
+
+impl Notified {
+    pub(crate) fn covers(&self, turn: &TurnRecord) -> bool {
+        turn.turn_id <= self.turn_id
+            && self.committed_at.is_none_or(|latest| Time(turn.committed_at) <= latest)
+    }
+
+    pub(crate) fn add(&mut self, turn: &TurnRecord) {
+        self.turn_id = turn.turn_id;
+        self.committed_at = self.committed_at.max(Some(Time(turn.committed_at)));
+    }
 }
 
 pub(crate) struct Inbox {
@@ -216,8 +234,16 @@ impl Inbox {
             let written = session.manager.store().write(&record, write).await?;
             session.manager.detached.wake_workers();
             let is_stored = held_at.is_none_or(|held_at| held_at.epoch == written.epoch);
-            if retention::keep_open(session).await? == Some(created_at) && is_stored {
-                return Ok(());
+            match retention::keep_open(session).await {
+                Ok(open_since) if open_since == Some(created_at) && is_stored => return Ok(()),
+                Ok(_) => {}
+                Err(error) => {
+                    // The message must not outlast an erasure, or reach the next session of this id.
+                    if error.kind() == ErrorKind::SessionNotFound {
+                        let _ = side::delete_orphans(session.manager.store(), &session.key).await;
+                    }
+                    return Err(error);
+                }
             }
         }
         let message = format!("{} kept changing; send the message again", session.key);
@@ -320,6 +346,26 @@ impl Inbox {
             .await
             .map(drop)
     }
+}
+
+/// Removes the messages with these keys, which a rewrite may have redacted or forgotten.
+pub(super) async fn remove_answered(
+    store: &(impl SessionStore + ?Sized),
+    session: &SessionKey,
+    keys: &HashSet<String>,
+) -> Result<()> {
+    let Some(key) = side::key(side::INBOX, session).ok().filter(|_| !keys.is_empty()) else {
+        return Ok(());
+    };
+    let remove = side::update(store, &key, None, |record| {
+        let mut log = record.map(|record| record.log).unwrap_or_default();
+        let removed = log.extract_if(.., |entry| {
+            let read = InboxEntry::from_entry(entry, 0);
+            matches!(read, Ok(Some(InboxEntry::Message(mail))) if keys.contains(&mail.key))
+        });
+        Ok((removed.count() > 0).then_some((Edit::Replace(log), Edit::Keep)))
+    });
+    remove.await.map(drop)
 }
 
 fn appending(entry: InboxEntry, due: Due) -> Result<Write> {

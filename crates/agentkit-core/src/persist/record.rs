@@ -108,9 +108,9 @@ impl TurnRecord {
             approval: None,
             deferred: Vec::new(),
         };
-        match Error::partial_answer(&self.stop_reason)
-            .or_else(|| is_cut_short.then(Error::cancelled))
-        {
+        let failure = self.error().map(|error| error.clone().with_retryable(false));
+        let error = failure.or_else(|| Error::partial_answer(&self.stop_reason));
+        match error.or_else(|| is_cut_short.then(Error::cancelled)) {
             Some(error) => Err(error.with_summary(summary.with_text())),
             None => Ok(summary.with_text()),
         }

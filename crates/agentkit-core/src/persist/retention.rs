@@ -2,17 +2,18 @@
 //!
 //! The deleter marks the session as closing and then reads its inbox. A sender writes the inbox and
 //! then reads the session. So at least one sees the other: the deleter gives up, or the sender moves
-//! the session's revision, on which the deletion depends. Nobody waits for the other, and the mark of
-//! a deleter that was killed stops nothing.
+//! the session's revision, on which the deletion depends, since the mark alone could not fence a
+//! deleter that is paused. Nobody waits for the other, and the mark of a deleter that was killed
+//! stops nothing.
 
 use std::time::SystemTime;
 
 #[cfg(feature = "detached")]
 use super::inbox::Inbox;
-use super::stored_session::{StoredSession, unless_lost};
+use super::stored_session::StoredSession;
 use super::{format::Claim, format::Lane, format::LeaseEntry, side};
 use crate::data::{error::ErrorKind, error::Result};
-use crate::storage::{Edit, Expect, SIDE_RECORDS, SessionKey, Write};
+use crate::storage::{Edit, Expect, Write};
 use crate::util::ids;
 
 /// The mark is a lease that has run out, and whose owner begins with this.
@@ -30,10 +31,7 @@ pub(crate) async fn delete_if_idle(session: &StoredSession, time: SystemTime) ->
         _ => return Ok(false),
     }
     session.manager.forget(&session.key);
-    for record in SIDE_RECORDS.into_iter().filter_map(|it| side::key(it, &session.key).ok()) {
-        delete_if_orphaned(session, &record).await?;
-    }
-    Ok(true)
+    side::delete_orphans(session.manager.store(), &session.key).await.map(|()| true)
 }
 
 async fn close(session: &StoredSession, time: SystemTime) -> Result<bool> {
@@ -71,17 +69,5 @@ pub(super) async fn keep_open(session: &StoredSession) -> Result<Option<SystemTi
     let (created_at, closing) = seen.await?;
     let Some(revision) = closing else { return Ok(Some(created_at)) };
     let moved = session.manager.store().write(&session.key, Write::new(Expect::At(revision)));
-    Ok(unless_lost(moved.await)?.map(|_| created_at))
-}
-
-/// Deletes a side record of `session` if that is gone. A record that is written meanwhile stays,
-/// since it may serve a new session of the same id.
-pub(crate) async fn delete_if_orphaned(session: &StoredSession, record: &SessionKey) -> Result<()> {
-    let store = session.manager.store();
-    if let Some(found) = side::read(store, record, None).await?
-        && side::read(store, &session.key, None).await?.is_none()
-    {
-        unless_lost(store.delete_at(record, found.revision).await)?;
-    }
-    Ok(())
+    Ok(side::unless_lost(moved.await)?.map(|_| created_at))
 }

@@ -72,10 +72,38 @@ pub(crate) async fn update(
 
 /// Deletes a session, and first its side records, so that a failure leaves none without an owner.
 pub(crate) async fn delete_session(store: &dyn SessionStore, session: &SessionKey) -> Result<()> {
-    for record in SIDE_RECORDS.into_iter().filter_map(|purpose| key(purpose, session).ok()) {
+    for record in records(session) {
         store.delete(&record).await?;
     }
-    store.delete(session).await
+    store.delete(session).await?;
+    // A sender or a worker may have written one again, while the session was still there.
+    delete_orphans(store, session).await
+}
+
+/// Deletes the side records of `session` if that is gone. A record that is written meanwhile stays,
+/// since it may serve a new session of the same id.
+pub(crate) async fn delete_orphans(store: &dyn SessionStore, session: &SessionKey) -> Result<()> {
+    for record in records(session) {
+        if let Some(found) = read(store, &record, None).await? {
+            if read(store, session, None).await?.is_some() {
+                break;
+            }
+            unless_lost(store.delete_at(&record, found.revision).await)?;
+        }
+    }
+    Ok(())
+}
+
+fn records(session: &SessionKey) -> impl Iterator<Item = SessionKey> {
+    SIDE_RECORDS.into_iter().filter_map(|purpose| key(purpose, session).ok())
+}
+
+/// Returns `None` for a write that another writer came before.
+pub(crate) fn unless_lost<T>(written: Result<T>) -> Result<Option<T>> {
+    match written {
+        Err(error) if error.kind() == ErrorKind::Conflict => Ok(None),
+        written => written.map(Some),
+    }
 }
 
 /// A session's metadata. With its time of creation, that of an earlier session of its id is ignored.

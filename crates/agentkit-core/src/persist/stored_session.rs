@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
 use serde_json::{Map, Value};
+use tokio::time::Instant;
 
 use super::cache::{KnownJournal, SessionCache};
 use super::format::{Committed, Forked, Header, Lane, Rewind, Settings};
@@ -13,7 +14,7 @@ use super::lease::{self, Lease};
 use super::lease_writer::{Opening, Steps};
 use super::leased_session::LeasedSession;
 use super::record::PendingTurn;
-use super::{export, log::Log, log::log_end, manager::SessionManager, side};
+use super::{export, log::Log, log::log_end, manager::SessionManager, side, side::unless_lost};
 use crate::context::{compaction::Summary, learned::Learned, manager::ContextCache};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, message::Message,
@@ -25,6 +26,8 @@ use crate::util::{ids, sync::lock};
 
 /// How often a call that lost a race reads the session again. The winner usually holds the lease by then.
 const MAX_RACES: usize = 8;
+/// How often a call that waits for a lease looks whether it was given back.
+pub(crate) const LEASE_POLL: Duration = Duration::from_millis(250);
 
 type MakeHeader = dyn Fn() -> BoxFuture<'static, Result<Header>> + Send + Sync;
 
@@ -224,6 +227,34 @@ impl StoredSession {
         self.until_won(attempt).await.map(drop)
     }
 
+    /// As [`change`](Self::change), but it waits until `deadline` for a running turn to end.
+    pub(crate) async fn change_when_free(
+        &self,
+        deadline: Instant,
+        decide: impl Fn(&Log, &Journal) -> Result<(Edit, Edit)>,
+    ) -> Result<()> {
+        loop {
+            match self.change(&decide).await {
+                Err(busy)
+                    if busy.kind() == ErrorKind::TurnInProgress && Instant::now() < deadline =>
+                {
+                    tokio::time::sleep(LEASE_POLL).await;
+                }
+                changed => return changed,
+            }
+        }
+    }
+
+    /// Has a worker look at the session, unless a turn holds it or it changes meanwhile.
+    #[cfg(feature = "detached")]
+    pub(crate) async fn make_due(&self) -> Result<()> {
+        let free =
+            self.view(|log, journal| Ok(journal.held_for()?.is_none().then_some(log.revision)));
+        let Some(revision) = free.await? else { return Ok(()) };
+        let write = Write::new(Expect::At(revision)).due(Due::At(SystemTime::now()));
+        unless_lost(self.manager.store().write(&self.key, write).await).map(drop)
+    }
+
     pub(crate) async fn rewind(&self, turn_id: u64) -> Result<()> {
         let (store, key) = (self.manager.store(), &self.key);
         let latest_run = side::latest_run(store, key).await?;
@@ -411,12 +442,5 @@ impl Base {
             settlement: Vec::new(),
             unreported: Vec::new(),
         }
-    }
-}
-
-pub(super) fn unless_lost<T>(written: Result<T>) -> Result<Option<T>> {
-    match written {
-        Err(error) if error.kind() == ErrorKind::Conflict => Ok(None),
-        written => written.map(Some),
     }
 }

@@ -1,6 +1,8 @@
 //! Summarises a session between its turns, because its caller asked.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
 
 use super::{model::Client, start::Launch};
 use crate::context::{manager::ContextManager, manager::Source};
@@ -11,6 +13,9 @@ use crate::persist::{format::Committed, format::to_entries, stored_session::Stor
 use crate::provider::Request;
 use crate::storage::Edit;
 use crate::telemetry::watch::TurnWatch;
+
+/// How long a finished summary waits for a turn that began while it was written.
+const MAX_WAIT_FOR_TURN: Duration = Duration::from_secs(600);
 
 /// Takes no lease, so a crash leaves nothing behind and a new prompt never waits for it.
 pub(crate) async fn compact(launch: Launch, session: &StoredSession) -> Result<Vec<ModelCall>> {
@@ -41,14 +46,18 @@ pub(crate) async fn compact(launch: Launch, session: &StoredSession) -> Result<V
     let ledger = scope.ledger();
     // The spend is stored even if the summary failed, or has come too late.
     let spend = (!ledger.is_empty()).then(|| Committed::Spend(Box::new(Usage::sum(&ledger))));
+    let deadline = Instant::now() + MAX_WAIT_FOR_TURN;
     let store = |entry: Option<Committed>| {
         let (spend, history) = (&spend, &history);
-        session.change(move |log, _| {
+        session.change_when_free(deadline, move |log, _| {
             if entry.is_some() && !log.history.starts_with(history) {
                 let message = "the history was changed while it was summarised; nothing was stored";
                 return Err(Error::new(ErrorKind::Conflict, message));
             }
-            Ok((Edit::Append(to_entries(entry.iter().chain(spend))?), Edit::Keep))
+            // That turn may have written a summary of more.
+            let is_newest = log.summary.as_ref().is_none_or(|other| other.covers <= history.len());
+            let entries = entry.iter().filter(|_| is_newest).chain(spend);
+            Ok((Edit::Append(to_entries(entries)?), Edit::Keep))
         })
     };
     let stored = match summary {

@@ -172,8 +172,11 @@ impl ModelCaller {
         let messages = self.context.messages(source(state, &self.client, &edit)).await;
         let has_summarized = self.record_summary(state, recorder).await?;
         let messages = messages?;
-        // A summary takes long, and a message that was steered meanwhile is due before this call.
-        if has_summarized && lock(&self.client.slot.inbox).has_steering() {
+        // A summary takes long, and a message that has come meanwhile is due before this call.
+        if has_summarized
+            && (!recorder.mail(state, false).await.is_empty()
+                || lock(&self.client.slot.inbox).has_steering())
+        {
             return Ok(None);
         }
         self.is_streaming = true;

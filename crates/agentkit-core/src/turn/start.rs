@@ -3,7 +3,8 @@
 //! The checks come first and change nothing. So a refused turn leaves no trace, and the write that
 //! takes the lease can carry the turn's first steps.
 
-use std::{sync::Arc, sync::OnceLock, time::Duration, time::SystemTime};
+use std::sync::{Arc, OnceLock, atomic::Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
@@ -22,7 +23,8 @@ use crate::persist::{
     lease_writer::Steps,
 };
 use crate::persist::{
-    leased_session::LeasedSession, stored_session::Base, stored_session::StoredSession,
+    leased_session::LeasedSession, stored_session::Base, stored_session::LEASE_POLL,
+    stored_session::StoredSession,
 };
 use crate::provider::{Provider, ProviderInfo, Request};
 use crate::state::{
@@ -33,9 +35,6 @@ use crate::tool::{
     context::ToolContext, hook::Hook, hook::chain::Hooks, scope::Scope, set::ToolSet,
 };
 use crate::util::{clock::LONGEST_WAIT, ids, sync::lock};
-
-/// How often a resume that waits for a lease looks whether it was given back early.
-const LEASE_POLL: Duration = Duration::from_millis(250);
 
 static UNSET: std::sync::LazyLock<Arc<QueryOptions>> = std::sync::LazyLock::new(Arc::default);
 const OWNER_TAG: &str = "owner";
@@ -73,6 +72,8 @@ pub(crate) struct Launch {
     pub(super) validator: Option<Arc<dyn Hook>>,
     /// The call that runs this turn as a sub-agent.
     caller: Option<ToolContext>,
+    /// How many sub-agents that call has run before.
+    earlier_children: usize,
     pub(super) on_lease: Option<Box<OnLease>>,
     pub(crate) driver: Driver,
     /// The key of the input, if it comes from the inbox.
@@ -113,6 +114,7 @@ impl Launch {
             output_check: None,
             validator: None,
             caller: None,
+            earlier_children: 0,
             on_lease: None,
             driver: Driver::Reader,
             mail: None,
@@ -124,7 +126,8 @@ impl Launch {
         let scope = &caller.0.scope;
         let query = Query { extensions: scope.extensions.clone(), ..prompt.into() };
         let launch = Self::new(agent, scope.owners.clone(), None, Input::New(query));
-        Self { caller: Some(caller), ..launch }
+        let earlier_children = caller.0.children.fetch_add(1, Relaxed);
+        Self { caller: Some(caller), earlier_children, ..launch }
     }
 
     /// Runs the turn from its lease to its commit.
@@ -357,8 +360,7 @@ impl Launch {
             if let Destination::Session(leased, _) = &destination { Some(leased) } else { None };
         let turn_id =
             leased.map(|leased| leased.turn_id).or(self.parent().map(|parent| parent.turn_id));
-        let key =
-            state.start.key.clone().or(self.caller.as_ref().map(ToolContext::idempotency_key));
+        let key = state.start.key.clone().or_else(|| self.child_key());
         let scope = Arc::new(Scope {
             hooks: Hooks::new(
                 &settings.hooks,
@@ -383,6 +385,7 @@ impl Launch {
         request.added_tools = self.agent.tools_may_grow.then(Arc::default);
         request.cache_key = Some(self.cache_key(&request));
         request.is_one_off = self.session.is_none();
+        request.is_resumable = self.session.is_some() && state.start.resumable;
         let rules = Rules::new(&state, &options, tools, output_check);
         if options.tags != scope.tags {
             Arc::make_mut(&mut options).tags.clone_from(&scope.tags);
@@ -443,6 +446,16 @@ impl Launch {
 
     fn parent(&self) -> Option<&Arc<Scope>> {
         self.caller.as_ref().map(|caller| &caller.0.scope)
+    }
+
+    /// What a sub-agent's idempotency keys begin with. Each that one call runs has its own.
+    fn child_key(&self) -> Option<String> {
+        let key = self.caller.as_ref()?.idempotency_key();
+        Some(if self.earlier_children == 0 {
+            key
+        } else {
+            format!("{key}.{}", self.earlier_children)
+        })
     }
 
     fn callers_hooks(&self) -> Option<&Hooks> {

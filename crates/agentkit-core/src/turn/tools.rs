@@ -189,6 +189,7 @@ impl ToolRunner {
         let scope = &self.reporter.scope;
         // An approver's wait is limited by `hook_timeout`, and is not the calling tool's time.
         let _pause = scope.callers_clock.as_ref().map(|clock| clock.pause());
+        let may_have_run = call.has_side_effect();
         let decision =
             match (call.decision, scope.hooks.as_ref().filter(|hooks| hooks.reviews_calls)) {
                 // The hooks have not seen the edited input, so they check it now.
@@ -218,6 +219,8 @@ impl ToolRunner {
                     "The call was not run: the approver's input is not a JSON object.".into(),
                 ));
             }
+            // Only the repeat of an idempotent call is denied, and its first run stands.
+            Decision::Deny(_) if may_have_run => return Ok(job.refuse(OUTCOME_UNKNOWN.into())),
             Decision::Deny(reason) => return Ok(job.refuse(format!("{DENIED}{reason}"))),
         }
         job.input_changed |= job.call.tool_use.arguments != job.reported.arguments;

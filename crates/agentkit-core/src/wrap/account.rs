@@ -110,7 +110,7 @@ pub(super) async fn within_max_wait<T>(
         if to.is_batched { (MAX_BATCHED_WAIT, "30 days") } else { (MAX_WAIT, "an hour") };
     tokio::time::timeout(limit, wait).await.map_err(|_| {
         let message = format!("other calls have kept the rest of the budget reserved for {shown}");
-        Error::new(ErrorKind::BudgetExceeded, message)
+        Error::new(ErrorKind::BudgetExceeded, message).with_retryable(true)
     })
 }
 

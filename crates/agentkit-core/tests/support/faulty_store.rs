@@ -4,7 +4,9 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use agentkit_core::store::{MemoryStore, Revision, SessionKey, SessionStore, Snapshot, Write};
+use agentkit_core::store::{
+    Claim, MemoryStore, Revision, SessionKey, SessionStore, Snapshot, Write,
+};
 use agentkit_core::{Error, ErrorKind, Result, async_trait};
 use tokio::time::Instant;
 
@@ -134,5 +136,9 @@ impl SessionStore for FaultyStore {
 
     async fn delete(&self, key: &SessionKey) -> Result<()> {
         self.inner.delete(key).await
+    }
+
+    async fn claim_due(&self, claim: Claim) -> Result<Vec<SessionKey>> {
+        self.inner.claim_due(claim).await
     }
 }

@@ -8,7 +8,7 @@ use super::{entries::Control, entries::ControlAction, follower::Source, remote::
 use crate::data::{error::Error, error::ErrorKind, error::Result, message::Message};
 use crate::persist::{
     format::Claim, format::Lane, format::LeaseEntry, inbox::Inbox, inbox::Mail, record::TurnStatus,
-    stored_session::StoredSession, stored_session::unless_lost,
+    side::unless_lost, stored_session::StoredSession,
 };
 use crate::state::step::require_turn;
 use crate::storage::{Edit, Expect, Write, work::Due};

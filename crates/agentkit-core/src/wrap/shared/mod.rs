@@ -263,7 +263,11 @@ impl SharedBudget {
             let held = self.tariff.shown(snapshot.held_elsewhere);
             detail += &format!(", besides up to {held} that other processes hold");
         }
-        self.tariff.refusal(claim, snapshot.available, snapshot.cap, &detail)
+        // What other processes hold mostly comes back, so a worker tries again.
+        let may_fit = snapshot.available.saturating_add(snapshot.held_elsewhere) >= claim.least;
+        self.tariff
+            .refusal(claim, snapshot.available, snapshot.cap, &detail)
+            .with_retryable(may_fit)
     }
 }
 

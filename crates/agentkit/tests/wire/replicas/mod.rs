@@ -4,10 +4,14 @@
 mod branches;
 mod budgets;
 mod endings;
+mod idempotence;
 mod instructions;
+mod recall;
 mod rules;
 mod steering;
 mod sub_agents;
+mod summaries;
+mod timers;
 mod tool_search;
 
 use std::fs;
