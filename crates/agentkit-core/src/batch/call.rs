@@ -73,7 +73,8 @@ impl Call {
         if !self.delay.is_zero() {
             tokio::time::sleep(self.delay).boxed().await;
         }
-        self.engine.load().boxed().await?;
+        // Any other call learns of another process's batches before its own is sent.
+        self.engine.load(self.source.request.collect_only).boxed().await?;
         let mut sends = 0;
         loop {
             let (place, delivery) = self.enter(&mut sends)?;
@@ -98,7 +99,7 @@ impl Call {
     /// Counts in `sends` each slot that is new, and not one of an earlier process.
     fn enter(&self, sends: &mut u32) -> Result<(Place, oneshot::Receiver<Delivery>)> {
         let prepared = self.source.prepare(&self.engine.api)?;
-        let is_new = lock(&self.engine.jobs).find_open(prepared.fingerprint).is_none();
+        let is_new = lock(&self.engine.jobs).place_of(&prepared).is_none();
         if is_new && self.source.request.collect_only {
             let message = "the request is in no batch";
             return Err(Error::new(ErrorKind::Cancelled, message).with_unsent(true));

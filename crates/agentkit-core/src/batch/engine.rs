@@ -1,18 +1,22 @@
 //! What the clones of a `Batch` share: its jobs and their record.
 
-use std::{sync::Arc, sync::Mutex, time::Duration, time::SystemTime};
+use std::sync::{Arc, Mutex, atomic::AtomicBool, atomic::Ordering::SeqCst};
+use std::{collections::BTreeSet, time::Duration, time::SystemTime};
 
-use tokio::{sync::OnceCell, sync::oneshot, task::JoinHandle, time::Instant};
+use tokio::{sync::oneshot, task::JoinHandle, time::Instant};
 
 use super::encode::{Line, Prepared, custom_id};
 use super::jobs::{Delivery, Draft, Job, Jobs, Place};
-use super::record::{Header, Record};
+use super::record::{Change, Header, Record};
 use super::{lookup::Lookup, task::Task};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::provider::http::exchange::Connection;
 use crate::provider::kit::batch::{BatchApi, cancelled};
 use crate::storage::{SessionKey, SessionStore};
 use crate::util::{ids, sync::lock};
+
+/// How often a write starts over because another process came first.
+const MAX_RACES: usize = 100;
 
 #[derive(Clone, Copy)]
 pub(super) struct Pace {
@@ -35,7 +39,7 @@ pub(super) struct Engine {
     pub(super) jobs: Mutex<Jobs>,
     /// Locked until `jobs` agrees with what was written.
     pub(super) record: tokio::sync::Mutex<Record>,
-    loaded: OnceCell<()>,
+    is_loaded: AtomicBool,
     /// Held while a batch is being sent, so that a cancellation can wait for its id.
     pub(super) sending: tokio::sync::Mutex<()>,
 }
@@ -49,25 +53,48 @@ impl Engine {
     ) -> Self {
         let name = key.session_id.clone();
         let record = Record::new(store, key).into();
-        let (jobs, loaded, sending) = Default::default();
-        Self { api: Arc::new(api), name, provider, jobs, record, loaded, sending }
+        let (jobs, is_loaded, sending) = Default::default();
+        Self { api: Arc::new(api), name, provider, jobs, record, is_loaded, sending }
     }
 
-    /// Reads the record, once. A task does it, since a call that is not polled would block the rest.
-    pub(super) async fn load(self: &Arc<Self>) -> Result<()> {
-        if self.loaded.initialized() {
+    /// Reads the record if this process has not yet, or if it `must_be_current`. A task does it, since
+    /// a call that is not polled would block the rest.
+    pub(super) async fn load(self: &Arc<Self>, must_be_current: bool) -> Result<()> {
+        let is_due = move |engine: &Self| must_be_current || !engine.is_loaded.load(SeqCst);
+        if !is_due(self) {
             return Ok(());
         }
         let engine = self.clone();
         let loading = tokio::spawn(async move {
-            let read = async || {
-                let batches = engine.record.lock().await.load().await?;
-                batches.into_iter().for_each(|batch| lock(&engine.jobs).inherit(batch));
-                Ok(())
-            };
-            engine.loaded.get_or_try_init(read).await.copied()
+            let mut record = engine.record.lock().await;
+            if is_due(&engine) && (!engine.is_loaded.load(SeqCst) || record.has_changed().await?) {
+                engine.catch_up(&mut record).await?;
+                engine.is_loaded.store(true, SeqCst);
+            }
+            Ok(())
         });
         loading.await.unwrap_or_else(|_| Err(task_ended()))
+    }
+
+    async fn catch_up(&self, record: &mut Record) -> Result<()> {
+        record.load().await.map(|stored| lock(&self.jobs).catch_up(stored))
+    }
+
+    /// Writes the change that `decide` asks for, if any. If another process has written first, it
+    /// takes that in and asks again.
+    pub(super) async fn write<'a>(
+        &self,
+        record: &mut Record,
+        mut decide: impl FnMut(&Jobs) -> Option<Change<'a>>,
+    ) -> Result<bool> {
+        for _ in 0..MAX_RACES {
+            let Some(change) = decide(&lock(&self.jobs)) else { return Ok(false) };
+            if record.write(change).await? {
+                return Ok(true);
+            }
+            self.catch_up(record).await?;
+        }
+        Err(record.fault(ErrorKind::Conflict, "kept changing").with_retryable(true))
     }
 
     /// Gives a call the slot of a request that was submitted, or else a new one.
@@ -77,7 +104,7 @@ impl Engine {
         pace: Pace,
     ) -> Result<(Place, oneshot::Receiver<Delivery>)> {
         let mut jobs = lock(&self.jobs);
-        let place @ (number, _) = match jobs.find_open(request.fingerprint) {
+        let place @ (number, _) = match jobs.place_of(&request) {
             Some(place) => place,
             None if jobs.is_cancelled => return Err(cancelled()),
             None => self.draft(&mut jobs, &request, pace)?,
@@ -157,19 +184,23 @@ impl Engine {
         let engine = self.clone();
         let noting = tokio::spawn(async move {
             let mut record = engine.record.lock().await;
-            let (id, mut positions) = match lock(&engine.jobs).by_number.get_mut(&number) {
-                Some(job) if !job.delivered.contains(&at) => {
-                    (job.header.id.clone(), std::mem::take(&mut job.to_deliver))
-                }
-                _ => return Ok(false),
-            };
-            // An earlier write may have taken this position, and failed.
-            positions.insert(at);
-            record.deliver(id, positions.clone()).await?;
+            let (mut positions, mut is_replayed) = (BTreeSet::new(), false);
+            let deliver = engine.write(&mut record, |jobs| {
+                // Another call's write may have taken this position along.
+                let job = jobs.by_number.get(&number).filter(|job| job.to_deliver.contains(&at))?;
+                is_replayed = job.delivered.contains(&at);
+                positions = &job.to_deliver - &job.delivered;
+                (!is_replayed).then(|| Change::Deliver(job.header.id.clone(), positions.clone()))
+            });
+            let written = deliver.await;
             if let Some(job) = lock(&engine.jobs).by_number.get_mut(&number) {
-                job.delivered.extend(positions);
+                job.to_deliver.remove(&at);
+                if matches!(written, Ok(true)) {
+                    job.to_deliver.retain(|at| !positions.contains(at));
+                    job.delivered.extend(positions);
+                }
             }
-            Ok(false)
+            written.map(|_| is_replayed)
         });
         noting.await.unwrap_or_else(|_| Err(task_ended()))
     }
@@ -179,10 +210,18 @@ impl Engine {
     }
 
     pub(super) async fn forget_delivered(self: &Arc<Self>) -> Result<()> {
-        self.load().await?;
+        self.load(false).await?;
         let mut record = self.record.lock().await;
-        let kept = lock(&self.jobs).forget_delivered();
-        record.replace(kept).await
+        let mut kept = BTreeSet::new();
+        let replace = self.write(&mut record, |jobs| {
+            let batches = jobs.undelivered();
+            kept = batches.iter().map(|batch| batch.header.id.clone()).collect();
+            Some(Change::Replace(batches))
+        });
+        replace.await?;
+        let jobs = &mut lock(&self.jobs).by_number;
+        jobs.retain(|_, job| !job.is_recorded || kept.contains(&job.header.id));
+        Ok(())
     }
 
     pub(super) async fn cancel(self: &Arc<Self>) -> Result<()> {
@@ -191,7 +230,7 @@ impl Engine {
             jobs.is_cancelled = true;
             jobs.by_number.values_mut().flat_map(|job| &mut job.draft).for_each(Draft::close);
         }
-        self.load().await?;
+        self.load(true).await?;
         drop(self.sending.lock().await);
         let running: Vec<Header> = (lock(&self.jobs).by_number.values())
             .filter(|job| job.is_recorded && !job.has_ended && job.header.provider == self.provider)

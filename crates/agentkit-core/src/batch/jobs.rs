@@ -1,11 +1,12 @@
 //! The batches that a process knows, and which call waits for which of their requests. No I/O.
 
-use std::{collections::BTreeMap, collections::BTreeSet, mem, sync::Arc};
+use std::collections::{BTreeMap, BTreeSet};
+use std::{mem, sync::Arc};
 
 use tokio::{sync::Notify, sync::oneshot, task::JoinHandle, time::Instant};
 
 use super::record::{Fingerprint, Header, Submission};
-use super::{BatchProgress, encode::Line};
+use super::{BatchProgress, encode::Line, encode::Prepared};
 use crate::data::{error::Error, error::ErrorKind};
 use crate::provider::kit::batch::Outcome;
 
@@ -66,7 +67,7 @@ pub(super) struct Job {
     pub(super) draft: Option<Draft>,
     /// Whether the record lists it, so that it may exist at the vendor.
     pub(super) is_recorded: bool,
-    /// Whether an earlier process sent it.
+    /// Whether another process sent it.
     is_inherited: bool,
     pub(super) has_ended: bool,
     pub(super) processed: usize,
@@ -125,7 +126,29 @@ impl Jobs {
         self.next_number
     }
 
-    pub(super) fn inherit(&mut self, Submission { header, requests, delivered }: Submission) {
+    /// Takes in the record, with what other processes have sent, handed out and forgotten.
+    pub(super) fn catch_up(&mut self, stored: Vec<Submission>) {
+        let mut stored: BTreeMap<_, _> =
+            stored.into_iter().map(|batch| (batch.header.id.clone(), batch)).collect();
+        let mut forgotten = Vec::new();
+        for (number, job) in self.by_number.iter_mut().filter(|(_, job)| job.is_recorded) {
+            let mut listed = Vec::new();
+            if let Some(Submission { header, requests, delivered }) = stored.remove(&job.header.id)
+            {
+                job.header.vendor_id = header.vendor_id.or(job.header.vendor_id.take());
+                job.delivered.extend(delivered);
+                listed = requests;
+            }
+            let unlisted = job.slots.iter().enumerate().filter(|(at, slot)| {
+                matches!(slot.claim, Claim::Open(_)) && listed.get(*at).is_none_or(Option::is_none)
+            });
+            forgotten.extend(unlisted.map(|(at, _)| (*number, at)));
+        }
+        forgotten.into_iter().for_each(|place| drop(self.set(place, Claim::Gone)));
+        stored.into_values().for_each(|batch| self.inherit(batch));
+    }
+
+    fn inherit(&mut self, Submission { header, requests, delivered }: Submission) {
         let number = self.add(header, None);
         let listed = requests.iter().enumerate();
         self.open.extend(listed.filter_map(|(at, request)| Some(((*request)?, (number, at)))));
@@ -141,12 +164,23 @@ impl Jobs {
 
     /// The place of a submitted request like this one that no call has taken. A caller gets its own
     /// if it can, since its next step was made from that reply.
-    pub(super) fn find_open(&self, fingerprint: Fingerprint) -> Option<Place> {
+    pub(super) fn place_of(&self, request: &Prepared<'_>) -> Option<Place> {
+        self.find_open(request.fingerprint, request.source.request.is_resumable)
+    }
+
+    fn find_open(&self, fingerprint: Fingerprint, only_own: bool) -> Option<Place> {
         let first_from = |from: Fingerprint| self.open.range((from, (0, 0))..).next();
         let own = first_from(fingerprint).filter(|(found, _)| *found == fingerprint);
-        let (found, place) =
-            own.or_else(|| first_from(Fingerprint { caller: 0, ..fingerprint }))?;
+        let any = || first_from(Fingerprint { caller: 0, ..fingerprint }).filter(|_| !only_own);
+        let (found, place) = own.or_else(any)?;
         (found.request == fingerprint.request).then_some(*place)
+    }
+
+    /// The record of a job that is about to be sent, unless one of its calls has been sent meanwhile.
+    pub(super) fn unsent(&self, number: usize) -> Option<Submission> {
+        let batch = self.by_number.get(&number)?.submission();
+        let is_sent = |request: &Fingerprint| self.find_open(*request, true).is_some();
+        (!batch.requests.iter().flatten().any(is_sent)).then_some(batch)
     }
 
     /// Adds a request to a draft.
@@ -240,16 +274,10 @@ impl Jobs {
         }
     }
 
-    /// Drops the jobs that have no result left to give, and returns what the record should hold.
-    pub(super) fn forget_delivered(&mut self) -> Vec<Submission> {
-        let mut kept = Vec::new();
-        self.by_number.retain(|_, job| {
-            let submission = job.submission();
-            let is_due = submission.requests.iter().any(Option::is_some);
-            kept.extend((job.is_recorded && is_due).then_some(submission));
-            is_due || !job.is_recorded
-        });
-        kept
+    /// The recorded jobs that have a result left to give.
+    pub(super) fn undelivered(&self) -> Vec<Submission> {
+        let recorded = self.by_number.values().filter(|job| job.is_recorded).map(Job::submission);
+        recorded.filter(|batch| batch.requests.iter().any(Option::is_some)).collect()
     }
 
     pub(super) fn progress(&self) -> BatchProgress {

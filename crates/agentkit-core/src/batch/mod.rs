@@ -66,8 +66,8 @@ pub struct BatchProgress {
 }
 
 impl Batch {
-    /// Batches the calls to `provider`, and keeps the record in `store` under `name`. One process
-    /// at a time can use a name. This does no I/O.
+    /// Batches the calls to `provider`, and keeps the record in `store` under `name`. Any number of
+    /// processes can share a name. This does no I/O.
     ///
     /// # Errors
     /// `Unsupported` for a host without batches, and for a wrapped provider: a budget or a fallback
@@ -119,7 +119,7 @@ impl Batch {
     /// sent afresh. Call it once you have saved what came of them. Other results stay.
     ///
     /// # Errors
-    /// `Store` if the store fails. `Conflict` if another process uses the name.
+    /// `Store` if the store fails.
     pub async fn forget_delivered(&self) -> Result<()> {
         self.engine.forget_delivered().await
     }

@@ -5,11 +5,20 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration, time::SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::persist::{format::Lane, format::kinds, side};
+use crate::persist::{format::Lane, format::kinds, side, side::unless_lost};
 use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, SessionStore, Write};
 
 /// How long Anthropic keeps results. OpenAI keeps them a day longer.
 const RESULTS_KEPT: Duration = Duration::from_secs(29 * 24 * 3600);
+
+/// A change to the record.
+pub(super) enum Change<'a> {
+    Add(Submission),
+    /// The vendor's id for the batch with this id, or `None` if it was surely not created.
+    Settle(&'a str, Option<&'a str>),
+    Deliver(String, BTreeSet<usize>),
+    Replace(Vec<Submission>),
+}
 
 #[derive(Serialize)]
 #[serde(untagged)]
@@ -108,7 +117,7 @@ struct Sequel {
 pub(super) struct Record {
     store: Arc<dyn SessionStore>,
     key: SessionKey,
-    /// Every write is conditional, so a second process under the name cannot go unnoticed.
+    /// Every write is conditional, so what another process has recorded cannot go unnoticed.
     revision: Option<Revision>,
     /// The last entries of the writes that failed, and may have happened all the same.
     unconfirmed: Vec<Option<Entry>>,
@@ -119,9 +128,16 @@ impl Record {
         Self { store, key, revision: None, unconfirmed: Vec::new() }
     }
 
+    /// Whether anyone else has written since this process last read or wrote.
+    pub(super) async fn has_changed(&self) -> Result<bool> {
+        let news = side::read(&*self.store, &self.key, self.revision).await?;
+        Ok(news.map(|news| news.revision) != self.revision)
+    }
+
     /// The batches that may exist, and whose results the vendor still keeps.
     pub(super) async fn load(&mut self) -> Result<Vec<Submission>> {
         let Some(snapshot) = side::read(&*self.store, &self.key, None).await? else {
+            self.revision = None;
             return Ok(Vec::new());
         };
         let mut batches: Vec<Submission> = Vec::new();
@@ -149,28 +165,23 @@ impl Record {
         Ok(batches)
     }
 
-    pub(super) async fn add(&mut self, batch: Submission) -> Result<()> {
-        self.write(Edit::Append(vec![BatchEntry::Batch(batch).to_entry()?])).await
-    }
-
-    /// Notes the vendor's id for a batch, or with `None` that it was surely not created.
-    pub(super) async fn settle(&mut self, id: &str, vendor_id: Option<&str>) -> Result<()> {
-        let kind = if vendor_id.is_some() { BatchEntry::Created } else { BatchEntry::Void };
-        let sequel = Sequel { id: id.into(), vendor_id: vendor_id.map(str::to_owned) };
-        self.write(Edit::Append(vec![kind(sequel).to_entry()?])).await
-    }
-
-    pub(super) async fn deliver(&mut self, id: String, positions: BTreeSet<usize>) -> Result<()> {
-        let entry = BatchEntry::Delivered(Delivered { id, positions }).to_entry()?;
-        self.write(Edit::Append(vec![entry])).await
-    }
-
-    pub(super) async fn replace(&mut self, batches: Vec<Submission>) -> Result<()> {
-        let entries = batches.into_iter().map(|batch| BatchEntry::Batch(batch).to_entry());
-        self.write(Edit::Replace(entries.collect::<Result<_>>()?)).await
-    }
-
-    async fn write(&mut self, edit: Edit) -> Result<()> {
+    /// Returns false, and writes nothing, if another process has written since the last load.
+    pub(super) async fn write(&mut self, change: Change<'_>) -> Result<bool> {
+        let append = |entry: BatchEntry| entry.to_entry().map(|entry| Edit::Append(vec![entry]));
+        let edit = match change {
+            Change::Add(batch) => append(BatchEntry::Batch(batch))?,
+            Change::Settle(id, vendor_id) => {
+                let kind = if vendor_id.is_some() { BatchEntry::Created } else { BatchEntry::Void };
+                append(kind(Sequel { id: id.into(), vendor_id: vendor_id.map(str::to_owned) }))?
+            }
+            Change::Deliver(id, positions) => {
+                append(BatchEntry::Delivered(Delivered { id, positions }))?
+            }
+            Change::Replace(batches) => {
+                let entries = batches.into_iter().map(|batch| BatchEntry::Batch(batch).to_entry());
+                Edit::Replace(entries.collect::<Result<_>>()?)
+            }
+        };
         if !self.unconfirmed.is_empty() {
             // The revision is still ours if the record ends as one of those writes left it.
             if let Some(snapshot) = side::read(&*self.store, &self.key, None).await?
@@ -184,20 +195,13 @@ impl Record {
             self.unconfirmed.push(entries.last().cloned());
         }
         let write = Write::new(self.revision.map_or(Expect::Absent, Expect::At)).log(edit);
-        match self.store.write(&self.key, write).await {
-            Ok(revision) => self.revision = Some(revision),
-            Err(error) if error.kind() == ErrorKind::Conflict => {
-                self.unconfirmed.clear();
-                let fault = "is in use by another process; give each a name of its own";
-                return Err(self.fault(ErrorKind::Conflict, fault));
-            }
-            Err(error) => return Err(error),
-        }
+        let written = unless_lost(self.store.write(&self.key, write).await)?;
         self.unconfirmed.clear();
-        Ok(())
+        self.revision = written.or(self.revision);
+        Ok(written.is_some())
     }
 
-    fn fault(&self, kind: ErrorKind, fault: &str) -> Error {
+    pub(super) fn fault(&self, kind: ErrorKind, fault: &str) -> Error {
         Error::new(kind, format!("the record of the batches `{}` {fault}", self.key.session_id))
     }
 }

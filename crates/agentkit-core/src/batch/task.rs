@@ -6,7 +6,8 @@ use serde::{Deserialize, de::IgnoredAny};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::engine::{Engine, Pace};
-use super::{encode, jobs::Draft, jobs::Job, lookup::Lookup, record::Header};
+use super::record::{Change, Header, Record};
+use super::{encode, jobs::Draft, jobs::Job, lookup::Lookup};
 use crate::data::{error::Error, error::ErrorKind, error::Result};
 use crate::provider::http::exchange::Exchange;
 use crate::provider::kit::batch::{Outcome, Status, cancelled};
@@ -66,9 +67,9 @@ impl Task {
             (!is_too_large).then_some(error)
         };
         let create = match self.stage(&mut header, draft).await {
-            Ok(create) => create,
-            Err(error) => {
-                let error = shown(error);
+            Ok(Some(create)) => create,
+            unsent => {
+                let error = unsent.err().and_then(shown);
                 lock(&self.engine.jobs).void(self.number, error.as_ref());
                 return None;
             }
@@ -101,7 +102,8 @@ impl Task {
     }
 
     /// Does all that comes before the create and costs nothing. The record is written last.
-    async fn stage(&self, header: &mut Header, draft: Draft) -> Result<Exchange> {
+    /// `None` if that shows that another process has sent some of the calls, so all must enter again.
+    async fn stage(&self, header: &mut Header, draft: Draft) -> Result<Option<Exchange>> {
         if header.size == 0 || lock(&self.engine.jobs).is_cancelled {
             return Err(cancelled());
         }
@@ -120,13 +122,11 @@ impl Task {
         header.created_at = SystemTime::now();
 
         let mut record = self.engine.record.lock().await;
-        let submission = self.with_job(|job| {
-            job.header = header.clone();
-            job.submission()
-        });
-        record.add(submission.ok_or_else(cancelled)?).await?;
-        self.with_job(|job| job.is_recorded = true);
-        Ok(create)
+        self.with_job(|job| job.header = header.clone());
+        let add = self.engine.write(&mut record, |jobs| jobs.unsent(self.number).map(Change::Add));
+        let is_recorded = add.await?;
+        self.with_job(|job| job.is_recorded = is_recorded);
+        Ok(is_recorded.then_some(create))
     }
 
     /// Returns when the results were handed out, or no call waits for them. `lost_reply` is the
@@ -237,16 +237,23 @@ impl Task {
 
     /// Notes the vendor's id for a job.
     async fn confirm(&self, id: &str, vendor_id: &str) {
-        let mut record = self.engine.record.lock().await;
-        warn_if_unrecorded(record.settle(id, Some(vendor_id)).await);
+        self.settle(&mut *self.engine.record.lock().await, id, Some(vendor_id)).await;
         self.with_job(|job| job.header.vendor_id = Some(vendor_id.into()));
     }
 
     /// Removes a recorded job that the vendor does not have. Its calls get `error`, or try again.
     async fn void(&self, id: &str, error: Option<&Error>) {
         let mut record = self.engine.record.lock().await;
-        warn_if_unrecorded(record.settle(id, None).await);
+        self.settle(&mut record, id, None).await;
         lock(&self.engine.jobs).void(self.number, error);
+    }
+
+    /// The batch itself is on record, so a later process can look up what this write would have told it.
+    async fn settle(&self, record: &mut Record, id: &str, vendor_id: Option<&str>) {
+        if let Err(error) = self.engine.write(record, |_| Some(Change::Settle(id, vendor_id))).await
+        {
+            tracing::warn!(%error, "what became of a batch could not be recorded");
+        }
     }
 
     fn with_job<T>(&self, work: impl FnOnce(&mut Job) -> T) -> Option<T> {
@@ -257,11 +264,4 @@ impl Task {
 /// Whether a create surely made no batch.
 fn was_refused(error: &Error) -> bool {
     error.is_unsent() || matches!(error.status(), Some(400..=407 | 410..=498))
-}
-
-/// The batch itself is on record, so a later process can look up what this write would have told it.
-fn warn_if_unrecorded(written: Result<()>) {
-    if let Err(error) = written {
-        tracing::warn!(%error, "what became of a batch could not be recorded");
-    }
 }

@@ -5,6 +5,7 @@ mod record;
 mod replies;
 mod restarts;
 mod sdk;
+mod workers;
 
 use std::{sync::Arc, time::Duration};
 

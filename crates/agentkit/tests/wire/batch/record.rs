@@ -82,13 +82,28 @@ async fn no_batch_is_created_before_it_is_recorded() {
 }
 
 #[tokio::test]
-async fn a_process_that_was_replaced_sends_nothing_more() {
-    let job = Job::new(Protocol::Chat);
+async fn a_process_sends_nothing_that_another_has_sent_and_repeats_none_of_its_side_effects() {
+    let job = one_echo();
     let (old, new) = (job.batch(), job.batch());
     job.texts(&old, &["a"]).await;
     job.texts(&new, &["b"]).await;
-    assert_eq!(job.ask(&old, &["b"]).await.remove(0).unwrap_err().kind(), ErrorKind::Conflict);
-    assert_eq!(job.sizes(), [1, 1]);
+    let texts = job.texts(&old, &["b", "c"]).await;
+    assert!(texts[0].contains("outcome is unknown") && texts[1] == "ran", "{texts:?}");
+    // The first step of "b" was collected again. Its second is a new request.
+    assert_eq!((job.sizes().iter().sum(), job.rig.runs().len()), (7, 3));
+}
+
+#[tokio::test]
+async fn each_process_forgets_its_own_results_and_brings_back_none_of_the_others() {
+    let job = Job::new(Protocol::Chat);
+    let (one, other) = (job.batch(), job.batch());
+    job.texts(&one, &["a"]).await;
+    job.texts(&other, &["b"]).await;
+    one.forget_delivered().await.unwrap();
+    assert_eq!(job.texts(&job.batch(), &["b"]).await, ["b 1"]);
+    other.forget_delivered().await.unwrap();
+    let log = job.store.read(&SessionKey::new("agentkit:batch", "job"), None).await.unwrap().log;
+    assert!(log.is_empty());
 }
 
 #[tokio::test]
