@@ -106,7 +106,11 @@ impl Session {
     pub(super) fn job(&self, number: usize) -> Result<Arc<Job>> {
         let jobs = locked(&self.jobs);
         let job = jobs.get(&number).cloned().ok_or_else(|| {
-            format!("There is no job {number}. This session's jobs are: {:?}.", jobs.keys())
+            format!(
+                "There is no job {number}. This session's jobs are: {:?}. One that was started before \
+                 a restart, or by another process, is out of reach, and may have done part of its work.",
+                jobs.keys()
+            )
         })?;
         Ok(job)
     }

@@ -3,7 +3,8 @@
 use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, process::Command, time::Duration};
 
 use agentkit_core::{
-    Decision, ErrorKind, FunctionTool, QueryOptions, Resume, Session, SubAgent, Value, json,
+    Decision, ErrorKind, FunctionTool, QueryOptions, Resume, Session, SessionManager, SubAgent,
+    Value, json,
 };
 use agentkit_tools::{Checkpoints, Undone};
 
@@ -122,6 +123,73 @@ async fn a_turn_includes_its_sub_agent_and_what_ran_after_an_approval() {
     assert_eq!(checkpoints.undo(Some(session.id())).await.unwrap().restored.len(), 2);
     assert_eq!(f.names("."), ["mine"]);
     assert_eq!(f.text("mine"), "changed while the call waited");
+}
+
+#[tokio::test]
+async fn a_turn_that_is_resumed_in_another_process_is_undone_whole_and_alone() {
+    let (f, sessions) = (Fixture::new(), SessionManager::default());
+    let process = || {
+        let workspace = agentkit_tools::Workspace::open(f.path(".")).unwrap();
+        let agent = builder(&obedient()).tools(workspace.file_tools());
+        let agent = agent.hook(Checkpoints::in_folder(&workspace, "../state"));
+        let agent = agent.approver(|call| async move {
+            if call.input["path"] == "b" { Decision::Suspend } else { Decision::Allow }
+        });
+        agent.session_manager(sessions.clone()).build().unwrap().default_session()
+    };
+    let (here, there) = (process(), process());
+    run(&there, &[write("a", "1")]).await;
+    let turn = here.stream(calls(&[
+        write("a", "2"),
+        write("b", "2"),
+        ("Read", json!({"path": "a"})),
+        write("a", "3"),
+    ]));
+    let approval = turn.finish().await.unwrap().approval.unwrap();
+    there.resume_turn(Resume::new().decide(approval.id, Decision::Allow)).finish().await.unwrap();
+    assert_eq!(f.text("a"), "3");
+
+    let undone = f.checkpoints().undo(Some("default")).await.unwrap();
+    assert_eq!((undone.restored, undone.skipped), (vec!["a".into(), "b".into()], vec![]));
+    assert_eq!((f.names("."), f.text("a")), (vec!["a".to_owned()], "1".to_owned()));
+}
+
+/// The fixture is never changed. Its first turn made `a`. Its second ran in two processes: one changed
+/// `a`, made `new/deep/b` and lost track of `mine`, and the other removed `run.sh` and turned `link`.
+#[tokio::test]
+async fn the_checkpoints_of_release_0_2_0_are_undone() {
+    let f = Fixture::new();
+    f.put("a", "two\n").put("new/deep/b", "b\n").put("mine", "2").link("link", "a");
+    let fnv = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    let root = f.workspace.root().to_str().unwrap().bytes().fold(0xcbf2_9ce4_8422_2325, fnv);
+    f.put("../state/checkpoints/.keep", "");
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/0.2.0/checkpoints");
+    let folder = f.path(&format!("../state/checkpoints/{root:016x}"));
+    assert!(Command::new("cp").args(["-R", fixture]).arg(folder).status().unwrap().success());
+
+    let checkpoints = f.checkpoints().for_owner("acme");
+    let undone = checkpoints.undo(Some("chat")).await.unwrap();
+    assert_eq!(undone.restored, ["a", "link", "new/deep/b", "run.sh"].map(PathBuf::from));
+    assert_eq!(
+        undone.skipped,
+        [("mine".into(), "it was changed by someone else during the turn".into())]
+    );
+    assert_eq!(f.names("."), ["a", "link", "mine", "run.sh"]);
+    assert_eq!([f.text("a"), f.text("link")], ["one\n", "echo run\n"]);
+    assert_eq!(f.path("run.sh").metadata().unwrap().permissions().mode() & 0o777, 0o755);
+
+    let provider = obedient();
+    let agent = builder(&provider).tools(f.tools()).hook(checkpoints.clone()).build().unwrap();
+    let session = agent.for_owner("acme").open_session("chat", QueryOptions::new()).await.unwrap();
+    run(&session, &[write("a", "three\n")]).await;
+    assert_has(
+        &provider.requests()[0].messages.last().unwrap().text(),
+        "changes to: earlier, a, link",
+    );
+    for _ in 0..2 {
+        assert_eq!(checkpoints.undo(Some("chat")).await.unwrap().restored, [PathBuf::from("a")]);
+    }
+    assert!(!f.path("a").exists());
 }
 
 #[tokio::test]

@@ -1,11 +1,11 @@
 //! Bash's folder, its background jobs, and the logs of its output.
 
-use agentkit_core::{Tool, Value, json};
+use agentkit_core::{Decision, Resume, SessionManager, Tool, Value, json};
 use agentkit_tools::Permissions;
 
 use crate::{
     fixture::{Fixture, assert_has, call, eventually},
-    turns::{builder, obedient, run, session},
+    turns::{builder, calls, obedient, results, run, session},
 };
 
 fn command(text: &str) -> Value {
@@ -90,6 +90,33 @@ async fn a_job_belongs_to_its_session_and_ends_with_the_agent() {
     assert!(runs());
     drop((agent, one, other));
     eventually("it is gone with its log", || !runs() && f.names(".") == ["pid", "script"]).await;
+}
+
+#[tokio::test]
+async fn a_job_goes_on_while_its_turn_is_suspended_and_only_its_process_can_reach_it() {
+    for is_resumed_here in [true, false] {
+        let (f, sessions) = (Fixture::new(), SessionManager::default());
+        let process = || {
+            let agent = builder(&obedient()).tools(f.tools()).session_manager(sessions.clone());
+            let agent = agent.approver(|call| async move {
+                if call.input["command"] == "wait %1" { Decision::Suspend } else { Decision::Allow }
+            });
+            agent.build().unwrap()
+        };
+        let (here, there) = (process(), process());
+        let gated = job("until [ -e go ]; do sleep 0.02; done; echo built; : > done");
+        let turn =
+            here.default_session().stream(calls(&[("Bash", gated), ("Bash", command("wait %1"))]));
+        let approval = turn.finish().await.unwrap().approval.unwrap();
+        f.put("go", "");
+        eventually("the job ends", || f.path("done").exists()).await;
+
+        let session = if is_resumed_here { &here } else { &there }.default_session();
+        let turn = session.resume_turn(Resume::new().decide(approval.id, Decision::Allow));
+        let expected =
+            if is_resumed_here { "built\n[exit code 0]" } else { "may have done part of" };
+        assert_has(&results(&turn.finish().await.unwrap().messages)[1], expected);
+    }
 }
 
 #[tokio::test]

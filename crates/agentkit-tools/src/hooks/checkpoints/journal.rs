@@ -1,6 +1,6 @@
 //! The checkpoints on disk.
 //!
-//! A turn is a folder with two files that only grow. `copies` holds the earlier contents. `journal`
+//! A turn has a folder for each process that ran it, with two files that only grow. `copies` holds the earlier contents. `journal`
 //! has a line of JSON for the session, and then one for each change; a path's last line holds.
 
 use std::{
@@ -64,10 +64,14 @@ impl Archive {
         Self { folder: state.join("checkpoints").join(name), state }
     }
 
-    pub(super) fn begin(&self, session: &SessionKey) -> Journal {
+    pub(super) fn begin(&self, session: &SessionKey, turn_key: &str) -> Journal {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
-        let name = format!("turns/{now:020}-{:08x}", fastrand::u32(..));
-        let mut journal = Journal { folder: self.folder.join(name), ..Journal::default() };
+        let name = format!("turns/{now:020}-{:016x}", stable_hash(turn_key.as_bytes()));
+        let mut journal = Journal {
+            folder: self.folder.join(name),
+            turn_key: turn_key.into(),
+            ..Journal::default()
+        };
         let mut private = DirBuilder::new();
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut private, 0o700);
@@ -126,10 +130,18 @@ impl Archive {
     }
 }
 
+/// Whether two of [`Archive::turns`] are parts of one turn, which was resumed in another process.
+pub(super) fn is_same_turn(one: &Path, other: &Path) -> bool {
+    let turn = |folder: &Path| Some(folder.file_name()?.to_str()?.split_once('-')?.1.to_owned());
+    turn(one) == turn(other)
+}
+
 /// What one turn has changed.
 #[derive(Default)]
 pub(super) struct Journal {
     pub(super) folder: PathBuf,
+    /// Names the turn while it runs.
+    pub(super) turn_key: String,
     pub(super) files: BTreeMap<PathBuf, Checkpoint>,
     kept_bytes: u64,
     /// Why it is not all on disk.

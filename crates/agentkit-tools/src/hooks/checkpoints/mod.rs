@@ -22,7 +22,7 @@ use agentkit_core::{
     hook::{Hook, ModelStep, TurnContext},
 };
 
-use self::journal::{Archive, Journal, MAX_TURNS, SessionKey};
+use self::journal::{Archive, Journal, MAX_TURNS, SessionKey, is_same_turn};
 use crate::{
     Workspace,
     files::change::Plan,
@@ -196,9 +196,14 @@ impl Shared {
         let archive = self.archive.as_ref().ok().filter(|_| !call.agent_id().is_empty())?;
         let session = SessionKey::new(call.owners(), call.session_id());
         let mut sessions = locked(&self.sessions);
-        let turn = take(&mut sessions, &session).unwrap_or_else(|| {
+        // A call's key begins with that of the outermost turn, in any process.
+        let key = call.idempotency_key().split('-').next().unwrap_or_default().to_owned();
+        // A turn that is resumed here has not ended the one before it.
+        let is_current =
+            |turn: &Arc<Turn>| call.session_id().is_none() || locked(&turn.journal).turn_key == key;
+        let turn = take(&mut sessions, &session).filter(is_current).unwrap_or_else(|| {
             Arc::new(Turn {
-                journal: Mutex::new(archive.begin(&session)),
+                journal: Mutex::new(archive.begin(&session, &key)),
                 #[cfg(unix)]
                 commands: commands::Commands::new(&self.workspace),
             })
@@ -240,9 +245,16 @@ impl Shared {
         if let Some(failure) = self.end_turn(&session) {
             return Err(io::Error::other(failure));
         }
-        for (_, folder) in stored.into_iter().rev() {
-            let undone = restore::turn(&self.workspace, &Journal::load(folder.clone())?);
-            fs::remove_dir_all(folder)?;
+        for parts in stored.chunk_by(|(_, one), (_, other)| is_same_turn(one, other)).rev() {
+            let mut undone = Undone::default();
+            for (_, folder) in parts.iter().rev() {
+                let part = restore::turn(&self.workspace, &Journal::load(folder.clone())?);
+                fs::remove_dir_all(folder)?;
+                undone.restored.extend(part.restored);
+                undone.skipped.extend(part.skipped);
+            }
+            undone.restored.sort();
+            undone.restored.dedup();
             if undone != Undone::default() {
                 archive.add_unreported(&session, &undone.restored)?;
                 return Ok(undone);

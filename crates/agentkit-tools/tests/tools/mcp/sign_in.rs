@@ -3,7 +3,7 @@
 use std::{fs, sync::Arc, time::Duration};
 
 use agentkit_core::{
-    Decision, ErrorKind, QueryOptions, Resume, Session, SessionManager, json,
+    Decision, ErrorKind, Mail, QueryOptions, Resume, Session, SessionManager, json,
     testing::{ScriptedProvider, ToolContextBuilder},
 };
 use agentkit_tools::{ElicitationAnswer, Mcp, McpOAuth, McpServer, McpState, SignInLink};
@@ -344,6 +344,62 @@ async fn a_turn_that_waited_for_approval_goes_on_after_its_sign_in_has_ended() {
     assert_has(&results(&turn.messages)[0], "mcp__s__sign_in");
     assert_eq!(offers(&provider).pop().unwrap(), ["mcp__s__sign_in"]);
     assert_eq!(app.callers().len(), 2);
+}
+
+#[tokio::test]
+async fn a_worker_that_is_stopped_while_it_waits_for_a_sign_in_leaves_the_link_to_the_next() {
+    let (app, provider) = (App::start(Era::Modern).await, obedient());
+    app.sign_in(&app.mcp.for_owner("ada"), "ada").await;
+    let store = agentkit_core::MemoryStore::new();
+    let replica = |mcp: Mcp| {
+        let agent =
+            builder(&provider).hook(mcp).session_manager(SessionManager::new(store.clone()));
+        agent.build().unwrap()
+    };
+    let (old, new) = (replica(app.mcp.clone()), replica(Mcp::new([app.config()])));
+    let session = new.for_owner("ada").create_session(QueryOptions::new()).await.unwrap();
+    app.authority.ledger().revoke();
+    let turn = [
+        ("mcp__s__echo", text("hi")),
+        ("mcp__s__sign_in", json!({})),
+        ("mcp__s__echo", text("hi")),
+    ];
+    session.send(Mail::new("a", json!(turn).to_string())).await.unwrap();
+    old.worker().start().await.unwrap();
+    let first = app.link().await;
+    old.drain(Duration::ZERO).await;
+
+    new.worker().start().await.unwrap();
+    let (turn, second) = app.approving("ada", session.answer("a", Duration::from_secs(60))).await;
+    assert_eq!(first.url, second.url);
+    let results = results(&turn.unwrap().messages);
+    assert_has(&results[0], "outcome is unknown");
+    assert_eq!((&*results[2], app.callers()), ("hi", vec!["ada".to_owned()]));
+}
+
+/// The fixture is never changed. It has the sign-in of `ada`, whose token has expired, and an open link
+/// of `bob`. Those two times are false, and the server's port was 2.
+#[tokio::test]
+async fn the_sign_ins_of_release_0_2_0_go_on() {
+    let app = App::start(Era::Modern).await;
+    let port = reqwest::Url::parse(&app.authority.server.url).unwrap().port().unwrap();
+    let stored = include_str!("../../fixtures/0.2.0/tokens.json")
+        .replace("127.0.0.1:2", &format!("127.0.0.1:{port}"))
+        .replace("127.0.0.1%3A2", &format!("127.0.0.1%3A{port}"));
+    *app.tokens.all() = serde_json::from_str(&stored).unwrap();
+    app.authority.ledger().refresh.insert(format!("{SECRET}/4."), ("ada".into(), "read".into()));
+
+    let (ada, bob) = (app.replica().for_owner("ada"), app.replica().for_owner("bob"));
+    assert_eq!(ada.start().await[0].state, McpState::Connected);
+    let link = bob.sign_in_link("s").await.unwrap();
+    assert_has(&stored, &link);
+    bob.finish_sign_in(&app.authority.approve(&link, "bob")).await.unwrap();
+    for owner in ["ada", "bob"] {
+        let context = ToolContextBuilder::new().for_owner(owner).build();
+        tool(&ada, "mcp__s__echo").call(text("hi"), context).await.unwrap();
+    }
+    assert_eq!((app.callers(), app.refreshes()), (vec!["ada".to_owned(), "bob".to_owned()], 1));
+    assert_eq!(app.authority.ledger().count("/register", ""), 0);
 }
 
 #[tokio::test]
