@@ -48,6 +48,7 @@ mod owner;
 mod shop;
 mod side_records;
 mod suspended;
+mod views;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
