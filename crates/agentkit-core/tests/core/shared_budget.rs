@@ -150,6 +150,19 @@ async fn a_call_waits_for_another_process_but_not_for_long() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_overspent_cap_refuses_at_once_whatever_others_hold() {
+    let store = MemoryStore::new();
+    let (first, second) = (process(&store, 1000), process(&store, 1000));
+    let stalled = script([Say::text("a").then_stall()]);
+    let _stuck = tokio::spawn(agent(&first, &stalled).build().unwrap().stream("hi").finish());
+    sleep(Duration::from_secs(1)).await;
+    ask(&second, &script([Say::text("long").usage(Usage::new(1000, 10))])).await.unwrap();
+    let started = Instant::now();
+    fails(ask(&second, &slow()).await, ErrorKind::BudgetExceeded, "0 of the budget's 1000");
+    assert_eq!(started.elapsed().as_secs(), 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn each_deployment_applies_its_own_cap_to_what_is_spent() {
     let (store, provider) = (MemoryStore::new(), slow());
     for (cap, calls) in [(1000, 7), (600, 0), (2000, 10)] {

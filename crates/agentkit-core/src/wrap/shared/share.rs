@@ -87,7 +87,7 @@ pub(super) struct AccountSnapshot {
     pub(super) available: u64,
     /// What this process's calls in flight have reserved.
     reserved: u64,
-    /// What other living processes have taken and not yet reported as spent.
+    /// What other living processes have taken and not yet reported as spent, within the cap.
     pub(super) held_elsewhere: u64,
     /// What has been reported as spent, or was forfeited.
     pub(super) spent: u64,
@@ -306,11 +306,13 @@ impl Share {
         let held_elsewhere = others.held();
         let spent_here = balance.spent.saturating_sub(state.closed);
         let spent = others.taken().saturating_sub(held_elsewhere).saturating_add(spent_here);
+        // What others give back first makes up for an overrun, so no call waits for that part.
+        let overrun = others.taken().saturating_add(spent_here).saturating_sub(credited);
         AccountSnapshot {
             cap,
             available: unspent.saturating_sub(balance.reserved),
             reserved: balance.reserved.min(unspent),
-            held_elsewhere,
+            held_elsewhere: held_elsewhere.saturating_sub(overrun),
             spent: spent.saturating_sub(others.credited),
         }
     }
