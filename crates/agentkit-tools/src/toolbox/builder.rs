@@ -76,8 +76,8 @@ impl ToolboxBuilder {
         Self { permissions: self.permissions.allow_unmatched(on), ..self }
     }
 
-    /// Lets `decide` answer the questions. Without it, a question suspends the turn, which needs a
-    /// session. Sub-agents that run side by side can ask at the same time.
+    /// Lets `decide` answer the questions, one at a time. Without it, a question suspends the turn for
+    /// your own code, which needs a session. For an editor or a page to ask, return [`Decision::AskUser`].
     pub fn on_ask<F>(self, decide: impl Fn(Question) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Decision> + Send + 'static,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use agentkit_core::{ApprovalRequest, Decision, Hook, Preview, ToolError};
 use futures::future::BoxFuture;
+use tokio::sync::Mutex;
 
 use crate::{ApplyPatch, Bash, Edit, Permissions, Workspace, Write, input::patch};
 
@@ -39,11 +40,13 @@ impl Question {
         rules: Permissions,
         decide: impl Fn(Self) -> BoxFuture<'static, Decision> + Send + Sync + 'static,
     ) -> Permissions {
-        let shared = Arc::new((workspace, rules.clone(), decide));
+        let shared = Arc::new((workspace, rules.clone(), decide, Mutex::new(())));
         rules.on_ask(move |call| {
             let shared = Arc::clone(&shared);
             async move {
-                let (workspace, rules, decide) = &*shared;
+                let (workspace, rules, decide, asking) = &*shared;
+                // With two questions open in a terminal, a "yes" could go to the wrong one.
+                let _asking = asking.lock().await;
                 match Self::new(call, workspace, rules).await {
                     Ok(question) => decide(question).await,
                     Err(fault) => Decision::Deny(fault.to_string()),

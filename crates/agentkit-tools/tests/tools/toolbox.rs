@@ -80,6 +80,25 @@ async fn a_question_has_the_diff_but_no_secret_and_none_is_asked_about_a_hopeles
 }
 
 #[tokio::test]
+async fn parallel_tasks_ask_one_question_at_a_time() {
+    let (f, terminal) = (Fixture::new(), Arc::new(tokio::sync::Mutex::new(())));
+    let session = start(toolbox(&f).on_ask(move |question| {
+        let terminal = Arc::clone(&terminal).try_lock_owned();
+        async move {
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+            if terminal.is_ok() { question.approve() } else { Decision::Deny("busy".into()) }
+        }
+    }))
+    .await;
+    let task = |path| {
+        let write = json!([("Write", json!({"path": path, "content": ""}))]);
+        ("Task", json!({"prompt": write.to_string()}))
+    };
+    run(&session, &[task("a"), task("b")]).await;
+    assert!(f.path("a").exists() && f.path("b").exists());
+}
+
+#[tokio::test]
 async fn each_tool_says_what_it_does_and_patches_go_to_the_models_that_know_them() {
     let (f, provider) = (Fixture::new(), obedient());
     let toolbox = toolbox(&f).allow_unmatched(true).start().await.unwrap();
