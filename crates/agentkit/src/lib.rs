@@ -52,6 +52,7 @@
 //! | `batch` | `Batch`, a provider that sends calls through a batch API at half price |
 //! | `aws`, `gcp` | The cloud's own credentials in place of a key, on Bedrock and Vertex |
 //! | `ai-sdk`, `ag-ui` | The module `ui`, which serves the AI SDK's `useChat` or AG-UI clients |
+//! | `axum` | `ui::serve`, `ui::Refusal` and `ui::ai_sdk::routes`, for a backend on axum. Implies `ai-sdk` |
 //! | `acp` | `ui::acp`, which serves an editor over the Agent Client Protocol. Implies `mcp` |
 //! | `anyhow` | `?` turns a [`ToolError`] into an `anyhow::Error` |
 //! | `testing` | The module `testing`: a scripted provider, record and replay, and the conformance suite for stores |

@@ -14,6 +14,7 @@ pub fn status(error: &Error) -> u16 {
         ErrorKind::SessionNotFound => 404,
         ErrorKind::TurnInProgress | ErrorKind::TurnPending | ErrorKind::Conflict => 409,
         ErrorKind::Store | ErrorKind::Cancelled | ErrorKind::Overloaded => 503,
+        ErrorKind::Timeout => 504,
         _ => 500,
     }
 }

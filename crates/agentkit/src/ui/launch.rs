@@ -29,7 +29,7 @@ enum Start {
 /// What the application adds to the client's request.
 #[derive(Default)]
 pub(super) struct Launcher {
-    pub(super) options: QueryOptions,
+    pub(super) options: Option<QueryOptions>,
     pub(super) streams_ahead: bool,
     context: Vec<AddContext>,
 }
@@ -55,11 +55,7 @@ impl Launcher {
                 || (conversation.is_unread(mail) && conversation.pending.is_some())
         };
         if !is_placed(conversation) && conversation.require_no_wait_for_others().is_err() {
-            if conversation.unread.len() >= MAX_UNREAD {
-                let message = format!("{MAX_UNREAD} messages already wait for an answer");
-                return Err(refusal(ErrorKind::TurnPending, message));
-            }
-            session.send(mail.clone()).await?;
+            enqueue(session, conversation, mail).await?;
             // The wait may have ended meanwhile, and there may be no worker to answer.
             *conversation = Conversation::load(session).await?;
         }
@@ -76,7 +72,7 @@ impl Launcher {
         prompt: Message,
         key: Option<String>,
     ) -> Result<(Follower, Filter)> {
-        let query = Query::new(prompt).options(std::mem::take(&mut self.options));
+        let query = Query::new(prompt).options(self.options.take().unwrap_or_default());
         self.launch(session, Start::New(query, key)).await
     }
 
@@ -99,6 +95,19 @@ impl Launcher {
         let filter = Filter::of(&follower);
         Ok((follower, if self.streams_ahead { filter.stream_ahead() } else { filter }))
     }
+}
+
+/// Stores a client's message in the inbox, unless it is there already.
+pub(super) async fn enqueue(
+    session: &Session,
+    conversation: &Conversation,
+    mail: &Mail,
+) -> Result<()> {
+    if conversation.unread.len() >= MAX_UNREAD && !conversation.is_unread(mail) {
+        let message = format!("{MAX_UNREAD} messages already wait for an answer");
+        return Err(refusal(ErrorKind::TurnPending, message));
+    }
+    session.send(mail.clone()).await
 }
 
 /// Makes room for a new prompt. What an unfinished turn has done stays in the history.

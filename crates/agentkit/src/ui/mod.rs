@@ -27,9 +27,13 @@ mod filter;
 mod launch;
 mod sse;
 mod update;
+#[cfg(feature = "axum")]
+mod web;
 
 pub use agentkit_core::log_failure;
 
+#[cfg(feature = "axum")]
+pub use self::web::{Refusal, serve};
 pub use self::{
     failure::{explain, status},
     filter::{Filter, public_messages},

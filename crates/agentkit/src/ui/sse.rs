@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::{Stream, StreamExt, stream, stream::BoxStream};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
     Filter,
@@ -20,6 +20,7 @@ use crate::{Event, Follower, Value};
 
 /// Proxies close a connection that stays silent, as one does during a long tool call.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
+const COMMENT: &str = ":\n\n";
 
 /// The encoder of a web protocol.
 pub(super) trait SseEncoder: Encoder {
@@ -51,6 +52,18 @@ impl Sse {
         Self(stream::iter(opening).chain(rest).boxed())
     }
 
+    /// The stream that `later` gives. Until then, the connection is only kept alive.
+    pub(super) fn once_ready(later: impl Future<Output = Self> + Send + 'static) -> Self {
+        let parts = stream::unfold(Some(Box::pin(later)), |later| async {
+            let mut later = later?;
+            Some(match timeout(KEEP_ALIVE, &mut later).await {
+                Ok(rest) => (rest.0, None),
+                Err(_) => (Self::whole(COMMENT.into()).0, Some(later)),
+            })
+        });
+        Self(parts.flatten().boxed())
+    }
+
     pub(super) fn whole(frames: String) -> Self {
         Self(stream::iter([frames]).boxed())
     }
@@ -70,7 +83,7 @@ impl<E: SseEncoder> Relay<E> {
         let deadline = Instant::now() + KEEP_ALIVE;
         while !self.is_over {
             let Ok(item) = timeout_at(deadline, self.follower.next()).await else {
-                return Some(":\n\n".into());
+                return Some(COMMENT.into());
             };
             let item = item.unwrap_or_else(|| Err(ended_early()));
             self.is_over = matches!(item, Ok((_, Event::TurnEnd { .. })) | Err(_));

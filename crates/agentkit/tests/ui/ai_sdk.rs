@@ -170,7 +170,8 @@ async fn a_silent_turn_keeps_its_connection_alive_and_outlives_it() {
     let mut stream = request(said("1", "Hi.")).respond(&session).await.unwrap();
     while stream.next().await.unwrap().unwrap() != ":\n\n" {}
     drop(stream);
-    let busy = request(said("2", "Hello?")).respond(&session).await.unwrap_err();
+    let with_options = request(said("2", "Hello?")).options(QueryOptions::new().max_turns(1));
+    let busy = with_options.respond(&session).await.unwrap_err();
     assert_eq!(agentkit::ui::status(&busy), 409);
     let resumed = events(ai_sdk::follow(&session).await.unwrap().unwrap()).await;
     assert_eq!(resumed.last().unwrap()["finishReason"], "stop");

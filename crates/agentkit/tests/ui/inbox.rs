@@ -8,6 +8,7 @@ use agentkit::{
     testing::{ScriptedProvider, ScriptedReply},
     ui::{self, ag_ui, ai_sdk},
 };
+use futures::StreamExt;
 
 use crate::{
     agent,
@@ -130,6 +131,43 @@ async fn a_waiting_message_outlives_a_turn_that_staff_end() {
         let answer = session.answer(&key, Duration::from_secs(60)).await.unwrap();
         assert_eq!((&*answer.text, times_heard(&model, "Any news?")), ("It was refused.", 1));
         assert_eq!(times_shown(&session, "Any news?").await, [1, 1]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_during_a_turn_joins_it_or_gets_the_next_and_is_answered_once() {
+    for case in 0..8 {
+        let [joins, is_resumable, has_worker] = [1, 2, 4].map(|bit| case & bit != 0);
+        let first = match joins {
+            true => ScriptedReply::tool_call("look", json!({})),
+            false => ScriptedReply::text("Hello."),
+        };
+        let slow = first.delay(Duration::from_secs(20));
+        let model = ScriptedProvider::new([slow, ScriptedReply::text("Order 2 it is.")]);
+        let look = FunctionTool::raw("look", "Looks.", json!({"type": "object"}), |_, _| async {
+            Ok("Found.")
+        });
+        let sessions = SessionManager::default().resumable(is_resumable);
+        let agent = agent(&model).session_manager(sessions).tool(look.read_only()).build().unwrap();
+        if has_worker {
+            agent.worker().start().await.unwrap();
+        }
+        let session = agent.default_session();
+        drop(submit(&session, said("1", "Order 1.")).await.unwrap());
+        tokio::time::sleep(Duration::from_secs(1)).await;
+
+        let correction = async || submit(&session, said("2", "No, 2.")).await.unwrap();
+        let (mut stream, repeat) = (correction().await, correction().await);
+        assert_eq!(session.unread().await.unwrap().len(), 1, "case {case}");
+        assert_eq!(stream.next().await.unwrap().unwrap(), ":\n\n");
+        for chunks in <[_; 2]>::from(tokio::join!(events(stream), events(repeat))) {
+            let deltas = of_type(&chunks, "text-delta").into_iter();
+            let text: String = deltas.map(|chunk| chunk["delta"].as_str().unwrap()).collect();
+            assert_eq!(text, "Order 2 it is.", "case {case}: {chunks:?}");
+        }
+        assert_eq!((model.requests().len(), times_heard(&model, "No, 2.")), (2, 1));
+        assert_eq!(session.turns().await.unwrap().len(), if joins { 1 } else { 2 });
+        assert_eq!(times_shown(&session, "No, 2.").await, [1, 1]);
     }
 }
 

@@ -10,6 +10,8 @@ mod inbox;
 mod jobs;
 mod large;
 mod refunds;
+#[cfg(feature = "axum")]
+mod routes;
 mod secrets;
 mod verdicts;
 

@@ -59,7 +59,7 @@ impl Request {
 
     /// Sets the options of the turn, if this request starts one. A resumed turn keeps its own.
     pub fn options(mut self, options: QueryOptions) -> Self {
-        self.launcher.options = options;
+        self.launcher.options = Some(options);
         self
     }
 

@@ -12,11 +12,16 @@
 //! }
 //! ```
 
+mod answer;
 mod chunks;
 mod history;
 mod request;
+#[cfg(feature = "axum")]
+mod routes;
 
 use self::chunks::Chunks;
+#[cfg(feature = "axum")]
+pub use self::routes::routes;
 pub use self::{history::messages, request::Request};
 use super::{
     Filter, Sse,

@@ -5,14 +5,12 @@ use std::{any::Any, fmt};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{chunks::Chunks, follow, whole_answer};
+use super::{answer::Answer, chunks::Chunks, whole_answer};
 use crate::ui::{
     Sse, attachment,
     conversation::{Conversation, Label, turn_name},
     failure::invalid,
     launch::{Launcher, decision, keep_unfinished},
-    sse::SseEncoder,
-    update::{Encoder, Update},
 };
 use crate::{
     Block, Error, ErrorKind, Message, QueryOptions, Result, Resume, Session, ToolError, Value,
@@ -77,7 +75,7 @@ impl Request {
 
     /// Sets the options of the turn, if this request starts one. A resumed turn keeps its own.
     pub fn options(mut self, options: QueryOptions) -> Self {
-        self.launcher.options = options;
+        self.launcher.options = Some(options);
         self
     }
 
@@ -99,6 +97,9 @@ impl Request {
     /// - A new user message starts a turn. An unfinished turn is first kept as history. But while the
     ///   chat waits for someone else's decision or result, the message waits in the
     ///   [inbox](Session::send), and joins the turn when it goes on.
+    /// - While a detached turn runs, a new message waits in the inbox too. It joins that turn or gets the
+    ///   next, whose answer is then streamed. The inbox cannot keep [`options`](Self::options), so a
+    ///   request that has them gets `TurnInProgress`.
     /// - A repeated message gets the answer that it has so far, and never a second one.
     /// - An edit or a regeneration [rewinds](Session::rewind) to before that message. But regenerating
     ///   a turn that failed resumes it, so that nothing that it did is done again.
@@ -161,7 +162,9 @@ impl Request {
             _ => false,
         };
         let Some(first_dropped) = first_dropped.filter(|at| !is_unchanged(*at)) else {
-            return self.accept(session, conversation, prompt).await;
+            let (session, mail) = (session.clone(), conversation.mail(prompt));
+            let answer = Answer { session, mail, can_reset_step: self.reset_step };
+            return answer.stream(self.launcher, conversation).await;
         };
         if turns[first_dropped].id.is_none() {
             return Err(invalid("a message from before this chat began cannot be changed"));
@@ -171,37 +174,6 @@ impl Request {
         session.rewind(conversation.turns.last().and_then(|turn| turn.id).unwrap_or(0)).await?;
         let turn = self.launcher.start(session, prompt, None).await?;
         Ok(whole_answer(turn, &conversation, self.reset_step))
-    }
-
-    /// Streams the answer of the turn that the message starts, has joined, or waits for.
-    async fn accept(
-        mut self,
-        session: &Session,
-        mut conversation: Conversation,
-        prompt: Message,
-    ) -> Result<Sse> {
-        let mail = conversation.mail(prompt);
-        if let Some(turn) = self.launcher.accept(session, &mut conversation, &mail).await? {
-            return Ok(whole_answer(turn, &conversation, self.reset_step));
-        }
-        let busy = || Error::new(ErrorKind::TurnInProgress, "a turn is running");
-        let turn = conversation.turn_with(&mail).or(conversation.turns.last()).ok_or_else(busy)?;
-        let pending = conversation.pending_of(turn);
-        if pending.is_some_and(|pending| pending.leased_for.is_some()) {
-            return follow(session).await?.ok_or_else(busy);
-        }
-        if let Some(pending) = pending.and(conversation.interrupted()) {
-            let turn = self.launcher.resume(session, pending, Resume::new()).await?;
-            return Ok(whole_answer(turn, &conversation, self.reset_step));
-        }
-        let mut chunks = Chunks::new(turn.name.clone());
-        let mut translator = conversation.translator_before(turn.id.unwrap_or(0));
-        conversation.replay(turn, &mut translator, &mut chunks);
-        if turn.id.is_none() || pending.is_some() {
-            let usage = pending.map(|pending| pending.usage).unwrap_or_default();
-            chunks.update(Update::End { stop_reason: None, usage });
-        }
-        Ok(Sse::whole(chunks.take_frames()))
     }
 
     async fn resume(
