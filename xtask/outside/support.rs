@@ -1,148 +1,140 @@
-//! A `useChat` backend for several shops, whose staff approve each refund. Each shop is a tenant, with
-//! its own chats and a monthly cap. All state is in the database, so any replica can take any request.
+//! A support backend for several shops. All state is in the database, so run any number of replicas.
 //!
-//! It reads `DATABASE_URL`, `ADDRESS` (such as `127.0.0.1:3000`), and `TENANTS` and `STAFF`: JSON objects
-//! from the bearer tokens of chats and of staff to tenants. Needs the features `ai-sdk` and `postgres`,
-//! `anyhow`, `axum`, `schemars`, `serde`, `serde_json`, `tracing-subscriber`, and Tokio with `signal`.
+//! It reads `DATABASE_URL`, `ADDRESS`, `PAYMENTS_URL` and `APPROVAL_SECONDS`. `CUSTOMERS` and `STAFF`
+//! stand in for your sign-in: JSON objects from bearer tokens to `[SHOP, CUSTOMER]` and to `[SHOP]`.
+//! Needs the features `axum` and `postgres`.
 
-use std::{collections::HashMap, env, sync::Arc, time::Duration};
+use std::time::{Duration, UNIX_EPOCH};
+use std::{collections::HashMap, env, sync::Arc};
 
-use agentkit::ui::{self, ai_sdk};
-use agentkit::{Agent, Budget, Claude, Decision, FunctionTool, Period, Price, QueryOptions};
-use agentkit::{Resume, SessionManager, json, store};
+use agentkit::ui::{self, Refusal, ai_sdk};
+use agentkit::{Agent, Budget, Claude, Decision, EndedTurn, Error, FunctionTool, Mail, Period};
+use agentkit::{Price, Prices, QueryOptions, Resume, Session, SessionManager, Value, json, store};
 use axum::extract::{Path, Request, State};
-use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Extension, Json, Router, body::Body, http::StatusCode};
-use tokio::signal::unix::{SignalKind, signal};
+use axum::routing::{delete, get, post};
+use axum::{Extension, Json, Router, http::StatusCode, middleware::map_request_with_state};
 
-#[derive(serde::Deserialize, schemars::JsonSchema)]
+type Tokens = Arc<HashMap<String, Vec<String>>>;
+type Reply<T = ()> = Result<T, Refusal>;
+
+#[derive(serde::Deserialize, serde::Serialize, schemars::JsonSchema)]
 struct Refund {
     order: u32,
-    #[schemars(range(min = 1, max = 50_000))]
     cents: u32,
+}
+
+#[derive(serde::Deserialize)]
+struct Delivery {
+    customer: String,
+    order: u32,
+    unix_time: u32,
 }
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     tracing_subscriber::fmt().init();
     let store = store::open(&env::var("DATABASE_URL")?).await?;
-    let sessions = SessionManager::new(store.clone()).resumable(true);
-    let prices = [("claude-sonnet-5-6", Price::per_million(3.0, 15.0).cache_read(0.3))];
-    let budget =
-        Budget::money(20.0, prices)?.shared(store, "support").per(Period::Month).per_tag("owner");
-
+    let budget = Budget::money(100.0, prices())?.shared(store.clone(), "support");
     let refund =
-        FunctionTool::typed("refund", "Refunds an order.", |refund: Refund, context| async move {
-            let tenant = &context.tags()["owner"];
-            // Call your payment system here.
-            println!("{tenant} refunds {} cents of order {}", refund.cents, refund.order);
+        FunctionTool::typed("refund", "Refunds an order.", |it: Refund, call| async move {
+            let refund = json!({"key": call.idempotency_key(), "to": call.owners(), "refund": it});
+            payments("refunds", refund).await?;
             Ok("Refunded.")
         });
-    let no_input = json!({"type": "object"});
-    let open_order = FunctionTool::client("open_order", "The order on the page.", no_input);
     let agent = Agent::builder()
         .id("support")
-        .instructions("You help a shop's customers with orders and refunds.")
-        .provider(budget.wrap(Claude::from_env()?))
-        .options(QueryOptions::new().max_tokens(2000))
-        .session_manager(sessions.clone())
-        .tool(open_order.read_only())
-        .tool(refund)
+        .instructions("You help a shop's customers with their orders.")
+        .provider(budget.per(Period::Month).per_tag("owner").wrap(Claude::from_env()?))
+        .session_manager(SessionManager::new(store))
+        .tool(refund.idempotent())
         .approver(
             |call| async move { if call.read_only { Decision::Allow } else { Decision::Suspend } },
         )
         .build()?;
+    let expiry = Duration::from_secs(env::var("APPROVAL_SECONDS")?.parse()?);
+    agent.worker().approval_timeout(expiry).on_end(invoice).start().await?;
 
-    // Each token gets an agent that sees only its tenant's chats, and spends only its cap.
     let signed_in = |variable| {
-        let tenants: HashMap<String, String> = serde_json::from_str(&env::var(variable)?)?;
-        let agents = tenants.into_iter().map(|(token, tenant)| (token, agent.for_owner(&tenant)));
-        anyhow::Ok(from_fn_with_state(Arc::new(agents.collect()), sign_in))
+        let tokens: Tokens = Arc::new(serde_json::from_str(&env::var(variable)?)?);
+        anyhow::Ok(map_request_with_state((agent.clone(), tokens), sign_in))
     };
     let routes = Router::new()
-        .route("/api/chat", post(chat))
-        .route("/api/chat/{id}", get(history))
-        .route("/api/chat/{id}/stream", get(reattach))
-        .route("/api/chat/{id}/stop", post(stop))
-        .layer(signed_in("TENANTS")?)
-        .route("/staff/chat/{id}", get(question).post(decide).layer(signed_in("STAFF")?));
-    let listener = tokio::net::TcpListener::bind(env::var("ADDRESS")?).await?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    println!("listening on {}", listener.local_addr()?);
-    tokio::select! {
-        served = axum::serve(listener, routes) => served?,
-        _ = terminate.recv() => {}
-        _ = tokio::signal::ctrl_c() => {}
-    }
-    sessions.drain(Duration::from_secs(10)).await;
-    Ok(budget.release().await?)
+        .route("/shop", delete(erase_shop))
+        .route("/shop/deliveries", post(delivered))
+        .route("/shop/approvals", get(approvals))
+        .route("/shop/customers/{customer}", delete(erase_customer))
+        .route("/shop/customers/{customer}/{chat}/{approval}", post(decide))
+        .route_layer(signed_in("STAFF")?)
+        .merge(ai_sdk::routes().route_layer(signed_in("CUSTOMERS")?));
+    Ok(ui::serve(&agent, &env::var("ADDRESS")?, routes).await?)
 }
 
+/// Gives the request an agent that sees only its shop's chats, or only its customer's.
 async fn sign_in(
-    State(agents): State<Arc<HashMap<String, Agent>>>,
+    State((agent, tokens)): State<(Agent, Tokens)>,
     mut request: Request,
-    next: Next,
-) -> Result<Response, StatusCode> {
+) -> Result<Request, StatusCode> {
     let header = request.headers().get("authorization").and_then(|value| value.to_str().ok());
-    let token = header.and_then(|value| value.strip_prefix("Bearer "));
-    let agent = token.and_then(|token| agents.get(token)).ok_or(StatusCode::UNAUTHORIZED)?;
-    request.extensions_mut().insert(agent.clone());
-    Ok(next.run(request).await)
+    let owners = header.and_then(|value| tokens.get(value.strip_prefix("Bearer ")?));
+    let owners = owners.ok_or(StatusCode::UNAUTHORIZED)?.iter();
+    request.extensions_mut().insert(owners.fold(agent, |agent, owner| agent.for_owner(owner)));
+    Ok(request)
 }
 
-async fn chat(agent: SignedIn, Json(request): Json<ai_sdk::Request>) -> Answer {
-    let session = agent.open_session(request.id(), QueryOptions::new()).await?;
-    let events = request.respond(&session).await?;
-    Ok((ai_sdk::HEADERS, Body::from_stream(events)).into_response())
+/// A webhook, which the shop may repeat. Both messages show in the customer's chat for the order.
+async fn delivered(shop: Extension<Agent>, Json(event): Json<Delivery>) -> Reply {
+    let (customer, order) = (shop.for_owner(&event.customer), event.order);
+    let chat = customer.open_session(&format!("order-{order}"), QueryOptions::new()).await?;
+    chat.send(Mail::new("delivered", format!("Order {order} was delivered."))).await?;
+    let time = UNIX_EPOCH + Duration::from_secs(event.unix_time.into());
+    let reminder = Mail::new("reminder", format!("Order {order} came three days ago."));
+    Ok(chat.send(reminder.at(time + Duration::from_hours(3 * 24))).await?)
 }
 
-async fn history(agent: SignedIn, Path(id): Path<String>) -> Answer {
-    let session = agent.open_session(&id, QueryOptions::new()).await?;
-    Ok(Json(ai_sdk::messages(&session).await?).into_response())
+async fn approvals(shop: Extension<Agent>) -> Reply<Json<Value>> {
+    let turns = shop.unfinished_turns(None, 1000).await?.into_iter();
+    let open = turns.filter_map(|(chat, turn)| {
+        Some(json!({"customer": chat.owners()[1], "chat": chat.id(), "approval": turn.approval?}))
+    });
+    Ok(Json(open.collect()))
 }
 
-async fn reattach(agent: SignedIn, Path(id): Path<String>) -> Answer {
-    let session = agent.open_session(&id, QueryOptions::new()).await?;
-    Ok(match ai_sdk::follow(&session).await? {
-        Some(events) => (ai_sdk::HEADERS, Body::from_stream(events)).into_response(),
-        None => StatusCode::NO_CONTENT.into_response(),
-    })
+/// Takes `"allow"` or `{"deny": REASON}`.
+async fn decide(
+    shop: Extension<Agent>,
+    Path((customer, chat, approval)): Path<(String, String, String)>,
+    Json(decision): Json<Decision>,
+) -> Reply {
+    let chat = shop.for_owner(&customer).resume_session(&chat).await?;
+    chat.resume_turn(Resume::new().decide(approval, decision).decided_by("staff")).detach().await?;
+    Ok(())
 }
 
-async fn stop(agent: SignedIn, Path(id): Path<String>) -> Answer {
-    agent.open_session(&id, QueryOptions::new()).await?.cancel_turn().await?;
-    Ok(StatusCode::NO_CONTENT.into_response())
+async fn erase_shop(shop: Extension<Agent>) -> Reply {
+    Ok(shop.delete_all_sessions().await?)
 }
 
-async fn question(agent: SignedIn, Path(id): Path<String>) -> Answer {
-    let pending = agent.resume_session(&id).await?.pending().await?;
-    Ok(Json(pending.and_then(|turn| turn.approval)).into_response())
+async fn erase_customer(shop: Extension<Agent>, customer: Path<String>) -> Reply {
+    Ok(shop.for_owner(&customer).delete_all_sessions().await?)
 }
 
-/// Takes `[APPROVAL_ID, "allow"]` or `[APPROVAL_ID, {"deny": REASON}]`.
-async fn decide(agent: SignedIn, id: Path<String>, body: Json<(String, Decision)>) -> Answer {
-    let (session, Json((approval, decision))) = (agent.resume_session(&id).await?, body);
-    let resume = Resume::new().decide(approval, decision).decided_by("staff");
-    session.resume_turn(resume).detach().await?;
-    Ok(StatusCode::ACCEPTED.into_response())
-}
-
-type SignedIn = Extension<Agent>;
-type Answer = Result<Response, Refusal>;
-
-struct Refusal(agentkit::Error);
-
-impl From<agentkit::Error> for Refusal {
-    fn from(error: agentkit::Error) -> Self {
-        Self(error)
+/// Puts each model call on its shop's invoice. After a failure or a crash, this is called again.
+async fn invoice(chat: Session, turn: EndedTurn) -> agentkit::Result<()> {
+    for call in turn.ledger() {
+        let amount = prices().cost([call]).at_least();
+        let line = json!({"key": call.id, "shop": chat.owners()[0], "amount": amount});
+        payments("invoice-lines", line).await.map_err(Error::hook)?;
     }
+    Ok(())
 }
 
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(ui::status(&self.0));
-        (status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), ui::explain(&self.0)).into_response()
-    }
+fn prices() -> Prices {
+    Prices::default().with("claude-sonnet-5-6", Price::per_million(3.0, 15.0).cache_read(0.3))
+}
+
+/// Posts to your payment service, which ignores a `key` that it has seen.
+async fn payments(path: &str, body: Value) -> anyhow::Result<()> {
+    let url = format!("{}/{path}", env::var("PAYMENTS_URL")?);
+    reqwest::Client::new().post(url).json(&body).send().await?.error_for_status()?;
+    Ok(())
 }

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +12,6 @@ use serde_json::Value;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a child has to end after SIGTERM.
-#[cfg(unix)]
 const STOP_LIMIT: Duration = Duration::from_secs(10);
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -82,23 +81,33 @@ impl Running {
     pub(crate) fn status(&mut self) -> Result<Option<ExitStatus>> {
         Ok(self.0.try_wait()?)
     }
+
+    /// Sends SIGTERM, on systems that have it.
+    pub(crate) fn terminate(&mut self) {
+        #[cfg(unix)]
+        if let Ok(None) = self.0.try_wait() {
+            use nix::sys::signal::{Signal, kill};
+            let _ = kill(nix::unistd::Pid::from_raw(self.0.id().cast_signed()), Signal::SIGTERM);
+        }
+    }
+
+    /// Ends the process at once, as a crash does.
+    pub(crate) fn kill(&mut self) {
+        // Failure means that it has ended already.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
         // SIGTERM comes first, so that a server can stop the processes that it started.
-        #[cfg(unix)]
-        if let Ok(None) = self.0.try_wait() {
-            use nix::sys::signal::{Signal, kill};
-            let _ = kill(nix::unistd::Pid::from_raw(self.0.id().cast_signed()), Signal::SIGTERM);
-            let started = std::time::Instant::now();
-            while started.elapsed() < STOP_LIMIT && matches!(self.0.try_wait(), Ok(None)) {
-                thread::sleep(POLL_INTERVAL);
-            }
+        self.terminate();
+        let started = Instant::now();
+        while cfg!(unix) && started.elapsed() < STOP_LIMIT && matches!(self.status(), Ok(None)) {
+            thread::sleep(POLL_INTERVAL);
         }
-        // Failure means that it has ended already.
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        self.kill();
     }
 }
 

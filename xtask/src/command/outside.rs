@@ -2,15 +2,17 @@
 //!
 //! Their programs are in `xtask/outside`. Each product there has a module here that checks it.
 
+mod backend;
 mod coding;
-mod extraction;
+mod gate;
+mod jobs;
 mod program;
 mod project;
 mod sources;
 mod support;
 
-use std::fs;
 use std::path::Path;
+use std::{fs, thread};
 
 use agentkit_mock::{Mock, Reply};
 use anyhow::{Context, Result, ensure};
@@ -24,19 +26,19 @@ const TOKIO: &str = r#"tokio = { version = "1", features = ["macros", "rt-multi-
 
 /// Each product, and the number of lines that it must stay under. `cargo xtask test` checks that
 /// they are formatted.
-const PRODUCTS: [(&str, usize); 3] = [("coding", 100), ("support", 150), ("extraction", 60)];
+const PRODUCTS: [(&str, usize); 3] = [("coding", 50), ("jobs", 40), ("support", 150)];
 /// More than the products need, so that the build from the archives compiles every file that a
 /// crate includes. The build by git URL has the same, or the two would share fewer dependencies.
-const FEATURES: &str = r#"["acp", "ag-ui", "ai-sdk", "batch", "mcp", "mcp-oauth", "permissions", "postgres", "skills", "sqlite", "testing"]"#;
+const FEATURES: &str = r#"["acp", "ag-ui", "axum", "batch", "mcp", "mcp-oauth", "permissions", "postgres", "skills", "sqlite", "testing"]"#;
 /// The products are programs of one crate, so that they share the builds of these.
 const PRODUCT_DEPENDENCIES: &str = r#"
 anyhow = "1"
 axum = "0.8"
-futures = { version = "0.3", default-features = false, features = ["std"] }
+reqwest = { version = "0.13", default-features = false, features = ["json", "rustls"] }
 schemars = "1"
 serde = { version = "1", features = ["derive"] }
 serde_json = "1"
-tokio = { version = "1", features = ["io-std", "io-util", "macros", "rt-multi-thread", "signal"] }
+tokio = { version = "1", features = ["macros", "rt-multi-thread"] }
 tracing-subscriber = "0.3"
 "#;
 
@@ -61,23 +63,35 @@ pub(crate) fn run() -> Result<()> {
         "agentkit = {{ version = \"={}\", features = {FEATURES} }}",
         env!("CARGO_PKG_VERSION")
     );
-    let products = check_products(&folder.join("by-archive"), &agentkit, &patches)?;
-    support::check(&products, "sqlite:sessions.db").context("the support backend on SQLite")?;
+    check_products(&folder.join("by-archive"), &agentkit, &patches)?;
     eprintln!("The three small programs ran, and the products ran by git URL and by archive.");
     Ok(())
 }
 
-fn check_products(folder: &Path, agentkit: &str, patches: &str) -> Result<Project> {
+fn check_products(folder: &Path, agentkit: &str, patches: &str) -> Result<()> {
     let names = PRODUCTS.iter().map(|(name, _)| *name).chain(["mcp_server"]);
     let programs = names.map(|name| Ok((name, source(name)?))).collect::<Result<Vec<_>>>()?;
     let dependencies =
         format!("[dependencies]\n{agentkit}{PRODUCT_DEPENDENCIES}[patch.crates-io]\n{patches}");
-    let project = Project::build(folder, &dependencies, &programs)?;
-    coding::check(&project).context("the coding agent")?;
-    extraction::check(&project).context("the batch extraction")?;
+    run_products(&Project::build(folder, &dependencies, &programs)?)
+}
+
+/// The checks run side by side, since they mostly wait for the leases of killed processes.
+fn run_products(project: &Project) -> Result<()> {
     let database = postgres::Server::start()?;
-    support::check(&project, &database.url).context("the support backend")?;
-    Ok(project)
+    let checks: [(&str, &(dyn Fn() -> Result<()> + Sync)); 5] = [
+        ("the coding agent in a terminal", &|| coding::check_terminal(project)),
+        ("the coding agent in an editor", &|| coding::check_editor(project)),
+        ("the job service", &|| jobs::check(project)),
+        ("the support backend on PostgreSQL", &|| support::check(project, &database.url)),
+        ("the support backend on SQLite", &|| support::check(project, "sqlite:support.db")),
+    ];
+    thread::scope(|scope| {
+        let running = checks.map(|(name, check)| (name, scope.spawn(check)));
+        running
+            .into_iter()
+            .try_for_each(|(name, check)| check.join().ok().context(name)?.context(name))
+    })
 }
 
 /// The README's first program, core with one provider crate, and every public trait implemented.

@@ -1,86 +1,144 @@
-//! Checks the coding agent by playing both its user and its model through one turn.
+//! Checks the coding agent by playing its model, and its user or their editor.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use agentkit_mock::{Mock, Reply, Request};
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::program::{Program, WAIT_LIMIT};
 use super::project::Project;
 use super::{require_contains, require_valid};
 
 const SECRET: &str = "swordfish";
+const TICKET: &str = "Ticket 7: the retry limit is too low.";
 
-pub(super) fn check(project: &Project) -> Result<()> {
-    let root = project.folder.join("workspace");
-    fs::create_dir(&root)?;
-    fs::write(root.join(".env"), format!("RETRY_PASSWORD={SECRET}\n"))?;
-    fs::write(root.join("retry.rs"), "const RETRY_LIMIT: u8 = 2;\n")?;
+pub(super) fn check_terminal(project: &Project) -> Result<()> {
+    let root = workspace(project, "terminal")?;
     let servers = json!({"mcpServers": {"tickets": {"command": project.executable("mcp_server")}}});
     fs::write(root.join(".mcp.json"), servers.to_string())?;
-
     let model = Model::start();
+
+    // The project's server starts only if the user agrees.
+    for trust in ["n", "y"] {
+        let mut command = project.command("coding", &model.mock);
+        command.current_dir(&root);
+        let mut agent = Program::start(command)?;
+        agent.expect("start the MCP server tickets")?;
+        agent.type_line(trust)?;
+        agent.type_line("Fix ticket 7.")?;
+        let has_server = model.next_request()?.tools().contains(&"mcp__tickets__read");
+        ensure!(has_server == (trust == "y"), "after {trust:?}, a server: {has_server}");
+        if has_server {
+            work(&model, &root, |tool, is_allowed| {
+                agent.expect(&format!("Allow {tool}"))?;
+                agent.type_line(if is_allowed { "y" } else { "n" })
+            })?;
+        }
+        model.reply(Reply::new().text("That is all."))?;
+        agent.expect("That is all.")?;
+        agent.finish()?;
+    }
+    Ok(())
+}
+
+pub(super) fn check_editor(project: &Project) -> Result<()> {
+    let (root, model) = (workspace(project, "editor")?, Model::start());
     let mut command = project.command("coding", &model.mock);
-    command.arg(".mcp.json").current_dir(&root);
-    let mut agent = Program::start(command)?;
-    agent.type_line("Fix ticket 7.")?;
-    let request = model.next_request()?;
-    require_contains(&request.tools().join(" "), "mcp__tickets__read")?;
+    command.arg("--acp");
+    let mut editor = Editor(Program::start(command)?);
+    editor.send(json!({"id": 1, "method": "initialize", "params": {"protocolVersion": 1}}))?;
+    editor.receive(|message| message["result"]["protocolVersion"] == 1)?;
 
-    // The MCP result reaches the model, and so does a line that was typed before its approval.
-    agent.type_line("Keep it small.")?;
-    agent.expect("[noted]")?;
-    model.reply(Reply::new().call("mcp__tickets__read", json!({"number": 7})))?;
-    agent.expect("Allow mcp__tickets__read")?;
-    agent.type_line("y")?;
-    let request = model.next_request()?;
-    require_contains(&last_result(&request), "Ticket 7: the retry limit is too low.")?;
-    require_contains(&request.prompt(), "Keep it small.")?;
+    let program = project.executable("mcp_server");
+    let server = json!({"name": "tickets", "command": program, "args": [], "env": []});
+    let params = json!({"cwd": root, "mcpServers": [server]});
+    editor.send(json!({"id": 2, "method": "session/new", "params": params}))?;
+    let session = editor.receive(|message| message["result"]["sessionId"].is_string())?;
+    let prompt = json!([{"type": "text", "text": "Fix ticket 7."}]);
+    let params = json!({"sessionId": session["result"]["sessionId"], "prompt": prompt});
+    editor.send(json!({"id": 3, "method": "session/prompt", "params": params}))?;
 
-    model.reply(Reply::new().call("Read", json!({"path": ".env"})))?;
-    require_contains(&last_result(&model.next_request()?), "Read(.env)")?;
+    model.next_request()?;
+    work(&model, &root, |_, is_allowed| {
+        let asked = editor.receive(|message| message["method"] == "session/request_permission")?;
+        let kind = if is_allowed { "allow_once" } else { "reject_once" };
+        let mut options = asked["params"]["options"].as_array().into_iter().flatten();
+        let option = options.find(|option| option["kind"] == kind).context("no such option")?;
+        let outcome = json!({"outcome": "selected", "optionId": option["optionId"]});
+        editor.send(json!({"id": asked["id"], "result": {"outcome": outcome}}))
+    })?;
+    model.reply(Reply::new().text("Done."))?;
+    editor
+        .receive(|message| message["params"]["update"]["sessionUpdate"] == "agent_message_chunk")?;
+    editor.receive(|message| message["result"]["stopReason"] == "end_turn")?;
+    editor.0.finish()
+}
 
-    // The sub-agent has a conversation of its own, under the same rules.
-    model.reply(Reply::new().call("Task", json!({"prompt": "Find the limit."})))?;
-    let request = model.next_request()?;
-    ensure!(request.prompt() == "Find the limit." && request.messages().len() == 1);
-    ensure!(!request.tools().contains(&"Task"), "the sub-agent can start another");
-    agent.type_line("Make it 5.")?;
-    agent.expect("[noted]")?;
-    model.reply(Reply::new().call("Grep", json!({"pattern": "RETRY"})))?;
-    require_contains(&last_result(&model.next_request()?), "RETRY_LIMIT")?;
-    model.reply(Reply::new().text("It is on line 1 of retry.rs."))?;
-    let request = model.next_request()?;
-    require_contains(&last_result(&request), "It is on line 1 of retry.rs.")?;
-    require_contains(&request.prompt(), "Make it 5.")?;
+/// A project with a secret in it, and another beside it.
+fn workspace(project: &Project, name: &str) -> Result<PathBuf> {
+    let root = project.folder.join(name).join("root");
+    fs::create_dir_all(&root)?;
+    fs::write(root.join("../secret"), SECRET)?;
+    fs::write(root.join(".env"), format!("RETRY_PASSWORD={SECRET}\n"))?;
+    fs::write(root.join("retry.rs"), "const RETRY_LIMIT: u8 = 2;\n")?;
+    Ok(root)
+}
 
-    // An edit waits for the user's answer.
-    for (limit, answer, expected) in [("9", "n", "= 2;"), ("5", "y", "= 5;")] {
+/// The calls of one turn. `decide` answers the question about a tool's call.
+fn work(
+    model: &Model,
+    root: &Path,
+    mut decide: impl FnMut(&str, bool) -> Result<()>,
+) -> Result<()> {
+    let mut call = |tool: &str, input: Value, decision: Option<bool>| {
+        model.reply(Reply::new().call(tool, input))?;
+        decision.map_or(Ok(()), |is_allowed| decide(tool, is_allowed))?;
+        anyhow::Ok(model.next_request()?.results().pop().unwrap_or_default())
+    };
+    require_contains(&call("mcp__tickets__read", json!({"number": 7}), Some(true))?, TICKET)?;
+    require_contains(&call("Grep", json!({"pattern": "RETRY"}), None)?, "RETRY_LIMIT")?;
+
+    for (limit, is_allowed, expected) in [("9", false, "= 2;"), ("5", true, "= 5;")] {
         let edit = json!({"path": "retry.rs", "old_string": "2", "new_string": limit});
-        model.reply(Reply::new().call("Edit", edit))?;
-        agent.expect("Allow Edit")?;
-        agent.type_line(answer)?;
-        model.next_request()?;
+        call("Edit", edit, Some(is_allowed))?;
         require_contains(&fs::read_to_string(root.join("retry.rs"))?, expected)?;
     }
-    model.reply(Reply::new().text("The limit is now 5."))?;
-    agent.expect("The limit is now 5.")?;
-    agent.expect("[done]")?;
-    agent.finish(0)?;
 
-    let leaked = model.mock.requests().iter().any(|request| request.body.contains(SECRET));
-    ensure!(!leaked, "the denied file reached the model");
-    require_valid(&model.mock)
+    // Even a command that the user allows stays in the sandbox.
+    let script = "touch made ../escaped; cat ../secret .env; echo \"key=$AGENTKIT_API_KEY.\"";
+    fs::write(root.join("build.sh"), script)?;
+    require_contains(&call("Bash", json!({"command": "sh build.sh"}), Some(true))?, "key=.")?;
+    ensure!(root.join("made").exists(), "the command could not write in the project");
+    ensure!(!root.join("../escaped").exists(), "the command wrote outside the project");
+    ensure!(!model.mock.last().body.contains(SECRET), "a secret reached the model");
+    Ok(())
 }
 
-fn last_result(request: &Request) -> String {
-    request.results().pop().unwrap_or_default()
+struct Editor(Program);
+
+impl Editor {
+    fn send(&mut self, mut message: Value) -> Result<()> {
+        message["jsonrpc"] = "2.0".into();
+        self.0.type_line(&message.to_string())
+    }
+
+    /// Skips the agent's messages up to a wanted one. Any line that is no message is a fault.
+    fn receive(&self, is_wanted: impl Fn(&Value) -> bool) -> Result<Value> {
+        loop {
+            let message: Value = serde_json::from_str(&self.0.expect("")?)?;
+            ensure!(message["error"].is_null(), "the agent answered {message}");
+            if is_wanted(&message) {
+                return Ok(message);
+            }
+        }
+    }
 }
 
-/// A model that holds each request until the check replies, so that a line can be typed meanwhile.
+/// A model that holds each request until the check replies.
 struct Model {
     mock: Mock,
     requests: Receiver<Request>,

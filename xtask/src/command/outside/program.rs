@@ -38,36 +38,43 @@ impl Program {
         Ok(writeln!(self.input, "{line}")?)
     }
 
-    /// Skips the output up to a line that starts with `start`, and returns the rest of that line.
-    pub(super) fn expect(&self, start: &str) -> Result<String> {
+    /// Skips the output up to a line that has `part`, and returns the rest of that line.
+    pub(super) fn expect(&self, part: &str) -> Result<String> {
         let mut skipped = Vec::new();
         loop {
             let line = self.lines.recv_timeout(WAIT_LIMIT);
-            let line = line.with_context(|| format!("expected {start:?}, and got {skipped:?}"))?;
-            match line.strip_prefix(start) {
-                Some(rest) => return Ok(rest.to_owned()),
+            let line = line.with_context(|| format!("expected {part:?}, and got {skipped:?}"))?;
+            match line.split_once(part) {
+                Some((_, rest)) => return Ok(rest.to_owned()),
                 None => skipped.push(line),
             }
         }
     }
 
-    /// Sends SIGTERM, and returns the lines that have not been read.
-    pub(super) fn stop(self) -> Vec<String> {
-        drop(self.process);
-        self.lines.iter().collect()
+    pub(super) fn terminate(&mut self) {
+        self.process.terminate();
     }
 
-    /// Closes the input, waits for an end with `exit_code`, and returns the unread lines.
-    pub(super) fn finish(mut self, exit_code: i32) -> Result<Vec<String>> {
-        drop(self.input);
-        let started = Instant::now();
-        let status = process::wait_for(|| {
-            ensure!(started.elapsed() < WAIT_LIMIT, "the program did not end with its input");
-            self.process.status()
-        })?;
-        ensure!(status.code() == Some(exit_code), "the program ended with {status}");
-        Ok(self.lines.iter().collect())
+    pub(super) fn kill(&mut self) {
+        self.process.kill();
     }
+
+    /// Closes the input, and waits for a successful end.
+    pub(super) fn finish(mut self) -> Result<()> {
+        drop(self.input);
+        let status = eventually("the program's end", || self.process.status())?;
+        ensure!(status.success(), "the program ended with {status}");
+        Ok(())
+    }
+}
+
+/// Calls `poll` until it yields a value.
+pub(super) fn eventually<T>(what: &str, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let started = Instant::now();
+    process::wait_for(|| {
+        ensure!(started.elapsed() < WAIT_LIMIT, "waited in vain for {what}");
+        poll()
+    })
 }
 
 /// Runs a command to a successful end, and returns its standard output.
