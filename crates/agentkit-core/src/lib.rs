@@ -114,11 +114,10 @@ pub use self::batch::{Batch, BatchProgress};
 pub use self::context::compaction::Compaction;
 pub use self::context::truncate::{SlidingWindowTruncator, TokenTruncator};
 pub use self::data::approval::{Decision, DecisionRecord, DeferredCall, PendingApproval};
+pub use self::data::block::{Block, BlockKind, Media, Native};
 pub use self::data::citation::{Citation, Source};
 pub use self::data::error::{Error, ErrorKind, Result};
-pub use self::data::message::{
-    Block, BlockKind, Media, Message, Native, Origin, Role, StopReason, ToolResult, ToolUse,
-};
+pub use self::data::message::{Message, Origin, Role, StopReason, ToolResult, ToolUse};
 pub use self::data::options::{Effort, QueryOptions, ToolChoice};
 pub use self::data::preview::{CallKind, Change, Preview};
 pub use self::data::summary::{Outcome, TurnSummary};

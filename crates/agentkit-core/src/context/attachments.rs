@@ -7,8 +7,8 @@ use std::{collections::BTreeSet, collections::VecDeque, sync::Arc};
 
 use super::prompt_of;
 use crate::data::{
-    error::Error, estimate::Size, history::History, message::Block, message::BlockKind,
-    message::Media, message::Message, message::Role,
+    block::Block, block::BlockKind, block::Media, error::Error, estimate::Size, history::History,
+    message::Message, message::Role,
 };
 use crate::util::ids::stable_hash;
 

@@ -6,8 +6,8 @@ use serde_json::{Map, Value};
 
 use super::recall::ItemId;
 use crate::data::{
-    estimate::estimate_tokens, history::History, message::Block, message::BlockKind,
-    message::Message, message::Role, message::ToolResult, message::ToolUse,
+    block::Block, block::BlockKind, estimate::estimate_tokens, history::History, message::Message,
+    message::Role, message::ToolResult, message::ToolUse,
 };
 
 /// How many of the newest steps are never cleared.

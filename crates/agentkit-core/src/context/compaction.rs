@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::is_cut_point;
 use crate::data::{
-    history::History, message::BlockKind, message::Message, message::Role, truncator::ContextLimits,
+    block::BlockKind, history::History, message::Message, message::Role, truncator::ContextLimits,
 };
 use crate::util::text;
 

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 
 use super::{clear::Terms, note, recall, recall::ItemId, recall::MAX_SHOWN_BYTES};
 use crate::data::{
-    estimate::BYTES_PER_TOKEN, estimate::estimate_tokens, message::Block, message::BlockKind,
+    block::Block, block::BlockKind, estimate::BYTES_PER_TOKEN, estimate::estimate_tokens,
     message::Mark, message::Message, message::Role, message::ToolResult,
 };
 use crate::util::text;

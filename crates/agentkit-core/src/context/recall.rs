@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::refusal::refused_turns;
 use crate::data::{
-    definition::ToolDefinition, definition::is_spelling_of, error::Result, history::History,
-    message::Block, message::BlockKind, message::Message, message::SENT_BACK, message::ToolResult,
+    block::Block, block::BlockKind, definition::ToolDefinition, definition::is_spelling_of,
+    error::Result, history::History, message::Message, message::SENT_BACK, message::ToolResult,
     message::ToolUse,
 };
 use crate::provider::Request;

@@ -7,7 +7,7 @@
 use std::{cmp::Reverse, ops::Range, sync::Arc};
 
 use super::prompt_of;
-use crate::data::{history::History, message::Message, message::Native, message::Role};
+use crate::data::{block::Native, history::History, message::Message, message::Role};
 
 const CANCELLED_FORMAT: &str = "agentkit.cancelled";
 

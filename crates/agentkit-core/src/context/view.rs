@@ -10,7 +10,7 @@ use super::{
     refusal::refused_turns,
 };
 use crate::data::{
-    estimate::estimate_tokens, history::History, message::Block, message::Message, message::Role,
+    block::Block, estimate::estimate_tokens, history::History, message::Message, message::Role,
 };
 use crate::util::memo::Memo;
 

@@ -9,11 +9,11 @@ use std::{collections::HashMap, ops::Range};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{history::History, message::Block, message::Message};
+use super::{block::Block, block::Native, history::History};
 use crate::util::ids::stable_hash;
 
 /// The most citations of one block.
-const MAX_CITATIONS: usize = 4096;
+pub(super) const MAX_CITATIONS: usize = 4096;
 /// The letters and digits of a label. Two of a thousand sources share one in under 1% of cases.
 const LABEL_LEN: u32 = 5;
 /// The native formats that hold a text's `citations` or `annotations`.
@@ -155,80 +155,44 @@ impl Citation {
     }
 }
 
-impl Block {
-    /// Makes this text, PDF or image, in a prompt or a tool's result, a source that the model can cite.
-    #[must_use]
-    pub fn with_source(mut self, source: Source) -> Self {
-        self.source = Some(Box::new(source));
-        self
+/// The citations of `text` that a vendor has put in its block's native data.
+pub(super) fn from_native(native: &Native, text: &str) -> Option<Vec<Citation>> {
+    // Most native data holds only ids, and is not worth parsing.
+    if !FORMATS.contains(&&*native.format) || !native.json.contains("citation") {
+        return None;
     }
-
-    /// Sets the citations of a reply's text, as a provider does. Their spans count from this block's start.
-    #[must_use]
-    pub fn with_citations(mut self, citations: impl IntoIterator<Item = Citation>) -> Self {
-        self.citations = citations.into_iter().take(MAX_CITATIONS).collect();
-        self
-    }
-
-    /// The citations of a text block. Each span can be used to slice that text.
-    pub fn citations(&self) -> Vec<Citation> {
-        let Some(text) = self.as_text() else { return Vec::new() };
-        let mut citations = self.citations.to_vec();
-        if citations.is_empty() {
-            citations = self.native_citations(text).unwrap_or_default();
-        }
-        for Citation { span, .. } in &mut citations {
-            span.end = text.floor_char_boundary(span.end);
-            span.start = text.floor_char_boundary(span.start.min(span.end));
-        }
-        citations
-    }
-
-    fn native_citations(&self, text: &str) -> Option<Vec<Citation>> {
-        let native = self.native.as_ref().filter(|native| FORMATS.contains(&&*native.format))?;
-        // Most native data holds only ids, and is not worth parsing.
-        let json = Some(&native.json).filter(|json| json.contains("citation"))?;
-        let native: Value = serde_json::from_str(json).ok()?;
-        let listed = native.get("citations").unwrap_or(&native["annotations"]).as_array()?;
-        let starts: Vec<_> = text.char_indices().map(|(at, _)| at).chain([text.len()]).collect();
-        let read = listed.iter().filter_map(|each| Citation::from_native(each, &starts));
-        Some(read.take(MAX_CITATIONS).collect())
-    }
+    let native: Value = serde_json::from_str(&native.json).ok()?;
+    let listed = native.get("citations").unwrap_or(&native["annotations"]).as_array()?;
+    let starts: Vec<_> = text.char_indices().map(|(at, _)| at).chain([text.len()]).collect();
+    let read = listed.iter().filter_map(|each| Citation::from_native(each, &starts));
+    Some(read.take(MAX_CITATIONS).collect())
 }
 
-impl Message {
-    /// The citations of a reply. Each span can be used to slice its [`text`](Self::text).
-    pub fn citations(&self) -> Vec<Citation> {
-        citations_of(&self.content)
-    }
-
-    /// Ties a reply's citations to the sources in `sent`, whether the vendor reported them or the
-    /// model wrote their labels.
-    pub(crate) fn resolve_citations(&mut self, sent: &History) {
-        let mut supplied: Option<Vec<(&Source, &Block)>> = None;
-        for block in &mut self.content {
-            let mut citations = block.citations();
-            let Some(text) = block.as_text() else { continue };
-            if citations.is_empty() && !text.contains("[#") {
-                continue;
-            }
-            let supplied = supplied.get_or_insert_with(|| {
-                let parts = sent.iter().flat_map(|message| &message.content).flat_map(Block::parts);
-                parts.filter_map(|part| Some((part.source.as_deref()?, part))).collect()
-            });
-            if supplied.is_empty() {
-                return;
-            }
-            for citation in &mut citations {
-                if let Some(source) = citation.named_source(supplied) {
-                    citation.source = source.clone();
-                }
-            }
-            let labelled = supplied.iter().map(|(source, _)| (source.label(), *source)).collect();
-            citations.extend(cited_by_label(text, &labelled).take(MAX_CITATIONS));
-            citations.truncate(MAX_CITATIONS);
-            block.citations = citations.into();
+/// Ties the citations of a `reply` to the sources in `sent`, whether the vendor reported them or the
+/// model wrote their labels.
+pub(super) fn resolve(reply: &mut [Block], sent: &History) {
+    let mut supplied: Option<Vec<(&Source, &Block)>> = None;
+    for block in reply {
+        let mut citations = block.citations();
+        let Some(text) = block.as_text() else { continue };
+        if citations.is_empty() && !text.contains("[#") {
+            continue;
         }
+        let supplied = supplied.get_or_insert_with(|| {
+            let parts = sent.iter().flat_map(|message| &message.content).flat_map(Block::parts);
+            parts.filter_map(|part| Some((part.source.as_deref()?, part))).collect()
+        });
+        if supplied.is_empty() {
+            return;
+        }
+        for citation in &mut citations {
+            if let Some(source) = citation.named_source(supplied) {
+                citation.source = source.clone();
+            }
+        }
+        let labelled = supplied.iter().map(|(source, _)| (source.label(), *source)).collect();
+        let cited = citations.into_iter().chain(cited_by_label(text, &labelled));
+        block.citations = cited.take(MAX_CITATIONS).collect();
     }
 }
 

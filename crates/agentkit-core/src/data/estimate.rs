@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use super::{message::Block, message::BlockKind, message::Media, message::Message};
+use super::{block::Block, block::BlockKind, block::Media, message::Message};
 
 /// A token is about 4 bytes of English and 3.5 of code. A low guess makes a request more likely to fit.
 pub(crate) const BYTES_PER_TOKEN: u64 = 3;

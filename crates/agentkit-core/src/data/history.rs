@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{
-    message::Block, message::BlockKind, message::Mark, message::Message, message::Native,
-    message::Role, message::SENT_BACK, message::ToolResult,
+    block::Block, block::BlockKind, block::Native, message::Mark, message::Message, message::Role,
+    message::SENT_BACK, message::ToolResult,
 };
 
 /// Messages per shared chunk: the most that a push to a shared history copies.

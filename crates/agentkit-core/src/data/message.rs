@@ -1,12 +1,13 @@
-//! Messages and their blocks. Their serde form loses nothing, and is what stores keep.
+//! Messages, with their calls and results. Their serde form loses nothing, and is what stores keep.
 
-use std::{borrow::Cow, fmt, sync::Arc};
+use std::{borrow::Cow, fmt};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    arguments, citation::Citation, citation::Source, error::Error, error::ErrorKind, error::Result,
+    arguments, block::Block, block::BlockKind, block::Media, block::Native, citation,
+    citation::Citation, error::Error, error::ErrorKind, error::Result, history::History,
 };
 
 /// How the result of a denied call begins.
@@ -115,6 +116,34 @@ impl Message {
         })
     }
 
+    /// The citations of a reply. Each span can be used to slice its [`text`](Self::text).
+    pub fn citations(&self) -> Vec<Citation> {
+        citation::citations_of(&self.content)
+    }
+
+    /// Ties a reply's citations to the sources in `sent`.
+    pub(crate) fn resolve_citations(&mut self, sent: &History) {
+        citation::resolve(&mut self.content, sent);
+    }
+
+    /// Checks that a user may send this.
+    pub(crate) fn check_input(&self) -> Result<()> {
+        let blocks = &self.content;
+        let is_blank = |block: &Block| block.as_text().is_some_and(|text| text.trim().is_empty());
+        let fault = if self.role != Role::User {
+            "the input must be a user message; put assistant messages in `history`"
+        } else if blocks.iter().all(is_blank) {
+            "the prompt is empty; give some text, an image or a document"
+        } else if !blocks.iter().all(Block::is_content) {
+            "the input may hold only text, images and documents; put other blocks in `history`"
+        } else if let Some(fault) = blocks.iter().filter_map(Block::media).find_map(Media::fault) {
+            fault
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid_request(fault))
+    }
+
     /// Marks a user message as the loop's, so that no truncator takes it for the task.
     pub(crate) fn marked(self, mark: Mark) -> Self {
         Self { native: Some(Native::new(LOOP_FORMAT, mark.json())), ..self }
@@ -216,248 +245,6 @@ impl Origin {
         model: impl Into<String>,
     ) -> Self {
         Self { provider: provider.into(), host: host.into(), model: model.into() }
-    }
-}
-
-/// Vendor data that must go back verbatim: signatures, encrypted reasoning, item ids, citations.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Native {
-    /// Names the layout of `json`. A provider reads only the formats that it writes.
-    pub format: String,
-    /// JSON text.
-    pub json: String,
-}
-
-impl Native {
-    /// Native data in the named format.
-    pub fn new(format: impl Into<String>, json: impl Into<String>) -> Self {
-        Self { format: format.into(), json: json.into() }
-    }
-}
-
-/// A part of a message.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Block {
-    /// What the block holds.
-    #[serde(flatten)]
-    pub kind: BlockKind,
-    /// What its provider needs to send it back.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub native: Option<Native>,
-    /// The name under which the model can cite it; see [`with_source`](Self::with_source).
-    #[serde(rename = "cite_as", skip_serializing_if = "Option::is_none")]
-    pub source: Option<Box<Source>>,
-    /// If there are any, they stand in place of those in `native`.
-    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
-    pub(crate) citations: Box<[Citation]>,
-}
-
-/// What a [`Block`] holds. Match variants with `..`, and build them with `Block`'s constructors.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum BlockKind {
-    /// Plain text.
-    #[non_exhaustive]
-    Text {
-        /// The text.
-        text: String,
-    },
-    /// An image.
-    #[non_exhaustive]
-    Image {
-        /// Its URL or bytes.
-        source: Media,
-    },
-    /// A PDF document.
-    #[non_exhaustive]
-    Document {
-        /// Its URL or bytes.
-        source: Media,
-    },
-    /// The model's reasoning, or a summary of it.
-    #[non_exhaustive]
-    Thinking {
-        /// The readable part, which can be empty.
-        thinking: String,
-    },
-    /// Reasoning that only its provider can read; the data is in the native slot.
-    #[non_exhaustive]
-    RedactedThinking,
-    /// A call of a local tool.
-    #[non_exhaustive]
-    ToolUse {
-        /// The call.
-        tool_use: ToolUse,
-    },
-    /// The answer to a call.
-    #[non_exhaustive]
-    ToolResult {
-        /// The result.
-        tool_result: ToolResult,
-    },
-    /// A call that the vendor's server ran itself. It never runs locally.
-    #[non_exhaustive]
-    ServerToolUse {
-        /// The call.
-        server_tool_use: ToolUse,
-    },
-    /// Any other vendor item, such as a server tool's result; the data is in the native slot.
-    #[non_exhaustive]
-    Opaque,
-}
-
-impl Block {
-    pub(crate) fn of(kind: BlockKind) -> Self {
-        Self { kind, native: None, source: None, citations: Box::default() }
-    }
-
-    /// Plain text.
-    pub fn text(text: impl Into<String>) -> Self {
-        Self::of(BlockKind::Text { text: text.into() })
-    }
-
-    /// An image that the provider fetches.
-    pub fn image_url(url: impl Into<String>) -> Self {
-        Self::of(BlockKind::Image { source: Media::Url { url: url.into() } })
-    }
-
-    /// An image from its bytes, with a media type such as `image/png`.
-    pub fn image_data(media_type: impl Into<String>, data: impl Into<Arc<[u8]>>) -> Self {
-        let source = Media::Data { media_type: media_type.into(), data: data.into() };
-        Self::of(BlockKind::Image { source })
-    }
-
-    /// A PDF that the provider fetches.
-    pub fn pdf_url(url: impl Into<String>) -> Self {
-        Self::of(BlockKind::Document { source: Media::Url { url: url.into() } })
-    }
-
-    /// A PDF from its bytes.
-    pub fn pdf_data(data: impl Into<Arc<[u8]>>) -> Self {
-        let source = Media::Data { media_type: "application/pdf".into(), data: data.into() };
-        Self::of(BlockKind::Document { source })
-    }
-
-    /// Readable reasoning.
-    pub fn thinking(text: impl Into<String>) -> Self {
-        Self::of(BlockKind::Thinking { thinking: text.into() })
-    }
-
-    /// Reasoning that only its provider can read.
-    pub fn redacted_thinking(native: Native) -> Self {
-        Self::of(BlockKind::RedactedThinking).with_native(native)
-    }
-
-    /// A call of a local tool.
-    pub fn tool_use(tool_use: ToolUse) -> Self {
-        Self::of(BlockKind::ToolUse { tool_use })
-    }
-
-    /// The answer to a call.
-    pub fn tool_result(tool_result: ToolResult) -> Self {
-        Self::of(BlockKind::ToolResult { tool_result })
-    }
-
-    /// A call that the vendor's server ran.
-    pub fn server_tool_use(server_tool_use: ToolUse) -> Self {
-        Self::of(BlockKind::ServerToolUse { server_tool_use })
-    }
-
-    /// A vendor item that has no block of its own.
-    pub fn opaque(native: Native) -> Self {
-        Self::of(BlockKind::Opaque).with_native(native)
-    }
-
-    /// Sets the native slot.
-    #[must_use]
-    pub fn with_native(mut self, native: Native) -> Self {
-        self.native = Some(native);
-        self
-    }
-
-    /// Whether a user or a tool may send this.
-    pub(crate) fn is_content(&self) -> bool {
-        use BlockKind::{Document, Image, Text};
-        matches!(self.kind, Text { .. } | Image { .. } | Document { .. })
-    }
-
-    /// The blocks of a tool's result, or else this one.
-    pub(crate) fn parts(&self) -> &[Self] {
-        match &self.kind {
-            BlockKind::ToolResult { tool_result } => &tool_result.content,
-            _ => std::slice::from_ref(self),
-        }
-    }
-
-    /// Where its image or document is.
-    pub(crate) fn media(&self) -> Option<&Media> {
-        match &self.kind {
-            BlockKind::Image { source } | BlockKind::Document { source } => Some(source),
-            _ => None,
-        }
-    }
-
-    /// The text blocks, joined with newlines.
-    pub(crate) fn joined_text(blocks: &[Self]) -> Cow<'_, str> {
-        let parts: Vec<&str> = blocks.iter().filter_map(Self::as_text).collect();
-        if let [only] = parts[..] { only.into() } else { parts.join("\n").into() }
-    }
-
-    /// The text, if this is a text block.
-    pub fn as_text(&self) -> Option<&str> {
-        match &self.kind {
-            BlockKind::Text { text } => Some(text),
-            _ => None,
-        }
-    }
-}
-
-/// Where an image or document is. There is no file path: the library never reads one for you.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Media {
-    /// At a URL that the provider fetches.
-    #[non_exhaustive]
-    Url {
-        /// The URL.
-        url: String,
-    },
-    /// In the message.
-    #[non_exhaustive]
-    Data {
-        /// Such as `image/png`.
-        media_type: String,
-        /// The raw bytes; Base64 when serialised.
-        #[serde(with = "base64_text")]
-        data: Arc<[u8]>,
-    },
-}
-
-debug_as!(Media, |media, f| {
-    match media {
-        Media::Url { url } => write!(f, "Url({url:?})"),
-        Media::Data { media_type, data } => {
-            write!(f, "Data({media_type}, {} bytes)", data.len())
-        }
-    }
-});
-
-mod base64_text {
-    use std::sync::Arc;
-
-    use base64::{Engine, engine::general_purpose::STANDARD};
-    use serde::{Deserialize, Deserializer, Serializer, de};
-
-    pub(super) fn serialize<S: Serializer>(data: &[u8], out: S) -> Result<S::Ok, S::Error> {
-        out.serialize_str(&STANDARD.encode(data))
-    }
-
-    pub(super) fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Arc<[u8]>, D::Error> {
-        STANDARD.decode(String::deserialize(input)?).map(Arc::from).map_err(de::Error::custom)
     }
 }
 

@@ -3,6 +3,7 @@
 pub(crate) mod approval;
 mod arguments;
 pub(crate) mod billing;
+pub(crate) mod block;
 pub(crate) mod citation;
 pub(crate) mod definition;
 pub(crate) mod error;

@@ -3,8 +3,8 @@
 use std::{any::Any, sync::Arc};
 
 use super::{
-    error::Error, error::Result, history::History, message::Block, message::Media,
-    message::Message, message::Role, options::QueryOptions,
+    error::Error, error::Result, history::History, message::Message, message::Role,
+    options::QueryOptions,
 };
 
 /// The input of a turn: a text prompt or a user message, with options and context for tools.
@@ -78,40 +78,6 @@ impl Query {
         results.cloned().filter(|_| self.options.history.is_empty()).ok_or_else(|| {
             Error::invalid_request("`Query::continuing` needs a history that ends in tool results, and no `history` option")
         })
-    }
-}
-
-impl Message {
-    /// Checks that a user may send this.
-    pub(crate) fn check_input(&self) -> Result<()> {
-        let blocks = &self.content;
-        let is_blank = |block: &Block| block.as_text().is_some_and(|text| text.trim().is_empty());
-        let fault = if self.role != Role::User {
-            "the input must be a user message; put assistant messages in `history`"
-        } else if blocks.iter().all(is_blank) {
-            "the prompt is empty; give some text, an image or a document"
-        } else if !blocks.iter().all(Block::is_content) {
-            "the input may hold only text, images and documents; put other blocks in `history`"
-        } else if let Some(fault) = blocks.iter().find_map(media_fault) {
-            fault
-        } else {
-            return Ok(());
-        };
-        Err(Error::invalid_request(fault))
-    }
-}
-
-fn media_fault(block: &Block) -> Option<&'static str> {
-    match block.media()? {
-        Media::Data { data, .. } if data.is_empty() => Some("an image or document has no bytes"),
-        Media::Url { url } => {
-            let scheme = url.split_once(':').map(|(scheme, _)| scheme.to_ascii_lowercase());
-            (!matches!(scheme.as_deref(), Some("http" | "https" | "data"))).then_some(
-                "the URL of an image or document must begin with http://, https:// or data:; \
-                 read a file yourself and pass its bytes",
-            )
-        }
-        Media::Data { .. } => None,
     }
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::Value;
 
 use crate::data::{
-    citation::Citation, citation::Source, message::Block, message::BlockKind, message::Message,
+    block::Block, block::BlockKind, citation::Citation, citation::Source, message::Message,
     message::Role, message::ToolResult, message::ToolUse,
 };
 use crate::util::clock;

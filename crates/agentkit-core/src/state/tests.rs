@@ -12,8 +12,8 @@ use super::{
 };
 use crate::data::{
     approval::Decision, approval::DeferredCall, approval::PendingApproval,
-    approval::SuspendedChild, approval::Wait, definition::ToolDefinition, history::History,
-    message::Block, message::Mark, message::Message, message::Role, message::StopReason,
+    approval::SuspendedChild, approval::Wait, block::Block, definition::ToolDefinition,
+    history::History, message::Mark, message::Message, message::Role, message::StopReason,
     message::ToolResult, message::ToolUse, options::QueryOptions,
 };
 use crate::tool::{Answers, Tool, ToolError, ToolOutput, context::ToolContext, set::ToolSet};

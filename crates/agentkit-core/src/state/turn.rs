@@ -8,8 +8,8 @@ use super::{
 };
 use crate::context::compaction::Summary;
 use crate::data::{
-    approval::DecisionRecord, approval::DeferredCall, approval::PendingApproval, error::Error,
-    error::Result, history::History, message::Block, message::Message, message::Role,
+    approval::DecisionRecord, approval::DeferredCall, approval::PendingApproval, block::Block,
+    error::Error, error::Result, history::History, message::Message, message::Role,
     message::StopReason, message::ToolResult, message::ToolUse, summary::Outcome,
     summary::TurnSummary, usage::ModelCall, usage::Usage,
 };

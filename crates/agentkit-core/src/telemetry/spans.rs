@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tracing::{Span, field::Empty, info_span};
 
 use crate::data::{
-    error::Error, message::Block, message::BlockKind, message::Message, message::StopReason,
+    block::Block, block::BlockKind, error::Error, message::Message, message::StopReason,
     message::ToolResult, message::ToolUse, usage::Usage,
 };
 #[cfg(feature = "detached")]

@@ -6,8 +6,8 @@ use futures::{StreamExt, stream};
 use serde_json::Value;
 
 use crate::data::{
-    error::Error, message::Block, message::BlockKind, message::Message, message::Origin,
-    message::Role, message::StopReason, message::ToolUse, usage::Usage,
+    block::Block, block::BlockKind, error::Error, message::Message, message::Origin, message::Role,
+    message::StopReason, message::ToolUse, usage::Usage,
 };
 use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Request};
 use crate::util::sync::lock;

@@ -13,8 +13,8 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 use crate::data::{
-    approval::Decision, definition::ToolDefinition, error, error::Error, error::ErrorKind,
-    message::Block, preview::Preview,
+    approval::Decision, block::Block, definition::ToolDefinition, error, error::Error,
+    error::ErrorKind, preview::Preview,
 };
 use crate::tool::context::ToolContext;
 

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::SystemTime};
 use super::control::EventSlot;
 use crate::data::summary::{Outcome, TurnSummary};
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, message::Block, message::Message, message::Role,
+    block::Block, error::Error, error::ErrorKind, error::Result, message::Message, message::Role,
 };
 use crate::event::{Event, InputSource};
 use crate::persist::{

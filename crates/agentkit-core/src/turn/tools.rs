@@ -10,9 +10,9 @@ use tracing::Instrument;
 use super::{control::EventSlot, recorder::Recorder};
 use crate::data::{
     approval::Decision, approval::DeferredCall, approval::PendingApproval, approval::Wait,
-    error::Error, error::ErrorKind, error::Result, history::History, history::UNCHECKED_FORMAT,
-    message::Block, message::BlockKind, message::DENIED, message::ToolResult, message::ToolUse,
-    preview::Preview,
+    block::Block, block::BlockKind, error::Error, error::ErrorKind, error::Result,
+    history::History, history::UNCHECKED_FORMAT, message::DENIED, message::ToolResult,
+    message::ToolUse, preview::Preview,
 };
 use crate::event::Event;
 use crate::output::nulls::drop_added_nulls;

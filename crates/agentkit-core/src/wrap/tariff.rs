@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, sync::LazyLock};
 
 use super::{account::Claim, account::Reservation, price::Line, price::Price};
 use crate::data::{billing::Attempt, error::Error, error::ErrorKind, error::Result};
-use crate::data::{message::Block, message::BlockKind, message::Media, usage::Usage};
+use crate::data::{block::Block, block::BlockKind, block::Media, usage::Usage};
 use crate::provider::{ProviderInfo, Request};
 
 /// Money is counted in whole billionths, so that sums are exact.

@@ -1,9 +1,7 @@
 //! Tells that a request did not fit the context window: by the words of an error, or by the count of
 //! a server that cuts the prompt without one.
 
-use crate::data::{
-    error::Error, error::ErrorKind, error::Result, message::BlockKind, usage::Usage,
-};
+use crate::data::{block::BlockKind, error::Error, error::ErrorKind, error::Result, usage::Usage};
 use crate::provider::Request;
 
 /// Words that say that something is over its limit, or what it must stay under.

@@ -31,7 +31,7 @@ pub use self::vendor::{Vendor, instructions, tool_choice};
 use super::Request;
 pub use super::http::cloud::{Bedrock, url_part};
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, message::Block, message::Media, message::Native,
+    block::Block, block::Media, block::Native, error::Error, error::ErrorKind, error::Result,
     message::StopReason,
 };
 pub use crate::util::ids::stable_hash;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use crate::data::{
-    citation::Source, message::Block, message::BlockKind, message::Message, options::ToolChoice,
+    block::Block, block::BlockKind, citation::Source, message::Message, options::ToolChoice,
 };
 use crate::provider::Request;
 

@@ -9,7 +9,7 @@ use super::{
     Hook, Verdict, step::ApprovalRequest, step::ModelStep, step::ToolOffer, step::TurnContext,
 };
 use crate::data::{
-    approval::Decision, error::Error, error::ErrorKind, error::Result, message::Block,
+    approval::Decision, block::Block, error::Error, error::ErrorKind, error::Result,
     message::Message, message::ToolResult, preview::Preview,
 };
 use crate::provider::Reply;
