@@ -10,10 +10,10 @@ use tokio::{sync::oneshot, time::Instant, time::sleep_until, time::timeout};
 
 use super::{
     journal::Journal, lease_writer::LeaseWriter, lease_writer::Opening, lease_writer::Position,
-    lease_writer::Steps, manager::STORE_TIMEOUT, manager::SessionManager,
+    lease_writer::Steps, manager::SessionManager,
 };
 use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::storage::{Entry, Revision, SessionKey};
+use crate::storage::{Entry, Revision, SessionKey, forward::STORE_TIMEOUT};
 use crate::util::{ids, sync::lock};
 
 /// The wait before a failed release is tried again. It doubles up to the longest.

@@ -2,21 +2,14 @@
 
 use std::{sync::Arc, sync::Mutex, time::Duration};
 
-use async_trait::async_trait;
-
 #[cfg(feature = "detached")]
 use super::live::registry::DetachedTurns;
 use super::{cache::SessionCaches, side};
-use crate::data::{error::Error, error::ErrorKind, error::Result};
-use crate::storage::{
-    Fork, ListedSession, Revision, SessionKey, SessionStore, Snapshot, Write, memory::MemoryStore,
-    work::Claim, work::Search,
-};
+use crate::data::{error::Error, error::Result};
+use crate::storage::{SessionKey, SessionStore, forward::Timed, memory::MemoryStore};
 use crate::util::sync::lock;
 
 pub(crate) const MAX_ID_BYTES: usize = 512;
-/// The longest that any one call of a store may take.
-pub(super) const STORE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A [`SessionStore`] and the rules for turns on it. Clones share the store.
 ///
@@ -144,64 +137,6 @@ debug_as!(SessionManager, |manager, f| {
         .field("lease", &manager.lease_time())
         .finish_non_exhaustive()
 });
-
-#[derive(Clone)]
-struct Timed(Arc<dyn SessionStore>);
-
-async fn timed<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(STORE_TIMEOUT, call).await.unwrap_or_else(|_| {
-        Err(Error::new(ErrorKind::Store, "the session store did not answer within 2 minutes"))
-    })
-}
-
-#[async_trait]
-impl SessionStore for Timed {
-    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
-        timed(self.0.write(key, write)).await
-    }
-
-    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
-        timed(self.0.read(key, since)).await
-    }
-
-    async fn delete(&self, key: &SessionKey) -> Result<()> {
-        timed(self.0.delete(key)).await
-    }
-
-    async fn read_tail(
-        &self,
-        key: &SessionKey,
-        since: Option<Revision>,
-        skip: usize,
-    ) -> Result<Snapshot> {
-        timed(self.0.read_tail(key, since, skip)).await
-    }
-
-    async fn delete_at(&self, key: &SessionKey, revision: Revision) -> Result<()> {
-        timed(self.0.delete_at(key, revision)).await
-    }
-
-    async fn fork(&self, fork: Fork) -> Result<Revision> {
-        timed(self.0.fork(fork)).await
-    }
-
-    async fn list(
-        &self,
-        agent_id: &str,
-        after: Option<&ListedSession>,
-        limit: usize,
-    ) -> Result<Vec<ListedSession>> {
-        timed(self.0.list(agent_id, after, limit)).await
-    }
-
-    async fn claim_due(&self, claim: Claim) -> Result<Vec<SessionKey>> {
-        timed(self.0.claim_due(claim)).await
-    }
-
-    async fn find(&self, search: Search) -> Result<Vec<SessionKey>> {
-        timed(self.0.find(search)).await
-    }
-}
 
 pub(crate) fn check_id(of: &str, id: &str) -> Result<()> {
     match id.len() {

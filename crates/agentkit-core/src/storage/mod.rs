@@ -1,5 +1,6 @@
 //! The trait that a session store implements, and what passes through it.
 
+pub(crate) mod forward;
 pub(crate) mod memory;
 pub(crate) mod work;
 
@@ -33,6 +34,7 @@ pub(crate) const SIDE_RECORDS: [&str; 3] = ["events", "inbox", "metadata"];
 /// # Ok(()) }
 /// ```
 #[async_trait]
+#[allow(unused_variables)]
 pub trait SessionStore: Send + Sync + 'static {
     /// Applies `write` to both lanes atomically, and returns once it is durable.
     /// [`Write::next_revision`] checks the expectation and gives the revision to keep and return.
@@ -77,7 +79,6 @@ pub trait SessionStore: Send + Sync + 'static {
     /// `Conflict` if it has changed or is gone; `Unsupported` unless the store implements it; `Store`
     /// if the store fails.
     async fn delete_at(&self, key: &SessionKey, revision: Revision) -> Result<()> {
-        let _ = (key, revision);
         let message = "this session store cannot delete on a condition; that needs its `delete_at`";
         Err(Error::new(ErrorKind::Unsupported, message))
     }
@@ -107,7 +108,6 @@ pub trait SessionStore: Send + Sync + 'static {
         after: Option<&ListedSession>,
         limit: usize,
     ) -> Result<Vec<ListedSession>> {
-        let _ = (agent_id, after, limit);
         Err(Error::new(ErrorKind::Unsupported, "this session store cannot list sessions"))
     }
 
@@ -118,7 +118,6 @@ pub trait SessionStore: Send + Sync + 'static {
     /// # Errors
     /// `Unsupported` unless the store implements it; `Store` if the store fails.
     async fn claim_due(&self, claim: Claim) -> Result<Vec<SessionKey>> {
-        let _ = claim;
         let message = "this session store cannot find due work; a worker needs its `claim_due`";
         Err(Error::new(ErrorKind::Unsupported, message))
     }
@@ -128,58 +127,8 @@ pub trait SessionStore: Send + Sync + 'static {
     /// # Errors
     /// `Unsupported` unless the store implements it; `Store` if the store fails.
     async fn find(&self, search: Search) -> Result<Vec<SessionKey>> {
-        let _ = search;
         let message = "this session store cannot search across owners; that needs its `find`";
         Err(Error::new(ErrorKind::Unsupported, message))
-    }
-}
-
-#[async_trait]
-impl<S: SessionStore + ?Sized> SessionStore for Arc<S> {
-    async fn write(&self, key: &SessionKey, write: Write) -> Result<Revision> {
-        (**self).write(key, write).await
-    }
-
-    async fn read(&self, key: &SessionKey, since: Option<Revision>) -> Result<Snapshot> {
-        (**self).read(key, since).await
-    }
-
-    async fn delete(&self, key: &SessionKey) -> Result<()> {
-        (**self).delete(key).await
-    }
-
-    async fn read_tail(
-        &self,
-        key: &SessionKey,
-        since: Option<Revision>,
-        skip: usize,
-    ) -> Result<Snapshot> {
-        (**self).read_tail(key, since, skip).await
-    }
-
-    async fn delete_at(&self, key: &SessionKey, revision: Revision) -> Result<()> {
-        (**self).delete_at(key, revision).await
-    }
-
-    async fn fork(&self, fork: Fork) -> Result<Revision> {
-        (**self).fork(fork).await
-    }
-
-    async fn list(
-        &self,
-        agent_id: &str,
-        after: Option<&ListedSession>,
-        limit: usize,
-    ) -> Result<Vec<ListedSession>> {
-        (**self).list(agent_id, after, limit).await
-    }
-
-    async fn claim_due(&self, claim: Claim) -> Result<Vec<SessionKey>> {
-        (**self).claim_due(claim).await
-    }
-
-    async fn find(&self, search: Search) -> Result<Vec<SessionKey>> {
-        (**self).find(search).await
     }
 }
 
@@ -297,7 +246,8 @@ impl Entry {
     }
 
     /// A required entry that is written out when it is first read. Until then a store in memory
-    /// shares a turn's messages with the session's handle, and holds no second copy.
+    /// shares a turn's messages with the session's handle, and holds no second copy. Without this, the
+    /// benchmark `loop` costs a fifth more, and a turn with 100 KB results 4 to 11 times as much.
     pub(crate) fn deferred(
         kind: &str,
         version: u32,

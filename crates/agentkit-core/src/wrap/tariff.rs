@@ -146,7 +146,7 @@ impl Tariff {
     fn worst_input_tokens(&self, request: &Request, to: &ProviderInfo) -> Result<u64> {
         let size = request.size();
         let blocks = request.messages.iter().flat_map(|message| &message.content);
-        let Some(pages) = blocks.map(most_pages).sum::<Option<u64>>() else {
+        let Some(pages) = blocks.flat_map(Block::parts).map(most_pages).sum::<Option<u64>>() else {
             let message =
                 "a budget bounds a PDF at a URL by the model's window; set `context_window`";
             return to.context_window.ok_or_else(|| Error::config(message));
@@ -159,7 +159,7 @@ impl Tariff {
     }
 }
 
-/// The most pages that the PDFs in a block have, or `None` if one is at a URL.
+/// The most pages that a block has, or `None` for a PDF at a URL.
 ///
 /// Each page is an object of the type `/Page`. An object stream hides those, but not the pages'
 /// contents, which are streams and so each have a `/Length`.
@@ -167,9 +167,6 @@ fn most_pages(block: &Block) -> Option<u64> {
     let pdf = match &block.kind {
         BlockKind::Document { source: Media::Data { data, .. } } => data,
         BlockKind::Document { .. } => return None,
-        BlockKind::ToolResult { tool_result } => {
-            return tool_result.content.iter().map(most_pages).sum();
-        }
         _ => return Some(0),
     };
     let (mut pages, mut streams, mut has_object_streams) = (0, 0, false);
