@@ -123,7 +123,7 @@ impl Usage {
 #[non_exhaustive]
 pub struct ModelCall {
     /// Names the row, so that one which is reported twice can be counted once. It is a ULID, which
-    /// holds [the time](Self::ended_at). Rows of earlier releases have none.
+    /// holds the time at which the call ended. Rows of earlier releases have none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
     /// The server's id for the reply, or for the request if it failed.
@@ -167,7 +167,7 @@ impl ModelCall {
     }
 
     /// When the row joined the ledger.
-    pub fn ended_at(&self) -> Option<SystemTime> {
+    pub(crate) fn ended_at(&self) -> Option<SystemTime> {
         let id = ulid::Ulid::from_string(self.id.as_deref()?).ok()?;
         SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(id.timestamp_ms()))
     }

@@ -220,7 +220,7 @@ pub struct Request {
     pub(crate) collect_only: bool,
     /// Whether a resumable turn asks. Its session's id outlasts a restart, so a batch gives it no
     /// other caller's reply.
-    #[allow(dead_code)]
+    #[cfg_attr(not(feature = "batch"), allow(dead_code))]
     pub(crate) is_resumable: bool,
 }
 

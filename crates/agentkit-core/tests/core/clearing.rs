@@ -446,6 +446,24 @@ async fn a_session_is_summarised_on_request() {
 }
 
 #[tokio::test]
+async fn a_summary_that_was_cut_counts_no_recall_as_a_side_effect() {
+    let provider = ScriptedProvider::from_fn(|request| match request.messages.len() {
+        _ if request.is_one_off => Say::text("word".repeat(10_000)),
+        1 => call("dump"),
+        3 => Say::tool_call(RECALL, json!({"id": "2.0", "limit": 10})),
+        _ => Say::text("Done."),
+    });
+    let provider = provider.context_window(30_000);
+    let session = coder(&provider).build().unwrap().default_session();
+    assert!(!results(&say(&session, "Go.").await.messages)[1].1);
+    session.compact().await.unwrap();
+    say(&session, "Go on.").await;
+
+    let summary = sent(&provider).messages.get(0).unwrap().text();
+    assert!(summary.ends_with("word\n- dump: 1 call(s), whose details are left out"));
+}
+
+#[tokio::test]
 async fn a_summary_that_fails_changes_nothing_but_the_usage() {
     let cut = Say::text("Half a").stop_reason(StopReason::MAX_TOKENS).usage(Usage::new(7, 1));
     let provider = script([Say::text("Hello."), cut, Say::text("Yes.")]);
