@@ -321,7 +321,7 @@ impl ContextManager {
         let (text, has_lost) = summarizer.summarize(so_far, &transcript, token_budget).await?;
         let mut summary = view.summary_up_to(cut, &text);
         if has_lost {
-            let calls = note::counted(&history.first(summary.covers), &model.request().tools);
+            let calls = note::counted(history, summary.covers, &model.request().tools);
             summary.text = format!("{}{calls}", summary.text).into();
         }
         Ok(summary)

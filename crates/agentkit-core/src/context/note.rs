@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeMap, fmt::Write};
 
-use super::recall;
-use crate::data::{definition::ToolDefinition, history::History};
+use super::{recall, refusal::refused_turns};
+use crate::data::{block::Block, definition::ToolDefinition, history::History, message::Mark};
 
 const NEW_ITEM: &str = "\n- ";
 
@@ -22,36 +22,53 @@ pub(crate) fn list<'a>(
     list
 }
 
-/// Counts the calls in `messages` that may have had side effects, for a summary that may lack some.
-pub(super) fn counted(messages: &History, tools: &[ToolDefinition]) -> String {
-    let mut counts = BTreeMap::<&str, usize>::new();
-    for result in messages.iter().flat_map(|message| message.tool_results()) {
-        let is_harmless = result.name == recall::NAME
-            || tools.iter().any(|tool| tool.name == result.name && tool.read_only);
-        if !is_harmless && !result.is_denied() {
-            *counts.entry(&result.name).or_default() += 1;
+/// Counts the calls that may have had side effects in the first `covers` messages, for a summary that
+/// may lack some. Those of a refused turn are left to the note that follows it.
+pub(super) fn counted(history: &History, covers: usize, tools: &[ToolDefinition]) -> String {
+    let (mut counts, refused) = (BTreeMap::<&str, usize>::new(), refused_turns(history));
+    let covered = history.iter().take(covers).enumerate();
+    for (_, message) in covered.filter(|(at, _)| !refused.iter().any(|turn| turn.contains(at))) {
+        for result in message.tool_results() {
+            let is_harmless = result.name == recall::NAME
+                || tools.iter().any(|tool| tool.name == result.name && tool.read_only);
+            if !is_harmless && !result.is_denied() {
+                *counts.entry(&result.name).or_default() += 1;
+            }
+        }
+        if message.has_mark(Mark::SideEffects) {
+            let notes = message.content.iter().filter_map(Block::as_text);
+            notes.flat_map(items).for_each(|item| count(&mut counts, item));
         }
     }
     list(counts, std::iter::empty())
 }
 
 /// `note` in about `bytes`. The oldest calls are counted instead, so that none goes unmentioned.
-/// It reads the list back from the text, which is all that a history holds of a note.
 pub(super) fn shortened(note: &str, bytes: usize) -> String {
-    let (preface, items) = note.split_once(NEW_ITEM).unwrap_or((note, ""));
+    let preface = note.split(NEW_ITEM).next().unwrap_or_default();
     let (mut size, mut counts, mut kept) = (preface.len(), BTreeMap::new(), Vec::new());
-    for (name, rest) in items.rsplit(NEW_ITEM).filter_map(|item| item.split_once(' ')) {
+    for item @ (name, rest) in items(note) {
         size += NEW_ITEM.len() + name.len() + rest.len();
-        let (name, count) = match name.strip_suffix(':') {
-            Some(name) => (name, rest.split(' ').next().and_then(|count| count.parse().ok())),
-            None if size <= bytes => {
-                kept.push((name, rest));
-                continue;
-            }
-            None => (name, None),
-        };
-        let total: &mut usize = counts.entry(name).or_default();
-        *total = total.saturating_add(count.unwrap_or(1));
+        if size <= bytes && !name.ends_with(':') {
+            kept.push(item);
+        } else {
+            count(&mut counts, item);
+        }
     }
     format!("{preface}{}", list(counts, kept.into_iter().rev()))
+}
+
+/// The first word and the rest of each line of a note's list, the newest first. They are read back
+/// from the text, which is all that a history holds of a note.
+fn items(note: &str) -> impl Iterator<Item = (&str, &str)> {
+    let list = note.split_once(NEW_ITEM).map_or("", |(_, list)| list);
+    list.rsplit(NEW_ITEM).filter_map(|item| item.split_once(' '))
+}
+
+/// Adds the calls that one such line stands for.
+fn count<'a>(counts: &mut BTreeMap<&'a str, usize>, (name, rest): (&'a str, &str)) {
+    let counted = name.strip_suffix(':');
+    let calls = counted.and_then(|_| rest.split(' ').next()?.parse().ok()).unwrap_or(1);
+    let total = counts.entry(counted.unwrap_or(name)).or_default();
+    *total = total.saturating_add(calls);
 }

@@ -464,6 +464,33 @@ async fn a_summary_that_was_cut_counts_no_recall_as_a_side_effect() {
 }
 
 #[tokio::test]
+async fn a_summary_that_was_cut_counts_each_call_of_a_failed_or_refused_turn_once() {
+    let provider = ScriptedProvider::from_fn(|request| match last(request).text().as_str() {
+        _ if request.is_one_off => Say::text("word".repeat(10_000)),
+        "Fail." => call("skill"),
+        "" if last(request).tool_results().any(|result| result.name == "skill") => {
+            Say::error(Error::new(ErrorKind::InvalidRequest, "no"))
+        }
+        "Refuse." => call("fail"),
+        "" => Say::text("No.").stop_reason(StopReason::REFUSAL),
+        _ => Say::text("Done."),
+    });
+    let provider = provider.context_window(30_000);
+    for (prompt, tool) in [("Fail.", "skill"), ("Refuse.", "fail")] {
+        let session = coder(&provider).build().unwrap().default_session();
+        session.stream(prompt).finish().await.unwrap_err();
+        say(&session, "Go on.").await;
+        session.compact().await.unwrap();
+        say(&session, "And on.").await;
+
+        let summary = sent(&provider).messages.get(0).unwrap().text();
+        assert!(
+            summary.ends_with(&format!("word\n- {tool}: 1 call(s), whose details are left out"))
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_summary_that_fails_changes_nothing_but_the_usage() {
     let cut = Say::text("Half a").stop_reason(StopReason::MAX_TOKENS).usage(Usage::new(7, 1));
     let provider = script([Say::text("Hello."), cut, Say::text("Yes.")]);
