@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::Agent;
 use crate::data::summary::Outcome;
 use crate::data::{
-    definition::ToolDefinition, error, error::ErrorKind, history::History, message::Role,
-    message::StopReason, preview::CallKind, preview::Preview,
+    definition::ToolDefinition, definition::is_name_char, error, error::ErrorKind,
+    history::History, message::Role, message::StopReason, preview::CallKind, preview::Preview,
 };
 use crate::event::Event;
 use crate::provider::MAX_BATCHED_WAIT;
@@ -130,7 +130,7 @@ pub fn agent_tool(agent: impl Into<Agent>, description: impl Into<String>) -> im
 #[async_trait]
 impl Tool for SubAgent {
     fn definition(&self) -> ToolDefinition {
-        let keep = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
+        let keep = |c: char| if is_name_char(c) { c } else { '_' };
         let name: String = self.agent.name().chars().map(keep).collect();
         let prompt = json!({"type": "string", "description": "The whole task, with all context."});
         let schema =

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{model::Client, start::Launch};
+use super::{model::Client, start::Launch, start::settle_model};
 use crate::context::{manager::ContextManager, manager::Source};
 use crate::data::{
     error::Error, error::ErrorKind, error::Result, history::History, usage::ModelCall, usage::Usage,
@@ -29,7 +29,7 @@ pub(crate) async fn compact(launch: Launch, session: &StoredSession) -> Result<V
     let mut options =
         session.options(&stored, &provider.describe(None).name).over(&agent.settings.options);
     let info = provider.describe(options.model.as_deref());
-    let model = options.model.clone().or_else(|| info.model.clone()).unwrap_or_default();
+    let model = settle_model(&options, &info)?;
 
     let scope = Arc::new(launch.scope(0, &options));
     let mut watch = TurnWatch::start(agent.settings.listeners.clone(), launch.scope(0, &options));

@@ -318,10 +318,7 @@ impl Launch {
         let options = options.shared_over(&self.agent.settings.options);
         let tools = self.agent.tools.allowed_by(&options, self.agent.tools_may_grow)?;
         let info = self.provider.describe(options.model.as_deref());
-        let Some(model) = options.model.clone().or_else(|| info.model.clone()) else {
-            let (name, cure) = (&info.name, "set `model` or AGENTKIT_MODEL");
-            return Err(Error::config(format!("`{name}` has no default model here; {cure}")));
-        };
+        let model = settle_model(&options, &info)?;
         Ok(Plan {
             state,
             options,
@@ -505,6 +502,13 @@ impl Launch {
         };
         format!("{hash:016x}").into()
     }
+}
+
+pub(super) fn settle_model(options: &QueryOptions, info: &ProviderInfo) -> Result<String> {
+    options.model.clone().or_else(|| info.model.clone()).ok_or_else(|| {
+        let (name, cure) = (&info.name, "set `model` or AGENTKIT_MODEL");
+        Error::config(format!("`{name}` has no default model here; {cure}"))
+    })
 }
 
 pub(crate) fn history_is_the_sessions() -> Error {
