@@ -40,7 +40,10 @@ macro_rules! in_each_form {
     )+};
 }
 
+mod batched;
+mod desk;
 mod every_entry;
+mod guards;
 mod inbox;
 mod interrupted;
 mod marks;

@@ -1,84 +1,8 @@
 //! The fixture `0.2.0`: what a session stores of how it is shown, to the model and to people.
 
-use std::sync::{Arc, Mutex};
+use agentkit_core::{CallKind, Change, Citation, Decision, Resume, Source, json};
 
-use agentkit_claude::Claude;
-use agentkit_core::provider::{Provider, ProviderInfo, ProviderStream, Request};
-use agentkit_core::{
-    Agent, AgentBuilder, CallKind, Change, Citation, Compaction, Decision, FunctionTool, Mail,
-    Resume, Session, SessionManager, Source, hook, json,
-};
-use agentkit_mock::{Mock, Reply};
-
-use super::{Charges, Form, claude, fixture_text, restore};
-use crate::{database::Database, sessions::world::PATIENCE, sessions::world::until};
-
-/// The SQL forms hold the same entries, and `schema-2` has PostgreSQL's schema.
-const FORMS: [Form; 2] = [Form::Sqlite, Form::Export];
-
-/// The agent of the fixture, whose model fetches the first result when it is asked to.
-struct Desk {
-    agent: Agent,
-    model: Mock,
-    charges: Charges,
-    _database: Database,
-}
-
-impl Desk {
-    async fn open(form: Form) -> Self {
-        let (_database, store) = restore(form, "0.2.0/sessions").await;
-        let model = Mock::answer(|request| match request.results().last() {
-            Some(last) if request.prompt() == "Fetch it." && !last.contains("item 0 ") => {
-                Reply::new().call("recall_cleared", json!({"id": "2.0"}))
-            }
-            _ => Reply::new().text("Done."),
-        });
-        let charges = Charges::default();
-        let agent = builder(&model, &charges).session_manager(SessionManager::new(store));
-        let agent = agent.build().unwrap();
-        if form == Form::Export {
-            for export in fixture_text("0.2.0/exports.jsonl").lines() {
-                let session = agent.import_session(export, None).await.unwrap();
-                assert_eq!(session.export().await.unwrap(), export);
-            }
-        }
-        Self { agent, model, charges, _database }
-    }
-
-    /// Takes one more turn, and returns the session with the body of the last request.
-    async fn go_on(&self, id: &str, prompt: &str) -> (Session, String) {
-        let session = self.agent.resume_session(id).await.unwrap();
-        assert_eq!(session.stream(prompt).finish().await.unwrap().text, "Done.");
-        self.model.assert_valid();
-        (session, self.model.last().body.clone())
-    }
-}
-
-/// Claims no prompt cache, so that the fixture's age causes no new clearing.
-struct Uncached(Claude);
-
-impl Provider for Uncached {
-    fn describe(&self, model: Option<&str>) -> ProviderInfo {
-        let mut info = self.0.describe(model);
-        info.cache = None;
-        info
-    }
-
-    fn generate(&self, request: Request) -> ProviderStream {
-        self.0.generate(request)
-    }
-}
-
-/// It is offered `locate` from a session's second turn on.
-fn builder(model: &Mock, charges: &Charges) -> AgentBuilder {
-    let offer = hook::tools(|offer, turn| {
-        if turn.turn_id() > 1 && turn.session_id() == Some("offered") {
-            offer.add(FunctionTool::client("locate", "Finds the user.", json!({"type": "object"})));
-        }
-    });
-    let agent = Agent::builder().id("agent").provider(Uncached(claude(model))).tool(charges.tool());
-    agent.hook(offer).compaction(Compaction::new().clear_from(100))
-}
+use super::desk::{Desk, FORMS};
 
 #[tokio::test]
 async fn calls_that_were_cleared_after_a_pause_stay_so_and_can_be_fetched() {
@@ -146,22 +70,4 @@ async fn sources_and_citations_are_whole() {
         assert_eq!(history.get(1).unwrap().citations(), [citation]);
         assert!(sent.contains("shop.example/returns") && !sent.contains("kb-17"), "{sent}");
     }
-}
-
-#[tokio::test]
-async fn a_callback_goes_on_after_the_turn_that_it_last_heard_of() {
-    let (desk, heard) = (Desk::open(Form::Sqlite).await, Arc::new(Mutex::new(Vec::new())));
-    let listener = heard.clone();
-    let worker = desk.agent.worker().on_end(move |_, turn| {
-        listener.lock().unwrap().push(turn.keys.join("+"));
-        async { Ok(()) }
-    });
-    worker.start().await.unwrap();
-    let session = desk.agent.resume_session("heard").await.unwrap();
-    for key in ["first", "second"] {
-        session.send(Mail::new(key, "Hello.")).await.unwrap();
-    }
-    until(async || !heard.lock().unwrap().is_empty()).await;
-    desk.agent.drain(PATIENCE).await;
-    assert_eq!(*heard.lock().unwrap(), ["second"]);
 }
