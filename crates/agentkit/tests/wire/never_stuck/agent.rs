@@ -19,20 +19,24 @@ pub struct Design {
     /// 0 truncates, 1 compacts and clears early, 2 does both, and [`DEFAULTS`] sets nothing.
     pub policy: u8,
     pub has_hook: bool,
-    /// The side effect of each run of the tool `act`.
+    /// The side effect of each run of `act`, and of each run of `pay` with a new key.
     pub effects: Arc<Mutex<Vec<u64>>>,
+    /// The key and the effect of each run of `pay`.
+    pub payments: Arc<Mutex<Vec<(String, u64)>>>,
 }
 
 impl Design {
-    /// An agent with the tool `act`, and a sub-agent `helper` that has it too.
+    /// An agent with the tools `act` and `pay`, and a sub-agent `helper` that has them too.
     pub fn agent(&self, backend: &Backend) -> AgentBuilder {
-        let helper = self.worker(backend).name("helper").build().unwrap();
-        let lead = self.worker(backend).tool(SubAgent::new(helper, "Helps."));
+        let helper = self.base(backend).name("helper").build().unwrap();
+        let lead = self.base(backend).tool(SubAgent::new(helper, "Helps.").parallel());
         if self.has_hook { lead.hook(Obedient) } else { lead }
     }
 
-    fn worker(&self, backend: &Backend) -> AgentBuilder {
-        let agent = Agent::builder().provider(backend.provider()).tool(act(self.effects.clone()));
+    fn base(&self, backend: &Backend) -> AgentBuilder {
+        let agent = Agent::builder()
+            .provider(backend.provider())
+            .tools([self.tool("act"), self.tool("pay").idempotent()]);
         let options = QueryOptions::new().max_tokens(500);
         let truncating = options.clone().context_truncator(TokenTruncator::new());
         match self.policy {
@@ -42,18 +46,29 @@ impl Design {
             _ => agent.options(options),
         }
     }
-}
 
-fn act(effects: Arc<Mutex<Vec<u64>>>) -> FunctionTool {
-    FunctionTool::raw("act", "Has a side effect.", no_input(), move |input, context| {
-        effects.lock().unwrap().push(input["effect"].as_u64().unwrap());
-        async move {
-            // The event lets a reader cancel the turn between the effect and its result.
-            context.progress("Acted.");
-            tokio::task::yield_now().await;
-            if input["defer"] == true { Err(context.defer(input)) } else { Ok(result_of(&input)) }
-        }
-    })
+    /// The service behind `pay` ignores a key that it knows.
+    fn tool(&self, name: &'static str) -> FunctionTool {
+        let (effects, payments) = (self.effects.clone(), self.payments.clone());
+        FunctionTool::raw(name, "Has a side effect.", no_input(), move |input, context| {
+            let (key, effect) = (context.idempotency_key(), input["effect"].as_u64().unwrap());
+            let mut payments = payments.lock().unwrap();
+            if payments.iter().all(|(known, _)| *known != key) {
+                effects.lock().unwrap().push(effect);
+            }
+            payments.extend((name == "pay").then_some((key, effect)));
+            async move {
+                // The event lets a reader cancel the turn between the effect and its result.
+                context.progress("Acted.");
+                tokio::task::yield_now().await;
+                if input["defer"] == true {
+                    Err(context.defer(input))
+                } else {
+                    Ok(result_of(&input))
+                }
+            }
+        })
+    }
 }
 
 struct Obedient;

@@ -1,11 +1,12 @@
 //! The user of a turn, who reads it or follows it, and steers or cancels it on the way.
 
 use agentkit::{
-    Event, EventStream, Message, Outcome, OutputSchema, Result, Session, StopReason, TurnHandle,
-    TurnSummary, json,
+    Event, EventStream, Mail, Message, Outcome, OutputSchema, Result, Session, StopReason,
+    TurnHandle, TurnSummary, json,
 };
 use futures::{Stream, StreamExt};
 
+use super::inbox::deliver;
 use crate::rig::soon;
 
 #[derive(Clone, Default)]
@@ -20,6 +21,7 @@ pub struct Reader {
 pub enum Action {
     Steer(Message),
     Queue(Message),
+    Send(Mail),
     Cancel,
 }
 
@@ -32,9 +34,17 @@ pub struct Report {
 
 /// What became of the messages that a turn accepted.
 #[derive(Default)]
-pub struct Mail {
+pub struct Messages {
     pub accepted: Vec<Message>,
     pub unsent: Vec<Message>,
+    /// Those that went to the inbox instead.
+    pub sent: Vec<Mail>,
+}
+
+impl Report {
+    pub fn suspended() -> Self {
+        Self { outcome: Outcome::Suspended, stop_reason: StopReason::TOOL_USE, text: String::new() }
+    }
 }
 
 impl From<TurnSummary> for Report {
@@ -44,17 +54,21 @@ impl From<TurnSummary> for Report {
 }
 
 impl Reader {
-    pub async fn run(&self, session: &Session, mut stream: EventStream) -> (Result<Report>, Mail) {
-        let (handle, mut mail) = (stream.handle(), Mail::default());
+    pub async fn run(
+        &self,
+        session: &Session,
+        mut stream: EventStream,
+    ) -> (Result<Report>, Messages) {
+        let (handle, mut mail) = (stream.handle(), Messages::default());
         let ended = if self.detaches {
             self.follow(session, stream, &mut mail).await
         } else if self.wants_typed_output {
             let schema = OutputSchema::new(json!({"type": "object"})).unwrap();
             let mut stream = stream.output_json_stream(&schema);
-            self.read(&mut stream, &handle, None, &mut mail).await;
+            self.read(&mut stream, &handle, session, &mut mail).await;
             stream.finish().await.map(|output| output.turn.into())
         } else {
-            self.read(&mut stream, &handle, None, &mut mail).await;
+            self.read(&mut stream, &handle, session, &mut mail).await;
             stream.finish_partial().await.map(Report::from)
         };
         mail.unsent = handle.unsent();
@@ -66,11 +80,11 @@ impl Reader {
         &self,
         session: &Session,
         turn: EventStream,
-        mail: &mut Mail,
+        mail: &mut Messages,
     ) -> Result<Report> {
         let handle = soon(turn.detach()).await?;
         let events = handle.follow().unwrap().map(|item| item.map(|(_, event)| event));
-        let events = self.read(events, &handle, Some(session), mail).await;
+        let events = self.read(events, &handle, session, mail).await;
         let (mut stop_reason, mut text, mut unsent) = (StopReason::STOPPED, String::new(), 0);
         for event in events {
             match event? {
@@ -98,21 +112,26 @@ impl Reader {
         &self,
         mut stream: impl Stream<Item = Result<Event>> + Unpin,
         handle: &TurnHandle,
-        detached_on: Option<&Session>,
-        mail: &mut Mail,
+        session: &Session,
+        mail: &mut Messages,
     ) -> Vec<Result<Event>> {
         let mut events = Vec::new();
         loop {
             for (_, action) in self.actions.iter().filter(|(after, _)| *after == events.len()) {
-                let accepted = match (action.clone(), detached_on) {
+                let accepted = match (action.clone(), self.detaches) {
+                    (Action::Send(sent), _) => {
+                        deliver(session, &sent).await.unwrap();
+                        mail.sent.push(sent);
+                        continue;
+                    }
                     (Action::Steer(message), _) => handle.steer(message.clone()).map(|()| message),
                     (Action::Queue(message), _) => handle.queue(message.clone()).map(|()| message),
                     // This fails if the turn has ended, or the store is away.
-                    (Action::Cancel, Some(session)) => {
+                    (Action::Cancel, true) => {
                         let _ = soon(session.cancel_turn()).await;
                         continue;
                     }
-                    (Action::Cancel, None) => {
+                    (Action::Cancel, false) => {
                         handle.cancel();
                         continue;
                     }

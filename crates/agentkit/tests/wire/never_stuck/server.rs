@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use agentkit::Value;
 use agentkit_mock::{FLAGGED, Fault, Reply, Request};
 
-use super::forgetful::Forgetful;
+use super::{forgetful::Forgetful, recall};
 use crate::rig::says;
 
 pub const PLAIN_PROMPT: &str = "Hello.";
@@ -40,6 +40,8 @@ pub struct Model {
     /// The ending of the latest reply that was not a summary.
     pub latest: Ending,
     pub forgetful: Option<Forgetful>,
+    /// Whether it fetches a cleared result before its next plain answer.
+    pub recalls: bool,
 }
 
 impl Model {
@@ -62,8 +64,14 @@ impl Model {
             self.forgetful.as_mut().and_then(|model| model.ask_again(request))
         {
             (again, Ending::Unfinished)
+        } else if let Some(scripted) = self.replies.pop_front() {
+            scripted
+        } else if std::mem::take(&mut self.recalls)
+            && let Some(fetch) = recall::fetch(request)
+        {
+            (fetch, Ending::Unfinished)
         } else {
-            self.replies.pop_front().unwrap_or_else(|| answer(request.index))
+            answer(request.index)
         };
         if !is_summary {
             self.latest = ending;

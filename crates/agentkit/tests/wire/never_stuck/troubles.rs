@@ -1,6 +1,8 @@
 //! What can go wrong in a turn. Each trouble adds to a scene, and up to four meet in one turn.
 
-use agentkit::{Block, Message, Outcome, Value, json};
+use std::time::Duration;
+
+use agentkit::{Block, Mail, Message, Outcome, Value, json};
 use agentkit_mock::{End, FLAGGED, Fault, Reply, Stop, damaged_png, png};
 use fastrand::Rng;
 
@@ -18,6 +20,9 @@ pub const SEND_IT_BACK: &str = "Send it back.";
 /// How a sub-agent's prompt begins. A number of its own follows.
 pub const TASK: &str = "Do part";
 
+/// How the result of a call begins, unless it is flagged.
+pub const RECEIPT: &str = "Receipt";
+
 /// One troubled turn.
 pub struct Scene {
     random: Rng,
@@ -31,6 +36,8 @@ pub struct Scene {
     pub early_ends: Vec<Outcome>,
     pub outage: Outage,
     pub switches_provider: bool,
+    /// Whether the prompt goes to the inbox, for a worker.
+    pub is_mailed: bool,
 }
 
 type Trouble = (&'static str, fn(&mut Scene));
@@ -162,6 +169,24 @@ pub const TROUBLES: &[Trouble] = &[
         }
     }),
     ("calls that wait", Scene::waiting_calls),
+    ("a worker's turn", |scene| scene.is_mailed = true),
+    ("a worker's turn with calls", |scene| {
+        scene.is_mailed = true;
+        scene.call(json!({}));
+    }),
+    ("messages and timers", |scene| {
+        scene.call(json!({}));
+        for _ in 0..scene.random.usize(1..4) {
+            let (key, delay) = (scene.random.u32(..), scene.random.choice([0, 0, 20]).unwrap());
+            let mail = Mail::new(key.to_string(), format!("Mail {key}."));
+            let send = Action::Send(mail.after(Duration::from_millis(delay)));
+            scene.reader.actions.push((scene.random.usize(..14), send));
+        }
+    }),
+    ("so many steps that the first are cleared", |scene| {
+        (0..2).for_each(|_| scene.call(json!({"words": 1500})));
+        (0..16).for_each(|_| scene.call(json!({})));
+    }),
     ("a sub-agent", |scene| {
         let prompt = format!("{TASK} {}.", scene.random.u32(..));
         let hands_over = Reply::new().call("helper", json!({"prompt": prompt}));
@@ -186,6 +211,7 @@ impl Scene {
             early_ends: Vec::new(),
             outage: Outage::default(),
             switches_provider: false,
+            is_mailed: false,
         }
     }
 
@@ -193,10 +219,14 @@ impl Scene {
         self.prompt.content.push(block);
     }
 
-    /// A reply that calls `act`. The `effect` in its input names the side effect.
+    fn tool(&mut self) -> &'static str {
+        if self.random.bool() { "act" } else { "pay" }
+    }
+
+    /// A reply that calls `act` or `pay`. The `effect` in its input names the side effect.
     fn calling(&mut self, mut input: Value) -> Reply {
         input["effect"] = json!(self.random.u32(..));
-        Reply::new().thinking("First this.").text("One moment.").call("act", input)
+        Reply::new().thinking("First this.").text("One moment.").call(self.tool(), input)
     }
 
     fn cancel_within(&mut self, events: usize) {
@@ -220,7 +250,7 @@ impl Scene {
                 (self.random.bool(), self.random.bool(), self.random.u32(..));
             let words = self.random.choice([0, 0, 1500]).unwrap();
             let input = json!({"ask": ask, "defer": defer, "words": words, "effect": effect});
-            reply = reply.call("act", input);
+            reply = reply.call(self.tool(), input);
         }
         self.replies.push((reply, Ending::Unfinished));
     }
@@ -231,10 +261,16 @@ impl Scene {
     }
 }
 
-/// What the tool `act` returns for an input that a trouble wrote.
+/// Names a call's result, and does not show its effect's number.
+pub fn receipt_of(effect: u64) -> String {
+    format!("{RECEIPT} {effect:x}.")
+}
+
+/// What a tool returns for an input that a trouble wrote.
 pub fn result_of(input: &Value) -> Vec<Block> {
     let number = |name: &str| input[name].as_u64().unwrap_or(0) as usize;
-    let start = if input["flagged"] == true { FLAGGED } else { "Done." };
+    let receipt = receipt_of(number("effect") as u64);
+    let start = if input["flagged"] == true { FLAGGED } else { &receipt };
     let mut blocks = vec![Block::text(format!("{start} {}", "word ".repeat(number("words"))))];
     blocks.extend(vec![image(number("side") as u32, number("bytes")); number("images")]);
     blocks

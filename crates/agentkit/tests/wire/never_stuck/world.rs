@@ -1,21 +1,23 @@
 //! One random session with its agents, servers and store, and the checks of the invariants.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use agentkit::store::{SessionKey, SessionStoreExt};
 use agentkit::{
-    Agent, Decision, ErrorKind, History, Outcome, PendingTurn, QueryOptions, Result, Resume,
-    Session, SessionManager, StopReason,
+    Agent, Decision, ErrorKind, History, Mail, Message, Outcome, OutputSchema, PendingTurn,
+    QueryOptions, Result, Resume, Session, SessionManager, SessionStore, StopReason, json,
 };
 use agentkit_mock::{Mock, Protocol};
 use fastrand::Rng;
 
 use super::agent::{DEFAULTS, Design};
 use super::forgetful::Forgetful;
-use super::reader::{Mail, Reader, Report};
+use super::reader::{Messages, Reader, Report};
 use super::server::{Ending, Model, PLAIN_PROMPT};
 use super::troubles::{Scene, result_of};
+use super::{inbox, recall};
 use crate::faulty_store::{Fault, FaultyStore, Outage};
 use crate::recovery::overflows;
 use crate::rig::{Backend, soon};
@@ -31,10 +33,14 @@ pub struct World {
     model: Arc<Mutex<Model>>,
     store: FaultyStore,
     /// The same agent on each protocol.
-    agents: Vec<(Mock, Agent)>,
+    agents: Vec<(Mock, Backend, Agent)>,
+    design: Design,
     session: Session,
-    /// The side effect of each run of the tool `act`.
-    effects: Arc<Mutex<Vec<u64>>>,
+    /// The messages that the inbox has accepted in this round, and the keys of discarded turns.
+    sent: Vec<Mail>,
+    discarded: Vec<String>,
+    /// The texts that were redacted, each with how many requests each server had had by then.
+    redacted: Vec<(String, Vec<usize>)>,
     /// How many prompts the server may still refuse for a turn that was kept before any model had
     /// judged its flagged text.
     refusals_allowed: usize,
@@ -49,7 +55,7 @@ impl World {
         let overflow = random.choice(overflows()).unwrap();
         let (knows_window, resumable) = (random.bool(), random.bool() && policy != DEFAULTS);
         let (store, has_hook) = (FaultyStore::new(|_| Fault::None), random.u8(..4) > 0);
-        let design = Design { policy, has_hook, effects: Arc::default() };
+        let design = Design { policy, has_hook, effects: Arc::default(), payments: Arc::default() };
         let forgetful = (policy == DEFAULTS).then(|| Forgetful::new(design.effects.clone()));
         let model = Arc::new(Mutex::new(Model { window, overflow, forgetful, ..Model::default() }));
         let sessions = SessionManager::new(store.clone()).resumable(resumable).lease(LEASE);
@@ -59,16 +65,16 @@ impl World {
             let mut backend = Backend::new(protocol, mock.url());
             backend.window = knows_window.then_some(window as u64);
             backend.http = backend.http.retry_partial_replies(random.bool());
-            (mock, design.agent(&backend).session_manager(sessions.clone()).build().unwrap())
+            let agent = design.agent(&backend).session_manager(sessions.clone()).build().unwrap();
+            (mock, backend, agent)
         }));
         let first = seed as usize % agents.len();
-        let session = agents[first].1.open_session("one", QueryOptions::new()).await.unwrap();
+        let session = agents[first].2.open_session("one", QueryOptions::new()).await.unwrap();
         let story = vec![format!(
             "{:?}, policy {policy}, window {window} (known: {knows_window}), resumable: {resumable}, \
              hook: {has_hook}",
             Protocol::ALL[first]
         )];
-        let (effects, past) = (design.effects, vec![(0, History::new())]);
         Self {
             seed,
             random,
@@ -77,9 +83,12 @@ impl World {
             store,
             agents,
             session,
-            effects,
+            design,
+            sent: Vec::new(),
+            discarded: Vec::new(),
+            redacted: Vec::new(),
             refusals_allowed: 0,
-            past,
+            past: vec![(0, History::new())],
         }
     }
 
@@ -94,11 +103,15 @@ impl World {
             (model.replies, model.summaries) = (scene.replies.into(), scene.summaries.into());
         }
         self.store.connection().outage = scene.outage;
-        let stream = self.session.stream(scene.prompt);
-        let (mut ended, mail) = scene.reader.run(&self.session, stream).await;
+        let (mut ended, mail) = if scene.is_mailed {
+            (self.mail(scene.prompt, scene.reader.wants_typed_output).await, Messages::default())
+        } else {
+            scene.reader.run(&self.session, self.session.stream(scene.prompt)).await
+        };
         self.check(&ended, &scene.early_ends);
         self.wait_for_the_lease().await;
         self.check_mail(&mail, ended.is_ok()).await;
+        self.sent.extend(mail.sent);
 
         if scene.switches_provider {
             self.move_to_another_agent().await;
@@ -130,10 +143,84 @@ impl World {
         };
     }
 
+    /// The agent in a new process, on any protocol.
+    fn process(&mut self, store: impl SessionStore) -> Agent {
+        let (_, backend, _) = self.random.choice(&self.agents).unwrap();
+        let sessions = SessionManager::new(store).lease(LEASE);
+        self.design.agent(backend).session_manager(sessions).build().unwrap()
+    }
+
+    /// The session, seen past any outage.
+    async fn observer(&mut self) -> Session {
+        self.process(self.store.inner.clone()).resume_session(self.session.id()).await.unwrap()
+    }
+
+    /// Has a worker run the turn for `prompt`.
+    async fn mail(&mut self, prompt: Message, wants_typed_output: bool) -> Result<Report> {
+        let key = self.random.u32(..).to_string();
+        let mut mail = Mail::new(&key, prompt);
+        if wants_typed_output {
+            mail = mail.output_json(&OutputSchema::new(json!({"type": "object"})).unwrap());
+        }
+        inbox::deliver(&self.session, &mail).await?;
+        self.sent.push(mail);
+        inbox::work(self.process(self.store.clone()), &self.observer().await, &[&key]).await
+    }
+
+    /// Has a worker answer what is unread, perhaps during a summary, and checks the sixth invariant.
+    pub async fn answer_the_inbox(&mut self, compacts: bool) {
+        let unread = self.session.unread().await.unwrap();
+        if !unread.is_empty() {
+            self.note(format!("a worker for {} messages; compacts: {compacts}", unread.len()));
+            let keys = Vec::from_iter(unread.iter().map(|mail| mail.key.as_str()));
+            let work = inbox::work(self.process(self.store.clone()), &self.session, &keys);
+            let compact = async {
+                if compacts {
+                    self.summarize().await
+                }
+            };
+            let ((), ended) = tokio::join!(compact, work);
+            self.check(&ended, &[]);
+            assert_eq!(ended.unwrap().stop_reason, StopReason::END_TURN, "the session is stuck");
+        }
+        inbox::expect_each_once(&self.session, &std::mem::take(&mut self.sent), &self.discarded)
+            .await;
+    }
+
+    pub async fn compact(&mut self) {
+        self.note("compacted");
+        let history = self.session.history().await.unwrap();
+        self.summarize().await;
+        assert!(self.session.history().await.unwrap() == history, "the history differs");
+    }
+
+    /// The summariser may read flagged text that a policy has kept from every other request.
+    async fn summarize(&self) {
+        if let Err(error) = soon(self.session.compact()).await {
+            assert_eq!(error.kind(), ErrorKind::Refused, "{error}");
+        }
+    }
+
+    /// Removes about half of the receipts from the stored session.
+    pub async fn redact(&mut self) {
+        let mut receipts = recall::receipts(&self.session.history().await.unwrap());
+        receipts.retain(|_| self.random.bool());
+        self.note(format!("redacted {receipts:?}"));
+        let key = SessionKey::new("default", self.session.id());
+        let rewrite = self.store.atomic_update(&key, |record| {
+            recall::redact(record, &receipts);
+            Ok(())
+        });
+        rewrite.await.unwrap();
+        let requests = Vec::from_iter(self.agents.iter().map(|(mock, ..)| mock.requests().len()));
+        self.redacted.extend(receipts.into_iter().map(|receipt| (receipt, requests.clone())));
+        self.past.clear();
+    }
+
     async fn move_to_another_agent(&mut self) {
         let next = self.random.usize(..self.agents.len());
         self.note(format!("on to {:?}", Protocol::ALL[next]));
-        self.session = self.agents[next].1.resume_session(self.session.id()).await.unwrap();
+        self.session = self.agents[next].2.resume_session(self.session.id()).await.unwrap();
     }
 
     /// Answers to most of a pending turn's questions.
@@ -158,6 +245,11 @@ impl World {
         self.past.truncate(self.random.usize(1..=self.past.len()));
         let (turn_id, history) = self.past.last().unwrap().clone();
         let way = self.random.choice(["a rewind", "a fork", "a fork and a rewind"]).unwrap();
+        if way == "a rewind" {
+            let timer = Mail::new(self.random.u32(..).to_string(), "It is time.");
+            self.sent.push(timer.after(Duration::from_millis(20)));
+            inbox::deliver(&self.session, &self.sent[0]).await.unwrap();
+        }
         self.note(format!("back to turn {turn_id} by {way}"));
         self.session = match way {
             "a rewind" => self.session.clone(),
@@ -189,6 +281,9 @@ impl World {
     async fn set_aside(&mut self, has_unjudged_flagged_text: bool) {
         if self.random.u8(..4) == 0 {
             self.note("discarded");
+            self.discarded.extend(self.session.pending().await.unwrap().unwrap().keys);
+            // The note of its side effects can quote the flagged text.
+            self.refusals_allowed = usize::from(has_unjudged_flagged_text);
             return self.session.discard_pending().await.unwrap();
         }
         self.note("kept");
@@ -201,6 +296,7 @@ impl World {
         {
             let mut model = self.model.lock().unwrap();
             (model.replies, model.summaries) = Default::default();
+            model.recalls = self.random.bool();
         }
         for refusals_left in (0..=std::mem::take(&mut self.refusals_allowed)).rev() {
             self.note("a plain prompt");
@@ -209,13 +305,14 @@ impl World {
             let turn = ended.expect("the session is stuck");
             if turn.stop_reason != StopReason::REFUSAL || refusals_left == 0 {
                 assert_eq!(turn.stop_reason, StopReason::END_TURN, "the session is stuck");
+                recall::check(&turn.messages);
                 return self.past.push((turn.turn_id, self.session.history().await.unwrap()));
             }
         }
     }
 
     /// Checks the third invariant. A turn that failed may have taken a message down with it.
-    async fn check_mail(&self, mail: &Mail, has_succeeded: bool) {
+    async fn check_mail(&self, mail: &Messages, has_succeeded: bool) {
         let mut stored = self.session.history().await.unwrap();
         let pending = self.session.pending().await.unwrap();
         stored.extend(pending.iter().flat_map(|turn| turn.messages.iter().cloned()));
@@ -226,20 +323,38 @@ impl World {
         }
     }
 
-    /// Checks the second invariant, and that every request was valid.
+    /// Checks the second and the last two invariants, and that every request was valid.
     fn check(&mut self, ended: &Result<Report>, early_ends: &[Outcome]) {
         self.note(match ended {
             Ok(turn) => format!("  => {:?}, {}", turn.outcome, turn.stop_reason),
             Err(error) => format!("  => {error:?}"),
         });
-        let effects = self.effects.lock().unwrap().clone();
+        let mut paid = HashMap::new();
+        for (key, effect) in self.design.payments.lock().unwrap().iter() {
+            assert_eq!(
+                *paid.entry(key.clone()).or_insert(*effect),
+                *effect,
+                "two calls share a key"
+            );
+        }
+        let requests = Vec::from_iter(self.agents.iter().map(|(mock, ..)| mock.requests()));
+        for (text, checked) in &mut self.redacted {
+            for (requests, checked) in requests.iter().zip(checked) {
+                let new = &requests[std::mem::replace(checked, requests.len())..];
+                assert!(
+                    new.iter().all(|request| !request.body.contains(&**text)),
+                    "{text} came back"
+                );
+            }
+        }
+        let effects = self.design.effects.lock().unwrap().clone();
         assert_eq!(
             HashSet::<&u64>::from_iter(&effects).len(),
             effects.len(),
             "an effect ran twice"
         );
         // No client can tell a damaged image from its header, so only that may be turned away.
-        for violation in self.agents.iter().flat_map(|(mock, _)| mock.violations()) {
+        for violation in self.agents.iter().flat_map(|(mock, ..)| mock.violations()) {
             let words = ["Could not process image", "does not represent a valid image"];
             assert!(words.iter().any(|words| violation.message.contains(words)), "{violation:?}");
         }
@@ -253,6 +368,10 @@ impl World {
             Ending::Answer(text) => {
                 assert_eq!((&turn.stop_reason, &turn.text), (&StopReason::END_TURN, &text))
             }
+            // With default settings, a reply that the window cut stands if there is nothing to shrink.
+            Ending::Cut
+                if self.design.policy == DEFAULTS
+                    && turn.stop_reason == StopReason::CONTEXT_WINDOW_EXCEEDED => {}
             Ending::Cut => assert_eq!(turn.stop_reason, StopReason::MAX_TOKENS),
             Ending::Refusal => assert_eq!(turn.stop_reason, StopReason::REFUSAL),
             Ending::Unfinished => panic!("a failure passed as the answer {:?}", turn.text),
