@@ -9,12 +9,14 @@ use agentkit_core::store::{
 use tokio_postgres::Client;
 
 use super::{
+    failure::is_broken,
     gates::{self, Gates, Pass},
-    pool::{Pool, STOPPED, is_broken},
+    pool::Pool,
     queries,
     queue::Queue,
     read::ReadCall,
     schema,
+    thread::STOPPED,
     write::{KeyedWrite, WriteCall},
 };
 use crate::{

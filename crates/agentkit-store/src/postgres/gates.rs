@@ -14,7 +14,7 @@ use std::{
 use agentkit_core::store::SessionKey;
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 
-use super::pool::is_broken;
+use super::failure::is_broken;
 use crate::fault::{Outcome, lock};
 
 /// No write is on its way for this long. `agentkit_settle` keeps its fences as long.

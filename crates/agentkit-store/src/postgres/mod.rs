@@ -1,12 +1,14 @@
 //! The PostgreSQL store: its settings, and the time limit around each call.
 
 mod database;
+mod failure;
 mod gates;
 mod pool;
 mod queries;
 mod queue;
 mod read;
 mod schema;
+mod thread;
 mod tls;
 mod url;
 mod write;
@@ -19,11 +21,7 @@ use agentkit_core::{
 };
 use tokio::task::spawn_blocking;
 
-use self::{
-    database::Database,
-    pool::{Pool, StoreThread},
-    url::Target,
-};
+use self::{database::Database, pool::Pool, thread::StoreThread, url::Target};
 use crate::{
     config,
     fault::{self, Outcome},

@@ -7,7 +7,7 @@ use agentkit_core::store::{Claim, Entry, Fork, ListedSession, Revision, Search, 
 use agentkit_core::{Error, ErrorKind};
 use tokio_postgres::{Client, types::Type};
 
-use super::pool::is_broken;
+use super::failure::is_broken;
 use crate::{
     fault::Outcome,
     rows::{self, Head, Lane},

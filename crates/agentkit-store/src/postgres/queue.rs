@@ -14,7 +14,7 @@ use tokio::{
 };
 use tokio_postgres::Client;
 
-use super::pool::{Failure, Pool, STOPPED};
+use super::{failure::Failure, pool::Pool, thread::STOPPED};
 use crate::fault::{Outcome, lock};
 
 /// The most calls in one statement.

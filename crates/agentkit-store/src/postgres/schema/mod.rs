@@ -1,4 +1,5 @@
-//! Creating the tables and routines, and migrating those of an earlier release.
+//! Creating the tables and routines, and migrating those of an earlier release. The routines are
+//! part of the schema, so changing a released one needs a new version.
 
 use std::time::Duration;
 
