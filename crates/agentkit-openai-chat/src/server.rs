@@ -290,18 +290,17 @@ impl Server {
         let host = url.host();
         let port = host.rsplit_once(':').map_or("", |(_, port)| port);
         let within = |domain| is_within(&host, domain);
-        Some(match port {
+        Some(match (openai::span_name(&host), port) {
+            (Some(openai::AZURE), _) => Self::azure(),
+            (Some(openai::DEEPSEEK), _) => Self::deepseek(),
+            (Some(openai::GEMINI), _) => Self::gemini(),
+            (Some(openai::GROQ), _) => Self::groq(),
+            (Some(openai::MISTRAL), _) => Self::mistral(),
             _ if within(openai::HOST) => Self::openai(),
-            _ if openai::is_azure(&host) => Self::azure(),
-            _ if within("deepseek.com") => Self::deepseek(),
             _ if within("openrouter.ai") => Self::openrouter(),
-            _ if within("groq.com") => Self::groq(),
-            _ if within("mistral.ai") => Self::mistral(),
-            _ if within("generativelanguage.googleapis.com") => Self::gemini(),
-            _ if within("ollama.com") => Self::ollama(),
-            "11434" => Self::ollama(),
-            "8080" if url.is_loopback() => Self::llama_cpp(),
-            "8000" if url.is_loopback() => Self::vllm(),
+            _ if within("ollama.com") || port == "11434" => Self::ollama(),
+            (_, "8080") if url.is_loopback() => Self::llama_cpp(),
+            (_, "8000") if url.is_loopback() => Self::vllm(),
             _ => return None,
         })
     }

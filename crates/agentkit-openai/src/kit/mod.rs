@@ -77,11 +77,6 @@ pub fn span_name(host: &str) -> Option<&'static str> {
     VENDORS.iter().find(|(domain, _)| is_within(host, domain)).map(|(_, name)| *name)
 }
 
-/// Whether `host` is one of Azure's endpoints for OpenAI's models.
-pub fn is_azure(host: &str) -> bool {
-    span_name(host) == Some(AZURE)
-}
-
 #[cfg(test)]
 mod tests {
     use super::span_name;

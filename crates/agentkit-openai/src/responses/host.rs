@@ -65,7 +65,7 @@ impl Target {
             }
         };
         let url = base.join(match base.path() {
-            "" if host.is_some() || openai::is_azure(&base.host()) => "/openai/v1/responses",
+            "" if host.is_some() || span_name == Some(openai::AZURE) => "/openai/v1/responses",
             "" => "/v1/responses",
             path if path.ends_with("/responses") => "",
             path if host.is_some() && path.ends_with("/openai") => "/v1/responses",
