@@ -136,16 +136,14 @@ impl Bash {
     /// root. While it does not exist, every call fails.
     #[must_use]
     pub fn allow_read(mut self, path: impl AsRef<Path>) -> Self {
-        let path = path.as_ref();
-        self.access.readable.push(self.workspace.locate(path).unwrap_or_else(|_| path.into()));
+        self.access.readable.push(self.workspace.locate_or_join(path));
         self.with_new_sandboxes()
     }
 
     /// As [`allow_read`](Self::allow_read), and commands can change it too.
     #[must_use]
     pub fn allow_write(mut self, path: impl AsRef<Path>) -> Self {
-        let path = path.as_ref();
-        self.access.writable.push(self.workspace.locate(path).unwrap_or_else(|_| path.into()));
+        self.access.writable.push(self.workspace.locate_or_join(path));
         self.with_new_sandboxes()
     }
 
@@ -258,7 +256,7 @@ impl Bash {
             let sandbox =
                 session.sandbox(|| Sandbox::start(&self.workspace, &access, &environment))?;
             sandbox.open_hosts(input.optional_text("hosts")?.unwrap_or_default())?;
-            let (command, confinement) = sandbox.confine(&access.hidden, &environment, call)?;
+            let (command, confinement) = sandbox.confine(&access, &environment, call)?;
             (command, Some(confinement))
         } else {
             let shell = if self.launcher.is_empty() { environment.shell() } else { "bash".into() };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{log::Log, progress::Progress, terminal::Terminal};
-use crate::util::text::{head, tail};
+use crate::util::text::{character_start, head, tail};
 
 pub(super) struct Output {
     terminal: Terminal,
@@ -67,8 +67,6 @@ impl Excerpt {
 fn keep_last(kept: &mut Vec<u8>, bytes: &[u8], limit: usize) {
     kept.extend_from_slice(bytes);
     if let Some(excess @ 1..) = kept.len().checked_sub(limit) {
-        let rest_of_character =
-            kept.iter().skip(excess).take(3).take_while(|&b| b & 0xC0 == 0x80).count();
-        kept.drain(..excess + rest_of_character);
+        kept.drain(..character_start(kept, excess));
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     io,
     process::{Command, ExitStatus, Stdio},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     thread,
     time::{Duration, Instant},
 };
@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use tokio::{io::AsyncReadExt, net::unix::pipe, runtime, sync::watch, time};
 
 use super::output::Output;
-use crate::util::Result;
+use crate::util::{Result, locked};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 /// How long children get after the shell exits, to flush their output or to leave the group.
@@ -102,7 +102,7 @@ impl Process {
         let pipe = pipe::Receiver::from_owned_fd(reader.into())?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
         // The lock is held until the id is stored, so a call that is dropped meanwhile kills it.
-        let mut state = group.state();
+        let mut state = locked(&group.0);
         if matches!(*state, GroupState::Killed) {
             return Err(io::Error::other("the call was cancelled"));
         }
@@ -196,18 +196,16 @@ enum GroupState {
 }
 
 impl Group {
-    fn state(&self) -> MutexGuard<'_, GroupState> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn has_processes(&self) -> bool {
-        matches!(*self.state(), GroupState::Running(id) if test_kill_process_group(id).is_ok())
+        matches!(*locked(&self.0), GroupState::Running(id) if test_kill_process_group(id).is_ok())
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if let GroupState::Running(id) = std::mem::replace(&mut *self.state(), GroupState::Killed) {
+        if let GroupState::Running(id) =
+            std::mem::replace(&mut *locked(&self.0), GroupState::Killed)
+        {
             // It fails only if the group is already gone.
             let _ = kill_process_group(id, Signal::KILL);
         }

@@ -6,6 +6,8 @@
 use anstyle_parse::{Params, Parser, Perform};
 use memchr::{memchr, memchr3, memrchr};
 
+use crate::util::text::character_start;
+
 /// How much of the newest output can still be redrawn.
 const SCREEN_BYTES: usize = 32 * 1024;
 /// A sequence that is never terminated ends after this many bytes, or at the end of its line.
@@ -67,9 +69,7 @@ impl Terminal {
     pub(super) fn scroll(&mut self, on_settled: impl FnOnce(&[u8])) {
         let Screen { text, cursor, .. } = &mut self.screen;
         if text.len() > 2 * SCREEN_BYTES {
-            let mut old = text.len() - SCREEN_BYTES;
-            old +=
-                text.iter().skip(old).take(3).take_while(|&&byte| !starts_character(byte)).count();
+            let old = character_start(text, text.len() - SCREEN_BYTES);
             on_settled(text.drain(..old).as_slice());
             *cursor = cursor.saturating_sub(old);
         }

@@ -1,28 +1,33 @@
 //! The ApplyPatch tool.
 
-use std::{collections::BTreeSet, fs::Permissions, io};
+use std::collections::BTreeSet;
 
 use agentkit_core::{
-    Preview, Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait, json,
+    Preview, Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait,
 };
 use encoding_rs::UTF_8;
 
 use super::{
-    change::{self, Original, Plan},
-    write::WRITE,
+    plan::{Content, Plan, Target},
+    planner::{Open, Planner},
+    write::written,
 };
 use crate::{
     Change, Workspace,
     input::{
-        self, Input, Parameter, correct,
+        self, Input, correct,
         patch::{self, Action, FilePatch, Hunk, TOOL_NAME},
         required,
     },
     util::{Result, text::head},
-    workspace::{CancelFlag, RelativePath, lock::FileLock},
 };
 
-const PARAMETERS: &[Parameter] = &[required("input", "The whole patch")];
+const PATCH: Planner = Planner {
+    verb: "Patch",
+    parameters: &[required("input", "The whole patch")],
+    paths: |input| patch::paths(input["input"].as_str().unwrap_or_default()),
+    plan,
+};
 const DESCRIPTION: &str = "Add, change, move and delete files with one patch:
 *** Begin Patch
 *** Add File: new.txt
@@ -56,194 +61,94 @@ impl ApplyPatch {
     /// The error that the call would give for this input and the files as they are now.
     pub async fn preview(&self, mut input: Value) -> Result<Vec<Change>, ToolError> {
         self.correct_input(&mut input);
-        let input = Input::new(input, PARAMETERS)?;
-        let work = move |workspace: &Workspace, _: &CancelFlag| {
-            let steps = plan(workspace, &patch::parse(input.text("input")?)?)?;
-            Ok(steps.into_iter().map(|step| step.plan.into_change()).collect())
-        };
-        self.0.run(work).await
+        PATCH.preview(&self.0, input).await
     }
 }
 
 #[async_trait]
 impl Tool for ApplyPatch {
     fn definition(&self) -> ToolDefinition {
-        input::definition(TOOL_NAME, DESCRIPTION, PARAMETERS)
+        input::definition(TOOL_NAME, DESCRIPTION, PATCH.parameters)
     }
 
     fn correct_input(&self, input: &mut Value) {
-        correct::parameter_names(input, PARAMETERS);
+        correct::parameter_names(input, PATCH.parameters);
     }
 
     async fn describe_call(&self, input: &Value, context: &ToolContext) -> Option<Preview> {
-        let text = input["input"].as_str()?.to_owned();
-        let files = patch::parse(&text).unwrap_or_default();
-        let paths = files.iter().flat_map(FilePatch::paths).map(|(tool, path)| (tool, path.into()));
-        super::preview::of_change(&self.0, "Patch", paths.collect(), context, move |workspace| {
-            Ok(plan(workspace, &patch::parse(&text)?)?.into_iter().map(|step| step.plan).collect())
-        })
-        .await
+        PATCH.describe(&self.0, input, context).await
     }
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
         let input = correct::if_called_directly(self, input, &context);
-        let input = Input::new(input, PARAMETERS)?;
-        self.0.run(move |workspace, stop| apply(workspace, &input, &context, stop)).await
+        PATCH.apply(&self.0, input, context).await
     }
 }
 
-/// The change to one file.
-struct Step {
-    plan: Plan,
-    /// Those of the file that is moved here.
-    permissions: Option<Permissions>,
-}
-
-fn apply(
-    workspace: &Workspace,
-    input: &Input,
-    call: &ToolContext,
-    stop: &CancelFlag,
-) -> Result<ToolOutput> {
-    let files = patch::parse(input.text("input")?)?;
-    let mut places = Vec::new();
-    for (tool, path) in files.iter().flat_map(FilePatch::paths) {
-        places.push((tool, path, workspace.resolve_for(tool, path, call)?));
-    }
-    let _locks = FileLock::wait_for_all(places.iter().map(|(.., at)| workspace.root().join(&at.0)));
-    // This comes before any hunk is tried, since whether one fits tells of a secret's text.
-    for (tool, path, place) in &places {
-        let exists = workspace.dir().exists(&place.0);
-        let original = exists.then(|| Original::load(workspace, place, UTF_8)).transpose()?;
-        change::check_protection(workspace, tool, path, place, original.as_ref(), call)?;
-        let is_kept = files
-            .iter()
-            .any(|file| file.path == *path && matches!(file.action, Action::Update { .. }));
-        if !is_kept && workspace.has_unseen_change(place, call) {
-            return Err(format!("{place} has changed since you saw it. Read it again.").into());
-        }
-    }
-    let steps = plan(workspace, &files)?;
-    let is_current = |step: &&Step| !workspace.has_unseen_change(&step.plan.place, call);
-    let seen: Vec<_> = steps.iter().filter(is_current).collect();
-
-    stop.check()?;
-    let mut done = Vec::new();
-    for step in &steps {
-        done.push((step, step.plan.missing_folders(workspace)));
-        if let Err(cause) = step.carry_out(workspace) {
-            let failed =
-                done.iter().rev().filter(|(step, new)| step.revert(workspace, *new).is_err());
-            let failed: Vec<_> = failed.map(|(step, _)| step.plan.place.to_string()).collect();
-            let outcome = match failed.is_empty() {
-                true => "No file has changed.".to_owned(),
-                false => format!("These could not be put back: {}", failed.join(", ")),
-            };
-            return Err(format!("{} was not written: {cause}. {outcome}", step.plan.place).into());
-        }
-    }
-    seen.iter().for_each(|step| workspace.mark_seen(&step.plan.place, call));
-    for observer in workspace.observers.current() {
-        done.iter().for_each(|(step, new_folders)| observer.saved(&step.plan, *new_folders, call));
-    }
-    let report: Vec<_> = steps.iter().map(|step| step.plan.report.as_str()).collect();
-    Ok(head(&report.join("\n"), workspace.budget()).into())
-}
-
-impl Step {
-    fn carry_out(&self, workspace: &Workspace) -> io::Result<()> {
-        if self.plan.removes {
-            return workspace.dir().remove_file(&self.plan.place.0);
-        }
-        change::save(workspace, &self.plan, &CancelFlag::default())?;
-        let Some(permissions) = self.permissions.clone() else { return Ok(()) };
-        workspace.open_unchecked(&self.plan.place.0)?.set_permissions(permissions)
-    }
-
-    /// Puts the file back as it was, whether or not this step got as far as changing it.
-    fn revert(&self, workspace: &Workspace, new_folders: usize) -> io::Result<()> {
-        let (dir, place) = (workspace.dir(), &self.plan.place);
-        match &self.plan.original {
-            Some(old) if dir.read(&place.0).is_ok_and(|now| now == old.bytes) => {}
-            Some(old) => {
-                change::put_back(workspace, place, old.bytes.clone(), Some(old.permissions()))?
-            }
-            None if dir.is_file(&place.0) => dir.remove_file(&place.0)?,
-            None => {}
-        }
-        // This fails for a folder that was never made, or that someone else has filled.
-        place.0.ancestors().skip(1).take(new_folders).for_each(|new| drop(dir.remove_dir(new)));
-        Ok(())
-    }
-}
-
-fn plan(workspace: &Workspace, files: &[FilePatch<'_>]) -> Result<Vec<Step>> {
-    let mut steps = Vec::new();
-    for FilePatch { path, action } in files {
-        let place = workspace.resolve(path)?;
-        let mut add = |plan, permissions| steps.push(Step { plan, permissions });
+fn plan(workspace: &Workspace, input: &Input, open: Open<'_>) -> Result<Vec<Plan>> {
+    let mut plans = Vec::new();
+    for FilePatch { path, action } in patch::parse(input.text("input")?)? {
         match action {
-            Action::Add(content) => add(written(workspace, place, path, content)?, None),
-            Action::Delete => add(removed(workspace, place, path)?, None),
-            Action::Update { move_to: None, hunks } => add(updated(workspace, place, hunks)?, None),
-            Action::Update { move_to: Some(target), hunks } => {
-                let target = workspace.resolve(target)?;
-                if workspace.dir().exists(&target.0) {
-                    return Err(
-                        format!("{target} exists, so {place} cannot be moved there.").into()
-                    );
+            Action::Add(content) => plans.push(written(open("Write", path)?, &content, UTF_8)?),
+            Action::Delete => {
+                plans.push(Plan { replaces_all: true, ..removed(workspace, open("Edit", path)?)? });
+            }
+            Action::Update { move_to: None, hunks } => {
+                let target = open("Edit", path)?;
+                let content = Some(updated(workspace, &target, &hunks)?);
+                let report = format!("Updated {}.", target.place);
+                plans.push(Plan { target, content, replaces_all: false, report });
+            }
+            Action::Update { move_to: Some(new_path), hunks } => {
+                let (source, target) = (open("Edit", path)?, open("Write", new_path)?);
+                let (from, to) = (&source.place, &target.place);
+                if target.original.is_some() {
+                    return Err(format!("{to} exists, so {from} cannot be moved there.").into());
                 }
-                let Plan { original, text, bytes, .. } = updated(workspace, place.clone(), hunks)?;
-                let report = format!("Created {target} from {place}.");
-                let moved =
-                    Plan { place: target, original: None, text, bytes, removes: false, report };
-                add(moved, original.map(|old| old.permissions()));
-                add(removed(workspace, place, path)?, None);
+                let content = Some(updated(workspace, &source, &hunks)?);
+                let report = format!("Created {to} from {from}.");
+                plans.push(Plan { target, content, replaces_all: false, report });
+                plans.push(removed(workspace, source)?);
             }
         }
     }
     let mut named = BTreeSet::new();
-    match steps.iter().map(|step| &step.plan.place).find(|place| !named.insert(&place.0)) {
+    match plans.iter().map(|plan| &plan.target.place).find(|place| !named.insert(&place.0)) {
         Some(place) => Err(format!("The patch names {place} twice. Join its parts.").into()),
-        None => Ok(steps),
+        None => Ok(plans),
     }
 }
 
-fn written(workspace: &Workspace, place: RelativePath, path: &str, content: &str) -> Result<Plan> {
-    let input = Input::new(json!({"path": path, "content": content}), WRITE.parameters)?;
-    (WRITE.plan)(workspace, place, &input)
-}
-
-fn removed(workspace: &Workspace, place: RelativePath, path: &str) -> Result<Plan> {
-    if workspace.root().join(path).is_symlink() {
-        return Err(format!("{path} is a link to {place}. Use a shell command for a link.").into());
+fn removed(workspace: &Workspace, target: Target) -> Result<Plan> {
+    let Target { given, place, .. } = &target;
+    if workspace.root().join(given).is_symlink() {
+        return Err(format!("{given} is a link to {place}. Use a shell command for a link.").into());
     }
-    let (original, report) =
-        (Original::load(workspace, &place, UTF_8)?, format!("Removed {place}."));
-    let (text, bytes) = Default::default();
-    Ok(Plan { place, original: Some(original), text, bytes, removes: true, report })
+    target.existing(workspace)?;
+    let report = format!("Removed {place}.");
+    Ok(Plan { target, content: None, replaces_all: false, report })
 }
 
-fn updated(workspace: &Workspace, place: RelativePath, hunks: &[Hunk<'_>]) -> Result<Plan> {
-    let original = Original::load(workspace, &place, UTF_8)?;
+fn updated(workspace: &Workspace, target: &Target, hunks: &[Hunk<'_>]) -> Result<Content> {
+    let (place, original) = (&target.place, target.existing(workspace)?);
     let (mut text, mut bytes) = (original.text.clone(), original.bytes.clone());
     if !hunks.is_empty() {
         let format = original.format.filter(|format| format.encode(&text).as_ref() == Ok(&bytes));
         let (Some(format), Ok(old)) = (format, str::from_utf8(&original.text)) else {
             return Err(format!("{place} is not UTF-8 text. Use Edit, with its `encoding`.").into());
         };
-        text = with_hunks(old, hunks).map_err(|missing| {
+        let not_found = |missing: String| {
             format!(
                 "No file has changed. These lines are not in {place}, after the hunks before them. \
                  Read it again.\n{}",
                 head(&missing, 1000)
             )
-        })?.into_bytes();
+        };
+        text = with_hunks(old, hunks).map_err(not_found)?.into_bytes();
         bytes =
             format.encode(&text).map_err(|lacking| format!("{place} cannot hold {lacking:?}."))?;
     }
-    let report = format!("Updated {place}.");
-    Ok(Plan { place, original: Some(original), text, bytes, removes: false, report })
+    Ok(Content { text, bytes, permissions: Some(original.permissions.clone()) })
 }
 
 /// The changed text, or the lines that were not found. Lines that stay keep their bytes.

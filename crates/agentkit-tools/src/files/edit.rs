@@ -8,9 +8,12 @@ use agentkit_core::{
 use memchr::{memchr_iter, memmem};
 use unicode_normalization::UnicodeNormalization;
 
+use super::{
+    plan::Plan,
+    planner::{Open, Planner},
+};
 use crate::{
     Change, Workspace,
-    files::change::{Original, Plan, Planner},
     input::{self, FILE_PATH, Input, correct, optional, required},
     util::{
         Result,
@@ -18,17 +21,16 @@ use crate::{
     },
     workspace::{
         RelativePath,
-        encoding::{self, ENCODING, has_cr_endings},
-        protected,
+        encoding::{ENCODING, has_cr_endings},
     },
 };
 
 /// The most that one call may add, which `replace_all` could otherwise multiply without end.
 const MAX_ADDED_BYTES: usize = 256 << 20;
 
+const NAME: &str = "Edit";
 const EDIT: Planner = Planner {
-    name: "Edit",
-    replaces_all: false,
+    verb: NAME,
     parameters: &[
         FILE_PATH,
         required("old_string", "The exact text to replace, without line numbers"),
@@ -36,6 +38,7 @@ const EDIT: Planner = Planner {
         optional("replace_all", "boolean", "Replace every occurrence. Default false"),
         ENCODING,
     ],
+    paths: |input| input["path"].as_str().map(|path| (NAME, path)).into_iter().collect(),
     plan,
 };
 
@@ -58,7 +61,7 @@ impl Edit {
     /// The error that the call would give for this input and the file as it is now.
     pub async fn preview(&self, mut input: Value) -> Result<Change, ToolError> {
         self.correct_input(&mut input);
-        EDIT.preview(&self.0, input).await
+        EDIT.preview(&self.0, input).await?.pop().ok_or_else(|| "Nothing would change.".into())
     }
 }
 
@@ -66,7 +69,7 @@ impl Edit {
 impl Tool for Edit {
     fn definition(&self) -> ToolDefinition {
         let description = "Replace text in a file. old_string must occur exactly once.";
-        input::definition(EDIT.name, description, EDIT.parameters)
+        input::definition(NAME, description, EDIT.parameters)
     }
 
     fn correct_input(&self, input: &mut Value) {
@@ -83,7 +86,8 @@ impl Tool for Edit {
     }
 }
 
-fn plan(workspace: &Workspace, place: RelativePath, input: &Input) -> Result<Plan> {
+fn plan(workspace: &Workspace, input: &Input, open: Open<'_>) -> Result<Vec<Plan>> {
+    let path = input.non_empty_text("path")?;
     let (old, new) = (input.text("old_string")?, input.text("new_string")?);
     let replace_all = input.flag("replace_all")?;
     if old.is_empty() {
@@ -96,7 +100,8 @@ fn plan(workspace: &Workspace, place: RelativePath, input: &Input) -> Result<Pla
                     `new_string`."
             .into());
     }
-    let original = Original::load(workspace, &place, encoding::named_in(input)?)?;
+    let target = open(NAME, path)?;
+    let (place, original) = (&target.place, target.existing(workspace)?);
     let format = original.format.ok_or_else(|| format!("{place} is binary. Edit needs text."))?;
     let encoding = format.name();
     if format.encode(&original.text).as_ref() != Ok(&original.bytes) {
@@ -111,15 +116,13 @@ fn plan(workspace: &Workspace, place: RelativePath, input: &Input) -> Result<Pla
     let view =
         if old.contains('\r') { View::exact(&original.text) } else { View::of(&original.text) };
     let is_unknown = original.has_unknown_encoding();
-    let is_secret =
-        original.is_secret(&place) || protected::is_dot_env(input.text("path")?.as_ref());
     let (old, new) = spelling_in(&view.text, old, new).ok_or_else(|| {
-        if is_secret {
+        if target.is_secret() {
             format!("`old_string` is not in {place}, whose values are withheld.").into()
         } else if is_unknown && !old.is_ascii() {
-            needs_encoding(&place, "only its ASCII text can be found")
+            needs_encoding(place, "only its ASCII text can be found")
         } else {
-            not_found(&place, &view.text, old, workspace.budget() / 2)
+            not_found(place, &view.text, old, workspace.budget() / 2)
         }
     })?;
     let starts: Vec<_> = memmem::find_iter(&view.text, &old).collect();
@@ -140,10 +143,10 @@ fn plan(workspace: &Workspace, place: RelativePath, input: &Input) -> Result<Pla
     }
 
     if is_unknown && new.chars().any(|c| !c.is_ascii() && !old.contains(c)) {
-        return Err(needs_encoding(&place, "only ASCII text can be added"));
+        return Err(needs_encoding(place, "only ASCII text can be added"));
     }
     if is_unknown && starts.iter().any(|&start| may_split_character(&view.text, start)) {
-        return Err(needs_encoding(&place, "`old_string` may begin inside a character"));
+        return Err(needs_encoding(place, "`old_string` may begin inside a character"));
     }
 
     let text = view.replace(&starts, old.as_bytes(), new.as_bytes());
@@ -160,7 +163,7 @@ fn plan(workspace: &Workspace, place: RelativePath, input: &Input) -> Result<Pla
         1 => format!("Edited {place} at line {}.", view.line(first)),
         n => format!("Edited {place} in {}, from line {}.", count(n, "place"), view.line(first)),
     };
-    Ok(Plan { place, original: Some(original), text, bytes, removes: false, report })
+    Ok(vec![Plan::saving(target, text, bytes, report)])
 }
 
 fn needs_encoding(place: &RelativePath, consequence: &str) -> ToolError {

@@ -6,12 +6,12 @@ use agentkit_core::{
     CallKind, Preview, Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait,
 };
 
-use super::{DIRECTORY, preview, results::Found, walk::Walk};
+use super::{DIRECTORY, describe_lookup, results::Found, walk::Walk};
 use crate::{
     Workspace,
     input::{self, Input, Parameter, correct, required},
     util::Result,
-    workspace::CancelFlag,
+    workspace::cancel::CancelFlag,
 };
 
 const PARAMETERS: &[Parameter] =
@@ -42,7 +42,7 @@ impl Tool for Glob {
     }
 
     async fn describe_call(&self, input: &Value, _: &ToolContext) -> Option<Preview> {
-        Some(preview::of_lookup(&self.0, CallKind::Search, "Glob", input))
+        Some(describe_lookup(&self.0, CallKind::Search, "Glob", input))
     }
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {

@@ -14,16 +14,16 @@ use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 use grep_searcher::{Searcher, SearcherBuilder, Sink, SinkContext, SinkMatch};
 use unicode_normalization::UnicodeNormalization;
 
-use super::{DIRECTORY, preview, results::Found, walk::Walk};
+use super::{DIRECTORY, describe_lookup, results::Found, walk::Walk};
 use crate::{
     Workspace,
     input::{self, Input, Parameter, correct, optional, required},
     util::{
         Result,
-        text::{count, head, without_ending},
+        text::{character_start, count, head, without_ending},
     },
     workspace::{
-        CancelFlag,
+        cancel::CancelFlag,
         encoding::{self, CHUNK, ENCODING, Format},
         protected,
     },
@@ -89,7 +89,7 @@ impl Tool for Grep {
     }
 
     async fn describe_call(&self, input: &Value, _: &ToolContext) -> Option<Preview> {
-        Some(preview::of_lookup(&self.0, CallKind::Search, "Grep", input))
+        Some(describe_lookup(&self.0, CallKind::Search, "Grep", input))
     }
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {
@@ -326,12 +326,9 @@ fn shorten(line: &[u8], matcher: &RegexMatcher) -> String {
     if line.len() <= MAX_SHOWN_LINE {
         return String::from_utf8_lossy(line).into_owned();
     }
-    let on_character = |at: usize| {
-        at + line.iter().skip(at).take(3).take_while(|&byte| byte & 0xC0 == 0x80).count()
-    };
     let found = matcher.find(line).ok().flatten().map_or(0, |found| found.start());
-    let start = on_character(found.saturating_sub(MAX_SHOWN_LINE / 4));
-    let end = on_character(start + MAX_SHOWN_LINE).min(line.len());
+    let start = character_start(line, found.saturating_sub(MAX_SHOWN_LINE / 4));
+    let end = character_start(line, start + MAX_SHOWN_LINE).min(line.len());
     let dots = |left_out| if left_out { "..." } else { "" };
     format!(
         "{}{}{} [line of {} bytes shortened]",

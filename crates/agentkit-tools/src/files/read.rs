@@ -9,7 +9,7 @@ use agentkit_core::{
     Block, CallKind, Preview, Tool, ToolContext, ToolDefinition, ToolOutput, Value, async_trait,
 };
 
-use super::{notebook, pdf, preview};
+use super::{describe_lookup, notebook, pdf};
 use crate::{
     Workspace,
     input::{self, FILE_PATH, Input, Parameter, correct, optional},
@@ -18,7 +18,8 @@ use crate::{
         text::{count, head, without_ending},
     },
     workspace::{
-        CancelFlag, RelativePath,
+        RelativePath,
+        cancel::CancelFlag,
         encoding::{self, CHUNK, ENCODING, Format},
         protected,
     },
@@ -69,7 +70,7 @@ impl Tool for Read {
     }
 
     async fn describe_call(&self, input: &Value, _: &ToolContext) -> Option<Preview> {
-        Some(preview::of_lookup(&self.0, CallKind::Read, "Read", input))
+        Some(describe_lookup(&self.0, CallKind::Read, "Read", input))
     }
 
     async fn call(&self, input: Value, context: ToolContext) -> Result<ToolOutput> {

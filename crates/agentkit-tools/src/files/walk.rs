@@ -3,7 +3,7 @@
 use std::{
     fmt::Display,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use agentkit_core::ToolContext;
@@ -15,8 +15,8 @@ use ignore::{
 use super::{filter::Filter, results::Results};
 use crate::{
     Workspace,
-    util::{Result, text::head},
-    workspace::{CancelFlag, RelativePath, observer::Observer},
+    util::{Result, locked, text::head},
+    workspace::{RelativePath, cancel::CancelFlag, observer::Current},
 };
 
 const VERSION_CONTROL: [&str; 4] = [".git", ".hg", ".svn", ".jj"];
@@ -26,7 +26,7 @@ pub(super) struct Walk<'a> {
     tool: &'static str,
     workspace: &'a Workspace,
     pub(super) context: &'a ToolContext,
-    observers: Vec<Arc<dyn Observer>>,
+    observers: Current,
     pub(super) start: RelativePath,
     absolute_start: PathBuf,
     pub(super) is_one_file: bool,
@@ -78,7 +78,7 @@ impl<'a> Walk<'a> {
     }
 
     pub(super) fn results(&self) -> MutexGuard<'_, Results> {
-        self.results.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.results)
     }
 
     /// Gives each file to one of the visitors, which run a thread each. A visitor gets the path to
@@ -143,8 +143,7 @@ impl<'a> Walk<'a> {
 
     fn is_hidden(&self, file: &Path) -> bool {
         let (tool, start) = (self.tool, &self.absolute_start);
-        self.context.hides_file(tool, start, file)
-            || self.observers.iter().any(|observer| observer.hides(tool, start, file))
+        self.context.hides_file(tool, start, file) || self.observers.hide(tool, start, file)
     }
 
     fn note_error(&self, error: &ignore::Error) {
@@ -165,8 +164,7 @@ fn note(workspace: &Workspace, results: &Mutex<Results>, dir: &Path, cause: impl
     if let Ok(dir) = dir.strip_prefix(workspace.root())
         && workspace.dir().is_dir(Path::new(".").join(dir))
     {
-        let mut results = results.lock().unwrap_or_else(PoisonError::into_inner);
-        results.fail(format_args!("{}: {cause}", dir.display()));
+        locked(results).fail(format_args!("{}: {cause}", dir.display()));
     }
 }
 

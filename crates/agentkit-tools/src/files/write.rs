@@ -3,23 +3,25 @@
 use agentkit_core::{
     Preview, Tool, ToolContext, ToolDefinition, ToolError, ToolOutput, Value, async_trait,
 };
+use encoding_rs::Encoding;
 use memchr::{memchr_iter, memmem};
 
+use super::{
+    plan::{Original, Plan, Target},
+    planner::{Open, Planner},
+};
 use crate::{
     Change, Workspace,
-    files::change::{Original, Plan, Planner},
     input::{self, FILE_PATH, Input, correct, required},
     util::{Result, text::count},
-    workspace::{
-        RelativePath,
-        encoding::{self, ENCODING, Format, has_cr_endings},
-    },
+    workspace::encoding::{self, ENCODING, Format, has_cr_endings},
 };
 
-pub(super) const WRITE: Planner = Planner {
-    name: "Write",
-    replaces_all: true,
+const NAME: &str = "Write";
+const WRITE: Planner = Planner {
+    verb: NAME,
     parameters: &[FILE_PATH, required("content", "The whole text of the file"), ENCODING],
+    paths: |input| input["path"].as_str().map(|path| (NAME, path)).into_iter().collect(),
     plan,
 };
 
@@ -43,18 +45,14 @@ impl Write {
     /// The error that the call would give for this input and the file as it is now.
     pub async fn preview(&self, mut input: Value) -> Result<Change, ToolError> {
         self.correct_input(&mut input);
-        WRITE.preview(&self.0, input).await
+        WRITE.preview(&self.0, input).await?.pop().ok_or_else(|| "Nothing would change.".into())
     }
 }
 
 #[async_trait]
 impl Tool for Write {
     fn definition(&self) -> ToolDefinition {
-        input::definition(
-            WRITE.name,
-            "Create a file, or replace all of its text.",
-            WRITE.parameters,
-        )
+        input::definition(NAME, "Create a file, or replace all of its text.", WRITE.parameters)
     }
 
     fn correct_input(&self, input: &mut Value) {
@@ -72,17 +70,18 @@ impl Tool for Write {
     }
 }
 
-fn plan(workspace: &Workspace, place: RelativePath, input: &Input) -> Result<Plan> {
-    let path = input.non_empty_text("path")?;
-    let content = input.text("content")?;
-    if path.ends_with('/') {
+fn plan(_: &Workspace, input: &Input, open: Open<'_>) -> Result<Vec<Plan>> {
+    let (path, content) = (input.non_empty_text("path")?, input.text("content")?);
+    Ok(vec![written(open(NAME, path)?, content, encoding::named_in(input)?)?])
+}
+
+/// The plan that makes `content` all of a file's text.
+pub(super) fn written(target: Target, content: &str, named: &'static Encoding) -> Result<Plan> {
+    let Target { given, place, original } = &target;
+    if given.ends_with('/') {
         return Err(format!("{place}/ names a directory. Add the file's name.").into());
     }
-    let named = encoding::named_in(input)?;
-    let exists = workspace.dir().try_exists(&place.0);
-    let exists = exists.map_err(|cause| workspace.explain(&place, &cause))?;
-    let original = exists.then(|| Original::load(workspace, &place, named)).transpose()?;
-    let verb = if exists { "Replaced" } else { "Created" };
+    let verb = if original.is_some() { "Replaced" } else { "Created" };
     let mut report = format!("{verb} {place} ({}).", count(content.lines().count(), "line"));
 
     // Read shows neither a mark nor line endings, so the model has not asked to change them.
@@ -110,7 +109,7 @@ fn plan(workspace: &Workspace, place: RelativePath, input: &Input) -> Result<Pla
     } else if was_unknown || original.as_ref().is_some_and(|old| old.format.is_none()) {
         report += " It was not UTF-8 text, and now is.";
     }
-    Ok(Plan { place, original, text: text.into_bytes(), bytes, removes: false, report })
+    Ok(Plan { replaces_all: true, ..Plan::saving(target, text.into_bytes(), bytes, report) })
 }
 
 /// The ending that most lines have and its name, unless that is LF.

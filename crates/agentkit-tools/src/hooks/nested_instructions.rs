@@ -7,7 +7,7 @@ use std::{
 };
 
 use agentkit_core::{
-    Message, Role, async_trait,
+    Message, Role, Value, async_trait,
     hook::{Hook, ModelStep, TurnContext},
     kit::InstructionFiles,
 };
@@ -73,7 +73,10 @@ impl Hook for NestedInstructions {
         let messages = messages_from(history, read.min(last_reply).max(sent.hidden));
         sent.folders.extend(messages.iter().flat_map(|message| folders_sent_in(message)));
         let paths: BTreeSet<_> = (messages.iter().zip(messages.iter().skip(1)))
-            .flat_map(|(reply, results)| touched_paths(reply, results))
+            .flat_map(|(reply, results)| {
+                correct::succeeded_calls(reply, results, &FILE_TOOLS, &[FILE_PATH])
+            })
+            .flat_map(touched_paths)
             .collect();
 
         if !paths.is_empty() {
@@ -97,23 +100,15 @@ fn folders_sent_in(message: &Message) -> impl Iterator<Item = String> {
     })
 }
 
-/// The paths of the file tools' calls in `reply` that succeeded.
-fn touched_paths(reply: &Message, results: &Message) -> Vec<String> {
-    let succeeded = |id: &str| results.tool_results().any(|r| r.tool_use_id == id && !r.is_error);
-    let is_file_tool = |name: &str| FILE_TOOLS.iter().any(|tool| correct::names_tool(name, tool));
-    let calls = reply.tool_uses().filter(|call| is_file_tool(&call.name) && succeeded(&call.id));
-    let paths = calls.filter_map(|call| {
-        let mut input = call.input().ok()?;
-        correct::parameter_names(&mut input, &[FILE_PATH]);
-        if let Some(path) = input["path"].as_str() {
-            return Some(vec![path.to_owned()]);
-        }
-        // A patch is its call's only text, under whichever name the model gave it.
-        let files =
-            input.as_object()?.values().find_map(|text| patch::parse(text.as_str()?).ok())?;
-        Some(files.iter().flat_map(|file| file.paths()).map(|(_, path)| path.to_owned()).collect())
-    });
-    paths.flatten().collect()
+/// The paths that a file tool's call names.
+fn touched_paths(input: Value) -> Vec<String> {
+    if let Some(path) = input["path"].as_str() {
+        return vec![path.to_owned()];
+    }
+    // A patch is its call's only text, under whichever name the model gave it.
+    let values = input.as_object().into_iter().flatten();
+    let texts = values.filter_map(|(_, value)| value.as_str());
+    texts.flat_map(patch::paths).map(|(_, path)| path.to_owned()).collect()
 }
 
 /// A message for each folder above `paths` that has instructions and is not `known`, outermost
@@ -137,9 +132,8 @@ fn new_texts(
 
 fn folder_text(workspace: &Workspace, turn: &TurnContext, folder: &Path) -> Option<String> {
     let (root, observers) = (workspace.root(), workspace.observers.current());
-    let hides = |file: &Path| {
-        turn.hides_file("Read", root, file) || observers.iter().any(|o| o.hides("Read", root, file))
-    };
+    let hides =
+        |file: &Path| turn.hides_file("Read", root, file) || observers.hide("Read", root, file);
     let open = |file: &Path| workspace.open_unchecked(file);
     let files = InstructionFiles { root, max_bytes: MAX_FILE_BYTES, open: &open, hides: &hides };
     let texts = files.read(folder).into_iter().map(|(path, text)| {

@@ -3,7 +3,7 @@
 //! An agent corrects a call before its approver sees it. A tool that corrected it later would let
 //! `file_path` past a guard that looks at `path`, so within a turn `call` corrects nothing.
 
-use agentkit_core::{Tool, ToolContext, Value};
+use agentkit_core::{Message, Tool, ToolContext, Value};
 use serde_json::Map;
 
 use crate::input::Parameter;
@@ -55,6 +55,25 @@ pub(crate) fn if_called_directly(
 /// it, before that correction.
 pub(crate) fn names_tool(given: &str, name: &str) -> bool {
     given.trim().trim_start_matches("functions.").eq_ignore_ascii_case(name)
+}
+
+/// The input of each call in `reply` that is for one of `tools` and has succeeded in `results`, with
+/// the real names of these `parameters`.
+pub(crate) fn succeeded_calls(
+    reply: &Message,
+    results: &Message,
+    tools: &[&str],
+    parameters: &[Parameter],
+) -> impl Iterator<Item = Value> {
+    let succeeded = |id: &str| results.tool_results().any(|r| r.tool_use_id == id && !r.is_error);
+    let calls = reply.tool_uses().filter(move |call| {
+        tools.iter().any(|tool| names_tool(&call.name, tool)) && succeeded(&call.id)
+    });
+    calls.filter_map(|call| {
+        let mut input = call.input().ok()?;
+        parameter_names(&mut input, parameters);
+        Some(input)
+    })
 }
 
 /// Gives each parameter its real name. One that is given twice with different values stays as it

@@ -27,21 +27,11 @@ pub(crate) struct Hunk<'a> {
 }
 
 impl<'a> FilePatch<'a> {
-    /// Each path, with the tool whose rules hold for it.
-    pub(crate) fn paths(&self) -> Vec<(&'static str, &'a str)> {
-        match self.action {
-            Action::Add(_) => vec![("Write", self.path)],
-            Action::Update { move_to: Some(target), .. } => {
-                vec![("Edit", self.path), ("Write", target)]
-            }
-            _ => vec![("Edit", self.path)],
-        }
-    }
-
     /// Returns `None` if the line cannot stand here.
     fn push(&mut self, line: &'a str) -> Option<()> {
         match &mut self.action {
-            Action::Add(_) | Action::Delete if line.is_empty() => {}
+            // Models leave out the mark of an empty line.
+            Action::Add(content) if line.is_empty() => content.push('\n'),
             Action::Add(content) => content.extend([line.strip_prefix('+')?, "\n"]),
             Action::Delete => return None,
             Action::Update { move_to, hunks } => match line.strip_prefix("*** Move to:") {
@@ -70,20 +60,39 @@ fn push_to_hunks<'a>(hunks: &mut Vec<Hunk<'a>>, line: &'a str) -> Option<()> {
     Some(())
 }
 
+/// Each path of a patch, with the tool whose rules hold for it. A malformed patch has none.
+pub(crate) fn paths(text: &str) -> Vec<(&'static str, &str)> {
+    let files = parse(text).unwrap_or_default().into_iter();
+    let paths = files.flat_map(|FilePatch { path, action }| match action {
+        Action::Add(_) => vec![("Write", path)],
+        Action::Update { move_to: Some(target), .. } => vec![("Edit", path), ("Write", target)],
+        _ => vec![("Edit", path)],
+    });
+    paths.collect()
+}
+
 pub(crate) fn parse(text: &str) -> Result<Vec<FilePatch<'_>>> {
     let body = text.trim().strip_prefix("*** Begin Patch");
     let body = body.and_then(|body| body.strip_suffix("\n*** End Patch")).ok_or(
         "The patch must start with the line `*** Begin Patch` and end with `*** End Patch`.",
     )?;
     let mut files = Vec::<FilePatch<'_>>::new();
-    for line in body.trim_start().trim_end_matches(['\r', '\n']).lines() {
+    // Empty lines count only once a line of the same file follows them.
+    let mut empty_lines = 0;
+    for line in body.trim_start().lines() {
+        if line.trim_end_matches('\r').is_empty() {
+            empty_lines += 1;
+            continue;
+        }
+        let mut lines = std::iter::repeat_n("", std::mem::take(&mut empty_lines)).chain([line]);
         let (heading, path) = line.split_once(':').unwrap_or_default();
         let action = match heading {
             "*** Add File" => Action::Add(String::new()),
             "*** Delete File" => Action::Delete,
             "*** Update File" => Action::Update { move_to: None, hunks: Vec::new() },
             _ => {
-                files.last_mut().and_then(|file| file.push(line)).ok_or_else(|| {
+                let pushed = files.last_mut().and_then(|file| lines.try_for_each(|l| file.push(l)));
+                pushed.ok_or_else(|| {
                     format!(
                         "The patch cannot have the line {:?} there. After `*** Add File: PATH` \
                          each line starts with +, and after `*** Update File: PATH` with @@, a \

@@ -15,7 +15,8 @@ use tokio::{
 use super::{
     McpServer, McpState, McpStatus,
     account::{Account, SignInId},
-    connection::{Connection, Failure},
+    connection::Connection,
+    failure::Failure,
     pool::Pool,
     server::Address,
     tool::{self, McpTool},

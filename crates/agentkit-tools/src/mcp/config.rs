@@ -22,6 +22,14 @@ use crate::{
 const URL_KEYS: [&str; 3] = ["httpUrl", "url", "serverUrl"];
 /// Keys that only Cline and its forks write. They give `timeout` in seconds, up to an hour.
 const CLINE_KEYS: [&str; 3] = ["autoApprove", "alwaysAllow", "transportType"];
+/// Keys that other clients apply, each with its warning.
+const UNAPPLIED: [(&str, &str); 2] = [
+    ("headersHelper", "its `headersHelper` is not run; put the headers in `headers`"),
+    (
+        "oauth",
+        "its `oauth` settings are not applied; give a registered client to `McpOAuth::client`",
+    ),
+];
 const MAX_ENV_FILE_BYTES: u64 = 1 << 20;
 
 type Object = Map<String, Value>;
@@ -117,8 +125,7 @@ impl<'a> ConfigFile<'a> {
         server.excluded.extend(json_file::strings(entry, "disabledTools")?);
         let included = json_file::strings(entry, "includeTools")?;
         server.included = entry.get("includeTools").filter(|v| !v.is_null()).map(|_| included);
-        if entry.contains_key("headersHelper") {
-            let warning = "its `headersHelper` is not run; put the headers in `headers`";
+        for (_, warning) in UNAPPLIED.into_iter().filter(|(key, _)| entry.contains_key(*key)) {
             tracing::warn!("the MCP server `{name}`: {warning}");
             server.warnings.push(warning.into());
         }

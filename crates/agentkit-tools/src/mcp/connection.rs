@@ -4,7 +4,6 @@
 //! not make a whole result unreadable.
 
 use std::{
-    error::Error,
     sync::{Arc, Mutex, atomic::Ordering},
     time::Duration,
 };
@@ -29,16 +28,14 @@ use super::{
     McpServer,
     account::Account,
     elicitation::Responder,
-    http::{self, HttpError},
+    failure::{Failure, check_authorized, explain_start, root_cause},
+    http,
     inbox::{Inbox, ObservedTransport, RunningCall},
     process::Process,
     repair,
     server::Address,
 };
-use crate::util::{
-    locked,
-    text::{head, one_line},
-};
+use crate::util::locked;
 
 const MAX_PAGES: usize = 1000;
 const MAX_LISTED_TOOLS: usize = 10_000;
@@ -46,7 +43,6 @@ const MAX_LISTED_TOOLS: usize = 10_000;
 const MAX_ROUNDS: usize = 20;
 const PAUSE_BETWEEN_ROUNDS: Duration = Duration::from_millis(250);
 const TIME_TO_CLOSE: Duration = Duration::from_millis(500);
-const MAX_CAUSE_BYTES: usize = 500;
 
 pub(super) struct Connection {
     peer: Peer<RoleClient>,
@@ -56,29 +52,6 @@ pub(super) struct Connection {
     responder: Responder,
     pub(super) inbox: Arc<Inbox>,
     listener: Mutex<Option<JoinHandle<()>>>,
-}
-
-#[derive(Clone)]
-pub(super) enum Failure {
-    /// The server answered with this error.
-    Refused(String),
-    /// No usable answer came, so the request may or may not have run.
-    Lost(String),
-    /// The server wants a token, or a better one, so the request has not run. This is its
-    /// `WWW-Authenticate` header.
-    Unauthorized(String),
-}
-
-impl Failure {
-    pub(super) fn cause(&self) -> &str {
-        match self {
-            Self::Refused(cause) | Self::Lost(cause) => cause,
-            Self::Unauthorized(challenge) if challenge.contains("insufficient_scope") => {
-                "the token does not allow this (HTTP 403)"
-            }
-            Self::Unauthorized(_) => "it wants a valid token or a sign-in (HTTP 401)",
-        }
-    }
 }
 
 impl Connection {
@@ -391,32 +364,9 @@ impl Drop for CancelOnDrop<'_> {
     }
 }
 
-fn check_authorized(challenge: Option<&str>) -> Result<(), Failure> {
-    challenge.map_or(Ok(()), |challenge| Err(Failure::Unauthorized(challenge.into())))
-}
-
 async fn explanation(process: Option<&Process>) -> String {
     match process {
         Some(process) => process.explanation().await,
         None => String::new(),
     }
-}
-
-fn explain_start(error: &ClientInitializeError) -> String {
-    match error {
-        ClientInitializeError::ConnectionClosed(_) => "the connection closed".into(),
-        ClientInitializeError::TransportError { error, .. } => root_cause(error),
-        _ => head(&one_line(&error.to_string()), MAX_CAUSE_BYTES).to_owned(),
-    }
-}
-
-/// The innermost cause in a few words, without the names of rmcp's types around it.
-fn root_cause(error: &(dyn Error + 'static)) -> String {
-    let text = match (error.downcast_ref::<HttpError>(), error.source()) {
-        (Some(HttpError::UnexpectedServerResponse(text)), _) => text.to_string(),
-        (Some(HttpError::Client(cause)), _) => return root_cause(cause),
-        (_, Some(cause)) => return root_cause(cause),
-        (_, None) => error.to_string(),
-    };
-    head(&one_line(&text), MAX_CAUSE_BYTES).to_owned()
 }

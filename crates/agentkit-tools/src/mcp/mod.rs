@@ -12,6 +12,7 @@ mod connection;
 mod content;
 mod draft;
 mod elicitation;
+mod failure;
 mod http;
 mod inbox;
 #[cfg(feature = "mcp-oauth")]
@@ -155,7 +156,7 @@ impl Mcp {
     pub async fn sign_in_link(&self, server: &str) -> Result<String> {
         let (pool, account) = self.account(server)?;
         let challenge = match pool.client(&self.owners).connection().await {
-            Err(connection::Failure::Unauthorized(challenge)) => Some(challenge),
+            Err(failure::Failure::Unauthorized(challenge)) => Some(challenge),
             _ => None,
         };
         account.link(challenge.as_deref()).await

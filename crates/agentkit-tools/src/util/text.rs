@@ -10,6 +10,11 @@ pub(crate) fn tail(text: &str, limit: usize) -> &str {
     text.get(text.ceil_char_boundary(text.len().saturating_sub(limit))..).unwrap_or_default()
 }
 
+/// `at`, or if that is inside a character of UTF-8, the start of the next one.
+pub(crate) fn character_start(text: &[u8], at: usize) -> usize {
+    at + text.iter().skip(at).take(3).take_while(|&byte| byte & 0xC0 == 0x80).count()
+}
+
 /// A line without its LF or CRLF.
 pub(crate) fn without_ending(line: &[u8]) -> &[u8] {
     line.strip_suffix(b"\r\n").or_else(|| line.strip_suffix(b"\n")).unwrap_or(line)

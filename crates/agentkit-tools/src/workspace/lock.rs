@@ -6,7 +6,7 @@ use std::{
     sync::{Condvar, Mutex, PoisonError},
 };
 
-use crate::workspace::names::plain_name;
+use crate::{util::locked, workspace::names::plain_name};
 
 static LOCKED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 static UNLOCKED: Condvar = Condvar::new();
@@ -15,21 +15,16 @@ static UNLOCKED: Condvar = Condvar::new();
 pub(crate) struct FileLock(String);
 
 impl FileLock {
-    /// Blocks until no one else holds the lock for `path`, an absolute path without links.
-    pub(crate) fn wait_for(path: &Path) -> Self {
-        Self::wait_for_key(key(path))
-    }
-
+    /// Blocks until no one else holds a lock for `paths`, which are absolute and have no links.
     /// Every caller takes its locks in the same order, so that no two wait for each other.
-    pub(crate) fn wait_for_all(paths: impl Iterator<Item = PathBuf>) -> Vec<Self> {
-        let keys: BTreeSet<_> = paths.map(|path| key(&path)).collect();
+    pub(crate) fn wait_for(paths: impl IntoIterator<Item = PathBuf>) -> Vec<Self> {
+        let keys: BTreeSet<_> = paths.into_iter().map(|path| key(&path)).collect();
         keys.into_iter().map(Self::wait_for_key).collect()
     }
 
     fn wait_for_key(key: String) -> Self {
-        let locked = LOCKED.lock().unwrap_or_else(PoisonError::into_inner);
-        let locked = UNLOCKED.wait_while(locked, |locked| locked.contains(&key));
-        locked.unwrap_or_else(PoisonError::into_inner).insert(key.clone());
+        let keys = UNLOCKED.wait_while(locked(&LOCKED), |keys| keys.contains(&key));
+        keys.unwrap_or_else(PoisonError::into_inner).insert(key.clone());
         Self(key)
     }
 }
@@ -41,7 +36,7 @@ fn key(path: &Path) -> String {
 
 impl Drop for FileLock {
     fn drop(&mut self) {
-        LOCKED.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.0);
+        locked(&LOCKED).remove(&self.0);
         UNLOCKED.notify_all();
     }
 }
@@ -54,12 +49,12 @@ mod tests {
 
     #[test]
     fn a_lock_delays_only_changes_to_its_own_file() {
-        let held = FileLock::wait_for(Path::new("/ws/a"));
+        let held = FileLock::wait_for(["/ws/a".into()]);
         let (sender, locked) = mpsc::channel();
         for path in ["/ws/a", "/ws/b"] {
             let sender = sender.clone();
             thread::spawn(move || {
-                let _lock = FileLock::wait_for(Path::new(path));
+                let _lock = FileLock::wait_for([path.into()]);
                 sender.send(path)
             });
         }

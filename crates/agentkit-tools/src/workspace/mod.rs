@@ -6,6 +6,7 @@
 
 #[cfg(any(unix, feature = "permissions"))]
 pub(crate) mod access;
+pub(crate) mod cancel;
 pub(crate) mod encoding;
 #[cfg(any(feature = "mcp", feature = "permissions"))]
 pub(crate) mod json_file;
@@ -23,16 +24,17 @@ use std::{
     fs::File,
     io,
     path::{Component, Path, PathBuf},
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Mutex},
 };
 
 use agentkit_core::{Error, ErrorKind, Tool, ToolContext, ToolError};
 use cap_std::fs::{Dir, OpenOptions};
 
-use self::{observer::Observers, versions::Versions};
+use self::{
+    cancel::{CancelFlag, CancelOnDrop},
+    observer::Observers,
+    versions::Versions,
+};
 use crate::{
     Edit, Glob, Grep, Read, Write,
     util::{Result, locked, text::head},
@@ -104,8 +106,7 @@ impl Workspace {
     /// a file that grants power, such as `.git/config`. `"."` stands for the whole workspace.
     #[must_use]
     pub fn unprotect(mut self, path: impl AsRef<Path>) -> Self {
-        let path = path.as_ref();
-        self.unprotected.push(self.locate(path).unwrap_or_else(|_| self.root.join(path)));
+        self.unprotected.push(self.locate_or_join(path));
         self
     }
 
@@ -116,8 +117,7 @@ impl Workspace {
     /// # Errors
     /// [`ErrorKind::Config`] if it does not exist, is no directory or cannot be opened.
     pub fn allow_read(mut self, folder: impl AsRef<Path>) -> Result<Self, Error> {
-        let folder = folder.as_ref();
-        self.further.push(Self::open(self.locate(folder).unwrap_or_else(|_| folder.into()))?);
+        self.further.push(Self::open(self.locate_or_join(folder))?);
         Ok(self)
     }
 
@@ -151,7 +151,6 @@ impl Workspace {
         &self.dir
     }
 
-    #[cfg(all(unix, feature = "mcp", feature = "permissions", feature = "skills"))]
     pub(crate) fn max_output(&self) -> usize {
         self.max_output
     }
@@ -159,7 +158,7 @@ impl Workspace {
     /// The workspace in which to read `path`, which is a further folder if it leads into one, and
     /// the path to use there.
     pub(crate) fn holding(&self, path: &str) -> (Cow<'_, Self>, String) {
-        let real = self.further.first().and_then(|_| self.locate(path.as_ref()).ok());
+        let real = self.further.first().and_then(|_| self.locate(path).ok());
         let real = real.filter(|real| !real.starts_with(&self.root)).unwrap_or_default();
         let Some(further) = self.further.iter().find(|other| real.starts_with(&other.root)) else {
             return (Cow::Borrowed(self), path.into());
@@ -171,7 +170,7 @@ impl Workspace {
 
     /// The bytes of a result that may be content.
     pub(crate) fn budget(&self) -> usize {
-        self.max_output - ROOM_FOR_NOTES
+        self.max_output() - ROOM_FOR_NOTES
     }
 
     /// Runs file work off the async threads. Dropping the future raises the work's [`CancelFlag`].
@@ -179,14 +178,15 @@ impl Workspace {
         &self,
         work: impl FnOnce(&Self, &CancelFlag) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let guard = CancelOnDrop(Arc::default());
+        let guard = CancelOnDrop::default();
         let (workspace, stop) = (self.clone(), Arc::clone(&guard.0));
         tokio::task::spawn_blocking(move || work(&workspace, &stop)).await?
     }
 
     /// The absolute path to which `given` leads after all links, in the root or not, and whether
     /// or not something is there.
-    pub(crate) fn locate(&self, given: &Path) -> Result<PathBuf> {
+    pub(crate) fn locate(&self, given: impl AsRef<Path>) -> Result<PathBuf> {
+        let given = given.as_ref();
         let name = given.to_string_lossy();
         if name.len() > MAX_PATH_BYTES || name.contains('\0') {
             let start = head(&name, 60);
@@ -201,6 +201,11 @@ impl Workspace {
             })?;
         }
         Ok(real)
+    }
+
+    /// As [`locate`](Self::locate), for a path of the program's, whose faults show when it is used.
+    pub(crate) fn locate_or_join(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.locate(&path).unwrap_or_else(|_| self.root.join(path))
     }
 
     /// As [`locate`](Self::locate), for a path that must stay in the root.
@@ -328,10 +333,8 @@ impl Workspace {
     fn listing(&self, dir: &Path) -> String {
         let entries = self.dir.read_dir(dir).into_iter().flatten().flatten().take(10_000);
         let (start, observers) = (self.root.join(dir), self.observers.current());
-        let is_hidden =
-            |name| observers.iter().any(|o| o.hides("Glob", &start, &start.join(&name)));
         let mut names: Vec<_> = entries
-            .filter(|entry| !is_hidden(entry.file_name()))
+            .filter(|entry| !observers.hide("Glob", &start, &start.join(entry.file_name())))
             .map(|entry| {
                 let slash = if entry.file_type().is_ok_and(|t| t.is_dir()) { "/" } else { "" };
                 format!("{}{slash}", entry.file_name().to_string_lossy())
@@ -382,37 +385,5 @@ pub(crate) struct RelativePath(pub(crate) PathBuf);
 impl fmt::Display for RelativePath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.display().fmt(f)
-    }
-}
-
-/// Tells blocking work that nobody waits for it any more.
-#[derive(Default)]
-pub(crate) struct CancelFlag(AtomicBool);
-
-impl CancelFlag {
-    pub(crate) fn check(&self) -> io::Result<()> {
-        if self.0.load(Ordering::Relaxed) { Err(io::Error::other("cancelled")) } else { Ok(()) }
-    }
-
-    /// A reader that fails once the work is stopped.
-    pub(crate) fn watch<R: io::Read>(&self, reader: R) -> impl io::Read {
-        CancellableReader(self, reader)
-    }
-}
-
-struct CancellableReader<'a, R>(&'a CancelFlag, R);
-
-impl<R: io::Read> io::Read for CancellableReader<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.check()?;
-        self.1.read(buffer)
-    }
-}
-
-struct CancelOnDrop(Arc<CancelFlag>);
-
-impl Drop for CancelOnDrop {
-    fn drop(&mut self) {
-        self.0.0.store(true, Ordering::Relaxed);
     }
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 
 use agentkit_core::ToolContext;
 
-use crate::{files::change::Plan, util::locked};
+use crate::{files::plan::Plan, util::locked};
 
 /// Grows whenever any rules change, so that what was worked out from them can be kept until then.
 #[cfg(any(unix, feature = "permissions"))]
@@ -22,7 +22,7 @@ pub(crate) trait Observer: Send + Sync {
         false
     }
 
-    /// Write or Edit has carried out `plan`, and still holds the file's lock. For it, the tool
+    /// A file tool has carried out `plan`, and still holds the file's lock. For it, the tool
     /// made the innermost `new_folders` of the folders above the file.
     fn saved(&self, _plan: &Plan, _new_folders: usize, _context: &ToolContext) {}
 
@@ -57,7 +57,20 @@ impl Observers {
         observers.push(observer);
     }
 
-    pub(crate) fn current(&self) -> Vec<Arc<dyn Observer>> {
-        locked(&self.0).iter().filter_map(Weak::upgrade).collect()
+    pub(crate) fn current(&self) -> Current {
+        Current(locked(&self.0).iter().filter_map(Weak::upgrade).collect())
+    }
+}
+
+/// The observers that take part in one piece of work.
+pub(crate) struct Current(Vec<Arc<dyn Observer>>);
+
+impl Current {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Arc<dyn Observer>> {
+        self.0.iter()
+    }
+
+    pub(crate) fn hide(&self, tool: &str, start: &Path, file: &Path) -> bool {
+        self.iter().any(|observer| observer.hides(tool, start, file))
     }
 }

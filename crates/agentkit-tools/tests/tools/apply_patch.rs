@@ -83,6 +83,16 @@ async fn hunks_change_only_their_own_lines() {
 }
 
 #[tokio::test]
+async fn an_empty_line_counts_inside_a_files_part_and_not_after_it() {
+    let f = project();
+    let body = "*** Add File: a\n+one\n\n+two\n\n*** Update File: run.sh\n-old\n+new\n\n\
+                *** Delete File: gone\n";
+    call(&ApplyPatch::new(&f.workspace), patch(body)).await.unwrap();
+    assert_eq!([f.text("a"), f.text("run.sh")], ["one\n\ntwo\n", "new\n"]);
+    assert_eq!(f.names("."), ["a", "run.sh"]);
+}
+
+#[tokio::test]
 async fn after_any_fault_no_file_has_changed() {
     let f = project();
     let tool = ApplyPatch::new(&f.workspace);

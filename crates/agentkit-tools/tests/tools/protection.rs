@@ -1,6 +1,7 @@
 //! What the file tools protect with no set-up: secrets, files that grant power, and unseen changes.
 
-use agentkit_core::{Value, json};
+use agentkit_core::{Tool, ToolContext, Value, json};
+use agentkit_tools::Edit;
 
 use crate::{
     fixture::{Fixture, assert_has},
@@ -46,6 +47,31 @@ async fn the_values_of_secret_files_are_withheld_from_every_tool() {
         f.ok("Grep", json!({"pattern": "STRIPE|BEGIN", "glob": "{.env,*.example,*.rs}"})).await;
     assert_has(&found, ".env:2:STRIPE=[withheld]\n.env.example:1:STRIPE=yours\npem.rs:1:");
     f.ok("Write", write("new/.env")).await;
+}
+
+#[tokio::test]
+async fn an_edit_does_not_tell_whether_a_guess_at_a_secret_is_right() {
+    let f = Fixture::new();
+    f.put(".env", DOT_ENV).put("tls.pem", KEY);
+    for path in [".env", "tls.pem"] {
+        let wrong = f.err("Edit", edit(path, "WRONG")).await;
+        assert_has(&wrong, "is protected");
+        assert_eq!(f.err("Edit", edit(path, "SECRET")).await, wrong);
+    }
+    // A toolbox gives the model the error of a preview, unless the file needs a person.
+    for guess in ["WRONG", "SECRET"] {
+        let refused = Edit::new(&f.workspace).preview(edit("tls.pem", guess)).await.unwrap_err();
+        assert_has(refused.message(), "is protected");
+    }
+}
+
+#[tokio::test]
+async fn a_preview_does_not_quote_a_secret_behind_a_link() {
+    let f = Fixture::new();
+    f.put("live", DOT_ENV).link(".env", "live");
+    let (tool, input) = (Edit::new(&f.workspace), edit(".env", "STRIPE"));
+    let preview = tool.describe_call(&input, &ToolContext::default()).await.unwrap();
+    assert_eq!((preview.paths, preview.changes), (vec![f.path("live")], vec![]));
 }
 
 #[tokio::test]

@@ -58,6 +58,17 @@ async fn descriptions_are_listed_and_a_body_comes_on_request() {
 }
 
 #[tokio::test]
+async fn a_skills_file_keeps_to_the_workspaces_limit() {
+    let f = Fixture::limited(2000);
+    f.put("../home/own/SKILL.md", "---\ndescription: Mine.\n---\n");
+    f.put("../home/own/long.md", "line\n".repeat(1000));
+    let agent = builder(&obedient()).hook(Skills::load_from(&f.workspace, ["../home"]));
+    let load = ("Skill", json!({"name": "own", "file": "long.md"}));
+    let page = &run(&session(agent).await, &[load]).await[0];
+    assert!(page.len() <= 2000 && page.contains("of 1000."), "{page}");
+}
+
+#[tokio::test]
 async fn a_broken_skill_is_skipped_with_a_warning_that_names_it() {
     let f = Fixture::new();
     let large = format!("---\ndescription: x\n---\n{}", "x".repeat(300_000));

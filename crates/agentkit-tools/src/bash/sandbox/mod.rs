@@ -8,13 +8,13 @@ mod guards;
 mod hosts;
 mod keeper;
 mod proxy;
+mod scanner;
 mod seatbelt;
 mod view;
 
 use std::{
     fs,
     io::{self, Read},
-    path::PathBuf,
     process::Command,
     sync::{Arc, Mutex},
 };
@@ -22,9 +22,10 @@ use std::{
 use agentkit_core::ToolContext;
 
 use self::{
-    guards::{Guards, Scanner},
+    guards::Guards,
     keeper::{Helper, Keeper},
     proxy::Proxy,
+    scanner::Scanner,
     view::View,
 };
 use super::variables::Environment;
@@ -84,7 +85,6 @@ impl Sandbox {
                  Or call again with `unsandboxed`, which the user must grant."
             )
         })?;
-        sandbox.proxy.hosts().close(&access.closed_hosts)?;
         access.hosts.iter().try_for_each(|host| sandbox.open_hosts(host))?;
         Ok(sandbox)
     }
@@ -106,11 +106,13 @@ impl Sandbox {
     /// A confined shell, which still needs its arguments.
     pub(super) fn confine(
         self: Arc<Self>,
-        hidden: &[PathBuf],
+        access: &Access,
         environment: &Environment,
         call: &ToolContext,
     ) -> Result<(Command, Confinement)> {
-        let guards = locked(&self.scanner).scan(&self.workspace, &self.view, hidden, call)?;
+        self.proxy.hosts().set_closed(&access.closed_hosts)?;
+        let guards =
+            locked(&self.scanner).scan(&self.workspace, &self.view, &access.hidden, call)?;
         let command = self.shell(&guards, environment)?;
         Ok((command, Confinement { sandbox: self, guards }))
     }

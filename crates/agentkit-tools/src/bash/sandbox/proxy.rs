@@ -18,8 +18,8 @@ use tokio::{
     time::timeout,
 };
 
-use super::hosts::{Host, Hosts};
-use crate::util::locked;
+use super::hosts::Hosts;
+use crate::util::{host::Host, locked};
 
 const MAX_CONNECTIONS: usize = 256;
 const MAX_HEAD_BYTES: u64 = 64 * 1024;

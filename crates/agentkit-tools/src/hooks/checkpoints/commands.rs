@@ -15,8 +15,9 @@ use std::{
 
 use super::{
     Turn,
+    archive::Archive,
     git::{Difference, Index},
-    journal::{self, Archive, Before, CHANGED_MEANWHILE, Checkpoint, Journal},
+    journal::{self, Before, CHANGED_MEANWHILE, Checkpoint, Journal},
 };
 use crate::{Workspace, util::locked};
 

@@ -9,13 +9,16 @@ use std::{
     io::{self, BufRead, BufReader, Read, Write},
     os::unix::{ffi::OsStrExt, process::CommandExt},
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
     sync::mpsc,
     thread,
     time::Duration,
 };
 
-use super::journal::{Archive, MAX_FILE_BYTES, age, lock_within};
+use super::{
+    archive::{Archive, age},
+    journal::{MAX_FILE_BYTES, lock_within},
+};
 use crate::util::text::head;
 
 /// The most new files, and the most bytes in them, that are taken in at once.
@@ -100,23 +103,25 @@ impl Index {
 
     /// Takes in the files as they are now, and returns those that differed.
     pub(super) fn update(&self) -> io::Result<Vec<Difference>> {
-        // The next command may change a file while git reads it, which git refuses.
-        self.try_update().or_else(|cause| match cause.kind() {
-            io::ErrorKind::Other => self.try_update(),
-            _ => Err(cause),
-        })
+        let mut differences = with_retry(|| self.differences())?;
+        // The list is not made again, since it would lack the files that a first try has removed.
+        with_retry(|| self.take_in(&mut differences))?;
+        Ok(differences)
     }
 
-    fn try_update(&self) -> io::Result<Vec<Difference>> {
+    fn differences(&self) -> io::Result<Vec<Difference>> {
         let (changed, new) = thread::scope(|scope| {
             let changed = scope.spawn(|| self.changed());
             let new = self.new_files();
             (changed.join().unwrap_or_else(|_| Err(io::Error::other("a thread failed"))), new)
         });
         let new = new?.into_iter().map(|path| Difference { path, old: None, is_left_out: false });
-        let mut differences: Vec<_> = changed?.into_iter().chain(new).collect();
+        Ok(changed?.into_iter().chain(new).collect())
+    }
+
+    fn take_in(&self, differences: &mut [Difference]) -> io::Result<()> {
         let (mut taken, mut dropped, mut bytes) = (Vec::new(), Vec::new(), 0);
-        for difference in &mut differences {
+        for difference in &mut *differences {
             let path = self.root.join(&difference.path);
             let found = path.symlink_metadata().ok().filter(|f| f.is_file() || f.is_symlink());
             difference.is_left_out = found.as_ref().is_some_and(|found| {
@@ -140,7 +145,7 @@ impl Index {
                 self.list(self.git(update), &paths)?;
             }
         }
-        Ok(differences)
+        Ok(())
     }
 
     fn changed(&self) -> io::Result<Vec<Difference>> {
@@ -230,6 +235,11 @@ impl Index {
     }
 }
 
+/// The next command may change a file while git reads it, which git refuses.
+fn with_retry<T>(mut step: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    step().or_else(|cause| if cause.kind() == io::ErrorKind::Other { step() } else { Err(cause) })
+}
+
 /// Runs `command` within the time limit, since a pipe named `.gitignore` would hold it for ever.
 fn run<T: Send>(
     mut command: Command,
@@ -238,7 +248,7 @@ fn run<T: Send>(
 ) -> io::Result<T> {
     let ((stdin, mut to_git), (from_git, stdout), (mut complaints, stderr)) =
         (io::pipe()?, io::pipe()?, io::pipe()?);
-    let mut child = command.stdin(stdin).stdout(stdout).stderr(Stdio::from(stderr)).spawn()?;
+    let mut child = command.stdin(stdin).stdout(stdout).stderr(stderr).spawn()?;
     drop(command);
     thread::scope(|scope| {
         let (sender, outcome) = mpsc::channel();
@@ -295,4 +305,30 @@ fn is_readable(file: &Path) -> bool {
 fn too_large() -> io::Error {
     let message = "the workspace has over 200,000 files, or 2 GiB, that are new and not ignored";
     io::Error::new(io::ErrorKind::FileTooLarge, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_removed_file_is_reported_even_if_git_has_to_try_again() {
+        let (state, root) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let (state, root) = (state.path(), root.path());
+        fs::write(root.join("old"), "").unwrap();
+        let archive = Archive::new(state.into(), root);
+        let real = Index::start(&archive, root, &[], state.join("index")).unwrap();
+        let (program, git) = (state.join("git"), real.program.display());
+        let fails_once = r#"[ "$2" = --add ] && [ ! -e "$0.failed" ] && : > "$0.failed" && exit 1"#;
+        fs::write(&program, format!("#!/bin/sh\n{fails_once}\nexec '{git}' \"$@\"")).unwrap();
+        fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+
+        fs::rename(root.join("old"), root.join("new")).unwrap();
+        let differences = Index { program, ..real }.update().unwrap();
+        let paths: Vec<_> = differences.iter().map(|found| found.path.to_str().unwrap()).collect();
+        assert_eq!(paths, ["old", "new"]);
+        assert!(state.join("git.failed").exists());
+    }
 }

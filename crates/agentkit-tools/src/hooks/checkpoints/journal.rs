@@ -1,140 +1,32 @@
-//! The checkpoints on disk.
+//! What one turn has changed, on disk.
 //!
-//! A turn has a folder for each process that ran it, with two files that only grow. `copies` holds the earlier contents. `journal`
-//! has a line of JSON for the session, and then one for each change; a path's last line holds.
+//! A turn has a folder for each process that ran it, with two files that only grow. `copies` holds
+//! the earlier contents. `journal` has a line of JSON for the session, and then one for each change;
+//! a path's last line holds.
 
+#[cfg(unix)]
+use std::time::Duration;
 use std::{
     collections::BTreeMap,
     fs::{self, DirBuilder, File},
     io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
 };
 
 use agentkit_core::{Value, json};
 
-use crate::{Workspace, files::change::Plan};
+use crate::{Workspace, files::plan::Plan};
 
-/// Beyond either limit, a workspace's oldest turns are forgotten.
-pub(super) const MAX_TURNS: usize = 1000;
-const MAX_KEPT_BYTES: u64 = 256 << 20;
-/// A workspace's checkpoints are removed once it has had no new one for this long.
-const MAX_IDLE: Duration = Duration::from_secs(30 * 24 * 3600);
+/// The most bytes of copies, for one turn and for all the turns of a workspace.
+pub(super) const MAX_KEPT_BYTES: u64 = 256 << 20;
 #[cfg(unix)]
 const MAX_WAIT_FOR_TURN: Duration = Duration::from_secs(10);
 /// The largest file that is read to be compared or copied.
 pub(super) const MAX_FILE_BYTES: u64 = 64 << 20;
 
-pub(super) const LINK: u32 = 0o120_000;
-pub(super) const FILE: u32 = 0o100_000;
+const LINK: u32 = 0o120_000;
+const FILE: u32 = 0o100_000;
 const KIND: u32 = 0o170_000;
-
-/// Sessions of different owners can have the same id.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct SessionKey {
-    owners: Vec<String>,
-    id: Option<String>,
-}
-
-impl SessionKey {
-    pub(super) fn new(owners: &[String], id: Option<&str>) -> Self {
-        Self { owners: owners.to_vec(), id: id.map(str::to_owned) }
-    }
-
-    /// Whether it can mean `other`. With no owners, it means any owner's session of that id.
-    pub(super) fn covers(&self, other: &Self) -> bool {
-        self.id == other.id && (self.owners.is_empty() || self.owners == other.owners)
-    }
-
-    fn to_line(&self) -> String {
-        format!("{}\n", json!([self.owners, self.id]))
-    }
-}
-
-/// The checkpoints of one workspace.
-pub(super) struct Archive {
-    /// The folder that holds those of all workspaces, and that no tool may reach.
-    pub(super) state: PathBuf,
-    pub(super) folder: PathBuf,
-}
-
-impl Archive {
-    pub(super) fn new(state: PathBuf, root: &Path) -> Self {
-        let name = format!("{:016x}", stable_hash(root.as_os_str().as_encoded_bytes()));
-        Self { folder: state.join("checkpoints").join(name), state }
-    }
-
-    pub(super) fn begin(&self, session: &SessionKey, turn_key: &str) -> Journal {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
-        let name = format!("turns/{now:020}-{:016x}", stable_hash(turn_key.as_bytes()));
-        let mut journal = Journal {
-            folder: self.folder.join(name),
-            turn_key: turn_key.into(),
-            ..Journal::default()
-        };
-        let mut private = DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut private, 0o700);
-        self.make_room();
-        let created = private.recursive(true).create(&journal.folder);
-        journal.check(created.and_then(|()| append(&journal.file(), session.to_line().as_bytes())));
-        journal
-    }
-
-    /// Each turn's session and folder, oldest first.
-    pub(super) fn turns(&self) -> io::Result<Vec<(SessionKey, PathBuf)>> {
-        let session = |folder: &Path| {
-            let line = BufReader::new(File::open(folder.join("journal")).ok()?).lines().next()?;
-            let (owners, id) = serde_json::from_str(&line.ok()?).ok()?;
-            Some(SessionKey { owners, id })
-        };
-        let folders = sorted_entries(&self.folder.join("turns"))?.into_iter();
-        Ok(folders.filter_map(|folder| Some((session(&folder)?, folder))).collect())
-    }
-
-    /// Notes restored files for the session's model, whose next turn may be in another process.
-    pub(super) fn add_unreported(&self, session: &SessionKey, paths: &[PathBuf]) -> io::Result<()> {
-        if session.id.is_none() || paths.is_empty() {
-            return Ok(());
-        }
-        let names: String = paths.iter().map(|path| format!(", {}", path.display())).collect();
-        append(&self.unreported(session), names.as_bytes())
-    }
-
-    pub(super) fn take_unreported(&self, session: &SessionKey) -> Option<String> {
-        let names = fs::read_to_string(self.unreported(session)).ok()?;
-        fs::remove_file(self.unreported(session)).ok()?;
-        names.strip_prefix(", ").map(str::to_owned)
-    }
-
-    fn unreported(&self, session: &SessionKey) -> PathBuf {
-        self.folder.join(format!("undone-{:016x}", stable_hash(session.to_line().as_bytes())))
-    }
-
-    /// Removes the oldest turns and the idle workspaces. What cannot be removed is left for later.
-    fn make_room(&self) {
-        let turns = sorted_entries(&self.folder.join("turns")).unwrap_or_default();
-        let mut bytes = 0;
-        for (newer, turn) in turns.iter().rev().enumerate() {
-            let files = ["journal", "copies", "index"].map(|name| turn.join(name));
-            bytes += files.iter().flat_map(fs::metadata).map(|file| file.len()).sum::<u64>();
-            if newer + 1 >= MAX_TURNS || newer > 0 && bytes > MAX_KEPT_BYTES {
-                let _ = fs::remove_dir_all(turn);
-            }
-        }
-        for workspace in sorted_entries(&self.state.join("checkpoints")).unwrap_or_default() {
-            if age(&workspace.join("turns")).is_some_and(|age| age > MAX_IDLE) {
-                let _ = fs::remove_dir_all(workspace);
-            }
-        }
-    }
-}
-
-/// Whether two of [`Archive::turns`] are parts of one turn, which was resumed in another process.
-pub(super) fn is_same_turn(one: &Path, other: &Path) -> bool {
-    let turn = |folder: &Path| Some(folder.file_name()?.to_str()?.split_once('-')?.1.to_owned());
-    turn(one) == turn(other)
-}
 
 /// What one turn has changed.
 #[derive(Default)]
@@ -166,6 +58,17 @@ pub(super) enum Before {
 }
 
 impl Journal {
+    /// Makes the folder, which only its owner can open, and writes the session's line.
+    pub(super) fn create(folder: PathBuf, turn_key: &str, first_line: &str) -> Self {
+        let mut journal = Self { folder, turn_key: turn_key.into(), ..Self::default() };
+        let mut private = DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut private, 0o700);
+        let created = private.recursive(true).create(&journal.folder);
+        journal.check(created.and_then(|()| append(&journal.file(), first_line.as_bytes())));
+        journal
+    }
+
     /// Waits a little for a turn that still has to add what a command changed.
     pub(super) fn load(folder: PathBuf) -> io::Result<Self> {
         let mut journal = Self { folder, ..Self::default() };
@@ -186,8 +89,8 @@ impl Journal {
 
     /// Adds what a file tool has just done.
     pub(super) fn add_saved(&mut self, workspace: &Workspace, plan: &Plan, new_folders: usize) {
-        let path = &plan.place.0;
-        let old = plan.original.as_ref().map(|old| (mode_of(&old.permissions()), &old.bytes));
+        let path = &plan.target.place.0;
+        let old = plan.target.original.as_ref().map(|old| (mode_of(&old.permissions), &old.bytes));
         let before = match (self.files.get(path), old) {
             (Some(earlier), _) if earlier.after == old.map(|(m, bytes)| fingerprint(m, bytes)) => {
                 earlier.before.clone()
@@ -196,8 +99,8 @@ impl Journal {
             (None, None) => Before::Absent { new_folders },
             (None, Some((mode, bytes))) => self.copy(mode, bytes),
         };
-        let saved = workspace.root().join(path).metadata().ok().filter(|_| !plan.removes);
-        let after = saved.map(|file| fingerprint(mode_of(&file.permissions()), &plan.bytes));
+        let saved = workspace.root().join(path).metadata().ok().zip(plan.content.as_ref());
+        let after = saved.map(|(file, new)| fingerprint(mode_of(&file.permissions()), &new.bytes));
         self.set(path, Checkpoint { before, after });
     }
 
@@ -314,7 +217,7 @@ fn mode_of(permissions: &fs::Permissions) -> u32 {
 }
 
 /// FNV-1a. The standard library's hash may change with the compiler, and this one is stored.
-fn stable_hash(bytes: &[u8]) -> u64 {
+pub(super) fn stable_hash(bytes: &[u8]) -> u64 {
     let mix = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, mix)
 }
@@ -333,20 +236,6 @@ pub(super) fn lock_within(file: &File, limit: Duration) -> io::Result<()> {
     }
 }
 
-pub(super) fn age(path: &Path) -> Option<Duration> {
-    path.metadata().ok()?.modified().ok()?.elapsed().ok()
-}
-
-fn append(file: &Path, bytes: &[u8]) -> io::Result<()> {
+pub(super) fn append(file: &Path, bytes: &[u8]) -> io::Result<()> {
     File::options().create(true).append(true).open(file)?.write_all(bytes)
-}
-
-fn sorted_entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let entries = match folder.read_dir() {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries?,
-    };
-    let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    paths.sort();
-    Ok(paths)
 }

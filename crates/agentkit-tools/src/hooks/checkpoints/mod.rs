@@ -3,6 +3,7 @@
 //! Each turn has a [`Journal`] on disk. The file tools report their own changes to it. For what
 //! commands changed, [`commands`] asks git, so that undoing itself needs only the journal.
 
+mod archive;
 #[cfg(unix)]
 mod commands;
 #[cfg(unix)]
@@ -22,10 +23,13 @@ use agentkit_core::{
     hook::{Hook, ModelStep, TurnContext},
 };
 
-use self::journal::{Archive, Journal, MAX_TURNS, SessionKey, is_same_turn};
+use self::{
+    archive::{Archive, MAX_TURNS, SessionKey, is_same_turn},
+    journal::Journal,
+};
 use crate::{
     Workspace,
-    files::change::Plan,
+    files::plan::Plan,
     util::{hook_error, locked, text::head},
     workspace::observer::Observer,
 };

@@ -8,9 +8,9 @@ use super::{
 };
 use crate::{
     Workspace,
-    files::change,
+    files::plan::save,
     util::Result,
-    workspace::{RelativePath, lock::FileLock},
+    workspace::{cancel::CancelFlag, lock::FileLock},
 };
 
 const CHANGED: &str = "it was changed by someone else since the turn";
@@ -47,9 +47,9 @@ fn file(workspace: &Workspace, journal: &Journal, path: &Path, kept: &Checkpoint
     if let Before::Lost(reason) = &kept.before {
         return Err(reason.as_str().into());
     }
-    let _lock = FileLock::wait_for(&workspace.root().join(path));
+    let _lock = FileLock::wait_for([workspace.root().join(path)]);
     let folder = path.parent().unwrap_or(path);
-    if workspace.locate(&Path::new(".").join(folder))? != workspace.root().join(folder) {
+    if workspace.locate(Path::new(".").join(folder))? != workspace.root().join(folder) {
         return Err(CHANGED.into());
     }
     let now = journal::inspect(workspace, path)?;
@@ -93,10 +93,10 @@ fn put_back(workspace: &Workspace, path: &Path, mode: u32, bytes: Vec<u8>) -> Re
         return Ok(workspace.dir().symlink_contents(std::ffi::OsString::from_vec(bytes), path)?);
     }
     let permissions = std::fs::Permissions::from_mode(mode & 0o7777);
-    Ok(change::put_back(workspace, &RelativePath(path.into()), bytes, Some(permissions))?)
+    Ok(save(workspace, path, &bytes, Some(permissions), &CancelFlag::default())?)
 }
 
 #[cfg(not(unix))]
 fn put_back(workspace: &Workspace, path: &Path, _mode: u32, bytes: Vec<u8>) -> Result<()> {
-    Ok(change::put_back(workspace, &RelativePath(path.into()), bytes, None)?)
+    Ok(save(workspace, path, &bytes, None, &CancelFlag::default())?)
 }

@@ -6,7 +6,7 @@ use agentkit_core::Value;
 
 use super::{
     command::{Command, Word},
-    path_pattern::comparable,
+    path_pattern::{comparable, has_dot_name},
     programs,
     rule::{FILE_TOOLS, Rule, Rules, Scope},
     shell::{Redirect, Script},
@@ -16,7 +16,7 @@ use crate::{
     Workspace,
     input::{
         bash::{JobCommand, asks_for_access},
-        patch::{self, FilePatch},
+        patch,
     },
     workspace::{names::expand_home, protected},
 };
@@ -90,8 +90,7 @@ impl Evaluator<'_> {
 
     /// Judges each file as a call of Write or Edit. A rule can also name the tool as a whole.
     fn patch(&self, text: &str) -> Ruling {
-        let files = patch::parse(text).unwrap_or_default();
-        let paths = files.iter().flat_map(FilePatch::paths);
+        let paths = patch::paths(text).into_iter();
         let on_files = paths.map(|(tool, path)| self.file(tool, path.as_ref())).max();
         // Another tool of this name may have an input that the rules for paths cannot be applied to.
         let on_files = on_files.unwrap_or_else(|| {
@@ -139,7 +138,7 @@ impl Evaluator<'_> {
     fn both_forms(&self, given: &Path) -> [PathBuf; 2] {
         let written = self.workspace.root().join(expand_home(given).unwrap_or(given.into()));
         let real = self.workspace.locate(given).unwrap_or_else(|_| written.clone());
-        [comparable(&written), comparable(&real)]
+        [written, real].map(|form| comparable(&form).into())
     }
 
     fn file(&self, tool: &str, given: &Path) -> Ruling {
@@ -162,11 +161,7 @@ impl Evaluator<'_> {
     /// Whether a change to `path` needs a person, or a rule that names that very file.
     fn is_protected(&self, tool: &str, path: &Path) -> bool {
         // The sandbox asks this of every file, and all protected names begin with a dot.
-        let has_dot_name = || {
-            let mut pairs = path.as_os_str().as_encoded_bytes().windows(2);
-            pairs.any(|pair| matches!(pair, [b'/' | b'\\', b'.']))
-        };
-        if !["Write", "Edit"].contains(&tool) || !has_dot_name() {
+        if !["Write", "Edit"].contains(&tool) || !has_dot_name(path) {
             return false;
         }
         let path = &comparable(path);

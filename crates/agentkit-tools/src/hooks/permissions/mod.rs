@@ -29,7 +29,7 @@ use self::{
 use crate::{
     Workspace,
     workspace::{
-        CancelFlag, json_file,
+        json_file,
         observer::{Observer, RULES_VERSION},
     },
 };
@@ -216,7 +216,7 @@ impl Permissions {
 
     async fn ruling(&self, tool: &str, input: &Value) -> Result<Ruling> {
         let (shared, tool, input) = (Arc::clone(&self.shared), tool.to_owned(), input.clone());
-        let judge = move |workspace: &Workspace, _: &CancelFlag| {
+        let judge = move |workspace: &Workspace, _: &_| {
             Ok(Evaluator { workspace, rules: &shared.rules() }.call(&tool, &input))
         };
         self.shared.workspace.run(judge).await.map_err(crate::util::hook_error)

@@ -1,9 +1,12 @@
 //! The pattern of a rule for files, which is written as in `.gitignore`.
 
-use std::path::{Component, Path, PathBuf};
+use std::{
+    borrow::Cow,
+    path::{Component, Path, PathBuf},
+};
 
 use globset::{GlobBuilder, GlobMatcher};
-use memchr::memmem;
+use memchr::{memchr_iter, memmem};
 
 use crate::{
     Workspace,
@@ -81,7 +84,7 @@ impl PathPattern {
 
         let start = base.join(literal.join("/"));
         let anchored = |start: &Path| Anchored {
-            start: comparable(start),
+            start: comparable(start).into(),
             rest: rest.clone(),
             needed_name: needed_name.clone(),
         };
@@ -159,7 +162,11 @@ fn glob(pattern: &str) -> Result<GlobMatcher, String> {
 }
 
 /// An absolute path without `.` and `..`, and without the differences that the tools look past.
-pub(super) fn comparable(path: &Path) -> PathBuf {
+pub(super) fn comparable(path: &Path) -> Cow<'_, Path> {
+    // Searches and the sandbox ask this of every file, and most paths need no change.
+    if !IGNORES_CASE && path.as_os_str().is_ascii() && !has_dot_name(path) {
+        return path.into();
+    }
     let mut result = PathBuf::with_capacity(path.as_os_str().len());
     for component in path.components() {
         match component {
@@ -169,7 +176,13 @@ pub(super) fn comparable(path: &Path) -> PathBuf {
             _ => result.push(plain_name(&component.as_os_str().to_string_lossy())),
         }
     }
-    if IGNORES_CASE { result.to_string_lossy().to_lowercase().into() } else { result }
+    Cow::Owned(if IGNORES_CASE { result.to_string_lossy().to_lowercase().into() } else { result })
+}
+
+/// Whether a name in an absolute path begins with a dot.
+pub(super) fn has_dot_name(path: &Path) -> bool {
+    let bytes = path.as_os_str().as_encoded_bytes();
+    memchr_iter(b'.', bytes).any(|at| matches!(bytes.get(at.wrapping_sub(1)), Some(b'/' | b'\\')))
 }
 
 /// The pattern for exactly this path, which is relative to the root.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use agentkit_core::Value;
 
 use super::rule::{Rule, Rules};
-use crate::{Workspace, workspace::json_file};
+use crate::{Workspace, util::host::Host, workspace::json_file};
 
 /// Adds the section's restrictions to `rules`, and what it opens to their `grants`.
 pub(super) fn apply(
@@ -27,7 +27,7 @@ pub(super) fn apply(
         };
         texts.ok_or(format!("`sandbox.credentials.{key}` must be a list of objects with `{field}`"))
     };
-    let locate = |path: &str| workspace.locate(path.trim_end_matches("/**").as_ref()).ok();
+    let locate = |path: &str| workspace.locate(path.trim_end_matches("/**")).ok();
 
     for path in [list("filesystem", "denyRead")?, credentials("files", "path")?].concat() {
         // Denying `~/` closes what is around the root, which this sandbox does by itself.
@@ -63,7 +63,7 @@ pub(super) fn apply(
     };
     let readable = outside(opened("filesystem", "allowRead", &exists));
     let writable = outside(opened("filesystem", "allowWrite", &exists));
-    let hosts = opened("network", "allowedDomains", &is_host);
+    let hosts = opened("network", "allowedDomains", &|text| Host::parse(text).is_some());
     (rules.grants.readable, rules.grants.writable, rules.grants.hosts) =
         (readable, writable, hosts);
     Ok(())
@@ -76,12 +76,4 @@ fn pattern(path: &str) -> String {
         None if path.starts_with(['~', '.']) && path.contains('/') || path == "~" => path.into(),
         None => format!("./{path}"),
     }
-}
-
-fn is_host(text: &str) -> bool {
-    let (name, port) = text.split_once(':').unwrap_or((text, "443"));
-    let is_label = |label: &str| {
-        !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
-    };
-    port.parse::<u16>().is_ok() && name.strip_prefix("*.").unwrap_or(name).split('.').all(is_label)
 }

@@ -6,7 +6,6 @@ mod reminder;
 use std::{
     collections::{BTreeMap, HashSet},
     fmt::Display,
-    io,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -22,7 +21,7 @@ use crate::{
     Read, Workspace,
     input::{self, Input, Parameter, correct, optional, required},
     util::{
-        Result,
+        Result, sorted_entries,
         text::{head, one_line, title},
     },
     workspace::text_file,
@@ -108,13 +107,6 @@ impl Skills {
     pub fn warnings(&self) -> &[String] {
         &self.0.warnings
     }
-}
-
-fn sorted_entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let entries = folder.read_dir()?.map(|entry| Ok(entry?.path()));
-    let mut paths = entries.collect::<io::Result<Vec<_>>>()?;
-    paths.sort();
-    Ok(paths)
 }
 
 fn is_dotfile(path: &Path) -> bool {
@@ -303,7 +295,8 @@ impl Tool for Catalog {
                 Err(format!("Use Read for {}.", inside.join(file).display()).into())
             }
             (Some(file), None) if file != "SKILL.md" => {
-                let read = Read::new(&Workspace::open(folder)?);
+                let limit = self.workspace.max_output();
+                let read = Read::new(&Workspace::open(folder)?.max_output_bytes(limit));
                 let input = json!({"path": file, "offset": input.number("offset")?});
                 read.call(input, ToolContext::default()).await
             }

@@ -44,12 +44,8 @@ impl Reminder {
 }
 
 /// The skills whose own text the calls of `reply` have got in `results`.
-fn loaded<'a>(reply: &'a Message, results: &'a Message) -> impl Iterator<Item = String> {
-    let succeeded = |id: &str| results.tool_results().any(|r| r.tool_use_id == id && !r.is_error);
-    let calls = reply.tool_uses().filter(|call| correct::names_tool(&call.name, NAME));
-    calls.filter(move |call| succeeded(&call.id)).filter_map(|call| {
-        let mut input = call.input().ok()?;
-        correct::parameter_names(&mut input, PARAMETERS);
+fn loaded(reply: &Message, results: &Message) -> impl Iterator<Item = String> {
+    correct::succeeded_calls(reply, results, &[NAME], PARAMETERS).filter_map(|input| {
         let is_own_text = matches!(input["file"].as_str(), None | Some("" | "SKILL.md"));
         input["name"].as_str().filter(|_| is_own_text).map(str::to_owned)
     })

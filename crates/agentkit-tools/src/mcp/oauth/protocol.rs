@@ -1,4 +1,5 @@
-//! The requests to an authorisation server. rmcp makes them, with a new manager for each step.
+//! The requests to an authorisation server. rmcp makes them, with a new manager for each step,
+//! since its own client drops a registration's secret and keeps a sign-in in one process.
 
 use agentkit_core::{Error, ErrorKind, Result, json};
 use reqwest::Url;
@@ -13,23 +14,17 @@ use super::{
     McpOAuth, RegisteredClient,
     records::{Grant, OpenLink, Record, Registration, now},
 };
-use crate::{
-    mcp::{account::redacted, http::is_local},
-    util::text::{head, one_line},
-};
+use crate::mcp::{account::redacted, failure::shortened, http::is_local};
 
 /// How long before its end a token is refreshed, unless that is over half of its life.
 const REFRESH_MARGIN_SECS: u64 = 30;
-const MAX_CAUSE_BYTES: usize = 500;
 /// What rmcp says when a refresh may work later. Servers word a refusal in many ways, so all else
 /// counts as one.
 const OUTAGES: [&str; 4] =
     ["Request failed", "empty error response", "temporarily_unavailable", "server_error"];
 
 pub(super) fn failed(cause: &str) -> Error {
-    let cause = one_line(cause);
-    let message = format!("the sign-in failed: {}", head(&cause, MAX_CAUSE_BYTES));
-    Error::new(ErrorKind::Auth, message)
+    Error::new(ErrorKind::Auth, format!("the sign-in failed: {}", shortened(cause)))
 }
 
 pub(super) fn parameter(url: &Url, name: &str) -> Option<String> {

@@ -110,11 +110,12 @@ async fn a_malformed_entry_fails_alone() {
         (json!({"url": web.url, "excludeTools": "echo"}), "`excludeTools` must be"),
     ];
     for (entry, cause) in cases {
-        let config =
-            json!({"mcpServers": {"s": {"url": web.url, "headersHelper": "x"}, "db": entry}});
+        let usable = json!({"url": web.url, "headersHelper": "x", "oauth": {"clientId": "a"}});
+        let config = json!({"mcpServers": {"s": usable, "db": entry}});
         let mcp = Mcp::load(f.put("c.json", config.to_string()).path("c.json")).unwrap();
         let status = started(mcp).await.status();
         assert_has(&status[0].warnings[0], "`headersHelper` is not run");
+        assert_has(&status[0].warnings[1], "`oauth` settings are not applied");
         assert_has(failure(&status[1]), cause);
         assert_has(failure(&status[1]), "c.json");
     }

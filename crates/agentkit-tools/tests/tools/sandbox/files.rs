@@ -146,3 +146,13 @@ async fn a_link_that_a_command_made_opens_nothing() {
     let bash = confined(&f).env("PATH", format!("{}:/usr/bin:/bin", f.path("bin").display()));
     assert_eq!(sh(&bash, "ls ~").await.unwrap(), "ws\n[exit code 0]");
 }
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn links_that_lead_back_into_a_repository_do_not_hold_up_the_next_command() {
+    let f = in_home();
+    f.put(".git/HEAD", "").put(".git/config", "old");
+    let bash = confined(&f);
+    sh(&bash, "ln -s . .git/modules; ln -s . .git/worktrees").await.unwrap();
+    assert_has(&sh(&bash, "echo x > .git/config").await.unwrap_err(), "Read-only");
+}

@@ -70,3 +70,15 @@ async fn commands_read_a_further_folder_and_never_reach_the_checkpoints() {
     checkpoints.undo(Some(session.id())).await.unwrap();
     assert_eq!(f.text("a"), "old");
 }
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_host_that_is_denied_later_is_closed_to_a_running_sandbox() {
+    let (f, host) = (in_home(), serve(|_| Router::new().route("/", get(async || "up"))).await);
+    let (bash, rules) = (confined(&f).allow_host(&host), Permissions::new(&f.workspace));
+    let fetch = format!("curl -fs --noproxy '' http://{host}/");
+    assert_has(&sh(&bash, &fetch).await.unwrap(), "up");
+    f.put("../later.json", json!({"sandbox": {"network": {"deniedDomains": [host]}}}).to_string());
+    rules.add_file(f.path("../later.json")).unwrap();
+    assert_has(&sh(&bash, &fetch).await.unwrap_err(), "which the settings deny for good");
+}
