@@ -101,7 +101,8 @@ impl Commands {
         let Some((index, since)) = index.as_ref().zip(state.since.take_if(|_| is_idle)) else {
             return;
         };
-        let comparison = Comparison { workspace: &self.workspace, since, has_job: state.has_job };
+        let (workspace, began) = (&self.workspace, SystemTime::now());
+        let comparison = Comparison { workspace, since, began, has_job: state.has_job };
         drop(state);
         if let Err(cause) = comparison.run(index, journal) {
             return self.fail(journal, &cause);
@@ -131,7 +132,9 @@ impl Drop for Turn {
 
 struct Comparison<'a> {
     workspace: &'a Workspace,
+    /// When the commands began, and when this comparison did.
     since: SystemTime,
+    began: SystemTime,
     has_job: bool,
 }
 
@@ -145,7 +148,7 @@ impl Comparison<'_> {
         index.read_objects(&names, |position, bytes| {
             let (found, &(mode, _)) = known[position];
             let now = journal::inspect(self.workspace, &found.path).unwrap_or_default();
-            let is_recent = self.is_recent(&found.path);
+            let is_recent = self.has_changed(&found.path, self.since);
             removed.extend(now.is_none().then(|| journal::fingerprint(mode, bytes)));
             self.add(&mut locked(journal), found, Some((mode, bytes)), now, is_recent);
         })?;
@@ -159,7 +162,7 @@ impl Comparison<'_> {
                 found,
                 None,
                 now,
-                is_moved || self.is_recent(&found.path),
+                is_moved || self.has_changed(&found.path, self.since),
             );
         }
         Ok(())
@@ -182,11 +185,12 @@ impl Comparison<'_> {
             return;
         }
         let after = now.map(|(_, fingerprint)| fingerprint);
+        let is_as_before = old.map(|(mode, bytes)| journal::fingerprint(mode, bytes)) == after;
         let before = match (journal.files.get(path), old) {
             (Some(earlier), _) if earlier.after == after => return,
-            (None, _) if old.map(|(mode, bytes)| journal::fingerprint(mode, bytes)) == after => {
-                return;
-            }
+            // If the next command has only just changed it back, the index has the content in
+            // between, which the next comparison must not take for the one before the turn.
+            (None, _) if is_as_before && !self.has_changed(path, self.began) => return,
             _ if !is_recent && self.has_job => {
                 return journal.lose(path, "a background job or someone else changed it");
             }
@@ -199,14 +203,14 @@ impl Comparison<'_> {
         journal.set(path, Checkpoint { before, after });
     }
 
-    /// Whether the file, or the nearest folder above a removed one, changed since the commands began.
-    fn is_recent(&self, path: &Path) -> bool {
+    /// Whether the file, or the nearest folder above a removed one, has changed since `time`.
+    fn has_changed(&self, path: &Path, time: SystemTime) -> bool {
         let path = self.workspace.root().join(path);
         path.ancestors().flat_map(fs::symlink_metadata).next().is_some_and(|found| {
             let lag = if found.ctime_nsec() == 0 { COARSE_STAMP_LAG } else { STAMP_LAG };
             let stamp =
                 Duration::new(found.ctime().max(0).cast_unsigned(), found.ctime_nsec() as u32);
-            SystemTime::UNIX_EPOCH + stamp + lag >= self.since
+            SystemTime::UNIX_EPOCH + stamp + lag >= time
         })
     }
 }
@@ -222,5 +226,51 @@ fn likely_mode(kept: u32, now: Option<(u32, u64)>) -> u32 {
             }
         }
         _ => kept,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+    use crate::hooks::checkpoints::restore;
+
+    /// The files after a command has renamed `old` to `new` and is undone. The first time that git
+    /// takes in files, `script` runs in its place.
+    fn after_undo(script: &str) -> Vec<PathBuf> {
+        let (state, root) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let (state, workspace) = (state.path(), &Workspace::open(root.path()).unwrap());
+        let root = workspace.root();
+        fs::write(root.join("old"), "text").unwrap();
+        let archive = Archive::new(state.into(), root);
+        let mut index = Index::start(&archive, root, &[], state.join("index")).unwrap();
+        let git = std::mem::replace(&mut index.program, state.join("git"));
+        let wrapper = format!(
+            "#!/bin/sh\nPATH=/usr/bin:/bin; git='{}'\n\
+             if [ \"$2\" = --add ] && mkdir \"$0.ran\"; then {script}; else \"$git\" \"$@\"; fi",
+            git.display()
+        );
+        fs::write(&index.program, wrapper).unwrap();
+        fs::set_permissions(&index.program, fs::Permissions::from_mode(0o755)).unwrap();
+
+        let (journal, since) =
+            (Mutex::new(Journal::create(state.into(), "", "")), SystemTime::now());
+        fs::rename(root.join("old"), root.join("new")).unwrap();
+        for _ in 0..2 {
+            let comparison =
+                Comparison { workspace, since, began: SystemTime::now(), has_job: false };
+            comparison.run(&index, &journal).unwrap();
+        }
+        assert!(state.join("git.ran").exists());
+        restore::turn(workspace, &locked(&journal));
+        root.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into()).collect()
+    }
+
+    #[test]
+    fn the_next_command_may_change_files_while_git_takes_them_in() {
+        for script in ["exit 1", r#""$git" "$@"; rm new"#, r#""$git" "$@"; mv new old"#] {
+            assert_eq!(after_undo(script), [Path::new("old")], "{script}");
+        }
     }
 }

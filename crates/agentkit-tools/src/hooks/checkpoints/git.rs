@@ -36,7 +36,7 @@ const ATTRIBUTES: &str = "* -text -filter -ident -working-tree-encoding\n";
 /// The root's unignored files as they were at the last [`update`](Self::update).
 #[derive(Clone)]
 pub(super) struct Index {
-    program: PathBuf,
+    pub(super) program: PathBuf,
     repository: PathBuf,
     file: PathBuf,
     root: PathBuf,
@@ -305,30 +305,4 @@ fn is_readable(file: &Path) -> bool {
 fn too_large() -> io::Error {
     let message = "the workspace has over 200,000 files, or 2 GiB, that are new and not ignored";
     io::Error::new(io::ErrorKind::FileTooLarge, message)
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::fs::PermissionsExt;
-
-    use super::*;
-
-    #[test]
-    fn a_removed_file_is_reported_even_if_git_has_to_try_again() {
-        let (state, root) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let (state, root) = (state.path(), root.path());
-        fs::write(root.join("old"), "").unwrap();
-        let archive = Archive::new(state.into(), root);
-        let real = Index::start(&archive, root, &[], state.join("index")).unwrap();
-        let (program, git) = (state.join("git"), real.program.display());
-        let fails_once = r#"[ "$2" = --add ] && [ ! -e "$0.failed" ] && : > "$0.failed" && exit 1"#;
-        fs::write(&program, format!("#!/bin/sh\n{fails_once}\nexec '{git}' \"$@\"")).unwrap();
-        fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
-
-        fs::rename(root.join("old"), root.join("new")).unwrap();
-        let differences = Index { program, ..real }.update().unwrap();
-        let paths: Vec<_> = differences.iter().map(|found| found.path.to_str().unwrap()).collect();
-        assert_eq!(paths, ["old", "new"]);
-        assert!(state.join("git.failed").exists());
-    }
 }
