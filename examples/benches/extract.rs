@@ -5,6 +5,8 @@
 
 #[path = "support/documents.rs"]
 mod documents;
+#[path = "support/memory.rs"]
+mod memory;
 #[path = "../tests/support/program.rs"]
 mod program;
 
@@ -22,7 +24,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use self::documents::{SCHEMA, audit, peak_megabytes, write_input};
+use self::{
+    documents::{SCHEMA, audit, write_input},
+    memory::peak_megabytes,
+};
 
 const SMALL: usize = 10_000;
 const LARGE: usize = 100_000;

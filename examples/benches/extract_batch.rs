@@ -5,6 +5,8 @@
 
 #[path = "support/documents.rs"]
 mod documents;
+#[path = "support/memory.rs"]
+mod memory;
 #[path = "../tests/support/program.rs"]
 mod program;
 
@@ -19,7 +21,10 @@ use std::{
 use agentkit_mock::{Mock, Protocol, Reply, Request};
 use anyhow::{Context, Result, ensure};
 
-use self::documents::{SCHEMA, audit, peak_megabytes, write_input};
+use self::{
+    documents::{SCHEMA, audit, write_input},
+    memory::peak_megabytes,
+};
 
 const DOCUMENTS: usize = 100_000;
 const MAX_MEGABYTES: f64 = 500.0;

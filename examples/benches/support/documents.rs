@@ -1,7 +1,7 @@
-//! The documents of the `extract` benchmarks, and what is measured of a run.
+//! The documents of the `extract` benchmarks, and the check of their results.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{BufRead, BufReader, BufWriter, Write},
     path::Path,
 };
@@ -23,13 +23,6 @@ pub fn write_input(folder: &Path, documents: usize) -> Result<()> {
         writeln!(input, r#"{{"id":"{}","text":"Number {n}. {filler}"}}"#, id(n))?;
     }
     Ok(input.flush()?)
-}
-
-/// The kernel's high-water mark of the resident set.
-pub fn peak_megabytes(process: u32) -> Option<f64> {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let field = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-    Some(field.trim_end_matches("kB").trim().parse::<f64>().ok()? * 1024.0 / 1e6)
 }
 
 /// How many documents have no line with their own value, and how many have more than one.

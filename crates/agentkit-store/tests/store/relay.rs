@@ -24,6 +24,7 @@ pub struct Relay {
 struct State {
     connections: usize,
     round_trips: usize,
+    bytes: usize,
     trap: Option<oneshot::Sender<Intercepted>>,
 }
 
@@ -59,6 +60,12 @@ impl Relay {
         std::mem::take(&mut self.state.lock().unwrap().round_trips)
     }
 
+    /// In both directions, since the last call.
+    #[allow(dead_code, reason = "for a benchmark that shares this module")]
+    pub fn bytes(&self) -> usize {
+        std::mem::take(&mut self.state.lock().unwrap().bytes)
+    }
+
     /// Takes the next request out of the relay, with its connection.
     pub fn intercept(&self) -> oneshot::Receiver<Intercepted> {
         let (trap, caught) = oneshot::channel();
@@ -86,6 +93,7 @@ async fn forward(
         if read == 0 {
             return Ok(());
         }
+        state.lock().unwrap().bytes += read;
         if request.is_empty() {
             is_answered = true;
         } else if std::mem::take(&mut is_answered) {

@@ -291,6 +291,11 @@ pub const WORKLOADS: &[Workload] = &[
         kind: Kind::Program("long-turns"),
     },
     Workload {
+        name: "features",
+        title: "Each feature through each interface, at a usual size and at ten times that",
+        kind: Kind::CargoBench("features"),
+    },
+    Workload {
         name: "store",
         title: "Commit, fork and resume as a session grows",
         kind: Kind::CargoBench("store"),
