@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 
 use super::{message::ToolUse, preview::Preview};
+use crate::util::memo::Memo;
 
 /// What happens to a call.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -106,6 +107,9 @@ pub(crate) struct SuspendedChild {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) approval: Option<PendingApproval>,
     pub(crate) deferred: Vec<DeferredCall>,
+    /// The child's turn up to here, which a resume leaves for the next to go on from.
+    #[serde(skip)]
+    pub(crate) folded: Memo,
 }
 
 /// Why a call that has started has no result yet.

@@ -6,12 +6,13 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, value::RawValue};
 
-use super::{journal::Journal, log::Log};
+use super::{journal::Journal, journal::Recovered, log::Log};
 use crate::data::{
     approval::SuspendedChild, error::Error, error::ErrorKind, error::Result, history::History,
 };
 use crate::state::turn::TurnState;
 use crate::storage::{Edit, Entry, Expect, Revision, SessionKey, Snapshot, Write};
+use crate::util::memo::Memo;
 
 const FORMAT: &str = "agentkit-session";
 const VERSION: u32 = 1;
@@ -143,6 +144,7 @@ pub(crate) fn suspend_child(
         continues,
         approval: state.approval().cloned(),
         deferred: state.deferred(),
+        folded: Memo::default(),
     })
 }
 
@@ -150,23 +152,31 @@ pub(crate) fn recover_child(
     agent_id: &str,
     suspensions: &[Arc<SuspendedChild>],
 ) -> Result<TurnState> {
-    let mut entries = Vec::new();
-    for child in suspensions {
-        if child.agent_id != agent_id {
-            let stored = &child.agent_id;
-            return Err(Error::config(format!(
-                "the suspended sub-agent was {stored:?}, but its tool runs {agent_id:?}"
-            )));
-        }
-        for step in
-            serde_json::from_str::<Vec<Exported>>(child.steps.get()).map_err(damaged_child)?
-        {
-            entries.push(step.into_entry()?);
-        }
+    if let Some(other) = suspensions.iter().find(|child| child.agent_id != agent_id) {
+        let stored = &other.agent_id;
+        return Err(Error::config(format!(
+            "the suspended sub-agent was {stored:?}, but its tool runs {agent_id:?}"
+        )));
     }
-    let recovered =
-        Journal::new(&SessionKey::new(agent_id, ""), entries).fold(&History::new(), None)?;
-    recovered.map(|turn| turn.state).ok_or_else(|| damaged_child("there are none"))
+    let (mut earlier, mut unread) = (None, Vec::new());
+    for child in suspensions.iter().rev() {
+        earlier = child.folded.take::<Recovered>().map(|turn| *turn);
+        if earlier.is_some() {
+            break;
+        }
+        let steps: Vec<Exported> =
+            serde_json::from_str(child.steps.get()).map_err(damaged_child)?;
+        unread.push(steps);
+    }
+    let entries = unread.into_iter().rev().flatten().map(Exported::into_entry);
+    let key = SessionKey::new(agent_id, "");
+    let journal = Journal::new(&key, entries.collect::<Result<_>>()?);
+    let turn = journal.fold_after(earlier, 0, &History::new(), None)?;
+    let (turn, last) =
+        turn.zip(suspensions.last()).ok_or_else(|| damaged_child("there are none"))?;
+    let state = turn.state.clone();
+    last.folded.put(Box::new(turn));
+    Ok(state)
 }
 
 fn damaged_child(fault: impl std::fmt::Display) -> Error {

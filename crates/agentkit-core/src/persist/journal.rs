@@ -124,7 +124,8 @@ impl<'a> Journal<'a> {
         let (log_end, entries) = (log_end(log.revision), self.entries.len());
         let earlier = self.folded.and_then(|folded| lock(folded).take());
         let earlier = earlier.filter(|it| it.log_end == log_end && it.entries <= entries);
-        let turn = self.fold_after(earlier, &log.history, log.summary.as_ref());
+        let (earlier, known) = earlier.map_or((None, 0), |it| (Some(it.turn), it.entries));
+        let turn = self.fold_after(earlier, known, &log.history, log.summary.as_ref());
         let turn = turn.map_err(|error| in_session(self.key, &error))?;
         if let Some(folded) = self.folded {
             *lock(folded) = turn.clone().map(|turn| Folded { log_end, entries, turn });
@@ -181,22 +182,15 @@ impl<'a> Journal<'a> {
         to_entries(&self.untold_if_dropped(log).map(Committed::SideEffects))
     }
 
-    pub(super) fn fold(
+    /// Applies the entries after the first `known` to the turn that is `recovered` so far.
+    pub(super) fn fold_after(
         &self,
+        mut recovered: Option<Recovered>,
+        known: usize,
         history: &History,
         summary: Option<&Summary>,
     ) -> Result<Option<Recovered>> {
-        self.fold_after(None, history, summary)
-    }
-
-    fn fold_after(
-        &self,
-        earlier: Option<Folded>,
-        history: &History,
-        summary: Option<&Summary>,
-    ) -> Result<Option<Recovered>> {
-        let entries = (0..).zip(&*self.entries).skip(earlier.as_ref().map_or(0, |it| it.entries));
-        let mut recovered = earlier.map(|earlier| earlier.turn);
+        let entries = (0..).zip(&*self.entries).skip(known);
         for (index, entry) in entries.filter(|(_, entry)| !is_lease(entry)) {
             let Some(step) = Step::from_entry(entry, index)? else { continue };
             let turn = match (&step, &mut recovered) {

@@ -130,6 +130,7 @@ fn child(call: usize) -> Step {
             steps,
             approval,
             deferred: Vec::new(),
+            folded: Default::default(),
         })),
     )
 }

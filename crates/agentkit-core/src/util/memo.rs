@@ -4,7 +4,7 @@ use std::{any::Any, sync::Arc, sync::Mutex};
 
 use super::sync::lock;
 
-/// Holds one value for a truncator or an encoder, whose type only that code knows. Clones share it.
+/// Holds one value for a truncator, an encoder or a fold, whose type only that code knows. Clones share it.
 #[derive(Clone, Default)]
 pub(crate) struct Memo(Arc<Mutex<Option<Box<dyn Any + Send>>>>);
 

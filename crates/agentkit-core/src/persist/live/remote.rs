@@ -73,7 +73,8 @@ impl Remote {
         let Some(count) = self.run.message_count else { return Ok(()) };
         let run = &self.run;
         let messages = self.session.view(|log, journal| {
-            let unfinished = journal.fold(&History::new(), None)?.map(|turn| turn.state);
+            let unfinished =
+                journal.fold_after(None, 0, &History::new(), None)?.map(|turn| turn.state);
             let committed = log.turns.iter().rfind(|turn| turn.turn_id == run.turn_id);
             Ok(match unfinished.filter(|state| state.start.key() == run.turn_key) {
                 Some(state) => Some(state.messages()),
