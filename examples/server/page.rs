@@ -1,7 +1,6 @@
 //! The page's files, and the routes that only the page uses.
 
 use std::{
-    collections::BTreeSet,
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
     time::{Duration, SystemTime, UNIX_EPOCH},
@@ -164,9 +163,9 @@ async fn changed_view(api: &Api, session: &Session, known: Known) -> Result<Opti
     // In this order, a message that a turn takes in between is seen twice rather than not at all.
     let mut unread = session.unread().await?;
     let (turns, pending) = transcript::turns(session).await?;
-    let keys = turns.iter().map(|turn| &turn.keys).chain(pending.iter().map(|turn| &turn.keys));
-    let taken: BTreeSet<_> = keys.flatten().collect();
-    unread.retain(|mail| !taken.contains(&mail.key));
+    let pending_keys = pending.as_ref().map(|turn| &turn.keys);
+    let taken = || turns.iter().map(|turn| &turn.keys).chain(pending_keys).flatten();
+    unread.retain(|mail| !taken().any(|key| *key == mail.key));
     let unread = unread.iter().map(|mail| {
         json!({"id": mail.key, "text": mail.message.text(), "is_due": mail.at <= SystemTime::now()})
     });
@@ -175,13 +174,11 @@ async fn changed_view(api: &Api, session: &Session, known: Known) -> Result<Opti
     let follower = if state == "running" { session.follow(None).await? } else { None };
     let key = pending.as_ref().map(|turn| turn.key.as_str());
     let follower = follower.filter(|turn| turn.is_running() && Some(turn.turn_key()) == key);
-    let records = session.turns().await?;
     let unfinished = pending.as_ref().map(|turn| {
         let messages = follower.as_ref().map_or(&turn.messages, |follower| follower.prompt());
         let mut events = transcript::replay(messages.iter(), None);
         events.extend(transcript::question(api, turn));
-        let earlier = messages.get(0).and_then(|prompt| replaced(&records, turn.turn_id, prompt));
-        json!({"id": turn.turn_id, "key": turn.key, "events": events, "earlier": earlier})
+        json!({"id": turn.turn_id, "key": turn.key, "events": events})
     });
     let error = pending.as_ref().and_then(|turn| turn.error.as_ref());
     let leased_for = pending.as_ref().and_then(|turn| turn.leased_for);
@@ -190,7 +187,6 @@ async fn changed_view(api: &Api, session: &Session, known: Known) -> Result<Opti
         "state": state,
         "unfinished": unfinished,
         "unread": unread.collect::<Value>(),
-        "taken": taken,
         "can_follow": follower.is_some(),
         "has_lost_its_server": leased_for.is_some_and(|left| left < LEASE * 3 / 5),
         "goes_on": pending.as_ref().is_some_and(|turn| turn.status == TurnStatus::Interrupted),
@@ -198,12 +194,19 @@ async fn changed_view(api: &Api, session: &Session, known: Known) -> Result<Opti
     });
 
     let mut version = DefaultHasher::new();
-    (view.to_string(), turns.last().map(|turn| turn.committed_at)).hash(&mut version);
+    (view.to_string(), pending_keys, turns.last().map(|turn| turn.committed_at)).hash(&mut version);
     let version = version.finish().to_string();
     if known.version.as_ref() == Some(&version) {
         return Ok(None);
     }
+    // Most looks find no change, and so never pay for what grows with the chat.
+    let records = session.turns().await?;
+    if let Some(turn) = &pending {
+        let earlier = turn.messages.get(0).and_then(|it| replaced(&records, turn.turn_id, it));
+        view["unfinished"]["earlier"] = earlier.into();
+    }
     view["version"] = version.into();
+    view["taken"] = taken().map(String::as_str).collect();
     view["turns"] = turns.iter().map(|turn| committed(turn, &records)).collect();
     Ok(Some(view))
 }

@@ -71,7 +71,8 @@ fn command(rig: &Rig) -> Command {
 
 fn one_turn(command: &mut Command) -> Result<Usage> {
     let (printed, usage) = Process::run(command.args(["--session", "chat", &text::prompt(0)]))?;
-    ensure!(printed.trim_end().ends_with(END), "the answer is not whole");
+    let before_usage = printed.lines().nth_back(1);
+    ensure!(before_usage.is_some_and(|line| line.ends_with(END)), "the answer is not whole");
     Ok(usage)
 }
 

@@ -153,10 +153,10 @@ fn call(tool: &str, number: usize) -> Reply {
     Reply::new().text(text::prose(number, 200)).call(tool, json!({"number": number}))
 }
 
-/// Every twentieth step fetches the first result back.
+/// From the fortieth on, every twentieth step fetches the first result back.
 fn lookups(count: usize) -> Script {
     model::steps(count, |step| match step % 20 {
-        19 => Reply::new().call("recall_cleared", json!({"id": "2.0"})),
+        19 if step > 20 => Reply::new().call("recall_cleared", json!({"id": "2.0"})),
         _ => call("look_up", step),
     })
 }

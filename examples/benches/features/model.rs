@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use agentkit_mock::{Item, Mock, Options, Reply, Request};
+use agentkit_mock::{Item, Mock, Reply, Request};
 use anyhow::{Result, ensure};
 
 use crate::text;
@@ -19,7 +19,7 @@ pub struct Model(Mock);
 impl Model {
     pub fn start(script: Script) -> Self {
         let count = AtomicUsize::new(0);
-        Self(Options::default().unchecked().answer(move |request| {
+        Self(Mock::answer(move |request| {
             match request.prompt().contains("</conversation>\nSummarise") {
                 true => Reply::new().text(text::prose(request.index, ANSWER_BYTES)),
                 false => script(count.fetch_add(1, Relaxed), request),
@@ -33,6 +33,7 @@ impl Model {
 
     /// Fails if a tool did, since that would cost less than its work.
     pub fn check(&self) -> Result<()> {
+        self.0.assert_valid();
         for request in self.0.requests() {
             let newest = request.messages().last().and_then(|last| last["content"].as_array());
             for block in newest.into_iter().flatten() {

@@ -103,7 +103,10 @@ async fn forward(
                 return Ok(());
             }
             state.lock().unwrap().round_trips += 1;
-            sleep(delay).await;
+            // Even a sleep of no time lasts until the timer's next millisecond.
+            if !delay.is_zero() {
+                sleep(delay).await;
+            }
         }
         server.write_all(&request).await?;
         client.write_all(&answer).await?;
