@@ -1,8 +1,8 @@
 //! Records a real provider's calls to a file.
 
 use std::{
-    collections::BTreeMap, fmt, fs::File, io::Write, path::Path, path::PathBuf, sync::Arc,
-    sync::Mutex, time::Duration,
+    collections::BTreeMap, fmt, fs::File, io::Write, path::Path, sync::Arc, sync::Mutex,
+    time::Duration,
 };
 
 use futures::StreamExt;
@@ -10,13 +10,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::data::{
-    error::Error, error::ErrorKind, error::Result, options::QueryOptions, usage::Usage,
+    error::Error, error::ErrorKind, error::Result, history::History, options::QueryOptions,
+    usage::Usage,
 };
 use crate::provider::{Provider, ProviderEvent, ProviderInfo, ProviderStream, Reply, Request};
 use crate::util::{clock, ids::stable_hash, sync::lock};
 
 pub(super) const FORMAT: &str = "agentkit-recording";
-pub(super) const VERSION: u32 = 1;
+/// Version 1 has every message in every line, and is read in the same way.
+pub(super) const VERSION: u32 = 2;
 
 /// A hash of each vendor option, by `PROVIDER.FIELD`. The value itself may be a secret.
 pub(super) type VendorHashes = BTreeMap<String, String>;
@@ -33,6 +35,7 @@ pub(super) struct Head {
 /// Each further line.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Exchange {
+    /// A message is `null` if the line before has the same one at that position.
     pub(super) request: Value,
     /// Recordings of earlier releases lack it, and replay with any vendor options.
     pub(super) vendor: Option<VendorHashes>,
@@ -122,7 +125,8 @@ impl Recorded {
 }
 
 /// What identifies a request: all that the model would see, and none of what varies between runs.
-pub(super) fn identity(request: &Request) -> Value {
+/// Messages that are as in `before` are `null`.
+pub(super) fn identity(request: &Request, before: &History) -> Value {
     let tools = request.tools.iter().map(|tool| {
         json!({"name": tool.name, "description": tool.description, "schema": tool.input_schema, "strict": tool.strict})
     });
@@ -132,19 +136,22 @@ pub(super) fn identity(request: &Request) -> Value {
         vendor: Default::default(),
         ..QueryOptions::clone(&request.options)
     };
-    let mut messages = json!(request.messages);
-    // No model sees this field, and recordings of earlier releases lack it.
-    for message in messages.as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
-        message.shift_remove("offered_tools");
-    }
-    json!({
+    let messages = request.messages.iter().enumerate().map(|(at, message)| {
+        let is_same = before.get(at).is_some_and(|it| Arc::ptr_eq(it, message) || it == message);
+        let mut message = json!((!is_same).then_some(message));
+        // No model sees this field, and recordings of earlier releases lack it.
+        message.as_object_mut().map(|fields| fields.shift_remove("offered_tools"));
+        message
+    });
+    let mut identity = json!({
         "model": request.model,
         "instructions": request.instructions,
         "tools": Value::from_iter(tools),
         "options": options,
         "output": request.output,
-        "messages": messages,
-    })
+    });
+    identity["messages"] = messages.collect();
+    identity
 }
 
 pub(super) fn vendor_hashes(request: &Request) -> VendorHashes {
@@ -171,7 +178,9 @@ pub(super) fn file_error(path: &Path, fault: impl fmt::Display) -> Error {
 #[derive(Clone)]
 pub struct RecordingProvider {
     inner: Arc<dyn Provider>,
-    file: Arc<(PathBuf, Mutex<File>)>,
+    path: Arc<Path>,
+    /// With the messages of its last line.
+    file: Arc<Mutex<(File, History)>>,
 }
 
 impl RecordingProvider {
@@ -181,26 +190,34 @@ impl RecordingProvider {
     /// `Config` if the file cannot be written. A later failure to write fails that call.
     pub fn create(provider: impl Provider, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let file = File::create(path).map_err(|fault| file_error(path, fault))?;
-        let info = provider.describe(None);
-        let recorder =
-            Self { inner: Arc::new(provider), file: Arc::new((path.into(), Mutex::new(file))) };
-        let (provider, default_model) = (info.name, info.model);
-        recorder.append(&Head {
-            format: FORMAT.into(),
-            version: VERSION,
-            provider,
-            default_model,
-        })?;
-        Ok(recorder)
+        let mut file = File::create(path).map_err(|fault| file_error(path, fault))?;
+        let ProviderInfo { name, model: default_model, .. } = provider.describe(None);
+        let head = Head { format: FORMAT.into(), version: VERSION, provider: name, default_model };
+        append(&mut file, path, &head)?;
+        let file = Arc::new(Mutex::new((file, History::new())));
+        Ok(Self { inner: Arc::new(provider), path: path.into(), file })
     }
 
-    /// It blocks, which a test can afford, so that a call is on disk before it is seen to end.
-    fn append(&self, line: &impl Serialize) -> Result<()> {
-        let (path, file) = &*self.file;
-        let line = serde_json::to_string(line).map_err(|fault| file_error(path, fault))? + "\n";
-        lock(file).write_all(line.as_bytes()).map_err(|fault| file_error(path, fault))
+    fn record(&self, request: &Request, events: Vec<Recorded>) -> Result<()> {
+        let ProviderInfo { context_window, max_input_tokens, max_output_tokens, .. } =
+            self.describe(Some(&request.model));
+        let (file, before) = &mut *lock(&self.file);
+        let exchange = Exchange {
+            request: identity(request, before),
+            vendor: Some(vendor_hashes(request)),
+            context_window,
+            max_input_tokens,
+            max_output_tokens,
+            events,
+        };
+        append(file, &self.path, &exchange).map(|()| *before = request.messages.clone())
     }
+}
+
+/// It blocks, which a test can afford, so that a call is on disk before it is seen to end.
+fn append(file: &mut File, path: &Path, line: &impl Serialize) -> Result<()> {
+    let line = serde_json::to_string(line).map_err(|fault| file_error(path, fault))? + "\n";
+    file.write_all(line.as_bytes()).map_err(|fault| file_error(path, fault))
 }
 
 impl Provider for RecordingProvider {
@@ -210,21 +227,11 @@ impl Provider for RecordingProvider {
     }
 
     fn generate(&self, request: Request) -> ProviderStream {
-        let ProviderInfo { context_window, max_input_tokens, max_output_tokens, .. } =
-            self.describe(Some(&request.model));
-        let mut exchange = Exchange {
-            request: identity(&request),
-            vendor: Some(vendor_hashes(&request)),
-            context_window,
-            max_input_tokens,
-            max_output_tokens,
-            events: Vec::new(),
-        };
-        let recorder = self.clone();
-        let events = self.inner.generate(request).map(move |event| {
-            exchange.events.push(Recorded::new(&event));
+        let (recorder, mut recorded) = (self.clone(), Vec::new());
+        let events = self.inner.generate(request.clone()).map(move |event| {
+            recorded.push(Recorded::new(&event));
             if matches!(event, Err(_) | Ok(ProviderEvent::Done(_))) {
-                recorder.append(&exchange)?;
+                recorder.record(&request, std::mem::take(&mut recorded))?;
             }
             event
         });
@@ -234,5 +241,5 @@ impl Provider for RecordingProvider {
 
 debug_as!(RecordingProvider, |provider, f| f
     .debug_tuple("RecordingProvider")
-    .field(&provider.file.0)
+    .field(&provider.path)
     .finish());

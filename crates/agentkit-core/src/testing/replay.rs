@@ -1,6 +1,6 @@
 //! Answers calls from a recording, and says where a request differs from it.
 
-use std::{fs, path::Path, path::PathBuf, sync::Arc, sync::Mutex};
+use std::{fmt::Display, fs, path::Path, path::PathBuf, sync::Arc, sync::Mutex};
 
 use futures::{StreamExt, stream};
 use serde_json::Value;
@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::recording::{
     Exchange, FORMAT, Head, Recorded, VERSION, VendorHashes, file_error, identity, vendor_hashes,
 };
-use crate::data::error::Result;
+use crate::data::{error::Result, history::History};
 use crate::provider::{Provider, ProviderInfo, ProviderStream, Request};
 use crate::util::{sync::lock, text};
 
@@ -24,7 +24,7 @@ const BYTES_SHOWN: usize = 200;
 #[derive(Clone)]
 pub struct ReplayProvider {
     tape: Arc<Tape>,
-    /// The tape's requests after the masks.
+    /// The tape's requests, as they are stored, after the masks.
     requests: Arc<Vec<Value>>,
     masks: Vec<Mask>,
     ignored_options: Vec<String>,
@@ -36,6 +36,8 @@ struct Tape {
     path: PathBuf,
     head: Head,
     exchanges: Vec<Exchange>,
+    /// For each message of each exchange, the exchange in which it is written out.
+    origins: Vec<Vec<usize>>,
     used: Mutex<Vec<bool>>,
 }
 
@@ -50,17 +52,26 @@ impl ReplayProvider {
         let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
         let mut lines = lines.filter(|(line, _)| !line.trim().is_empty());
         let head = lines.next().and_then(|(line, _)| serde_json::from_str::<Head>(line).ok());
-        let head = head.filter(|head| head.format == FORMAT && head.version == VERSION);
         let head =
-            head.ok_or_else(|| file_error(path, "it is not a version 1 agentkit recording"))?;
-        let exchanges = lines.map(|(line, number): (&str, usize)| {
-            serde_json::from_str(line)
-                .map_err(|fault| file_error(path, format!("line {number}: {fault}")))
-        });
-        let exchanges: Vec<Exchange> = exchanges.collect::<Result<_>>()?;
+            head.filter(|head| head.format == FORMAT && (1..=VERSION).contains(&head.version));
+        let head = head
+            .ok_or_else(|| file_error(path, "it is not an agentkit recording of version 1 or 2"))?;
+        let (mut exchanges, mut origins) = (Vec::new(), Vec::<Vec<usize>>::new());
+        for (line, number) in lines {
+            let damaged = |fault: &dyn Display| file_error(path, format!("line {number}: {fault}"));
+            let exchange: Exchange = serde_json::from_str(line).map_err(|fault| damaged(&fault))?;
+            let origin = |(at, message): (usize, &Value)| match message {
+                Value::Null => origins.last()?.get(at).copied(),
+                _ => Some(exchanges.len()),
+            };
+            let own = messages(&exchange.request).iter().enumerate().map(origin);
+            let own: Option<_> = own.collect();
+            origins.push(own.ok_or_else(|| damaged(&"it repeats a message that no line has"))?);
+            exchanges.push(exchange);
+        }
         let used = Mutex::new(vec![false; exchanges.len()]);
         let requests = Arc::new(exchanges.iter().map(|one| one.request.clone()).collect());
-        let tape = Arc::new(Tape { path: path.into(), head, exchanges, used });
+        let tape = Arc::new(Tape { path: path.into(), head, exchanges, origins, used });
         Ok(Self { tape, requests, masks: Vec::new(), ignored_options: Vec::new() })
     }
 
@@ -83,32 +94,52 @@ impl ReplayProvider {
     }
 
     fn take(&self, request: &Request) -> Result<Vec<Recorded>> {
-        let (mut asked, vendor) = (identity(request), vendor_hashes(request));
+        let (mut asked, vendor) = (identity(request, &History::new()), vendor_hashes(request));
         self.masks.iter().for_each(|mask| apply(mask, &mut asked));
         let mut used = lock(&self.tape.used);
-        let calls = self.tape.exchanges.iter().zip(self.requests.iter()).zip(used.iter_mut());
+        let calls = self.tape.exchanges.iter().enumerate().zip(used.iter_mut());
         let mut others = Vec::new();
-        for ((exchange, recorded), used) in calls.filter(|(_, used)| !**used) {
-            if *recorded == asked && self.changed_option(exchange, &vendor).is_none() {
+        for ((call, exchange), used) in calls.filter(|(_, used)| !**used) {
+            if self.is_same(call, &asked) && self.changed_option(exchange, &vendor).is_none() {
                 *used = true;
                 return Ok(exchange.events.clone());
             }
-            others.push((exchange, recorded));
+            others.push((exchange, call));
         }
         // Concurrent calls are recorded in any order, so the next one may be another conversation's.
         let asked_text = asked.to_string();
         let closest = (others.into_iter().rev())
+            .map(|(exchange, call)| (exchange, self.whole_request(call)))
             .max_by_key(|(_, recorded)| common_length(&recorded.to_string(), &asked_text));
         let why = match closest {
             None => "it has no call left".into(),
             Some((exchange, recorded)) => match self.changed_option(exchange, &vendor) {
-                Some(name) if *recorded == asked => {
+                Some(name) if recorded == asked => {
                     format!("the vendor option `{name}` is not as it was recorded")
                 }
-                _ => difference("request", recorded, &asked),
+                _ => difference("request", &recorded, &asked),
             },
         };
         Err(file_error(&self.tape.path, format!("{why}; record it again if the change is meant")))
+    }
+
+    fn recorded_messages(&self, call: usize) -> impl Iterator<Item = &Value> {
+        let origins = self.tape.origins[call].iter().enumerate();
+        origins.map(|(at, origin)| &self.requests[*origin]["messages"][at])
+    }
+
+    fn is_same(&self, call: usize, asked: &Value) -> bool {
+        let mut fields = asked.as_object().into_iter().flatten();
+        fields.all(|(name, value)| name == "messages" || self.requests[call][name] == *value)
+            && self.recorded_messages(call).eq(messages(asked))
+    }
+
+    fn whole_request(&self, call: usize) -> Value {
+        let mut request = self.requests[call].clone();
+        if let Some(messages) = request.get_mut("messages") {
+            *messages = self.recorded_messages(call).cloned().collect();
+        }
+        request
     }
 
     fn changed_option(&self, exchange: &Exchange, asked: &VendorHashes) -> Option<String> {
@@ -117,6 +148,10 @@ impl ReplayProvider {
         let mut compared = names.filter(|name| !self.ignored_options.contains(name));
         compared.find(|name| recorded.get(*name) != asked.get(*name)).cloned()
     }
+}
+
+fn messages(request: &Value) -> &[Value] {
+    request["messages"].as_array().map_or(&[], Vec::as_slice)
 }
 
 fn apply(mask: &Mask, value: &mut Value) {

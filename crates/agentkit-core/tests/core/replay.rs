@@ -44,6 +44,41 @@ async fn a_recording_of_the_first_release_still_replays() {
     assert_eq!((turn.text.as_str(), turn.usage.total_tokens), ("Hello", Some(7)));
 }
 
+/// Two sessions, which take turns only at the start. Returns the first one's history.
+async fn two_chats(provider: impl Provider) -> Result<History> {
+    let agent = agent(provider);
+    for (id, prompt) in [("a", "At 9"), ("b", "Hi"), ("a", "2"), ("a", "3"), ("a", "4")] {
+        let session = agent.open_session(id, QueryOptions::new()).await?;
+        assert_eq!(session.stream(prompt).finish().await?.text, format!("re: {prompt}"));
+    }
+    agent.resume_session("a").await?.history().await
+}
+
+#[tokio::test]
+async fn a_recording_does_not_repeat_the_messages_of_the_line_before() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let history = two_chats(RecordingProvider::create(echo(), &file).unwrap()).await.unwrap();
+    let text = std::fs::read_to_string(&file).unwrap();
+    let lines: Vec<_> = text.lines().collect();
+    assert_eq!(lines.iter().filter(|line| line.contains("At 9")).count(), 2);
+    for path in [file.path(), "tests/core/fixtures/recording-2.jsonl".as_ref()] {
+        two_chats(ReplayProvider::open(path).unwrap()).await.unwrap();
+    }
+
+    // The last line does not have the opening, and is still held to it.
+    let last_call = async |opening: &str| {
+        let rest = history.iter().take(6).skip(1).cloned();
+        let history = History::from_iter([Message::user(opening).into()].into_iter().chain(rest));
+        let query = Query::from("4").options(QueryOptions::new().history(history));
+        agent(ReplayProvider::open(&file).unwrap()).stream(query).finish().await
+    };
+    assert_eq!(last_call("At 9").await.unwrap().text, "re: 4");
+    fails(last_call("At 8").await, ErrorKind::Config, "\"At 8\", but was recorded as");
+
+    std::fs::write(&file, [lines[0], lines[5]].join("\n")).unwrap();
+    fails(ReplayProvider::open(&file), ErrorKind::Config, "line 2: it repeats a message");
+}
+
 #[tokio::test]
 async fn an_error_shows_a_late_difference_from_the_closest_recording() {
     let file = tempfile::NamedTempFile::new().unwrap();
