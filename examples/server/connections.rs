@@ -50,6 +50,8 @@ impl Server {
             tokio::select! {
                 // axum's `accept` waits and tries again when the process is out of descriptors.
                 (stream, _) = Listener::accept(&mut listener) => {
+                    // Otherwise an event waits up to 40 ms for the acknowledgement of the last.
+                    drop(stream.set_nodelay(true));
                     connections.spawn(self.serve(stream));
                 }
                 Some(_) = connections.join_next() => {}

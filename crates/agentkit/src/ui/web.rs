@@ -3,7 +3,7 @@
 use std::{io, time::Duration};
 
 use axum::response::{IntoResponse, Response};
-use axum::{Router, http::StatusCode};
+use axum::{Router, http::StatusCode, serve::ListenerExt};
 use tokio::{net::TcpListener, signal, sync::oneshot, time::sleep};
 
 use super::{explain, status};
@@ -59,6 +59,8 @@ pub async fn serve(agent: &Agent, address: &str, routes: Router) -> Result<()> {
     let listener = TcpListener::bind(address).await.map_err(failed)?;
     tracing::info!(target: "agentkit", "listening on {}", listener.local_addr().map_err(failed)?);
 
+    // Without this, a small event waits up to 40 ms for the acknowledgement of the one before.
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
     let (close, closed) = oneshot::channel::<()>();
     let server = axum::serve(listener, routes).with_graceful_shutdown(async { drop(closed.await) });
     let mut server = tokio::spawn(server.into_future());
