@@ -1,6 +1,7 @@
 //! Checks the configured backend against a real model. `cargo xtask live` runs it.
 //!
 //! Its argument is the path of the program `mcp-server-time`. Without it, MCP is not checked.
+//! `LIVE_TEMPERATURE` sets the temperature, which many hosted models do not take.
 
 use agentkit::{
     Agent, AgentBuilder, Block, Compaction, ErrorKind, FunctionTool, History, Message, Query,
@@ -40,7 +41,11 @@ async fn main() -> Result<()> {
 }
 
 fn builder() -> Result<AgentBuilder> {
-    Ok(Agent::builder().environment(environment()?).options(QueryOptions::new().max_turns(4)))
+    let mut options = QueryOptions::new().max_turns(4);
+    if let Ok(temperature) = std::env::var("LIVE_TEMPERATURE") {
+        options = options.temperature(temperature.parse().context("LIVE_TEMPERATURE")?);
+    }
+    Ok(Agent::builder().environment(environment()?).options(options))
 }
 
 async fn tool_loop() -> Result<()> {

@@ -43,7 +43,8 @@ fn run_local(model: &local_model::Options) -> Result<()> {
     let mut server = Server::start(model, 0)?;
     let mut failed = Vec::new();
     for backend in BACKENDS {
-        match server.run(backend, cargo(RUN).arg(&time_server)) {
+        // Ollama's OpenAI routes ignore the model's own temperature, and a small model then rambles.
+        match server.run(backend, cargo(RUN).arg(&time_server).env("LIVE_TEMPERATURE", "0")) {
             Ok(()) => eprintln!("{backend}: passed\n"),
             Err(error) if error.is::<Interrupted>() => return Err(error),
             Err(error) => {
