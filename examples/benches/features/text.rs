@@ -2,7 +2,8 @@
 
 use std::{fs, path::Path, sync::LazyLock};
 
-static PROSE: LazyLock<String> = LazyLock::new(|| files("../docs", "md"));
+/// The manual quotes the note of a cleared result, and a call that repeats one is refused.
+static PROSE: LazyLock<String> = LazyLock::new(|| files("../docs", "md").replace("[cleared:", "["));
 static CODE: LazyLock<String> = LazyLock::new(|| files("../crates/agentkit-core/src/turn", "rs"));
 
 /// Markdown, which differs with `number`.

@@ -20,7 +20,8 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    which::which("cargo-fuzz").context("cargo-fuzz is missing; run `cargo install cargo-fuzz`")?;
+    which::which("cargo-fuzz")
+        .context("cargo-fuzz is missing; run `cargo install --locked cargo-fuzz`")?;
     let folder = process::root().join("xtask/fuzz");
     for target in &options.targets {
         let corpus = folder.join("corpus").join(target);
