@@ -85,9 +85,9 @@ impl<G: Gate> Provider for Gated<G> {
 }
 
 impl<G: Gate> GatedCall<G> {
+    /// The boxes keep the state of admitting and settling out of every open stream.
     async fn next(&mut self) -> Option<Result<ProviderEvent>> {
         if self.permit.is_none() {
-            // The box keeps the admission's state out of every open stream.
             let is_first = self.events.is_none();
             let _queued = self.request.mark_queued();
             match self.gated.gate.admit(&mut self.request, &self.to, is_first).boxed().await {
@@ -99,12 +99,12 @@ impl<G: Gate> GatedCall<G> {
         match &event {
             Ok(ProviderEvent::Usage(usage)) => self.usage.merge(**usage),
             Ok(ProviderEvent::Done(reply)) => {
-                drop(self.settle(reply.usage, &reply.usage_by_model, None).await)
+                drop(self.settle(reply.usage, &reply.usage_by_model, None).boxed().await)
             }
-            Ok(ProviderEvent::Retry(retry)) => self.prepare_retry(retry).await,
+            Ok(ProviderEvent::Retry(retry)) => self.prepare_retry(retry).boxed().await,
             Ok(_) => self.has_content = true,
             Err(error) => {
-                drop(self.settle(error.usage().unwrap_or_default(), &[], Some(error)).await)
+                drop(self.settle(error.usage().unwrap_or_default(), &[], Some(error)).boxed().await)
             }
         }
         Some(event)
@@ -145,7 +145,7 @@ impl<G: Gate> GatedCall<G> {
         usage.merge(last);
         let has_content = std::mem::take(&mut self.has_content);
         let attempt = Attempt { usage, error, has_content };
-        self.gated.gate.settle(self.permit.take()?, &attempt, by_model).boxed().await
+        self.gated.gate.settle(self.permit.take()?, &attempt, by_model).await
     }
 }
 
