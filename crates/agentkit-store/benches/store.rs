@@ -11,7 +11,7 @@
 #[path = "../tests/support/postgres.rs"]
 mod postgres_server;
 
-use std::{env, fs, process::ExitCode, time::Instant};
+use std::{env, fs, process::ExitCode, sync::Arc, time::Instant};
 
 use agentkit_core::{
     Agent, Message, Provider, QueryOptions, Session, SessionManager, SessionStore, StopReason,
@@ -97,11 +97,18 @@ async fn main() -> ExitCode {
 }
 
 /// The session of ten turns has a store to itself, so that it pays nothing for the long one.
-async fn measure(name: &str, stores: [impl SessionStore; 2], size: impl AsyncFn() -> f64) -> bool {
-    let [small, agent] = stores.map(|store| {
+async fn measure(
+    name: &str,
+    stores: [impl SessionStore + 'static; 2],
+    size: impl AsyncFn() -> f64,
+) -> bool {
+    let stores = stores.map(|store| Arc::new(store) as Arc<dyn SessionStore>);
+    // A new manager has no session in its cache.
+    let open = |store: &Arc<dyn SessionStore>| {
         let agent = Agent::builder().id("bench").provider(Immediate);
-        agent.session_manager(SessionManager::new(store)).build().unwrap()
-    });
+        agent.session_manager(SessionManager::new(store.clone())).build().unwrap()
+    };
+    let [small, agent] = stores.each_ref().map(open);
     let long = agent.open_session("long", QueryOptions::new()).await.unwrap();
     turns(&long, 1000).await;
     let first_size = size().await;
@@ -114,7 +121,8 @@ async fn measure(name: &str, stores: [impl SessionStore; 2], size: impl AsyncFn(
         for (index, session) in pair.iter().enumerate() {
             let fork = timed(&mut forks[index], session.fork()).await.unwrap();
             agent.delete_session(fork.id()).await.unwrap();
-            timed(&mut resumes[index], agent.resume_session(session.id())).await.unwrap();
+            let replica = open(&stores[1]);
+            timed(&mut resumes[index], replica.resume_session(session.id())).await.unwrap();
         }
     }
 
