@@ -7,8 +7,8 @@ use super::{
     MAX_OVERFLOW_RETRIES, attachments, cache_miss::CacheMiss, cache_miss::CachedRequest,
     clear::Terms, compaction::Compaction, compaction::Summary, compaction::transcript,
     fit::result_bytes, is_too_large, learned::Learned, learned::LearnedLimits, note, recall,
-    recall::MAX_SHOWN_BYTES, recall::Notes, recall::Recall, summarize::Model,
-    summarize::Summarizer, truncate::TokenTruncator, view::View, view::ViewCache,
+    recall::MAX_SHOWN_BYTES, recall::Notes, recall::Recall, refusal::interrupted_turns,
+    summarize::Model, summarize::Summarizer, truncate::TokenTruncator, view::View, view::ViewCache,
     view::hidden_messages,
 };
 use crate::data::{
@@ -314,11 +314,24 @@ impl ContextManager {
         token_budget: u64,
         Source { history, model, .. }: Source<'_>,
     ) -> Result<Summary> {
-        let transcript = transcript(view.before(cut).map(|(_, message)| message));
         let so_far = view.summary.as_ref().filter(|summary| summary.covers > 0);
-        let so_far = so_far.map(|summary| summary.text.to_string());
+        let so_far = || so_far.map(|summary| summary.text.to_string());
         let summarizer = Summarizer { compaction: &self.compaction, model };
-        let (text, has_lost) = summarizer.summarize(so_far, &transcript, token_budget).await?;
+        let whole = transcript(view.before(cut).map(|(_, message)| message));
+        let (text, has_lost) = match summarizer.summarize(so_far(), &whole, token_budget).await {
+            // An interrupted turn is the likely cause. If it were only truncated away, a larger
+            // budget would bring it back, and every later request would be refused.
+            Err(error) if error.kind() == ErrorKind::Refused => {
+                let suspects = interrupted_turns(history);
+                let rest = view.before(cut).filter(|(at, _)| !suspects.contains(at));
+                let rest = transcript(rest.map(|(_, message)| message));
+                if rest == whole {
+                    return Err(error);
+                }
+                (summarizer.summarize(so_far(), &rest, token_budget).await?.0, true)
+            }
+            written => written?,
+        };
         let mut summary = view.summary_up_to(cut, &text);
         if has_lost {
             let calls = note::counted(history, summary.covers, &model.request().tools);

@@ -4,7 +4,7 @@
 //! The mark is on the refusing reply itself. It therefore travels with the messages through forks,
 //! rewrites, exports and a stateless caller's own history.
 
-use std::{cmp::Reverse, ops::Range, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeSet, ops::Range, sync::Arc};
 
 use super::prompt_of;
 use crate::data::{block::Native, history::History, message::Message, message::Role};
@@ -48,6 +48,13 @@ pub(crate) fn refused_tail(history: &History) -> Option<usize> {
     let mut next = history.clone();
     next.push(Message::user(""));
     refused_turns(&next).pop().filter(|turn| turn.end == history.len()).map(|turn| turn.start)
+}
+
+/// The positions of the messages of each turn that ended before a model had answered it in full.
+pub(super) fn interrupted_turns(history: &History) -> BTreeSet<usize> {
+    let ends = history.iter().zip(history.iter_from(1)).enumerate();
+    let ends = ends.filter(|(_, (last, next))| next.is_prompt() && is_unjudged(last));
+    ends.flat_map(|(last, _)| prompt_of(history, last).unwrap_or(0)..=last).collect()
 }
 
 /// A stop's marker, and the user messages of its turn that no reply has followed.

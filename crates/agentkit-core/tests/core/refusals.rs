@@ -184,6 +184,29 @@ async fn a_refused_summary_gives_way_to_truncation() {
     }
 }
 
+#[tokio::test]
+async fn a_refused_summary_is_written_without_interrupted_turns_which_then_stay_out() {
+    let (provider, long) = (classifier(), "y".repeat(2400));
+    let earlier = [
+        Message::user("answered"),
+        Message::assistant("Yes."),
+        Message::user(format!("{FLAGGED} {long}")),
+    ];
+    let sessions = SessionManager::new(MemoryStore::new());
+    let with_budget = |tokens| {
+        let compaction = Compaction::new().max_message_tokens(tokens);
+        agent(&provider).session_manager(sessions.clone()).compaction(compaction).build().unwrap()
+    };
+    let options = QueryOptions::new().history(History::from_iter(earlier));
+    let session = with_budget(1000).open_session("one", options).await.unwrap();
+    assert_eq!(say(&session, &long).await, StopReason::END_TURN);
+
+    let roomy = with_budget(100_000).resume_session("one").await.unwrap();
+    next_request(&roomy, &provider).await;
+    let summary = provider.requests().into_iter().rfind(is_summary).unwrap();
+    assert!(summary.messages.iter().any(|message| message.text().contains("answered")));
+}
+
 fn resumable(provider: &ScriptedProvider) -> Session {
     let sessions = SessionManager::new(MemoryStore::new()).resumable(true);
     agent(provider).session_manager(sessions).build().unwrap().default_session()
